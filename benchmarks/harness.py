@@ -1,0 +1,66 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+MLTRACE = [sys.executable, "-m", "mltrace"]
+
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", WANDB_ERROR_REPORTING="false"
+)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+_SCRATCH = tempfile.TemporaryDirectory(prefix="mltrace-benchmark-")
+
+
+def folder():
+    """An empty folder, removed when the benchmark ends."""
+    return Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+
+
+def quietly(command, cwd):
+    return subprocess.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def runs(cwd):
+    """(directory, header, result) of each finished job under a folder, in order."""
+    found = []
+    for path in sorted(cwd.glob("outputs/*/result.json")):
+        header = json.loads(path.with_name("mltrace.json").read_text())
+        if header["kind"] != "sweep":
+            found.append((path.parent, header, json.loads(path.read_text())))
+    return found
+
+
+def job_span(run):
+    events = [json.loads(line) for line in (run / "journal.jsonl").read_text().splitlines()]
+    return [event["time"] for event in events if event["event"] in ("started", "ended")]
+
+
+def monitor_processes(pid):
+    """A monitor's processes by name, without the job under mltrace's keeper."""
+    found, todo = {}, [psutil.Process(pid)]
+    while todo:
+        process = todo.pop()
+        with suppress(psutil.Error):
+            words = " ".join(process.cmdline())
+            role = next((r for r in ("keeper", "sync_process") if f".{r}" in words), None)
+            found["main" if process.pid == pid else role or f"child {process.pid}"] = process
+            if role != "keeper":
+                todo += process.children()
+    return found
+
+
+def cpu_s(process):
+    """All threads, living or not, to the nanosecond; and children that have been waited for."""
+    times = process.cpu_times()
+    own = time.clock_gettime((~process.pid << 3) | 2)  # The process's CPU-time clock.
+    return own + times.children_user + times.children_system

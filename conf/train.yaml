@@ -1,0 +1,17 @@
+defaults:
+  - train_schema
+  - common
+  - _self_
+  - experiment: null
+  - arm: null
+
+# experiment=NAME picks a recipe: lm_large, train_smoke, train_series, or your own.
+script: null            # your training script; by default a small language model
+bs: 16                  # --batch_size, per process; null drops this flag and the next three
+steps: 100              # --max_steps
+log_steps: 10           # --log_steps
+lr: 1e-3                # --lr
+compile: false          # true gives --torch_compile 1; a mode also gives --compile_mode MODE
+nproc: null             # processes; by default one for each of gpus, else 1
+torchrun:               # torchrun's own flags, written like args
+  standalone: []

@@ -1,0 +1,5 @@
+import sys
+
+from mltrace.cli import main
+
+sys.exit(main())

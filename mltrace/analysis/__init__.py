@@ -1,0 +1,1 @@
+"""Numbers and outcomes, as functions of a run directory."""

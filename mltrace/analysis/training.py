@@ -1,0 +1,150 @@
+"""What a log says of a training: its progress, its speed and whether it diverged."""
+
+import math
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from mltrace.analysis import phases
+from mltrace.analysis.phases import Phases
+from mltrace.formats.observations import Evaluation, Observation, Reading, Tick
+from mltrace.formats.trainlog import TrainLog
+from mltrace.record.model import Hints
+from mltrace.record.redact import Redactor
+
+# Under fp16 a step whose gradients overflow is skipped, and a few in a row are normal.
+_OVERFLOWS_IN_A_ROW = 3
+_LOSSES = ("train/loss", "by_line/loss")
+
+
+@dataclass
+class _Progress:
+    """One source's ticks, with rising steps and rising times."""
+
+    steps: "array[int]" = field(default_factory=lambda: array("q"))
+    times: "array[float]" = field(default_factory=lambda: array("d"))
+    last_step: int = -1
+    restarted: bool = False
+
+    def add(self, tick: Tick) -> None:
+        if tick.step <= self.last_step:
+            self.restarted |= 2 * tick.step + 2 < self.last_step
+            return
+        self.last_step = tick.step
+        if tick.time is None:
+            return
+        if self.times and tick.time <= self.times[-1]:
+            # Of the ticks that arrived together, only the last was written at that time.
+            self.steps[-1] = tick.step
+        else:
+            self.steps.append(tick.step)
+            self.times.append(tick.time)
+
+
+@dataclass(frozen=True)
+class Speed:
+    phases: Phases = field(default_factory=Phases)
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Training:
+    def __init__(self, hints: Hints, redactor: Redactor) -> None:
+        self.log = TrainLog(hints, redactor.text)
+        self._hints = hints
+        self._progress: dict[str, _Progress] = {}
+        self._evaluations: list[float] = []
+        # The readings, by key, since its last finite one: the first of them, and their number.
+        self._not_finite: dict[str, tuple[Reading, int]] = {}
+        self._keys: set[str] = set()
+
+    def read(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
+        """Read a whole log, passing on what is in it."""
+        for data, time in pieces:
+            yield from map(self._observe, self.log.feed(data, time))
+        yield from map(self._observe, self.log.close())
+
+    def _observe(self, seen: Observation) -> Observation:
+        if isinstance(seen, Tick):
+            if seen.source not in self._progress:
+                self._progress[seen.source] = _Progress()
+            self._progress[seen.source].add(seen)
+        elif isinstance(seen, Evaluation) and seen.time is not None:
+            self._evaluations.append(seen.time)
+        elif isinstance(seen, Reading):
+            self._keys.add(seen.key)
+            if math.isfinite(seen.value):
+                self._not_finite.pop(seen.key, None)
+            else:
+                first, count = self._not_finite.get(seen.key, (seen, 0))
+                self._not_finite[seen.key] = first, count + 1
+        return seen
+
+    def divergence(self) -> str | None:
+        """The evidence, if the training ended without a finite loss or gradient."""
+        for key, times in (
+            *((loss, 1) for loss in _LOSSES),
+            ("train/grad_norm", _OVERFLOWS_IN_A_ROW),
+        ):
+            first, count = self._not_finite.get(key, (None, 0))
+            if (
+                first
+                and count >= times
+                and not (key == "by_line/loss" and _LOSSES[0] in self._keys)
+            ):
+                where = "log line" if key == "by_line/loss" else "step"
+                return f"{key.partition('/')[2]} is {first.value} from {where} {first.step} on"
+        return None
+
+    def speed(self, started: float) -> Speed:
+        sources = [self._progress[name] for name in self.log.step_sources if name in self._progress]
+        if not sources:
+            why = ["The log shows no training steps, so there is no step_time_s."]
+            return Speed(notes=why if self._keys or self.log.reported else [])
+        # The most trusted source that is dense enough, such as the bar behind a sparse pattern.
+        splits = [
+            phases.split(source.steps, source.times, self._evaluations, started)
+            for source in sources
+            if source.steps
+        ]
+        split = next((s for s in splits if s.steady), splits[0] if splits else Phases())
+        metrics = {**split.metrics, "steps": max(source.last_step for source in sources)}
+        notes = list(split.notes)
+        if sources[0].restarted:
+            del metrics["steps"]
+            notes.append("The log's step count starts again; only rising steps were read.")
+        samples, source = self._samples_per_step()
+        if samples is None:
+            if split.steady:
+                notes.append(f"No samples_per_s: {source}. Set samples_per_step.")
+            return Speed(split, metrics, {}, notes)
+        metrics["samples_per_step"] = samples
+        if split.steady:
+            metrics["samples_per_s"] = samples / metrics["step_time_s"]
+        return Speed(split, metrics, {"mltrace.samples_per_step_from": source}, notes)
+
+    def _samples_per_step(self) -> tuple[float | None, str]:
+        """The number and where it comes from, or None and why."""
+        if self._hints.samples_per_step:
+            return self._hints.samples_per_step, "samples_per_step"
+        if samples := self._from_closing_figures():
+            return samples, "the Trainer's closing figures"
+        if self._hints.global_batch:
+            return self._hints.global_batch, "bs x processes"
+        return None, self._hints.no_global_batch
+
+    def _from_closing_figures(self) -> float | None:
+        reported, steps = self.log.reported, self.log.trainer.total_steps()
+        speed = reported.get("reported/train_samples_per_second", 0)
+        # Speeds have three decimals, so a slow job's steps per second can have two digits.
+        if steps is None or not 0.05 <= speed < math.inf or steps.high > 1.01 * steps.low:
+            return None
+        samples = speed * reported["reported/train_runtime"] / ((steps.low + steps.high) / 2)
+        rounding = samples * (0.0015 + 0.0005 / speed + (steps.high / steps.low - 1) / 2)
+        if self._hints.global_batch:
+            # At 4 digits, 4,096 may come out as 4,094: prefer a whole number of batches.
+            batches = round(samples / self._hints.global_batch) * self._hints.global_batch
+            if abs(batches - samples) <= rounding:
+                return batches
+        return round(samples) if abs(round(samples) - samples) <= rounding else samples

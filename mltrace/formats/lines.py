@@ -1,0 +1,44 @@
+"""Cut a byte stream into lines, however it is split on arrival, in bounded memory."""
+
+import re
+from collections.abc import Iterator
+
+from mltrace.formats.observations import Line
+
+# Only the start of a longer line is read. The log itself keeps all of it.
+MAX_LINE_BYTES = 16384
+# Colours and cursor movements, except "up", by which tqdm's nested bars are known.
+_ESCAPE = re.compile(r"\x1b\[(?!A)[0-9;?]*[A-Za-z]")
+
+
+def _line(data: bytes, first: float | None, last: float | None) -> Line:
+    text = data[:MAX_LINE_BYTES].decode(errors="replace")
+    return Line(_ESCAPE.sub("", text) if "\x1b" in text else text, first, last)
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._open = b""
+        self._first: float | None = None
+        self._last: float | None = None
+
+    def feed(self, data: bytes, time: float | None) -> Iterator[Line]:
+        """The non-empty lines that `data` completes."""
+        head, *lines = data.replace(b"\r", b"\n").split(b"\n")
+        self._extend(head, time)
+        if lines:
+            yield from self.close()
+            self._extend(lines.pop(), time)
+            yield from (_line(line, time, time) for line in lines if line)
+
+    def close(self) -> Iterator[Line]:
+        data, self._open = self._open, b""
+        if data:
+            yield _line(data, self._first, self._last)
+
+    def _extend(self, data: bytes, time: float | None) -> None:
+        if data:
+            if not self._open:
+                self._first = time
+            self._last = time
+            self._open += data[: MAX_LINE_BYTES - len(self._open)]

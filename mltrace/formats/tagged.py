@@ -1,0 +1,132 @@
+"""Lines that announce themselves: `[train]`, `[profile]`, the profiling report, closing figures."""
+
+import re
+from collections.abc import Iterator
+
+from mltrace.formats.observations import (
+    NO_STEP,
+    NUMBER,
+    Evaluation,
+    Line,
+    Observation,
+    ProfileLine,
+    Reading,
+    Tick,
+    to_number,
+    to_step,
+)
+from mltrace.record.catalogue import key_part
+
+_UNITS = {
+    **{unit: unit for unit in ("ns", "us", "ms", "s", "min", "h", "w", "j")},
+    **{unit: unit for unit in ("kb", "mb", "gb", "tb", "kib", "mib", "gib", "tib")},
+    **{"%": "pct", "µs": "us", "μs": "us", "sec": "s", "secs": "s", "seconds": "s"},
+}
+_UNIT = "|".join(sorted(_UNITS, key=len, reverse=True))
+_PAIR = re.compile(
+    rf"(?:=|: ) *(?P<value>{NUMBER}|[-+]?nan|[-+]?inf)"
+    rf"(?: ?(?P<unit>(?:{_UNIT})(?:/[a-z]+)?|[a-z]+/(?:s|sec))(?![\w/]| *[=:]))?"
+    r"(?![\w.:/%\-]*\w|,\d)",
+    re.IGNORECASE,
+)
+_NAME = re.compile(r"[A-Za-z][\w./\-]*(?: [A-Za-z(][\w./\-()%]*){0,3}(?= *$)")
+_LABEL = re.compile(r"\s*([A-Za-z][\w ]*?) *: +(?=[A-Za-z])")
+_STEP = re.compile(
+    r"(?<![\w/])(?<![a-z] )(?:global_)?step(?: *[=:] *| +)(\d{1,15})(?:/\d+)?\b(?!\.\d| ?m?s\b)",
+    re.IGNORECASE,
+)
+_TAG = re.compile(r"\[(train|eval|profile)\]")
+_REPORT = "[PROFILING REPORT]"
+_REPORT_LINES = 20
+_FIGURES = {
+    "reported/avg_sec_per_step": re.compile(rf"Avg sec/step: +({NUMBER})"),
+    # Not "Warmup Steps: 5".
+    "reported/steps": re.compile(r"(?<![A-Za-z] )(?<!\w)Steps: +(\d[\d,]*\d|\d)(?![\d%])"),
+    "reported/elapsed_s": re.compile(rf"Elapsed: +({NUMBER}) ?s"),
+}
+
+
+def read_pairs(text: str, need_unit: bool = False) -> Iterator[tuple[str, float]]:
+    """Each `name=value` or `name: value`, named with its unit: `fwd: 12 ms` is `fwd_ms`.
+
+    After a label, as in `data: mean=3ms p95=9ms`, names begin with the label.
+    """
+    label = _LABEL.match(text)
+    first = _PAIR.search(text)
+    if label and first and first.start() < label.end():
+        label = None  # As in `loss: nan`.
+    start = label.end() if label else 0
+    for pair in _PAIR.finditer(text, start):
+        name = _NAME.search(text[max(start, pair.start() - 100) : pair.start()])
+        value, unit = to_number(pair["value"]), (pair["unit"] or "").lower()
+        start = pair.end()
+        if name is None or value is None:
+            continue
+        key = key_part(f"{label[1]} {name[0]}" if label else name[0]).lower()
+        suffix = "_per_".join(_UNITS.get(part, part) for part in unit.split("/"))
+        if suffix and not key.endswith(f"_{suffix}"):
+            key = f"{key}_{suffix}"
+        if not need_unit or unit or key.rpartition("_")[2] in _UNITS:
+            yield key, value
+
+
+class TaggedReader:
+    MARKERS = ("[train]", "[eval]", "[profile]", _REPORT, "sec/step:", "Steps:", "Elapsed:")
+
+    def __init__(self) -> None:
+        self.reported: dict[str, float] = {}
+        self._report_lines = 0
+        self._report: dict[str, float] = {}
+
+    @property
+    def in_report(self) -> bool:
+        return self._report_lines > 0
+
+    def read(self, line: Line) -> Iterator[Observation]:
+        text = line.text
+        for key, figure in _FIGURES.items():
+            if (match := figure.search(text)) and (value := to_number(match[1])) is not None:
+                self.reported[key] = value
+        if tag := _TAG.search(text):
+            if tag[1] == "profile":
+                yield ProfileLine(text[tag.start() :])
+            yield from _series(tag[1], text[tag.end() :], line.last_byte)
+        elif _REPORT in text:
+            self._report_lines, self._report = _REPORT_LINES, {}
+            yield ProfileLine(text[text.index(_REPORT) :])
+            self._read_report(text.partition(_REPORT)[2])
+        elif self.in_report and text.strip() and "%|" not in text:
+            if "{'" in text or "Traceback" in text:
+                self._report_lines = 0
+            else:
+                self._report_lines -= 1
+                yield ProfileLine(text)
+                self._read_report(text)
+
+    def _read_report(self, text: str) -> None:
+        if any(figure.search(text) for figure in _FIGURES.values()):
+            return
+        for name, value in read_pairs(text, need_unit=True):
+            key = f"reported/profile/{name}"
+            if self._report.setdefault(key, value) == value:
+                self.reported[key] = value
+            else:
+                # One name under two headings: either value would be a guess.
+                self._report[key] = float("nan")
+                self.reported.pop(key, None)
+
+
+def _series(tag: str, text: str, time: float | None) -> Iterator[Observation]:
+    match = _STEP.search(text) or re.search(r"(?<!\w)step=(\d{1,15})(?![\w.])", text)
+    step = to_step(float(match[1])) if match else None
+    if match:
+        text = text[: match.start()] + text[match.end() :]
+    elif tag != "profile":
+        return
+    if tag == "eval":
+        yield Evaluation(time)
+    elif step is not None:
+        yield Tick(tag, step, time)
+    for key, value in read_pairs(text):
+        if key != "rank":
+            yield Reading(f"{tag}/{key}", value, NO_STEP if step is None else step, time)

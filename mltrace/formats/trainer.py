@@ -1,0 +1,228 @@
+"""Hugging Face Trainer 4 and 5: dicts that lack a step, and tqdm frames that have one."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mltrace.formats import placement
+from mltrace.formats.observations import (
+    Evaluation,
+    Line,
+    Observation,
+    Reading,
+    Tick,
+    to_number,
+    to_step,
+)
+from mltrace.formats.placement import Range, printed_range
+from mltrace.record.catalogue import key_part
+
+_FRAME = re.compile(
+    r"\d%\|[^|]{0,1000}\| *(?P<n>\d{1,15})/(?P<total>\d{1,15}) \[[^\]]{0,1000}\]"
+    r"(?P<nested> *\x1b\[A)?"
+)
+_DICT = re.compile(r"\{'[^{}]*\}")
+_ITEM = re.compile(r"'([^']+)': ('?)([^',}]+)\2(?=[,}])")
+# Before writing a dict, tqdm blanks its bar. Afterwards it draws the bar at the true step.
+_BLANKED = re.compile(r" {10}(?:\x1b\[A)*$")
+_MAX_UNPLACED = 100_000
+_MAX_BARS = 1000
+
+
+@dataclass
+class _Log:
+    values: dict[str, float]
+    quoted: bool
+    time: float | None
+
+    @property
+    def is_training(self) -> bool:
+        return "loss" in self.values
+
+    @property
+    def epoch(self) -> Range | None:
+        epoch = self.values.get("epoch", math.nan)
+        return printed_range(epoch, self.quoted, 2) if 0 <= epoch < 1e9 else None
+
+
+@dataclass
+class _Bar:
+    source: str
+    n: int
+
+
+class TrainerReader:
+    MARKERS = ("%|", "{'", " " * 10)
+    SOURCE = "trainer"
+
+    def __init__(self, steps: int | None, log_steps: int | None) -> None:
+        self.reported: dict[str, float] = {}
+        self.notes: list[str] = []
+        self._steps = steps
+        self._log_steps = log_steps
+        self._bars: dict[int, _Bar] = {}
+        self._bars_seen = 0
+        self._training_bar: _Bar | None = None
+        self._likely_bar: _Bar | None = None
+        self._blanked = False
+        self._pending: _Log | None = None
+        self._unplaced: list[_Log] = []
+        self._unplaced_count: dict[str, int] = {}
+        self._anchor: tuple[Range, Range] | None = None
+        self._closing: _Log | None = None
+
+    @property
+    def bar_source(self) -> str | None:
+        """The bar that counts training steps: the one that logs appear on, else one as long."""
+        bar = self._training_bar or self._likely_bar
+        return bar.source if bar else None
+
+    def read(self, line: Line) -> Iterator[Observation]:
+        text = line.text
+        found = [*(_FRAME.finditer(text) if "%|" in text else ()), *_DICT.finditer(text)]
+        for match in sorted(found, key=re.Match.start):
+            if match.re is _FRAME:
+                if not match["nested"]:
+                    yield from self._frame(int(match["n"]), int(match["total"]), line.first_byte)
+            else:
+                self._blanked |= bool(_BLANKED.search(text[: match.start()][-40:]))
+                yield from self._dict(match[0], line.last_byte)
+        if not found and _BLANKED.search(text[-40:]):
+            self._blanked = True
+
+    def _frame(self, n: int, total: int, time: float | None) -> Iterator[Observation]:
+        bar = self._bars.get(total)
+        if bar is None or n < bar.n:
+            if len(self._bars) >= _MAX_BARS:
+                del self._bars[next(t for t, b in self._bars.items() if b != self._training_bar)]
+            self._bars_seen += 1
+            bar = self._bars[total] = _Bar(f"bar{self._bars_seen}", n)
+            if total == self._steps and self._likely_bar is None:
+                self._likely_bar = bar
+        bar.n = n
+        log, self._pending, self._blanked = self._pending, None, False
+        if log and self._training_bar is None:
+            self._training_bar = bar
+        if log and bar is self._training_bar:
+            if log.epoch:
+                self._anchor = (Range(n, n), log.epoch)
+            if log is not self._closing:
+                yield from _readings(log, n)
+        elif log:
+            self._note("The log holds more than one training; only the first was read.")
+        if self._training_bar in (None, bar):
+            yield Tick(bar.source, n, time)
+
+    def _dict(self, text: str, time: float | None) -> Iterator[Observation]:
+        items = [(key, quote, to_number(value)) for key, quote, value in _ITEM.findall(text)]
+        values = {key: value for key, _, value in items if value is not None}
+        evaluation = any(key.startswith("eval_") for key in values)
+        closing = "train_loss" in values and "train_runtime" in values
+        if not (evaluation or closing or "loss" in values):
+            return
+        log = _Log(values, any(quote for _, quote, value in items if value is not None), time)
+        # The Trainer averages only the finite losses, so it prints 0 when none of them was.
+        if values.get("loss") == 0 and math.isnan(values.get("grad_norm", 0)):
+            values["loss"] = math.nan
+        if evaluation:
+            yield Evaluation(time)
+        if closing and self._closing is None:
+            self._closing = log
+            self.reported = {f"reported/{key_part(key)}": value for key, value in values.items()}
+        elif closing:
+            return
+        yield from self._give_up_pending()
+        blanked, self._blanked = self._blanked, False
+        step = to_step(values.pop("step", values.pop("global_step", None)))
+        if step is not None and not closing:
+            yield from self._placed(log, step)
+        elif blanked and self._bars:
+            self._pending = log
+        else:
+            yield from self._postpone(log)
+
+    def _give_up_pending(self) -> Iterator[Observation]:
+        log, self._pending = self._pending, None
+        if log:
+            yield from self._postpone(log)
+
+    def _postpone(self, log: _Log) -> Iterator[Observation]:
+        """MLflow cannot take a point back, so until the step is known show the loss by line."""
+        if log is self._closing:
+            return
+        if self._closing is None and len(self._unplaced) < _MAX_UNPLACED:
+            self._unplaced.append(log)
+        for key in ("loss", "eval_loss"):
+            if key in log.values:
+                count = self._unplaced_count[key] = self._unplaced_count.get(key, 0) + 1
+                yield Reading(f"by_line/{key}", log.values[key], count, log.time)
+
+    def _placed(self, log: _Log, step: int) -> Iterator[Observation]:
+        yield from _readings(log, step)
+        if log.is_training:
+            yield Tick(self.SOURCE, step, log.time)
+
+    def close(self) -> Iterator[Observation]:
+        yield from self._give_up_pending()
+        anchors = [anchor for anchor in (self._anchor, self._closing_anchor()) if anchor]
+        per_epoch = placement.steps_per_epoch(anchors)
+        training = [log for log in self._unplaced if log.is_training]
+        epochs = [epoch for log in training if (epoch := log.epoch)]
+        steps: dict[int, int] = {}
+        if self._training_bar is None and len(epochs) == len(training):
+            regular = placement.regular_steps(epochs, per_epoch, self._log_steps)
+            if regular:
+                steps = {id(log): step for log, step in zip(training, regular, strict=True)}
+                if per_epoch is None:
+                    self._note(f"The log shows no steps; they follow log_steps={self._log_steps}.")
+                anchors += [(Range(s, s), e) for s, e in zip(regular, epochs, strict=True)]
+                per_epoch = placement.steps_per_epoch(anchors)
+        for log in self._unplaced:
+            step = steps.get(id(log))
+            if step is None and per_epoch and log.epoch:
+                step = placement.step_at(log.epoch, per_epoch)
+            if step is None:
+                self._note("Some Trainer logs could not be given a step; see the by_line/ series.")
+            else:
+                yield from self._placed(log, step)
+
+    def total_steps(self) -> Range | None:
+        """How many steps the closing speeds refer to."""
+        if self._closing is None:
+            return None
+        runtime = self._closing.values["train_runtime"]
+        speed = self._closing.values.get("train_steps_per_second", math.nan)
+        if not (0 < runtime < 1e9 and 0 < speed < 1e9):
+            return None
+        seconds = printed_range(runtime, self._closing.quoted, 4)
+        speeds = printed_range(speed, self._closing.quoted, 3)
+        # Version 5 rounds to three decimals first, as 4 does.
+        steps = Range(seconds.low * (speeds.low - 5e-4), seconds.high * (speeds.high + 5e-4))
+        for known in (*self._bars, self._steps):
+            if known and steps.low <= known <= steps.high:
+                return Range(known, known)
+        whole = steps.integers()
+        return Range(whole[0], whole[-1]) if whole else None
+
+    def _closing_anchor(self) -> tuple[Range, Range] | None:
+        steps = self.total_steps()
+        if steps is None or self._closing is None or self._closing.epoch is None:
+            return None
+        if bar := self._bars.get(int(steps.low)):
+            # After an early stop, version 4 reckons its speeds from the steps that were planned.
+            self._likely_bar = bar
+            steps = Range(bar.n, bar.n)
+        return steps, self._closing.epoch
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def _readings(log: _Log, step: int) -> Iterator[Reading]:
+    for key, value in log.values.items():
+        if key.startswith("eval_"):
+            yield Reading(f"eval/{key_part(key.removeprefix('eval_'))}", value, step, log.time)
+        elif log.is_training:
+            yield Reading(f"train/{key_part(key.removeprefix('train_'))}", value, step, log.time)

@@ -1,0 +1,1 @@
+"""Typed config to Plan. Reads the machine, changes nothing."""

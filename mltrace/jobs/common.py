@@ -1,0 +1,202 @@
+"""The config keys of every job, and the part of a Plan that follows from them.
+
+Types live here; defaults and their explanations live in conf/.
+"""
+
+import math
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mltrace.errors import UsageError
+from mltrace.formats.patterns import PatternReader
+from mltrace.probes import nvml, visible
+from mltrace.probes.visible import Selection
+from mltrace.process.command import Command, Stop
+from mltrace.record.model import Outcome
+
+_MAX_HZ = 100
+
+
+@dataclass
+class TelemetryConfig:
+    hz: float
+
+
+@dataclass
+class TrackingConfig:
+    uri: str | None
+    experiment: str
+    wait_s: float
+
+
+@dataclass
+class StopConfig:
+    signals: Any
+    grace_s: float
+
+
+@dataclass
+class JobConfig:
+    name: str | None
+    tags: dict[str, Any]
+    env: dict[str, Any]
+    args: dict[str, Any]
+    paths: dict[str, Any]
+    patterns: dict[str, str]
+    gpus: Any
+    parallel: bool
+    cwd: str | None
+    python: str | None
+    timeout_s: float | None
+    stop: StopConfig
+    repeats: int
+    allow: Any
+    dry_run: bool
+    profiler: str | None
+    steps: int | None
+    samples_per_step: float | None
+    telemetry: TelemetryConfig
+    tracking: TrackingConfig
+
+
+def text_of(value: object) -> str:
+    """A config value as a person would type it."""
+    if isinstance(value, bool) or value is None:
+        return {True: "true", False: "false", None: "null"}[value]
+    if isinstance(value, float):
+        return re.sub(r"e([-+])0(?=\d)", r"e\1", repr(value))
+    if isinstance(value, list):
+        return f"[{','.join(map(text_of, value))}]"
+    return str(value)
+
+
+def flags(values: Mapping[str, object]) -> list[str]:
+    """K=V is `--K V`. A list gives each item, so [] is a bare flag. null drops the flag."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            words += flags({f"{name}.{part}": item for part, item in value.items()})
+        elif value is not None:
+            items = value if isinstance(value, list) else [value]
+            words += [name if name.startswith("-") else f"--{name}", *map(text_of, items)]
+    return words
+
+
+def require_positive(**values: float | None) -> None:
+    for key, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise UsageError(f"{key}={text_of(value)} makes no sense. Give a number above 0.")
+
+
+def _as_list(value: object) -> list[str]:
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    return [text_of(item) for item in items]
+
+
+def check(config: JobConfig) -> None:
+    require_positive(
+        timeout_s=config.timeout_s,
+        repeats=config.repeats,
+        samples_per_step=config.samples_per_step,
+        steps=config.steps,
+    )
+    if not 0.1 <= config.telemetry.hz <= _MAX_HZ:
+        raise UsageError(f"telemetry.hz={config.telemetry.hz:g} is out of range. Give 0.1 to 100.")
+    for key, seconds in {
+        "stop.grace_s": config.stop.grace_s,
+        "tracking.wait_s": config.tracking.wait_s,
+    }.items():
+        if not 0 <= seconds < math.inf:
+            raise UsageError(f"{key}={seconds:g} makes no sense. Give 0 or more seconds.")
+    if not config.tracking.experiment.strip():
+        raise UsageError("tracking.experiment is empty. Give the MLflow experiment's name.")
+    if config.parallel:
+        raise UsageError(
+            "This release runs a sweep's points one after another. Drop parallel=true."
+        )
+    if config.profiler not in (None, "none"):
+        raise UsageError(f"This release has no profiler '{config.profiler}'. Use profiler=none.")
+    if reserved := [name for name in config.tags if name.startswith("mltrace")]:
+        raise UsageError(f"tags.{reserved[0]} is among mltrace's own tags. Choose another name.")
+    PatternReader(config.patterns)
+
+
+def allowed(config: JobConfig) -> frozenset[Outcome]:
+    names = _as_list(config.allow)
+    if unknown := set(names) - set(Outcome):
+        raise UsageError(
+            f"allow: '{min(unknown)}' is no outcome. Choose from {', '.join(Outcome)}."
+        )
+    return frozenset({Outcome.OK, *map(Outcome, names)})
+
+
+def working_dir(config: JobConfig) -> Path:
+    cwd = Path(config.cwd or ".").expanduser().absolute()
+    if not cwd.is_dir():
+        raise UsageError(f"cwd={config.cwd} is not a folder. Create it, or correct cwd.")
+    return cwd
+
+
+def _env(config: JobConfig) -> dict[str, str | None]:
+    # Buffered output arrives late, and would be timed wrongly.
+    env: dict[str, str | None] = {"PYTHONUNBUFFERED": "1"}
+    if "MLFLOW_RUN_ID" in os.environ:
+        # A child that inherits it would log into that run, and end it.
+        env["MLFLOW_RUN_ID"] = None
+    for name, value in config.env.items():
+        if isinstance(value, dict | list) or "=" in name:
+            raise UsageError(f"env.{name} must be one value. Quote it: \"env.{name}='a,b'\".")
+        env[name] = None if value is None else text_of(value)
+    return env
+
+
+def environment(config: JobConfig) -> dict[str, str]:
+    """The job's whole environment, before GPUs are chosen."""
+    return Command((), Path(), _env(config)).environment(os.environ)
+
+
+def find_program(name: str, config: JobConfig) -> str | None:
+    """As a shell in the job's folder would. Links stay, since a venv's python is one."""
+    if "/" in name:
+        name = str(working_dir(config) / Path(name).expanduser())
+    return shutil.which(name, path=environment(config).get("PATH"))
+
+
+def interpreter(config: JobConfig) -> str:
+    python = find_program(config.python, config) if config.python else sys.executable
+    if python is None:
+        raise UsageError(f"python={config.python} is not an interpreter here. Give its full path.")
+    return python
+
+
+def choose_gpus(config: JobConfig) -> Selection:
+    wanted: int | list[str] | None = config.gpus
+    if isinstance(wanted, str | list):
+        wanted = [name.strip() for item in _as_list(wanted) for name in item.split(",")]
+    elif wanted is not None and (type(wanted) is not int or wanted < 0):
+        raise UsageError(
+            f"gpus={text_of(wanted)} makes no sense. Give a count, or ids: gpus=[0,1]."
+        )
+    return visible.select(nvml.inventory(), environment(config), wanted)
+
+
+def _signals(config: JobConfig) -> tuple[int, ...] | None:
+    names = [f"SIG{name.upper().removeprefix('SIG')}" for name in _as_list(config.stop.signals)]
+    if unknown := set(names) - set(signal.Signals.__members__):
+        raise UsageError(f"stop.signals: {min(unknown)} is no signal. Give a list like [INT,TERM].")
+    return tuple(signal.Signals[name] for name in names) or None
+
+
+def command(config: JobConfig, argv: list[str], gpus: Selection) -> Command:
+    env = _env(config)
+    if gpus.variable is not None:
+        env[visible.VARIABLE] = gpus.variable
+    stop = Stop(_signals(config), config.stop.grace_s)
+    return Command(tuple(argv), working_dir(config), env, config.timeout_s, stop)

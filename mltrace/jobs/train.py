@@ -1,0 +1,166 @@
+"""The train job: a script under torchrun."""
+
+import functools
+import os
+import re
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mltrace.errors import UsageError
+from mltrace.jobs import common
+from mltrace.jobs.common import JobConfig, text_of
+from mltrace.probes import nvml, visible
+from mltrace.probes.visible import Selection
+from mltrace.record.model import Hints
+from mltrace.runner.plan import Plan
+
+BUILT_IN = Path(__file__).parents[1] / "workloads" / "train_lm.py"
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# What the built-in script accepts as args.*, so that a slip is caught before anything starts.
+BUILT_IN_ARGS = {
+    "text": r".+",
+    **dict.fromkeys(("layers", "width", "heads", "seq_len"), r"[1-9]\d*"),
+    **dict.fromkeys(("seed", "num_workers"), r"\d+"),
+    **dict.fromkeys(("gradient_checkpointing", "profiling"), "0|1|true|false"),
+    "attn_implementation": "sdpa|eager|math|flash|efficient|cudnn",
+}
+_ACCUMULATION = re.compile(r"grad(ient)?[-_]?acc|accum", re.IGNORECASE)
+
+
+@dataclass
+class TrainConfig(JobConfig):
+    script: str | None
+    bs: int | None
+    log_steps: int | None
+    lr: float | None
+    nproc: int | None
+    compile: Any
+    torchrun: dict[str, Any]
+
+
+def _script(config: TrainConfig) -> Path:
+    cwd = common.working_dir(config)
+    if config.script is None:
+        _check_built_in_args(config, cwd)
+        return BUILT_IN
+    script = cwd / Path(config.script).expanduser()
+    if not script.is_file():
+        raise UsageError(f"script={config.script} is not a file in {cwd}. Correct script or cwd.")
+    return script
+
+
+def _check_built_in_args(config: TrainConfig, cwd: Path) -> None:
+    for name, value in config.args.items():
+        if value is None:
+            continue
+        if name not in BUILT_IN_ARGS:
+            raise UsageError(
+                f"The built-in trainer has no args.{name}. Choose from "
+                f"{', '.join(BUILT_IN_ARGS)}, or name your own script=FILE."
+            )
+        if not re.fullmatch(accepted := BUILT_IN_ARGS[name], text_of(value)):
+            wanted = accepted.replace("|", ", ") if "|" in accepted else "a whole number"
+            raise UsageError(f"args.{name}={text_of(value)} makes no sense. Give {wanted}.")
+        if name == "text" and not (cwd / str(value)).is_file():
+            raise UsageError(f"args.text={value} is not a file in {cwd}. Name a text file.")
+
+
+def _script_flags(config: TrainConfig) -> dict[str, object]:
+    own = {
+        "bs": ("batch_size", config.bs),
+        "steps": ("max_steps", config.steps),
+        "log_steps": ("log_steps", config.log_steps),
+        "lr": ("lr", config.lr),
+    }
+    for key, (flag, _) in own.items():
+        if config.args.get(flag) is not None:
+            raise UsageError(
+                f"args.{flag} would contradict {key}. Write {key}={config.args[flag]}."
+            )
+    flags: dict[str, object] = dict(own.values())
+    if config.compile in COMPILE_MODES:
+        flags |= {"torch_compile": 1, "compile_mode": config.compile}
+    elif config.compile in (True, False, None):
+        flags["torch_compile"] = 1 if config.compile else None
+    else:
+        choices = ", ".join(("true", "false", *COMPILE_MODES))
+        raise UsageError(f"compile={config.compile} is no mode. Choose from {choices}.")
+    return flags | config.args
+
+
+def _processes_and_gpus(config: TrainConfig) -> tuple[int, Selection]:
+    gpus = common.choose_gpus(config)
+    count = len(gpus.gpus)
+    nproc = config.nproc or (count if config.gpus is not None and count else 1)
+    if 0 < count < nproc:
+        raise UsageError(
+            f"nproc={nproc} is more processes than the job's {count} GPU{'s' * (count > 1)}. "
+            "Lower nproc, or set gpus=0 to run on the CPU."
+        )
+    if config.gpus is None and count > nproc:
+        # The job sees only the GPUs that are measured.
+        gpus = visible.select(nvml.inventory(), common.environment(config), nproc)
+    return nproc, gpus
+
+
+def _hints(config: TrainConfig, flags: dict[str, object], nproc: int) -> Hints:
+    passed = {name: text_of(value) for name, value in flags.items() if value is not None}
+
+    def if_passed(flag: str, value: int | None) -> int | None:
+        """A dropped flag may come back under the script's own name, as in args.micro=${bs}."""
+        return value if flag in passed or str(value) in map(text_of, config.args.values()) else None
+
+    hints = Hints(
+        config.patterns,
+        if_passed("max_steps", config.steps),
+        if_passed("log_steps", config.log_steps),
+        config.samples_per_step,
+    )
+    for name, value in passed.items():
+        if _ACCUMULATION.search(name) and value.isdecimal() and int(value) > 1:
+            return replace(hints, no_global_batch=f"args.{name}={value} adds to a step's samples")
+    if config.torchrun.get("nnodes") not in (None, 1, "1"):
+        return replace(hints, no_global_batch="the job spans several nodes")
+    bs = if_passed("batch_size", config.bs)
+    return replace(hints, global_batch=bs * nproc) if bs else hints
+
+
+@functools.cache
+def _has_torch(python: str, path: str | None) -> bool:
+    probe = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
+    env = {**os.environ, "PYTHONPATH": path or ""}
+    try:
+        return subprocess.run([python, "-c", probe], env=env, capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def plan(config: TrainConfig) -> Plan:
+    common.check(config)
+    common.require_positive(bs=config.bs, log_steps=config.log_steps, nproc=config.nproc)
+    script = _script(config)
+    python = common.interpreter(config)
+    if not _has_torch(python, common.environment(config).get("PYTHONPATH")):
+        raise UsageError(f"{python} has no torch. Set python= to the interpreter that trains.")
+    nproc, gpus = _processes_and_gpus(config)
+    flags = _script_flags(config)
+    if clash := {"nproc_per_node", "nproc-per-node"} & set(config.torchrun):
+        raise UsageError(f"torchrun.{clash.pop()} would contradict nproc. Set nproc instead.")
+    # The module is what the `torchrun` command runs, and is sure to be this interpreter's.
+    argv = [python, "-m", "torch.distributed.run", *common.flags(config.torchrun)]
+    argv += [f"--nproc_per_node={nproc}", str(Path(config.script or script).expanduser())]
+    return Plan(
+        kind="train",
+        default_name=script.stem,
+        command=common.command(config, argv + common.flags(flags), gpus),
+        gpus=gpus,
+        hints=_hints(config, flags, nproc),
+        telemetry_hz=config.telemetry.hz,
+        allow=common.allowed(config),
+        python=python,
+        script=script,
+        code_dir=script.parent if config.script else common.working_dir(config),
+        settled={"nproc": nproc},
+    )

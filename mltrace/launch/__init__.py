@@ -1,0 +1,1 @@
+"""Hydra glue: from a command line to a finished sweep."""

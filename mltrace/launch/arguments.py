@@ -1,0 +1,78 @@
+"""The command line of a job."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from mltrace.errors import UsageError
+
+_ABOUT = {
+    "train": "Run a training script under torchrun; without script=, a small language model.",
+    "run": "Run any command, given after `--`.",
+}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    overrides: list[str]
+    multirun: bool
+    config_dirs: list[Path]
+    show_config: bool
+    command: list[str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(job: str, argv: Sequence[str], conf: Path) -> Arguments:
+    words, command = list(argv), []
+    if "--" in words:
+        if job != "run":
+            raise UsageError("Only `mltrace run` takes a command. Pass flags as args.NAME=VALUE.")
+        words, command = words[: words.index("--")], words[words.index("--") + 1 :]
+    files = (conf / f"{job}.yaml", conf / "common.yaml")
+    keys = "\n".join(path.read_text().split("\n\n", 1)[1] for path in files)
+    parser = _Parser(
+        f"mltrace {job}",
+        usage="%(prog)s [-m] [KEY=VALUE...]" + (" -- COMMAND..." if job == "run" else ""),
+        description=_ABOUT[job],
+        epilog=f"keys and their defaults:\n\n{keys}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="in Hydra's syntax")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B,C")
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="look for recipes in DIR/experiment/, as in ./conf/experiment/",
+    )
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and run nothing")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--overrides", metavar="TEXT", help="all the arguments as one string")
+    parsed = parser.parse_intermixed_args(words)
+    if parsed.overrides is not None:
+        try:
+            spliced = shlex.split(parsed.overrides)
+        except ValueError as error:
+            parser.error(f"--overrides: {error}")
+        at = next(n for n, word in enumerate(words) if word.startswith("--overrides"))
+        rest = words[:at] + words[at + (1 if "=" in words[at] else 2) :]
+        return parse(job, [*rest, *spliced, *(["--", *command] if command else [])], conf)
+    for folder in parsed.config_dir:
+        if not folder.is_dir():
+            parser.error(f"--config-dir {folder} is not a folder")
+    for word in parsed.settings:
+        if "=" not in word and not word.startswith("~"):
+            hint = " Put the command after `--`." if job == "run" else ""
+            raise UsageError(f"'{word}' is not KEY=VALUE.{hint or f' See `{parser.prog} --help`.'}")
+    return Arguments(parsed.settings, parsed.multirun, parsed.config_dir, bool(parsed.cfg), command)

@@ -1,0 +1,241 @@
+"""The one module that touches NVML."""
+
+import functools
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+_MIB = 1 << 20
+_POWER_INSTANT = 186
+# Power cap, hardware slowdown, software and hardware thermal, power brake. Not "idle".
+_THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+_GPM_METRICS = {
+    2: "sm_active_pct",
+    3: "sm_occupancy_pct",
+    5: "tensor_active_pct",
+    10: "dram_active_pct",
+    20: "pcie_tx_mib_s",
+    21: "pcie_rx_mib_s",
+    60: "nvlink_rx_mib_s",
+    61: "nvlink_tx_mib_s",
+}
+_GPM_MIN_INTERVAL_S = 0.1
+# These will not mend in mid-run. Any other error loses one sample.
+_PERMANENT = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+
+Sample = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card, or a MIG slice of the card with the same index."""
+
+    index: int
+    uuid: str
+    name: str
+    memory_mib: int | None = None
+    power_limit_w: float | None = None
+    pci_bus_id: str | None = None
+
+    @property
+    def is_mig(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    cards: tuple[Gpu, ...] = ()
+    slices: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    cuda: str | None = None
+    # Why there are no cards.
+    problem: str | None = None
+
+
+def _ask(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def _describe(index: int, handle: Any) -> Gpu:
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    limit_mw = _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+    return Gpu(
+        index,
+        pynvml.nvmlDeviceGetUUID(handle),
+        _ask(pynvml.nvmlDeviceGetName, handle) or "unknown GPU",
+        memory.total // _MIB if memory else None,
+        limit_mw / 1000 if limit_mw else None,
+        pci.busId if pci else None,
+    )
+
+
+@functools.cache
+def inventory() -> Inventory:
+    cards, slices = [], []
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        return Inventory(problem=f"no working NVIDIA driver ({error})")
+    for index in range(count):
+        # A card that has fallen off the bus must not hide the others.
+        with suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            cards.append(_describe(index, handle))
+            if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+                for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                    if piece := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
+                        slices.append(_describe(index, piece))
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Inventory(
+        tuple(cards),
+        tuple(slices),
+        _ask(pynvml.nvmlSystemGetDriverVersion),
+        f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        None if cards else "the NVIDIA driver shows no GPU",
+    )
+
+
+class Device:
+    """Reads one GPU. Each field has its readers, best first; one that is unsupported is dropped."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
+        self._card = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+        self._job_pids: Collection[int] = ()
+        self._gpm_samples: list[Any] = []
+        self._gpm_time: float | None = None
+        self._time = 0.0
+        self._cheap = [[self._memory, self._memory_v1], [self._use], [self._clock], [self._reasons]]
+        self._dear = [[self._temperature], [self._memory_clock], [self._processes], [self._ecc]]
+        # A slice shares its card's power and activity with other people's jobs.
+        if not gpu.is_mig:
+            self._cheap.append([self._power, self._mean_power])
+            self._dear += [[self._energy], [self._activity]]
+
+    def cheap(self) -> Sample:
+        """The fields that cost about 0.1 ms each."""
+        return self._read(self._cheap)
+
+    def dear(self, time: float, job_pids: Collection[int] = ()) -> Sample:
+        """The rest: the energy counter alone takes 3 ms."""
+        self._time, self._job_pids = time, job_pids
+        return self._read(self._dear)
+
+    def close(self) -> None:
+        while self._gpm_samples:
+            _ask(pynvml.nvmlGpmSampleFree, self._gpm_samples.pop())
+
+    @staticmethod
+    def _read(fields: list[list[Callable[[], Sample]]]) -> Sample:
+        sample: Sample = {}
+        for readers in fields:
+            while readers:
+                try:
+                    sample.update(readers[0]())
+                except pynvml.NVMLError as error:
+                    if error.value in _PERMANENT:
+                        del readers[0]
+                        continue
+                break
+        return sample
+
+    def _memory(self) -> Sample:
+        used = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).used
+        return {"memory_mib": -(-used // _MIB)}
+
+    def _memory_v1(self) -> Sample:
+        # Counts the driver's reserve as used, as nvidia-smi does on drivers this old.
+        return {"memory_mib": pynvml.nvmlDeviceGetMemoryInfo(self._handle).used // _MIB}
+
+    def _use(self) -> Sample:
+        rates = pynvml.nvmlDeviceGetUtilizationRates(self._handle)
+        return {"util_pct": rates.gpu, "memory_util_pct": rates.memory}
+
+    def _power(self) -> Sample:
+        field = pynvml.nvmlDeviceGetFieldValues(self._card, [_POWER_INSTANT])[0]
+        if field.nvmlReturn:
+            raise pynvml.NVMLError(field.nvmlReturn)
+        return {"power_w": field.value.uiVal / 1000}
+
+    def _mean_power(self) -> Sample:
+        return {"power_w": pynvml.nvmlDeviceGetPowerUsage(self._card) / 1000}
+
+    def _clock(self) -> Sample:
+        return {"sm_clock_mhz": pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)}
+
+    def _memory_clock(self) -> Sample:
+        clock = pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)
+        return {"memory_clock_mhz": clock}
+
+    def _reasons(self) -> Sample:
+        try:
+            reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._card)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+                raise
+            reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._card)
+        return {"clock_reasons": reasons, "throttled_pct": 100 if reasons & _THROTTLED else 0}
+
+    def _energy(self) -> Sample:
+        return {"energy_j": pynvml.nvmlDeviceGetTotalEnergyConsumption(self._card) / 1000}
+
+    def _temperature(self) -> Sample:
+        degrees = pynvml.nvmlDeviceGetTemperature(self._card, pynvml.NVML_TEMPERATURE_GPU)
+        return {"temperature_c": degrees}
+
+    def _processes(self) -> Sample:
+        # In a container these can be the host's pids, which match none of the job's.
+        pids = [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)]
+        return {"processes": len(pids), "job_processes": sum(p in self._job_pids for p in pids)}
+
+    def _ecc(self) -> Sample:
+        kinds = {
+            "ecc_corrected": pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
+            "ecc_uncorrected": pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+        }
+        return {
+            name: pynvml.nvmlDeviceGetTotalEccErrors(self._card, kind, pynvml.NVML_VOLATILE_ECC)
+            for name, kind in kinds.items()
+        }
+
+    def _activity(self) -> Sample:
+        """GPM gives means between two samples, so the first call gives nothing."""
+        if not self._gpm_samples:
+            if not pynvml.nvmlGpmQueryDeviceSupport(self._card).isSupportedDevice:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            self._gpm_samples = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
+        previous = self._gpm_time
+        if previous is not None and self._time - previous <= _GPM_MIN_INTERVAL_S:
+            return {}
+        pynvml.nvmlGpmSampleGet(self._card, self._gpm_samples[0])
+        self._gpm_samples.reverse()
+        self._gpm_time = self._time
+        if previous is None:
+            return {}
+        query = pynvml.c_nvmlGpmMetricsGet_t()
+        query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        query.numMetrics = len(_GPM_METRICS)
+        query.sample1, query.sample2 = self._gpm_samples
+        for slot, metric_id in enumerate(_GPM_METRICS):
+            query.metrics[slot].metricId = metric_id
+        pynvml.nvmlGpmMetricsGet(query)
+        return {
+            name: round(answer.value, 2)
+            for name, answer in zip(_GPM_METRICS.values(), query.metrics, strict=False)
+            if not answer.nvmlReturn and answer.value >= 0
+        }

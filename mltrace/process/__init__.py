@@ -1,0 +1,1 @@
+"""Start, watch and stop process trees, and follow their logs."""

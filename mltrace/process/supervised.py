@@ -1,0 +1,153 @@
+"""mltrace's side of a keeper: start a command, ask it to stop, learn how it ended."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mltrace.process.command import Command, Stop
+from mltrace.record import clock
+from mltrace.record.journal import Ended
+from mltrace.record.rundir import RunDir
+
+# Set for the keeper and the job, whose processes it identifies if the keeper is killed.
+RUN_DIR_VARIABLE = "MLTRACE_RUN_DIR"
+
+
+def own_module(name: str) -> list[str]:
+    """The command for a helper process. -P keeps the user's files from shadowing our imports."""
+    return [sys.executable, "-P", "-m", f"mltrace.{name}"]
+
+
+def own_environment() -> dict[str, str]:
+    """Lets a helper find this copy of mltrace, and spares it a pool of BLAS threads."""
+    env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    home = Path(__file__).parents[2]
+    if home.name not in ("site-packages", "dist-packages"):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), env.get("PYTHONPATH")]))
+    return env
+
+
+class StartError(Exception):
+    """The command could not be started."""
+
+
+class Supervised:
+    def __init__(self, command: Command, run: RunDir) -> None:
+        self._run = run
+        self._grace_s = command.stop.grace_s
+        self._channel, theirs = socket.socketpair()
+        self._replies = self._channel.makefile("rb", buffering=0)
+        marker = {RUN_DIR_VARIABLE: str(run.path)}
+        # The job writes straight to the file: no reader can ever stall it.
+        with theirs, run.log.open("ab") as log:
+            self._keeper = subprocess.Popen(
+                [*own_module("process.keeper"), str(theirs.fileno())],
+                stdout=log,
+                stderr=log,
+                env=own_environment() | marker,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        spec = {
+            "argv": command.argv,
+            "cwd": str(command.cwd),
+            "env": command.environment(os.environ) | marker,
+            "timeout_s": command.timeout_s,
+            "signals": command.stop.signals,
+            "grace_s": command.stop.grace_s,
+            "log": str(run.log),
+            "arrivals": str(run.arrivals),
+            "clock_offset_s": clock.OFFSET_S,
+        }
+        self._channel.sendall(json.dumps(spec).encode() + b"\n")
+        reply = self._reply()
+        if "started" not in reply:
+            self._close()
+            raise StartError(reply.get("error", "its keeper process died"))
+        self.started: float = reply["started"]
+        self.survivors: list[int] = []
+
+    @property
+    def keeper_pid(self) -> int:
+        return self._keeper.pid
+
+    def stop(self, because_of: int) -> None:
+        """Begin the ladder because of that signal. SIGKILL skips the ladder."""
+        with suppress(OSError):
+            self._channel.sendall(bytes([because_of]))
+
+    def wait(self, timeout_s: float) -> Ended | None:
+        """How the command ended, once all its descendants have too."""
+        if not select.select([self._channel], [], [], timeout_s)[0]:
+            return None
+        reply = self._reply()
+        self._close()
+        if not reply:
+            stop_strays(self._run, self._grace_s)
+            return Ended(clock.now(), None, "error", "its keeper process was killed")
+        self.survivors = reply["survivors"]
+        return Ended(reply["time"], reply.get("exit_code"), reply["stopped"])
+
+    def _reply(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._replies.readline()))
+        except (ValueError, OSError):
+            return {}
+
+    def _close(self) -> None:
+        self._replies.close()
+        self._channel.close()
+        self._keeper.wait()
+
+
+def strays(run: RunDir) -> list[psutil.Process]:
+    """The living processes, other than this one's ancestry, that were started for a run."""
+    ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    return [
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get(RUN_DIR_VARIABLE) == str(run.path)
+        and process.pid not in ours
+    ]
+
+
+def stop_strays(run: RunDir, grace_s: float) -> None:
+    """For a job that has lost its keeper."""
+    for number, patience_s in ((signal.SIGTERM, grace_s), (signal.SIGKILL, 5)):
+        left = strays(run)
+        for process in left:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+        deadline = time.monotonic() + patience_s
+        while any(map(_alive, left)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def await_abandoned(run: RunDir) -> None:
+    """After mltrace's death: let the keeper finish its ladder, or do its work if it died too."""
+    keepers = []
+    for process in strays(run):
+        with suppress(psutil.Error):
+            if "mltrace.process.keeper" in process.cmdline():
+                keepers.append(process)
+    while any(map(_alive, keepers)):
+        time.sleep(0.05)
+    stop_strays(run, Stop().grace_s)
+
+
+def _alive(process: psutil.Process) -> bool:
+    # Where pid 1 reaps nobody, as in many containers, a dead orphan stays a zombie for good.
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,1 @@
+"""The run directory: its paths, its format and the names of what it holds."""

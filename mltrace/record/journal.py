@@ -1,0 +1,111 @@
+"""The run's append-only journal: one JSON event a line."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from mltrace.record.files import LineFile, read_lines
+
+# MLflow's limit for one request.
+MAX_POINTS = 1000
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    time_ms: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Started:
+    time: float
+    # The capacity of each sampled GPU, by its name in the samples.
+    gpu_memory_mib: dict[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Points:
+    points: list[Point]
+    # How far each sample file has been turned into points, so that another process can go on.
+    offsets: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tags:
+    tags: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    time: float
+    # Negative for a signal. None if the command never ran, or its status was lost.
+    exit_code: int | None
+    # "timeout", "interrupted" or "error" where mltrace ended the job; `detail` says more.
+    stopped: str | None = None
+    detail: str = ""
+
+
+Event = Started | Points | Tags | Note | Ended
+_EVENTS: dict[str, type[Event]] = {
+    "started": Started,
+    "points": Points,
+    "tags": Tags,
+    "note": Note,
+    "ended": Ended,
+}
+_NAMES = {kind: name for name, kind in _EVENTS.items()}
+
+
+class Journal(LineFile):
+    def write(self, event: Event) -> None:
+        self.append(json.dumps({"event": _NAMES[type(event)], **vars(event)}) + "\n")
+
+
+def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
+    """Each event from `offset` on, with the offset that follows it. Damaged lines are skipped."""
+    for line, end in read_lines(path, offset):
+        try:
+            fields = json.loads(line)
+            kind = _EVENTS[fields.pop("event")]
+            if kind is Points:
+                fields["points"] = [Point(*point) for point in fields["points"]]
+            event = kind(**fields)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue
+        yield event, end
+
+
+@dataclass
+class History:
+    """The journal at a glance."""
+
+    started: Started | None = None
+    ended: Ended | None = None
+    notes: list[str] = field(default_factory=list)
+    offsets: dict[str, int] = field(default_factory=dict)
+    # The (key, step) of every point that came from the log.
+    logged: set[tuple[str, int]] = field(default_factory=set)
+
+
+def read_history(path: Path) -> History:
+    history = History()
+    for event, _ in read_events(path):
+        if isinstance(event, Started):
+            history.started = event
+        elif isinstance(event, Ended):
+            history.ended = event
+        elif isinstance(event, Note):
+            history.notes.append(event.text)
+        elif isinstance(event, Points):
+            history.offsets.update(event.offsets)
+            if not event.offsets:
+                history.logged.update((point.key, point.step) for point in event.points)
+    return history

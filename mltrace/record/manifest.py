@@ -1,0 +1,36 @@
+"""The artifacts' hashes, in the format of `sha256sum`."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from mltrace.record.files import write_text
+from mltrace.record.rundir import MANIFEST, Artifacts
+
+TAG = "mltrace.manifest_sha256"
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digests(artifacts: Artifacts) -> dict[str, str]:
+    return {name: digest(path) for name, path in artifacts.files().items() if name != MANIFEST}
+
+
+def write(artifacts: Artifacts) -> None:
+    lines = [f"{value}  {name}\n" for name, value in _digests(artifacts).items()]
+    write_text(artifacts.manifest, "".join(lines))
+
+
+def differences(artifacts: Artifacts) -> dict[str, str]:
+    """Each file that is "changed", "missing" or "added" since the manifest was written."""
+    text = artifacts.manifest.read_text(errors="surrogateescape")
+    listed = {name: value for value, name in re.findall(r"^(\w{64})  (.+)$", text, re.MULTILINE)}
+    found = _digests(artifacts)
+    return {
+        name: "missing" if name not in found else "added" if name not in listed else "changed"
+        for name in sorted(listed | found)
+        if listed.get(name) != found.get(name)
+    }

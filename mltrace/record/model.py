@@ -1,0 +1,64 @@
+"""What a run directory says of itself before the job (Header) and after it (Result)."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+FORMAT_VERSION = 1
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    OOM = "oom"
+    DIVERGED = "diverged"
+    TIMEOUT = "timeout"
+    INVALID = "invalid"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the config tells the analysis. None is "not known"."""
+
+    patterns: dict[str, str] = field(default_factory=dict)
+    steps: int | None = None
+    log_steps: int | None = None
+    samples_per_step: float | None = None
+    # bs times the processes, or else why that product would not be the samples of a step.
+    global_batch: int | None = None
+    no_global_batch: str = "the batch size is not known"
+    # False where the job was free to use any of the sampled GPUs, or only some.
+    gpus_assigned: bool = True
+
+
+@dataclass(frozen=True)
+class Header:
+    """Written once, before anything starts. It holds no secret."""
+
+    id: str
+    kind: str
+    name: str
+    created: float
+    experiment: str
+    # Without its password. None is mlflow.db beside the outputs folder.
+    store: str | None
+    sweep: str | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    hints: Hints = field(default_factory=Hints)
+    format: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Result:
+    """Written last: a run that has one is final."""
+
+    outcome: Outcome
+    ended: float
+    cause: str | None = None
+    exit_code: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    # Why a figure is absent, or how it was obtained.
+    notes: list[str] = field(default_factory=list)

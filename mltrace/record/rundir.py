@@ -1,0 +1,133 @@
+"""The run directory. This class owns every path in it; docs/run-directory.md is the format."""
+
+import json
+import secrets
+import time
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from mltrace.errors import UsageError
+from mltrace.record.files import PARTIAL_SUFFIX, write_json
+from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
+from mltrace.record.redact import Redactor
+
+OUTPUTS = "outputs"
+MANIFEST = "SHA256SUMS"
+_HEADER = "mltrace.json"
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+class Artifacts:
+    """A folder of what is uploaded. Nothing enters it unredacted."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.log = root / "job.log"
+        self.command = root / "command.txt"
+        self.config = root / "config.yaml"
+        self.telemetry = root / "telemetry.parquet"
+        self.series = root / "series.csv"
+        self.profile = root / "profile.txt"
+        self.summary = root / "summary.json"
+        self.snapshots = root / "gpu_snapshots.json"
+        self.comparison = root / "comparison.txt"
+        self.manifest = root / MANIFEST
+        self.provenance = root / "provenance" / "provenance.json"
+        self.diff = root / "provenance" / "uncommitted.diff.txt"
+        self.packages = root / "provenance" / "packages.txt"
+        self.topology = root / "provenance" / "topology.txt"
+        self.script_copies = root / "provenance" / "script"
+
+    def files(self) -> dict[str, Path]:
+        """Every finished file, by its name in MLflow."""
+        return {
+            path.relative_to(self.root).as_posix(): path
+            for path in sorted(self.root.rglob("*"))
+            if path.suffix != PARTIAL_SUFFIX and path.is_file()
+        }
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.journal = self.path / "journal.jsonl"
+        self.raw = self.path / "raw"
+        self.log = self.raw / "job.log"
+        self.arrivals = self.raw / "job.log.arrivals"
+        self.gpu_samples = self.raw / "gpu.csv"
+        self.host_samples = self.raw / "host.csv"
+        self.artifacts = Artifacts(self.path / "artifacts")
+        # Stand-ins for the final artifacts, uploaded while the job runs.
+        self.preview = Artifacts(self.path / "preview")
+        self.cursors = self.path / "sync"
+        self.rejected = self.path / "rejected.jsonl"
+        self._header = self.path / _HEADER
+        self._result = self.path / "result.json"
+        self._secrets = self.raw / "secrets.json"
+
+    @classmethod
+    def all_under(cls, folder: Path) -> list["RunDir"]:
+        if (folder / _HEADER).exists():
+            return [cls(folder)]
+        return [cls(header.parent) for header in sorted(folder.glob(f"*/{_HEADER}"))]
+
+    def create(self, header: Header, redactor: Redactor) -> BaseFileLock:
+        """Make the directory and return its owner's lock, held: while it is, the run is alive."""
+        self.raw.mkdir(parents=True)
+        lock = self.lock("owner")
+        lock.acquire()
+        # Whoever finalizes the run after a crash must know what to hide in its log.
+        write_json(self._secrets, sorted(redactor.values), mode=0o600)
+        write_json(self._header, asdict(header))
+        return lock
+
+    def lock(self, purpose: str) -> BaseFileLock:
+        return FileLock(self.path / f".{purpose}.lock")
+
+    @property
+    def working_dir(self) -> Path:
+        """Where mltrace was started: the folder that holds outputs/."""
+        return self.path.parent.parent
+
+    @cached_property
+    def header(self) -> Header:
+        fields = self._read(self._header)
+        if not isinstance(fields.get("format"), int) or fields["format"] > FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path} has format {fields.get('format')}, and this mltrace reads up to "
+                f"{FORMAT_VERSION}. Upgrade mltrace."
+            )
+        return Header(**{**fields, "hints": Hints(**fields["hints"])})
+
+    def result(self) -> Result | None:
+        if not self._result.exists():
+            return None
+        fields = self._read(self._result)
+        return Result(**{**fields, "outcome": Outcome(fields["outcome"])})
+
+    def redactor(self) -> Redactor:
+        """Raises FileNotFoundError once the run is final."""
+        return Redactor(json.loads(self._secrets.read_bytes()))
+
+    def commit(self, result: Result) -> None:
+        write_json(self._result, asdict(result))
+        self.forget_secrets()
+
+    def forget_secrets(self) -> None:
+        self._secrets.unlink(missing_ok=True)
+
+    @staticmethod
+    def _read(path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"{path} is damaged ({error}). Restore it, or move its folder out of {OUTPUTS}/."
+            ) from error

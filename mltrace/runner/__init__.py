@@ -1,0 +1,1 @@
+"""Execute a plan into a run directory, and finalize it."""

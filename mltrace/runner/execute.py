@@ -1,0 +1,118 @@
+"""Run a Plan's command into its run directory, measuring it."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+
+from mltrace.probes import provenance
+from mltrace.probes.nvml import Device
+from mltrace.probes.sampler import Sampler
+from mltrace.process.echo import Echo
+from mltrace.process.supervised import StartError, Supervised
+from mltrace.record import clock
+from mltrace.record.journal import Ended, Journal, Note, Started, Tags
+from mltrace.record.redact import Redactor
+from mltrace.record.rundir import RunDir
+from mltrace.report.console import say
+from mltrace.runner.faults import Recorder
+from mltrace.runner.gpus import Snapshots
+from mltrace.runner.live import LiveSeries
+from mltrace.runner.plan import Plan
+from mltrace.runner.signals import Interrupts
+
+_LIVE_EVERY_S = 2.0
+
+
+class Execution:
+    """Once the command has started, nothing here raises, and nothing here holds it up."""
+
+    def __init__(self, plan: Plan, run: RunDir, redactor: Redactor, interrupts: Interrupts) -> None:
+        self._plan = plan
+        self._run = run
+        self._redactor = redactor
+        self._interrupts = interrupts
+        self._recorder = Recorder(Journal(run.journal))
+        self._snapshots = Snapshots(run, plan.gpus.gpus)
+        self._echo: Echo | None = None
+
+    def run(self, once_started: Callable[[], None]) -> Ended:
+        """`once_started` is for work that should not delay the command."""
+        with closing(self._recorder) as recorder:
+            devices: list[Device] = []
+            with recorder.guard("opening the GPUs"):
+                devices = [Device(gpu) for gpu in self._plan.gpus.gpus]
+            self._snapshot("before")
+            describer = threading.Thread(target=self._describe, name="provenance", daemon=True)
+            try:
+                job = Supervised(self._plan.command, self._run)
+            except StartError as error:
+                ended = Ended(clock.now(), None, "error", f"the command did not start: {error}")
+                describer.start()
+            else:
+                describer.start()
+                once_started()
+                ended = self._watch(job, devices)
+            with recorder.guard("recording the job's end"):
+                recorder.write(replace(ended, detail=self._redactor.text(ended.detail)))
+            self._snapshot("after")
+            describer.join()
+            return ended
+
+    def drain_output(self) -> None:
+        """Wait for the terminal to take the rest of the log, unless somebody wants us gone."""
+        while self._echo and not self._echo.drain(1.0):
+            if self._interrupts.first:
+                self._echo.abandon()
+                return
+
+    def _watch(self, job: Supervised, devices: list[Device]) -> Ended:
+        recorder = self._recorder
+        sizes = {f"gpu{n}": device.gpu.memory_mib for n, device in enumerate(devices)}
+        started = Started(job.started, {**sizes})
+        sampler = live = None
+        with recorder.guard("starting to measure"):
+            self._echo = Echo(self._run.log)
+            recorder.write(started)
+            hz = self._plan.telemetry_hz
+            sampler = Sampler(self._run, devices, job.keeper_pid, hz, recorder.fault)
+            live = LiveSeries(self._run, started, self._redactor, recorder)
+        with self._interrupts.forwarded(job.stop):
+            while (ended := job.wait(_LIVE_EVERY_S)) is None:
+                if live:
+                    live.advance()
+        if sampler:
+            sampler.stop()
+        if job.survivors:
+            text = f"Processes {job.survivors} outlived SIGKILL; they may be stuck in a driver."
+            say(text)
+            with recorder.guard("recording the job's end"):
+                recorder.write(Note(text))
+        if ended.stopped == "timeout":
+            return replace(ended, detail=f"stopped at timeout_s={self._plan.command.timeout_s:g}")
+        if ended.stopped == "interrupted":
+            name = signal.Signals(self._interrupts.first or signal.SIGTERM).name
+            return replace(ended, detail=f"stopped by {name}")
+        return ended
+
+    def _snapshot(self, moment: str) -> None:
+        if self._plan.gpus.gpus:
+            with self._recorder.guard("taking a snapshot of the GPUs"):
+                self._snapshots.take(moment)
+
+    def _describe(self) -> None:
+        plan, command = self._plan, self._plan.command
+        with self._recorder.guard("recording provenance"):
+            subject = provenance.Subject(
+                plan.code_dir,
+                plan.script,
+                plan.python,
+                command.cwd,
+                command.environment(os.environ),
+                list(command.env),
+                plan.gpus.gpus,
+            )
+            tags = provenance.record(subject, self._run.artifacts, self._redactor)
+            self._recorder.write(Tags(tags))

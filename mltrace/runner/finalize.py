@@ -1,0 +1,107 @@
+"""Derive a run's series, summary and artifacts from its evidence, and mark it final.
+
+This serves finished runs and dead ones alike, and may be killed and repeated at any point. It is
+a process of its own, so that its libraries never weigh on the one that measures.
+"""
+
+import csv
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from mltrace.analysis.series import StepSeries, in_batches, time_series
+from mltrace.analysis.summary import summarise
+from mltrace.analysis.training import Training
+from mltrace.formats.observations import Observation, ProfileLine, Reading
+from mltrace.record import manifest
+from mltrace.record.arrivals import TimedLog
+from mltrace.record.files import replacing, write_json
+from mltrace.record.journal import History, Journal, read_history
+from mltrace.record.model import Result
+from mltrace.record.redact import Redactor
+from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.runner.faults import describe
+
+
+def finalize(run: RunDir) -> Result:
+    with run.lock("finalize"):
+        if result := run.result():
+            run.forget_secrets()
+            return result
+        redactor = run.redactor()
+        training = Training(run.header.hints, redactor)
+        with closing(Journal(run.journal)) as journal:
+            history = read_history(run.journal)
+            _derive_series(run, history, training, journal)
+        result = summarise(run, history, training, redactor, run.artifacts.telemetry)
+        _publish_log(run, redactor)
+        write_json(run.artifacts.summary, {"started": run.header.created, **asdict(result)})
+        manifest.write(run.artifacts)
+        # With this in the store, a manifest that was rewritten to match is found out too.
+        seal = {manifest.TAG: manifest.digest(run.artifacts.manifest)}
+        result = replace(result, tags=result.tags | seal)
+        run.commit(result)
+        shutil.rmtree(run.preview.root, ignore_errors=True)
+        return result
+
+
+def _derive_series(run: RunDir, history: History, training: Training, journal: Journal) -> None:
+    if history.started is None:
+        return
+    steps = StepSeries(history, history.started.time)
+    observations = training.read(TimedLog(run.log, run.arrivals).read_rest())
+    sources = [in_batches(steps.points(_kept(observations, run.artifacts)))]
+    sources.append(in_batches(steps.close()))
+    for series in time_series(run, history):
+        sources += [series.advance(), series.close()]
+    for source in sources:
+        try:
+            for event in source:
+                journal.write(event)
+        except OSError:
+            raise
+        except Exception as error:
+            history.notes.append(f"A fault in deriving a series ({describe(error)}) cut it short.")
+
+
+def _kept(observations: Iterable[Observation], artifacts: Artifacts) -> Iterator[Observation]:
+    """Pass the observations on, keeping every reading and profile line in an artifact."""
+    kinds = set()
+    with (
+        replacing(artifacts.series) as series_path,
+        replacing(artifacts.profile) as profile_path,
+        series_path.open("w", newline="", encoding="utf-8") as series,
+        profile_path.open("w", encoding="utf-8") as profile,
+    ):
+        rows = csv.writer(series)
+        rows.writerow(Reading._fields)
+        for seen in observations:
+            kinds.add(type(seen))
+            if isinstance(seen, Reading):
+                rows.writerow(seen)
+            elif isinstance(seen, ProfileLine):
+                profile.write(seen.text + "\n")
+            yield seen
+    for kind, path in ((Reading, artifacts.series), (ProfileLine, artifacts.profile)):
+        if kind not in kinds:
+            path.unlink()
+
+
+def _publish_log(run: RunDir, redactor: Redactor) -> None:
+    if run.log.exists():
+        with (
+            replacing(run.artifacts.log) as scratch,
+            run.log.open("rb") as source,
+            scratch.open("wb") as target,
+        ):
+            redactor.copy(source, target)
+
+
+if __name__ == "__main__":
+    try:
+        finalize(RunDir(Path(sys.argv[1])))
+    except OSError as failure:
+        sys.exit(describe(failure))

@@ -1,0 +1,26 @@
+"""A Plan: everything that executing one job needs, settled before anything starts."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mltrace.probes.visible import Selection
+from mltrace.process.command import Command
+from mltrace.record.model import Hints, Outcome
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: str
+    # The run's name where neither the config nor a sweep gives one.
+    default_name: str
+    command: Command
+    gpus: Selection
+    hints: Hints
+    telemetry_hz: float
+    allow: frozenset[Outcome]
+    # For provenance.
+    python: str | None
+    script: Path | None
+    code_dir: Path
+    # The values that config keys left at null turned out to have.
+    settled: dict[str, object] = field(default_factory=dict)

@@ -1,0 +1,31 @@
+"""Which store a run directory belongs to. This module does not import MLflow."""
+
+import os
+from pathlib import Path
+
+from mltrace.record.rundir import OUTPUTS, RunDir
+from mltrace.tracking import address
+from mltrace.tracking.cursor import Cursor
+
+
+def store_of(run: RunDir, chosen: str | None = None) -> str:
+    """The chosen store, else the run's own. An offline run goes where a new run would."""
+    if chosen:
+        return chosen
+    uri = run.header.store
+    if uri == address.OFFLINE:
+        uri = next((cursor.store for cursor in Cursor.all_of(run)), address.configured(None))
+    if uri is None or uri == address.OFFLINE:
+        return address.default(run.working_dir)
+    # The run directory does not keep a password; the environment may have it.
+    from_environment = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
+    return from_environment if address.public(from_environment) == uri else uri
+
+
+def store_for_name(name: str, chosen: str | None) -> str:
+    """Where to look for the run with that id: the chosen store, else its own, else the usual."""
+    if not chosen:
+        for run in RunDir.all_under(Path(OUTPUTS)):
+            if name in (run.path.name, *(cursor.run_id for cursor in Cursor.all_of(run))):
+                return store_of(run)
+    return address.readable(chosen)

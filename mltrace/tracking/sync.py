@@ -1,0 +1,211 @@
+"""Ship a run directory to a store. Any call may be cut short and repeated: nothing doubles.
+
+MLflow ignores a point that it already has, so after a lost reply only that batch is sent again.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from mltrace.record.files import LineFile
+from mltrace.record.journal import MAX_POINTS, Point, Points, Tags, read_events
+from mltrace.record.model import Outcome, Result
+from mltrace.record.rundir import RunDir
+from mltrace.tracking.cursor import Cursor
+from mltrace.tracking.faults import RejectedError, StoreError
+from mltrace.tracking.store import Store
+
+_STATUS = {
+    Outcome.OK: "FINISHED",
+    Outcome.TIMEOUT: "KILLED",
+    Outcome.INTERRUPTED: "KILLED",
+    Outcome.LOST: "KILLED",
+}
+_MAX_TEXTS = 100
+_MAX_TEXT_LENGTH = 6000
+
+
+class _Text(NamedTuple):
+    kind: str
+    key: str
+    value: str
+
+
+def _texts(kind: str, values: Mapping[str, str]) -> list[_Text]:
+    # PostgreSQL refuses NUL. config.yaml keeps what a long param loses.
+    return [
+        _Text(kind, key, value.replace("\0", "")[:_MAX_TEXT_LENGTH])
+        for key, value in values.items()
+    ]
+
+
+class Shipment:
+    """One pass over one run. The caller holds the run's sync lock."""
+
+    def __init__(self, run: RunDir, store: Store, progress: Callable[[], None]) -> None:
+        self._run = run
+        self._store = store
+        self._progress = progress
+        self.cursor = Cursor.load(run, store.uri)
+
+    def ship(self) -> None:
+        """Send what the store lacks. A final run is closed, and its cursor marked done."""
+        if self.cursor.done:
+            return
+        # Read first: once there is a result, the journal and the artifacts no longer change.
+        result = self._run.result()
+        header = self._run.header
+        if self.cursor.run_id is None:
+            self._create()
+        if not self.cursor.described:
+            self._send(_texts("param", header.params) + _texts("tag", header.tags))
+            self.cursor.described = True
+            self._save()
+        self._ship_journal()
+        if result:
+            self._ship_result(result)
+        files = self._run.artifacts.files()
+        self._ship_files(files if result else self._run.preview.files() | files)
+        if result:
+            self._close(result)
+
+    def _save(self) -> None:
+        self.cursor.save(self._run)
+        self._progress()
+
+    @property
+    def _run_id(self) -> str:
+        assert self.cursor.run_id is not None
+        return self.cursor.run_id
+
+    def _create(self) -> None:
+        header = self._run.header
+        experiment_id = self.cursor.experiment_id = self._store.experiment_id(header.experiment)
+        # The reply to an earlier attempt may have been lost, and a client cannot choose the id.
+        existing = self._store.runs_tagged([experiment_id], header.id)
+        if existing:
+            self.cursor.run_id = existing[0].info.run_id
+        else:
+            self.cursor.creations += 1
+            self.cursor.save(self._run)
+            tags = {"mltrace.id": header.id, "mltrace.kind": header.kind}
+            if header.sweep:
+                tags["mltrace.sweep"] = header.sweep
+            with self._store.session() as client:
+                start_ms = int(header.created * 1000)
+                created = client.create_run(experiment_id, start_ms, tags, header.name[:250])
+            self.cursor.run_id = created.info.run_id
+        self._save()
+
+    def _ship_journal(self) -> None:
+        batch: list[Point | _Text] = []
+        end = self.cursor.journal_offset
+        for event, next_end in read_events(self._run.journal, end):
+            records: list[Point | _Text] = []
+            if isinstance(event, Points):
+                records = [*event.points]
+            elif isinstance(event, Tags):
+                records = [*_texts("tag", event.tags)]
+            if len(batch) + len(records) > MAX_POINTS:
+                self._advance(batch, end)
+                batch = []
+            batch += records
+            end = next_end
+        self._advance(batch, end)
+
+    def _advance(self, batch: list[Point | _Text], offset: int) -> None:
+        if offset != self.cursor.journal_offset:
+            self._send(batch)
+            self.cursor.journal_offset = offset
+            self._save()
+
+    def _ship_result(self, result: Result) -> None:
+        tags = {**result.tags, "mltrace.outcome": str(result.outcome)}
+        if result.cause:
+            tags["mltrace.cause"] = result.cause
+        ended_ms = int(result.ended * 1000)
+        points = [Point(key, value, ended_ms, 0) for key, value in result.metrics.items()]
+        self._send([*points, *_texts("tag", tags)])
+
+    def _ship_files(self, files: Mapping[str, Path]) -> None:
+        for name, path in files.items():
+            try:
+                stat = path.stat()
+            except FileNotFoundError:
+                continue  # A preview, which the final artifact has replaced.
+            if self.cursor.artifacts.get(name) == [stat.st_size, stat.st_mtime_ns]:
+                continue
+            folder = PurePosixPath(name).parent.as_posix()
+            try:
+                with self._store.session(exclusive=False) as client:
+                    client.log_artifact(self._run_id, str(path), None if folder == "." else folder)
+            except RejectedError as error:
+                self._set_aside({"artifact": name}, error)
+            self.cursor.artifacts[name] = [stat.st_size, stat.st_mtime_ns]
+            self._save()
+
+    def _close(self, result: Result) -> None:
+        if self.cursor.creations > 1 and self.cursor.experiment_id:
+            # A request that had timed out can still have been carried out, after our search.
+            for twin in self._store.runs_tagged([self.cursor.experiment_id], self._run.header.id):
+                if twin.info.run_id != self._run_id and twin.info.lifecycle_stage == "active":
+                    with self._store.session() as client:
+                        client.delete_run(twin.info.run_id)
+        self._check_not_deleted()
+        with self._store.session() as client:
+            status = _STATUS.get(result.outcome, "FAILED")
+            client.set_terminated(self._run_id, status, int(result.ended * 1000))
+        self.cursor.done = True
+        self._save()
+
+    def _send(self, records: Iterable[Point | _Text]) -> None:
+        """One bad record fails its whole batch, so halve a rejected batch until it is alone."""
+        batch = list(records)
+        if not batch:
+            return
+        if len(batch) <= MAX_POINTS and sum(isinstance(r, _Text) for r in batch) <= _MAX_TEXTS:
+            try:
+                self._log_batch(batch)
+                return
+            except RejectedError as error:
+                if len(batch) == 1:
+                    self._set_aside(batch[0]._asdict(), error)
+                    return
+        self._send(batch[: len(batch) // 2])
+        self._send(batch[len(batch) // 2 :])
+
+    def _log_batch(self, batch: list[Point | _Text]) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        metrics = [
+            # MLflow would store infinity as 1.8e308, which looks like a measurement.
+            Metric(r.key, r.value if math.isfinite(r.value) else math.nan, r.time_ms, r.step)
+            for r in batch
+            if isinstance(r, Point)
+        ]
+        texts = [record for record in batch if isinstance(record, _Text)]
+        params = [Param(text.key, text.value) for text in texts if text.kind == "param"]
+        tags = [RunTag(text.key, text.value) for text in texts if text.kind == "tag"]
+        with self._store.session() as client:
+            client.log_batch(self._run_id, metrics, params, tags, synchronous=True)
+
+    def _set_aside(self, record: Mapping[str, object], error: RejectedError) -> None:
+        # MLflow rejects a write to a deleted run just as it rejects a bad key.
+        self._check_not_deleted()
+        with closing(LineFile(self._run.rejected)) as file:
+            file.append(json.dumps({**record, "reason": str(error)}) + "\n")
+        self.cursor.rejected += 1
+
+    def _check_not_deleted(self) -> None:
+        with self._store.session() as client:
+            stage = client.get_run(self._run_id).info.lifecycle_stage
+        if stage != "active":
+            self._store.experiment_id(self._run.header.experiment)
+            raise StoreError(
+                "its MLflow run was deleted; restore it with "
+                f"`mlflow runs restore --run-id {self._run_id}`",
+                transient=False,
+            )

@@ -1,0 +1,1 @@
+"""Standalone scripts for the job's interpreter. They import no mltrace."""

@@ -52,7 +52,9 @@ def monitor_processes(pid):
         process = todo.pop()
         with suppress(psutil.Error):
             words = " ".join(process.cmdline())
-            role = next((r for r in ("keeper", "sync_process") if f".{r}" in words), None)
+            role = next(
+                (r for r in ("keeper", "sync_process", "finalize") if f".{r}" in words), None
+            )
             found["main" if process.pid == pid else role or f"child {process.pid}"] = process
             if role != "keeper":
                 todo += process.children()
@@ -64,3 +66,15 @@ def cpu_s(process):
     times = process.cpu_times()
     own = time.clock_gettime((~process.pid << 3) | 2)  # The process's CPU-time clock.
     return own + times.children_user + times.children_system
+
+
+def track_peaks(process, peaks):
+    """Wait for a monitor, keeping in `peaks` the most MiB that each of its processes has held."""
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError, IndexError):
+            for role, part in monitor_processes(process.pid).items():
+                if not role.startswith("child"):
+                    status = Path(f"/proc/{part.pid}/status").read_text()
+                    peak = int(status.split("VmHWM:")[1].split()[0]) >> 10
+                    peaks[role] = max(peak, peaks.get(role, 0))
+        time.sleep(0.5)

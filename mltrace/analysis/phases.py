@@ -165,6 +165,8 @@ def split(
             began = None
     if began is not None:
         metrics["startup_s"] = began - started
+    if not steps[-1]:
+        return Phases(metrics, [], ["The log shows no finished step, so there is no step_time_s."])
     if not enough:
         notes.append(
             f"Too short for step_time_s: after warm-up the log shows {count} steps in "

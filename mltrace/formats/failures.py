@@ -23,6 +23,8 @@ _PEER_DIED = re.compile(
 )
 _LAUNCHER = ("ChildFailedError", "SignalException")
 _MAX_RANKS = 4096
+# An error that this many reports of progress have followed was handled.
+_SURVIVED_AFTER = 3
 
 
 class Failure(NamedTuple):
@@ -47,7 +49,7 @@ def describe_exit(code: int) -> str:
 class FailureReader:
     MARKERS = (
         *("Traceback", "Error", "Exception", "Watchdog", "what():", "of memory", "_ALLOC_FAILED"),
-        *("OUT_OF_MEMORY", "Root Cause", "(local_rank", "exitcode"),
+        *("OUT_OF_MEMORY", "Root Cause", "(local_rank", "exitcode", "terminate called"),
     )
 
     def __init__(self) -> None:
@@ -59,10 +61,14 @@ class FailureReader:
         self._at_root = False
         self._has_root = False
         self._oom_line: str | None = None
+        self._progress = 0
 
     @property
     def in_traceback(self) -> bool:
         return bool(self._tracing)
+
+    def training_went_on(self) -> None:
+        self._progress += 1
 
     def read(self, text: str) -> None:
         rank = None
@@ -75,6 +81,8 @@ class FailureReader:
             self._exception(rank, text.strip())
         elif abort := _ABORT.search(text):
             self._aborts.setdefault(int(abort[1]) if abort[1] else rank, abort[2] or abort[3])
+        elif text.startswith("terminate called without"):
+            self._aborts.setdefault(rank, text.strip())
         elif text.startswith("Root Cause"):
             self._at_root = True
         elif worker := _WORKER.match(text):
@@ -87,7 +95,7 @@ class FailureReader:
             self._workers[0 if self._at_root else -1].exit_code = int(code[1])
             self._has_root, self._at_root = self._has_root or self._at_root, False
         elif _GPU_OOM.search(text):
-            self._oom_line = text.strip()
+            self._oom_line, self._progress = text.strip(), 0
 
     def _exception(self, rank: int | None, text: str) -> None:
         if text.partition(":")[0].endswith(_LAUNCHER):
@@ -95,7 +103,7 @@ class FailureReader:
         # Without ranks, a survivor's complaint must not replace the error that caused it.
         if not (rank is None and rank in self._exceptions and _PEER_DIED.search(text)):
             self._exceptions[rank] = text
-            self._oom_line = None
+            self._oom_line, self._progress = None, 0
 
     def explain(self, exit_code: int | None, last_line: str) -> Failure | None:
         """The best evidence for a failure. None if the status is unknown and the log shows none."""
@@ -116,7 +124,7 @@ class FailureReader:
                 f"the command {describe_exit(exit_code)}{f': {abort}' if abort else ''}"
             )
         raised = sorted(map(self._of_rank, self._exceptions), key=_PEER_DIED.findall)
-        if self._oom_line or raised:
+        if (self._oom_line or raised) and self._progress < _SURVIVED_AFTER:
             return _failure(self._oom_line or raised[0])
         if exit_code is None:
             return None

@@ -4,6 +4,7 @@ Epochs are printed rounded, so every quantity here is a range. A log gets a step
 ranges leave exactly one.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,10 +55,14 @@ def regular_steps(
 
     N comes from the epochs if they settle it, else from `log_steps` if they allow that.
     """
-    for extra in (0, 1):
+    if per_epoch is None and len(epochs) < 2:
+        return None
+    # The slack is for epochs that end in a short step, which puts the later ones slightly off.
+    for slack, extra in itertools.product((0, 0.1), (0, 1)):
         regular = epochs[extra:]
         # How many logs an epoch has: this fails unless they are evenly spaced from step 0.
-        logs = steps_per_epoch([(Range(k, k), epoch) for k, epoch in enumerate(regular, 1)])
+        counts = (Range(k - slack, k + slack) for k in itertools.count(1))
+        logs = steps_per_epoch(list(zip(counts, regular, strict=False)))
         if logs is None or (extra and epochs[0].high > regular[0].low):
             continue
         interval = log_steps

@@ -213,7 +213,9 @@ class TrainerReader:
             # After an early stop, version 4 reckons its speeds from the steps that were planned.
             self._likely_bar = bar
             steps = Range(bar.n, bar.n)
-        return steps, self._closing.epoch
+        # With accumulation, version 4 can plan one step less for each epoch than an epoch takes.
+        whole_epochs = 0 if self._closing.quoted else int(self._closing.epoch.high)
+        return Range(steps.low, steps.high + whole_epochs), self._closing.epoch
 
     def _note(self, text: str) -> None:
         if text not in self.notes:

@@ -101,7 +101,9 @@ class TrainLog:
         """Give steps to readings that lack one, and keep one value of a series for each step."""
         for seen in observations:
             if isinstance(seen, Tick) and seen.source in self.step_sources:
-                self._step = max(self._step or 0, seen.step)
+                if self._step is None or seen.step > self._step:
+                    self._step = seen.step
+                    self.failures.training_went_on()
             elif isinstance(seen, Reading):
                 last = self._last_steps.get(seen.key)
                 if last is None and len(self._last_steps) >= MAX_SERIES:

@@ -5,16 +5,19 @@ All points are composed before the first starts, so that a slip in the last cost
 
 import difflib
 import itertools
-import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose, version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -86,6 +89,20 @@ def _search_path(arguments: Arguments) -> list[Path]:
     return folders
 
 
+@contextmanager
+def _hydra(job: str, folders: Sequence[Path]) -> Iterator[None]:
+    """As initialize_config_dir, which takes only one folder."""
+    version.setbase("1.3")
+    search_path = create_config_search_path(str(CONF))
+    for folder in folders:
+        search_path.prepend("user", f"file://{folder}", SearchPathQuery(provider="schema"))
+    Hydra.create_main_hydra2(job, search_path)
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().clear()
+
+
 def _missing(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, dict):
         for name, item in value.items():
@@ -110,19 +127,14 @@ def _instance(config: DictConfig, schema: type[JobConfig]) -> JobConfig:
 
 
 def _expand(job: str, schema: type[JobConfig], arguments: Arguments) -> list[Composed]:
-    search = [f"file://{folder}" for folder in _search_path(arguments)]
-    common = [f"hydra.searchpath={json.dumps(search, ensure_ascii=False)}"] if search else []
     composed: dict[tuple[str, ...], DictConfig] = {}
 
     def config_of(overrides: Sequence[str]) -> DictConfig:
         key = tuple(overrides)
         if key not in composed:
-            composed[key] = compose(job, [*common, *overrides], return_hydra_config=True)
+            composed[key] = compose(job, list(overrides), return_hydra_config=True)
         return composed[key]
 
-    # Composing puts the user's folders on the path only for itself; glob() needs them too.
-    for folder in search:
-        GlobalHydra.instance().config_loader().get_search_path().append("user", folder)
     axes = _axes(arguments.overrides)
     hydra = config_of([values[0] for values in axes.values()]).hydra
     for plugin in ("launcher", "sweeper"):
@@ -176,7 +188,7 @@ def _explain(error: Exception, schema: type[JobConfig]) -> str:
 def points(job: str, schema: type[JobConfig], arguments: Arguments) -> list[Composed]:
     ConfigStore.instance().store(f"{job}_schema", schema)
     try:
-        with warnings.catch_warnings(), initialize_config_dir(str(CONF), version_base="1.3"):
+        with warnings.catch_warnings(), _hydra(job, _search_path(arguments)):
             warnings.simplefilter("ignore")
             return _expand(job, schema, arguments)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:

@@ -18,6 +18,7 @@ from mltrace.record.redact import Redactor
 OUTPUTS = "outputs"
 MANIFEST = "SHA256SUMS"
 _HEADER = "mltrace.json"
+_RESERVE_BYTES = 16384
 
 
 def new_id() -> str:
@@ -70,6 +71,7 @@ class RunDir:
         self.rejected = self.path / "rejected.jsonl"
         self._header = self.path / _HEADER
         self._result = self.path / "result.json"
+        self.reserve = self.raw / "reserve"
         self._secrets = self.raw / "secrets.json"
 
     @classmethod
@@ -83,6 +85,8 @@ class RunDir:
         self.raw.mkdir(parents=True)
         lock = self.lock("owner")
         lock.acquire()
+        # Given up just before the job's end is recorded, so that a full disk has room for that.
+        self.reserve.write_bytes(secrets.token_bytes(_RESERVE_BYTES))
         # Whoever finalizes the run after a crash must know what to hide in its log.
         write_json(self._secrets, sorted(redactor.values), mode=0o600)
         write_json(self._header, asdict(header))
@@ -118,6 +122,7 @@ class RunDir:
 
     def commit(self, result: Result) -> None:
         write_json(self._result, asdict(result))
+        self.reserve.unlink(missing_ok=True)
         self.forget_secrets()
 
     def forget_secrets(self) -> None:

@@ -56,6 +56,7 @@ class Execution:
                 once_started()
                 ended = self._watch(job, devices)
             with recorder.guard("recording the job's end"):
+                self._run.reserve.unlink()
                 recorder.write(replace(ended, detail=self._redactor.text(ended.detail)))
             self._snapshot("after")
             describer.join()

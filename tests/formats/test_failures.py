@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from tests.formats.reading import read, recorded
+
+TRACEBACK = "Traceback (most recent call last):\n  File 'x.py', line 1\n"
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB."
+PEER = "RuntimeError: Connection closed by peer [127.0.0.1]:1429"
+
+
+def explain(log, exit_code=1):
+    training, _ = read(log)
+    return training.log.failures.explain(exit_code, training.log.last_line)
+
+
+def raised(rank, text):
+    return "".join(f"[rank{rank}]: {line}\n" for line in (TRACEBACK + text).splitlines())
+
+
+def report(root, *others):
+    def entry(rank, code):
+        return f"[0]:\n  rank      : {rank} (local_rank: {rank})\n  exitcode  : {code} (pid: 7)\n"
+
+    failures = "".join(entry(*other) for other in others)
+    closing = f"Failures:\n{failures}Root Cause (first observed failure):\n{entry(*root)}"
+    return f"{TRACEBACK}torch.distributed.elastic.errors.ChildFailedError: \n{closing}"
+
+
+@pytest.mark.parametrize(
+    ("name", "rank"), [("h100_hf5_oom.log", 0), ("hf5_rank1_exception.log", 1)]
+)
+def test_recorded_ooms(name, rank):
+    failure = explain(recorded(name))
+    assert failure.oom
+    assert failure.cause.startswith(f"rank {rank}: torch.OutOfMemoryError: CUDA out of memory.")
+
+
+@pytest.mark.parametrize(
+    ("log", "oom", "cause"),
+    [
+        (
+            raised(1, "Boom: bad") + raised(0, PEER) + report((0, 1), (1, 1)),
+            False,
+            "rank 1: Boom: bad",
+        ),
+        (raised(0, PEER) + report((0, 1), (1, -9)), False, "rank 1 was killed by SIGKILL (often"),
+        (raised(1, OOM) + raised(0, PEER) + report((0, 1), (1, -15)), True, "rank 1: torch.OutOf"),
+        (raised(0, OOM) + raised(0, "KeyError: 3") + report((0, 1)), False, "rank 0: KeyError: 3"),
+        (TRACEBACK + "ImportError: no x\n" + report((0, 1)), False, "rank 0: ImportError: no x"),
+        (report((2, 7)), False, "rank 2 exited with status 7"),
+        (
+            "[rank1]:[E614 x.cpp:629] [Rank 1] Watchdog caught collective operation timeout\n"
+            + report((1, -6)),
+            False,
+            "rank 1 was killed by SIGABRT: Watchdog caught collective operation timeout",
+        ),
+        ("cudaMalloc: CUDA error: out of memory\n", True, "cudaMalloc: CUDA error: out of memory"),
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory\n", False, "RuntimeError: Def"),
+        ("no such bucket\n", False, "the command exited with status 1; its last line: no such"),
+    ],
+)
+def test_causes(log, oom, cause):
+    failure = explain(log)
+    assert (failure.oom, failure.cause[: len(cause)]) == (oom, cause)
+
+
+def test_an_oom_that_was_survived_long_ago_is_not_the_cause():
+    log = "CUDA out of memory, halving the batch\n"
+    log += "".join(f"[train] step={n} loss=1\n" for n in range(5)) + "disk quota exceeded\n"
+    assert explain(log, 3) == (
+        False,
+        "the command exited with status 3; its last line: disk quota exceeded",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "evidence"),
+    [("torchrun_cuda_oom.log", "CUDA out of memory"), ("torchrun_nccl_timeout.log", "Watchdog")],
+)
+def test_public_failures(public_samples, name, evidence):
+    expected = json.loads((public_samples / "expected.json").read_text())[f"trainlog/{name}"]
+    failure = explain((public_samples / "trainlog" / name).read_bytes())
+    assert failure.oom == (expected["failure"] == "cuda_oom")
+    assert failure.cause.startswith(f"rank {expected['failed_rank']}")
+    assert evidence in failure.cause

@@ -1,0 +1,147 @@
+import json
+import math
+import random
+from itertools import pairwise
+
+import pytest
+
+from mltrace.formats.trainlog import TrainLog
+from mltrace.record.model import Hints
+from tests.formats.reading import read, recorded, steps
+from tests.helpers import FIXTURES
+
+
+def frame(n, total):
+    return f"\r{100 * n // total:3}%|##        | {n}/{total} [00:01<00:01,  9.00it/s]"
+
+
+def written(log, n, total):
+    """As tqdm.write puts it."""
+    return f"\r{' ' * 45}\r{log}\n{frame(n, total)}"
+
+
+@pytest.mark.parametrize("name", ["hf5_piped_bs16.log", "hf5_pty.log"])
+def test_values_get_the_step_of_the_frame_after_them(name):
+    training, series = read(recorded(name))
+    assert series["train/loss"] == [(10, 8.779), (20, 8.429), (30, 7.805), (40, 7.095)]
+    assert series["eval/loss"] == [(20, 6.886), (40, 6.884)]
+    assert steps(series["train/learning_rate"]) == [10, 20, 30, 40]
+    assert training.log.reported["reported/train_loss"] == 8.027
+    assert not training.log.notes
+
+
+def test_a_nan_loss_printed_as_zero_is_nan_and_diverged():
+    training, series = read(recorded("hf5_notqdm_tokens_nan.stdout.log"))
+    assert steps(series["train/loss"]) == [10, 20, 30, 40]
+    assert all(math.isnan(value) for _, value in series["train/loss"])
+    assert steps(series["eval/loss"]) == [20, 40]
+    assert training.divergence() == "loss is nan from step 10 on"
+    assert training.log.reported["reported/train_runtime"] == 1.883
+
+
+def test_closing_figures_outrank_a_log_steps_that_the_script_ignored():
+    _, series = read(recorded("hf5_notqdm_tokens_nan.stdout.log"), log_steps=7)
+    assert steps(series["train/loss"]) == [10, 20, 30, 40]
+
+
+def test_one_fp16_overflow_is_no_divergence():
+    logs = [
+        f"{{'loss': 2.0, 'grad_norm': {norm}, 'step': {n}}}\n"
+        for n, norm in enumerate(["inf", 1, "nan"])
+    ]
+    assert read("".join(logs))[0].divergence() is None
+
+
+def test_buffered_version_4_logs_are_placed_by_their_rounded_epochs():
+    log = ""
+    for n in range(1, 1001):
+        log += frame(n, 1000)
+        if n % 500 == 0:
+            for step in range(n - 475, n + 1, 25):
+                log += str({"loss": 1000 / step, "epoch": round(step / 333.3, 2)}) + "\n"
+    log += str(
+        {"train_runtime": 9000.0, "train_steps_per_second": 0.111, "train_loss": 1.0, "epoch": 3.0}
+    )
+    assert read(log)[1]["train/loss"] == [(step, 1000 / step) for step in range(25, 1001, 25)]
+
+
+def test_version_4_epochs_that_are_a_step_longer_than_planned():
+    logs = [{"loss": 1.0, "epoch": round(step / 509, 2)} for step in range(50, 1524, 50)]
+    logs.append(
+        {"train_runtime": 1524.0, "train_steps_per_second": 1.0, "train_loss": 1.0, "epoch": 3.0}
+    )
+    assert steps(read("\n".join(map(str, logs)))[1]["train/loss"]) == list(range(50, 1524, 50))
+
+
+def test_a_crashed_log_without_a_bar_follows_log_steps_only_if_its_epochs_agree():
+    def log(at):
+        return "".join(f"{{'loss': '1', 'epoch': '{step / 640:.4g}'}}\n" for step in at)
+
+    assert steps(read(log([10, 20, 30]), log_steps=10)[1]["train/loss"]) == [10, 20, 30]
+    assert steps(read(log([1, 10, 20]), log_steps=10)[1]["train/loss"]) == [1, 10, 20]
+    for unplaceable in (read(log([510, 520, 530]), log_steps=10), read(log([10, 20, 30]))):
+        training, series = unplaceable
+        assert list(series) == ["by_line/loss"]
+        assert "could not be given a step" in training.log.notes[0]
+
+
+def test_other_bars_do_not_count_steps():
+    log = "Loading shards:" + frame(0, 8)[1:] + frame(8, 8) + "\n"
+    log += frame(0, 20) + frame(20, 20) + "\n"  # An evaluation beforehand, of the same length.
+    log += frame(0, 20) + frame(3, 20) + written({"loss": 2.0, "epoch": 0.25}, 5, 20)
+    training, series = read(log + frame(7, 20))
+    assert series["train/loss"] == [(5, 2.0)]
+    assert training.speed(0).metrics["steps"] == 7
+
+
+def test_a_second_training_is_not_mixed_into_the_first():
+    one = frame(0, 20) + written({"loss": 2.0}, 10, 20) + frame(20, 20) + "\n"
+    training, series = read(one + frame(0, 50) + written({"loss": 9.0}, 30, 50))
+    assert series["train/loss"] == [(10, 2.0)]
+    assert "more than one training" in training.log.notes[0]
+
+
+def test_keys_that_mlflow_would_refuse_are_respelt():
+    _, series = read("{'loss': 1.0, 'rewards/a (b)': 2.0, '../x': 3.0, 'step': 4}")
+    assert list(series) == ["train/loss", "train/rewards/a_b", "train/x"]
+
+
+def test_public_version_4_log(public_samples):
+    name = "trainlog/hf4_tqdm.log"
+    expected = json.loads((public_samples / "expected.json").read_text())[name]
+    training, series = read((public_samples / name).read_bytes())
+    assert steps(series["train/loss"]) == [50 * k for k in range(1, expected["loss_points"] + 1)]
+    assert series["train/loss"][-1][1] == expected["last_loss"]
+    for key in ("train_runtime", "train_samples_per_second", "train_loss"):
+        assert training.log.reported[f"reported/{key}"] == expected[key]
+    assert training.speed(0).metrics["samples_per_step"] == pytest.approx(32, rel=0.002)
+
+
+def observed(pieces):
+    log = TrainLog(Hints())
+    seen = [seen for piece in pieces for seen in log.feed(piece, None)] + list(log.close())
+    return repr((seen, log.reported, log.failures.explain(1, log.last_line)))
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (FIXTURES / "logs").iterdir()))
+def test_splitting_a_log_anywhere_changes_nothing(name):
+    noise = b"nothing of interest\n" * 5000
+    data, rng = noise + recorded(name) + noise, random.Random(name)
+    for count in (1, 5, 3000):
+        cuts = [0, *sorted(rng.sample(range(len(data)), count)), len(data)]
+        assert observed(data[a:b] for a, b in pairwise(cuts)) == observed([data])
+
+
+def test_mangled_logs_never_crash_a_reader():
+    rng = random.Random(0)
+    sources = [path.read_bytes() for path in sorted((FIXTURES / "logs").iterdir())]
+    junk = [b"\xff", b"\0", b"9" * 400, b"nan", b"1e999", b"-", b"0", b"\r", b"[profile] ", b"'"]
+    for _ in range(300):
+        data = bytearray(rng.choice(sources))
+        for _ in range(30):
+            at = rng.randrange(len(data))
+            data[at : at + rng.randrange(4)] = rng.choice(junk)
+        training, series = read(bytes(data), log_steps=10)
+        assert training.log.failures.explain(1, "").cause
+        assert all(math.isfinite(value) for value in training.speed(0).metrics.values())
+        assert all(steps(points) == sorted(set(steps(points))) for points in series.values())

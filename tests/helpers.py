@@ -1,0 +1,168 @@
+"""Drive mltrace as a user does, in a folder of the test's own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from mltrace.record.journal import Points, read_events
+from mltrace.record.rundir import RunDir
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+PYTHON = sys.executable
+OFFLINE = "tracking.uri=offline"
+# A limit for what should take seconds. No test asserts a speed.
+PATIENCE_S = 240
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE_S / 2
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def end_tree(process):
+    """End a process that the test started, with its children."""
+    if process.poll() is None:
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def child_running(process, module):
+    """The helper process of a running mltrace, or None."""
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.Error):
+            if f"mltrace.{module}" in child.cmdline():
+                return child
+    return None
+
+
+def journal_points(run):
+    """{key: [(step, value), ...]}, as the journal has them."""
+    series = {}
+    for event, _ in read_events(run.journal):
+        for point in event.points if isinstance(event, Points) else ():
+            series.setdefault(point.key, []).append((point.step, point.value))
+    return series
+
+
+def stored_points(client, run_id, key):
+    return sorted((m.step, m.value) for m in client.get_metric_history(run_id, key))
+
+
+def stored_runs(client, run):
+    """Every MLflow run that was made from a run directory."""
+    experiment = client.get_experiment_by_name(run.header.experiment)
+    search = f"tags.`mltrace.id` = '{run.header.id}'"
+    return client.search_runs([experiment.experiment_id], search) if experiment else []
+
+
+def assert_landed(client, run):
+    """The store has the whole run, once. Returns MLflow's run."""
+    (stored,) = stored_runs(client, run)
+    result = run.result()
+    assert stored.info.status != "RUNNING"
+    assert stored.data.tags["mltrace.outcome"] == result.outcome
+    assert stored.data.params == run.header.params
+    expected = journal_points(run) | {key: [(0, value)] for key, value in result.metrics.items()}
+    assert set(stored.data.metrics) == set(expected)
+    for key, points in expected.items():
+        assert len({step for step, _ in points}) == len(points), key
+        # repr, so that NaN equals NaN.
+        assert repr(stored_points(client, stored.info.run_id, key)) == repr(sorted(points)), key
+    names = {entry.path for entry in client.list_artifacts(stored.info.run_id)}
+    assert names == {name.partition("/")[0] for name in run.artifacts.files()}
+    return stored
+
+
+class Workspace:
+    def __init__(self, path):
+        self.path = path
+        self.env = dict(os.environ)
+        self.started = []
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def replay_gpus(self, **options):
+        self.env["PYTHONPATH"] = str(ROOT / "tests" / "standins" / "nvml")
+        self.env["NVML_REPLAY"] = json.dumps(options)
+        self.env.pop("CUDA_VISIBLE_DEVICES", None)
+
+    def start(self, *args, program=(PYTHON, "-m", "mltrace"), **popen):
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+        command = [*map(str, program), *map(str, args)]
+        process = subprocess.Popen(command, cwd=self.path, env=self.env, **options | popen)
+        self.started.append(process)
+        return process
+
+    def finish(self, process, status=0):
+        """Bytes are decoded by hand, as text mode would turn a progress bar's \\r into \\n."""
+        output = process.communicate(timeout=PATIENCE_S)
+        out, err = ((data or b"").decode(errors="replace") for data in output)
+        assert status is None or process.returncode == status, f"{out[-3000:]}\n{err[-3000:]}"
+        return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+    def mltrace(self, *args, status=0, **options):
+        return self.finish(self.start(*args, **options), status)
+
+    def run_python(self, code, *settings, status=0):
+        """Run a script offline."""
+        self.write("job.py", code)
+        return self.mltrace("run", OFFLINE, *settings, "--", PYTHON, "job.py", status=status)
+
+    def runs(self, sweeps=False):
+        runs = RunDir.all_under(self.path / "outputs")
+        return [run for run in runs if (run.header.kind == "sweep") == sweeps]
+
+    @property
+    def run(self):
+        (run,) = self.runs()
+        return run
+
+    def await_log(self, text):
+        def logged():
+            return any(run.log.exists() and text in run.log.read_text() for run in self.runs())
+
+        wait_for(logged, f"'{text}' in the log")
+
+    def client(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(f"sqlite:///{self.path / 'mlflow.db'}")

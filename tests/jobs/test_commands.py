@@ -1,0 +1,157 @@
+"""The commands that configs give. The golden files are what the shell scripts gave torchrun."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.helpers import FIXTURES, PYTHON
+
+DATA = "/path/to/data"
+PHASE2 = "/path/to/lf_asr/artifacts/phase2"
+SHARED = [f"paths.code={DATA}/Qwen3-ASR-official", f"paths.model={DATA}/qwen3_asr_weights"]
+RECIPES = {
+    "train_smoke": [
+        f"paths.output={DATA}/qwen3-asr-phase2-smoke",
+        f"paths.buckets={PHASE2}/buckets",
+    ],
+    "train_series": [
+        f"paths.output={DATA}/qwen3-asr-phase2-bench",
+        f"paths.train_file={PHASE2}/train.parquet",
+    ],
+}
+
+
+def dry_run(ws, job, *args):
+    """(cwd, environment, argv) of each command."""
+    commands = []
+    for line in ws.mltrace(job, "dry_run=true", *args).stdout.splitlines():
+        if words := shlex.split(line, comments=True):
+            assert [words[0], *words[2:4]] == ["cd", "&&", "env"]
+            start = next(n for n, word in enumerate(words) if n > 3 and "=" not in word)
+            commands.append(
+                (words[1], dict(w.split("=", 1) for w in words[4:start]), words[start:])
+            )
+    assert not (ws.path / "outputs").exists()
+    assert not (ws.path / "mlflow.db").exists()
+    return commands
+
+
+def unordered(args):
+    return args[:3], sorted(zip(args[3::2], args[4::2], strict=True))
+
+
+def recipe(ws, name):
+    ws.write("project/finetuning/qwen3_asr_sft_phase2.py", "")
+    return [f"experiment={name}", "paths.project=project", *SHARED, *RECIPES[name]]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipes_give_the_scripts_commands(ws, name):
+    ws.env["PYTHONPATH"] = "/inherited"
+    golden = (FIXTURES / "golden" / f"{name}.jsonl").read_text().splitlines()
+    commands = dry_run(ws, "train", *recipe(ws, name))
+    for (cwd, env, argv), expected in zip(commands, map(json.loads, golden), strict=True):
+        assert cwd == str(ws.path / "project")
+        assert env == {"PYTHONUNBUFFERED": "1", **expected["env"]}
+        assert argv[:3] == [PYTHON, "-m", "torch.distributed.run"]
+        assert unordered(argv[3:]) == unordered(expected["args"])
+
+
+def test_only_the_last_arm_of_the_series_may_run_out_of_memory(ws):
+    shown = ws.mltrace("train", *recipe(ws, "train_series"), "--cfg", "job").stdout
+    assert ["allow:\n- oom" in arm for arm in shown.split("---\n")] == [False] * 4 + [True]
+    assert len(dry_run(ws, "train", *recipe(ws, "train_series"), "arm=glob(*ro)")) == 2
+
+
+def test_the_profile_recipe_passes_its_arguments_on(ws):
+    ((cwd, _, argv),) = dry_run(
+        ws,
+        "run",
+        "experiment=profile_command",
+        "paths.project=.",
+        "--",
+        "--max-steps=20",
+        "--devices=1",
+    )
+    assert cwd == str(ws.path)
+    assert argv == ["bash", "scripts/run_stage1_smoke.sh", "--max-steps=20", "--devices=1"]
+
+
+def test_flags_reach_the_script_as_they_were_typed(ws):
+    ws.write("a b.py", "")
+    settings = ["args.version=1.10", "args.bf16=[]", "args.sizes=[1,2]", "args.x-y=true", "lr=null"]
+    settings += ["args.note='$(rm x); \"q\"'", "args.batch_size=null", "args.micro=${bs}", "bs=4"]
+    ((_, env, argv),) = dry_run(ws, "train", "script='a b.py'", "env.N=007", *settings)
+    assert env["N"] == "007"
+    assert argv[5:] == [
+        *("a b.py", "--max_steps", "100", "--log_steps", "10", "--version", "1.10", "--bf16"),
+        *("--sizes", "1", "2", "--x-y", "true", "--note", '$(rm x); "q"', "--micro", "4"),
+    ]
+
+
+def test_a_training_sees_only_the_gpus_that_are_measured(ws):
+    ws.replay_gpus(gpus=8)
+    for setting, visible in (("nproc=2", "0,1"), ("gpus=[6,3]", "6,3")):
+        ((_, env, argv),) = dry_run(ws, "train", setting)
+        assert (env["CUDA_VISIBLE_DEVICES"], argv[4]) == (visible, "--nproc_per_node=2")
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags"), [("conf", []), ("my recipes", ["--config-dir", "my recipes"])]
+)
+def test_recipes_of_the_users_own(ws, folder, flags):
+    sweep = "hydra: {mode: MULTIRUN, sweeper: {params: {arm: 'glob(my_*)'}}}"
+    ws.write(f"{folder}/experiment/mine.yaml", f"# @package _global_\nsteps: 7\n{sweep}")
+    for bs in (2, 3):
+        ws.write(f"{folder}/arm/my_{bs}.yaml", f"# @package _global_\nbs: {bs}")
+    commands = dry_run(ws, "train", *flags, "experiment=mine")
+    assert [argv[6:10] for _, _, argv in commands] == [
+        ["--batch_size", bs, "--max_steps", "7"] for bs in "23"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("train stepz=3", "There is no key 'stepz'. Did you mean steps?"),
+        ("train +stepz=3", "There is no key 'stepz'"),
+        ("train telemetry.rate=3", "There is no key 'telemetry.rate'"),
+        ("train bs=abc", "bs: Value 'abc'"),
+        ("train -m bs=16,abc", "bs: Value 'abc'"),
+        ("train -m bs=16,0", "bs=0 makes no sense"),
+        ("train bs=16,32", "Add -m"),
+        ("train 'bs=[1'", "Cannot parse bs=[1"),
+        ("train bs", "'bs' is not KEY=VALUE"),
+        ("train --bs 3", "Unrecognized arguments: --bs"),
+        ("train script=absent.py", "script=absent.py is not a file"),
+        ("train python=/absent/python", "python=/absent/python is not an interpreter"),
+        ("train python=/bin/false", "has no torch"),
+        ("train cwd=absent", "cwd=absent is not a folder"),
+        ("train nproc=3", "more processes than the job's 2 GPUs"),
+        ("train gpus=3", "2 are visible"),
+        ("train compile=fast", "compile=fast is no mode"),
+        ("train args.layerz=3", "The built-in trainer has no args.layerz"),
+        ("train args.text=absent.txt", "args.text=absent.txt is not a file"),
+        ("train allow=[omm]", "'omm' is no outcome"),
+        ("train 'patterns.x=(a'", "patterns.x is not a regular expression"),
+        ("train experiment=absent", "Choose from: broken, lm_large"),
+        ("train experiment=train_smoke", "Add: paths.buckets=... paths.code=..."),
+        ("train experiment=broken", "not valid YAML"),
+        ("train experiment=lm_large", "has the name of a file that ships"),
+        ("train 'name=${absent}'", "name: Interpolation key 'absent' not found"),
+        ("train tracking.uri=./mlruns", "is not a store"),
+        ("run", "There is no command"),
+        ("run -- absent-program", "'absent-program' is not an executable"),
+        ("sync absent", "absent is not a folder"),
+        ("ui", "Run a job in this folder first"),
+    ],
+)
+def test_bad_input_is_one_line_before_anything_starts(ws, args, message):
+    ws.replay_gpus(gpus=2)
+    ws.write("conf/experiment/broken.yaml", "a: [")
+    ws.write("conf/experiment/lm_large.yaml", "")
+    done = ws.mltrace(*shlex.split(args), status=2)
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+    assert [path.name for path in ws.path.iterdir()] == ["conf"]

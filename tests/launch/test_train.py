@@ -1,0 +1,131 @@
+"""Whole trainings, under real torchrun."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.helpers import (
+    FIXTURES,
+    OFFLINE,
+    PYTHON,
+    ROOT,
+    assert_landed,
+    free_port,
+    journal_points,
+    listening,
+    stored_points,
+    wait_for,
+)
+
+
+def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws):
+    entrypoint = [PYTHON, ROOT / "entrypoints" / "train.py"]
+    done = ws.mltrace("-m", "bs=16,32,64", "steps=30", "args.layers=1", program=entrypoint)
+    ws.mltrace("run", "name=stranger", "--", "true")
+    client, (sweep,) = ws.client(), ws.runs(sweeps=True)
+    assert assert_landed(client, sweep).data.tags["mltrace.kind"] == "sweep"
+    assert sweep.artifacts.comparison.read_text() in done.stdout
+    for bs, run in zip((16, 32, 64), ws.runs(), strict=False):
+        stored = assert_landed(client, run)
+        assert (stored.info.run_name, stored.info.status) == (f"bs={bs}", "FINISHED")
+        assert stored.data.tags["mltrace.sweep"] == sweep.header.id
+        assert stored.data.params["bs"] == str(bs)
+        assert stored.data.params["telemetry.hz"] == "10.0"
+        assert stored.data.metrics["samples_per_step"] == bs
+        losses = stored_points(client, stored.info.run_id, "train/loss")
+        assert [step for step, _ in losses] == [10, 20, 30]
+        assert losses[0][1] > losses[1][1] > losses[2][1]
+        assert re.search(rf"^bs={bs} +ok ", done.stdout, re.MULTILINE)
+
+    if not (chromium := shutil.which("chromium")):
+        assert not os.environ.get("CI")
+        pytest.skip("the rest needs chromium on PATH")
+    port = free_port()
+    ws.start("ui", "--port", port, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    wait_for(lambda: listening(port), "mltrace ui")
+    link = done.stdout.split()[-1].replace(":5000/", f":{port}/")
+    with sync_playwright() as playwright:
+        loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only])
+        page = browser.new_page()
+        page.goto(link, timeout=120_000)
+        for bs in (16, 32, 64):
+            expect(page.get_by_role("link", name=f"bs={bs}")).to_be_visible(timeout=60_000)
+        expect(page.get_by_text("stranger")).to_have_count(0)
+
+
+def test_an_unmodified_trainer_script_on_two_processes(ws, store):
+    script = FIXTURES / "hf_trainer.py"
+    done = ws.mltrace(
+        "train", f"script={script}", "nproc=2", "bs=8", "steps=60", "log_steps=7", status=None
+    )
+    stored, log = assert_landed(store, ws.run), ws.run.log.read_bytes().decode()
+    # The script never closes its process group, so gloo now and then aborts as Python exits.
+    if "terminate called without an active exception" not in log:
+        assert (done.returncode, stored.data.tags["mltrace.outcome"]) == (0, "ok")
+    printed = [ast.literal_eval(text) for text in re.findall(r"\{'loss'.*?\}", log)]
+    assert len(printed) >= 8
+    expected = [(round(float(p["epoch"]) * 100_000 / 16), float(p["loss"])) for p in printed]
+    assert [step for step, _ in expected][:8] == list(range(7, 60, 7))
+    assert stored_points(store, stored.info.run_id, "train/loss") == expected
+    assert stored.data.metrics["steps"] == 60
+    assert stored.data.metrics["samples_per_step"] == 16
+    assert stored.data.tags["mltrace.samples_per_step_from"] == "the Trainer's closing figures"
+    assert log in done.stdout
+
+
+def test_a_failed_point_names_its_rank_keeps_its_data_and_the_sweep_goes_on(ws):
+    ws.write(
+        "job.py",
+        """
+        import os, sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        print("[train] step=1 loss=2.5")
+        dist.barrier()
+        if dist.get_rank() == 1:
+            if "kill" in sys.argv:
+                os.kill(os.getpid(), 9)
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        dist.barrier()
+        """,
+    )
+    done = ws.mltrace(
+        "train", OFFLINE, "script=job.py", "nproc=2", "-m", "args.how=kill,oom", status=1
+    )
+    killed, oom = (run.result() for run in ws.runs())
+    assert killed.outcome == "failed"
+    assert killed.cause.startswith("rank 1 was killed by SIGKILL")
+    assert oom.outcome == "oom"
+    assert f"args.how=oom: {oom.cause}" in done.stdout
+    assert oom.cause.startswith("rank 1: torch.OutOfMemoryError")
+    assert all(journal_points(run)["train/loss"] == [(1, 2.5)] for run in ws.runs())
+
+
+def test_the_step_time_is_the_steady_one_that_the_script_itself_saw(ws):
+    """Both figures are of the same steps, so a slow machine moves both."""
+    ws.write(
+        "job.py",
+        """
+        import time
+        print("iter 0")
+        times = [time.time()]
+        for step in range(1, 61):
+            time.sleep(1.5 if step == 1 else 0.4 if step == 2 else 0.08)
+            times.append(time.time())
+            print(f"iter {step}")
+        print(f"Avg sec/step: {(times[-1] - times[2]) / 58}")
+        """,
+    )
+    pattern = r"patterns.it=iter (?P<step>\d+)"
+    done = ws.mltrace("train", OFFLINE, "script=job.py", pattern, "-m", "args.grad_acc=1,4")
+    plain, accumulating = (run.result().metrics for run in ws.runs())
+    assert plain["step_time_s"] == pytest.approx(plain["reported/avg_sec_per_step"], rel=0.02)
+    assert plain["samples_per_s"] == 16 / plain["step_time_s"]
+    assert plain["warmup_s"] > 1.8
+    assert "samples_per_s" not in accumulating
+    assert "No samples_per_s: args.grad_acc=4" in done.stderr

@@ -1,0 +1,130 @@
+"""Stands in for the driver behind pynvml, replaying a real H100's answers as time passes.
+
+Put this folder on PYTHONPATH. NVML_REPLAY is a JSON object of options:
+
+gpus         how many copies of the card; copy N uses 1,000 N MiB more, to tell them apart
+errors       {answer's name: NVML error code}; "crash" raises what NVML never does
+mig          card 0 has two MIG slices
+job_on       the cards that list every process of this machine as theirs
+held_while   a path; 5,000 MiB more are in use until the Unix time written in it
+"""
+
+import bisect
+import ctypes
+import importlib.machinery
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+_here = Path(__file__).parent
+_elsewhere = [entry for entry in sys.path if Path(entry).resolve() != _here.resolve()]
+_spec = importlib.machinery.PathFinder.find_spec("pynvml", _elsewhere)
+exec(_spec.loader.get_code("pynvml"))  # The real constants, structures and errors.
+_Error = globals()["NVMLError"]
+
+_options = json.loads(os.environ.get("NVML_REPLAY", "{}"))
+_recording = json.loads((_here.parents[1] / "fixtures" / "h100_nvml.json").read_text())
+_static, _frames = _recording["static"], _recording["frames"]
+_times = [frame["t"] for frame in _frames]
+_began = []
+_NOT_SUPPORTED, _NOT_FOUND = 3, 6
+
+
+def _answer(name):
+    error = _options.get("errors", {}).get(name)
+    if error:
+        raise ZeroDivisionError(name) if error == "crash" else _Error(error)
+    if name in _static:
+        return _static[name]
+    _began.append(_began.pop() if _began else time.monotonic())
+    return _frames[max(0, bisect.bisect(_times, time.monotonic() - _began[0]) - 1)][name]
+
+
+def _card(index):
+    return SimpleNamespace(index=index, uuid=f"GPU-{index}{_static['uuid'][5:]}", mig=False)
+
+
+def _slice(slot):
+    return SimpleNamespace(index=0, uuid=f"MIG-{slot}{_static['uuid'][5:]}", mig=True)
+
+
+def _by_uuid(uuid):
+    return (_slice if uuid.startswith("MIG-") else _card)(int(uuid[4]))
+
+
+def _mig_slot(_gpu, slot):
+    if slot > 1:
+        raise _Error(_NOT_FOUND)
+    return _slice(slot)
+
+
+def _memory(gpu, version=None):
+    answer = _answer("memory" if version else "memory_v1")
+    extra_mib = 1000 * gpu.index
+    held = Path(_options.get("held_while", "/nonexistent"))
+    if held.exists() and time.time() < float(held.read_text() or "inf"):
+        extra_mib += 5000
+    return SimpleNamespace(total=answer["total"], used=answer["used"] + (extra_mib << 20))
+
+
+def _utilization(gpu):
+    if gpu.mig:
+        raise _Error(_NOT_SUPPORTED)
+    return SimpleNamespace(**_answer("utilization"))
+
+
+def _fields(_gpu, ids):
+    assert ids == [186]
+    code, value = _answer("instant_power")
+    return [SimpleNamespace(nvmlReturn=code, value=SimpleNamespace(uiVal=value))]
+
+
+def _processes(gpu):
+    pids = psutil.pids() if gpu.index in _options.get("job_on", []) else []
+    return [SimpleNamespace(pid=pid) for pid in pids] if _answer("processes") else []
+
+
+def _gpm(query):
+    answers = _answer("gpm")
+    for metric in query.metrics[: query.numMetrics]:
+        metric.nvmlReturn, metric.value = answers[str(metric.metricId)]
+
+
+_sample_type = globals()["c_nvmlGpmSample_t"]
+globals().update(
+    nvmlInit=lambda: _answer("driver"),
+    nvmlSystemGetDriverVersion=lambda: _answer("driver"),
+    nvmlSystemGetCudaDriverVersion=lambda: _answer("cuda"),
+    nvmlDeviceGetCount=lambda: _options.get("gpus", 1),
+    nvmlDeviceGetHandleByIndex=_card,
+    nvmlDeviceGetHandleByUUID=_by_uuid,
+    nvmlDeviceGetUUID=lambda gpu: gpu.uuid,
+    nvmlDeviceGetName=lambda gpu: _answer("name"),
+    nvmlDeviceGetPciInfo=lambda gpu: SimpleNamespace(**_answer("pci")),
+    nvmlDeviceGetEnforcedPowerLimit=lambda gpu: _answer("power_limit"),
+    nvmlDeviceGetMigMode=lambda gpu: (
+        [1, 1] if _options.get("mig") and gpu.index == 0 else _answer("mig_mode")
+    ),
+    nvmlDeviceGetMaxMigDeviceCount=lambda gpu: 7,
+    nvmlDeviceGetMigDeviceHandleByIndex=_mig_slot,
+    nvmlDeviceGetMemoryInfo=_memory,
+    nvmlDeviceGetUtilizationRates=_utilization,
+    nvmlDeviceGetFieldValues=_fields,
+    nvmlDeviceGetPowerUsage=lambda gpu: _answer("power"),
+    nvmlDeviceGetClockInfo=lambda gpu, kind: _answer("clocks")[kind],
+    nvmlDeviceGetCurrentClocksEventReasons=lambda gpu: _answer("reasons"),
+    nvmlDeviceGetTotalEnergyConsumption=lambda gpu: _answer("energy"),
+    nvmlDeviceGetTemperature=lambda gpu, sensor: _answer("temperature"),
+    nvmlDeviceGetComputeRunningProcesses=_processes,
+    nvmlDeviceGetTotalEccErrors=lambda gpu, kind, counter: _answer("ecc")[kind],
+    nvmlGpmQueryDeviceSupport=lambda gpu: SimpleNamespace(**_answer("gpm_support")),
+    nvmlGpmSampleAlloc=lambda: ctypes.cast(1, _sample_type),
+    nvmlGpmSampleFree=lambda sample: None,
+    nvmlGpmSampleGet=lambda gpu, sample: None,
+    nvmlGpmMetricsGet=_gpm,
+)

@@ -1,6 +1,6 @@
 """CPU and memory of mltrace and of its peers, each watching one training on a GPU at 10 Hz.
 
-    python benchmarks/monitor_cost.py [mltrace] [mlflow] [wandb] [nvml]
+    python benchmarks/monitor_cost.py [PEER...]
 
 All of a monitor's processes count, and none of the job's. Monitors take turns, and each is measured
 once it has settled. W&B must be installed to be measured; it runs offline.
@@ -11,14 +11,17 @@ import time
 
 import harness
 
-PEERS = {
-    "mlflow": """
+MLFLOW = """
 import mlflow, time
 mlflow.set_tracking_uri("sqlite:///mlflow.db")
 mlflow.set_system_metrics_sampling_interval(0.1)
-mlflow.set_system_metrics_samples_before_logging(10)
+mlflow.set_system_metrics_samples_before_logging({})
 with mlflow.start_run(log_system_metrics=True): time.sleep(600)
-""",
+"""
+PEERS = {
+    "mlflow": MLFLOW.format(1),
+    # Keeps only the mean of each ten samples, and so no spike.
+    "mlflow-averaging": MLFLOW.format(10),
     "wandb": """
 import time, wandb
 wandb.init(mode="offline", settings=wandb.Settings(x_stats_sampling_interval=0.1))
@@ -38,12 +41,13 @@ for tick in itertools.count():
 """,
 }
 # Seconds to settle, and to measure. mltrace's window must hold several uploads.
-WINDOWS = {"mltrace": (45, 45), "mlflow": (10, 15), "wandb": (8, 15), "nvml": (1, 10)}
+WINDOWS = {"mltrace": (60, 45), "nvml": (1, 8)}
+PEER_WINDOW = (8, 12)
 TRAIN = [*harness.MLTRACE, "train", "experiment=lm_large", "steps=100000"]
 
 
 def measure(name, process):
-    settle_s, window_s = WINDOWS[name]
+    settle_s, window_s = WINDOWS.get(name, PEER_WINDOW)
     time.sleep(settle_s)
     parts = harness.monitor_processes(process.pid)
     before = {role: (harness.cpu_s(p), p.memory_info().rss) for role, p in parts.items()}
@@ -58,7 +62,7 @@ def measure(name, process):
 
 
 def main():
-    names = sys.argv[1:] or list(WINDOWS)
+    names = sys.argv[1:] or list(PEERS)
     # The peers watch the training that mltrace has started, and mltrace is paused meanwhile.
     trainer = harness.quietly(TRAIN, harness.folder())
     measure("mltrace", trainer)

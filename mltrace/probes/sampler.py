@@ -32,7 +32,7 @@ class Sampler:
         self._host_file = SampleFile(run.host_samples, HOST_FIELDS)
         self._gpu_file = SampleFile(run.gpu_samples, GPU_FIELDS) if devices else None
         self._rows: list[tuple[float, str, Sample]] = []
-        self._stopping = threading.Event()
+        self._stopping = clock.Latch()
         self._thread = threading.Thread(target=self._loop, name="sampler", daemon=True)
         self._thread.start()
 
@@ -45,7 +45,7 @@ class Sampler:
         period_s = self._period_s if self._devices else _DEAR_EVERY_S
         due = dear_due = flush_due = clock.now()
         while True:
-            last = self._stopping.is_set()
+            last = self._stopping.is_set
             time = clock.now()
             # Half a period of slack keeps a slower rhythm from slipping by a whole one.
             dear = last or time >= dear_due - period_s / 2
@@ -59,7 +59,7 @@ class Sampler:
             if last:
                 break
             due = max(due + period_s, clock.now())
-            self._stopping.wait(due - clock.now())
+            self._stopping.sleep(due - clock.now())
         self._host_file.close()
         if self._gpu_file:
             self._gpu_file.close()

@@ -6,14 +6,17 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-_POLL_S = 0.1
+from mltrace.record.clock import Latch
+
+_POLL_S = 0.2
+_PIECE_BYTES = 1 << 16
 _STDOUT = 1
 
 
 class Echo:
     def __init__(self, log: Path) -> None:
         self._log = log
-        self._ending = threading.Event()
+        self._ending = Latch()
         self._abandoned = False
         self._thread = threading.Thread(target=self._loop, name="echo", daemon=True)
         self._thread.start()
@@ -32,14 +35,14 @@ class Echo:
         with suppress(OSError), self._log.open("rb", buffering=0) as log:
             line_open = False
             while not self._abandoned:
-                last = self._ending.is_set()
-                if data := log.read(1 << 16):
+                last = self._ending.is_set
+                if data := log.read(_PIECE_BYTES):
                     _write(data)
                     line_open = not data.endswith(b"\n")
-                elif last:
-                    break
-                else:
-                    self._ending.wait(_POLL_S)
+                if len(data) < _PIECE_BYTES:
+                    if last:
+                        break
+                    self._ending.sleep(_POLL_S)
             if line_open:
                 _write(b"\n")
 

@@ -68,7 +68,7 @@ class _Syncer:
             if problem:
                 self._reply(problem=str(problem))
             age_s = time.monotonic() - self._newest
-            pause_s = min(max(age_s / 8, _FIRST_EVERY_S), _LAST_EVERY_S)
+            pause_s = min(max(age_s / 4, _FIRST_EVERY_S), _LAST_EVERY_S)
             if self._finishing:
                 if not self._tasks or (problem and not problem.transient):
                     return

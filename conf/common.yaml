@@ -5,20 +5,20 @@ tags: {}                # tags.NAME=VALUE: MLflow tags
 env: {}                 # env.NAME=VALUE: the job's environment; null removes a variable
 args: {}                # args.K=V gives `--K V`; [] is a bare flag, null drops one
 paths: {}               # paths.NAME=PATH: for recipes to use as ${paths.NAME}
+vars: {}                # vars.NAME=VALUE: likewise, as ${vars.NAME}
 patterns: {}            # patterns.NAME=REGEX: your own log lines, 'it (?P<step>\d+) (?P<loss>\S+)'
-samples_per_step: null  # over all processes, with gradient accumulation
 gpus: null              # a count, or a list of ids; 0 runs on the CPU
 cwd: null               # the job's working directory
 python: null            # the job's interpreter; by default mltrace's own
 timeout_s: null         # stop the job after this long
 stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM
+  target: group         # who gets them: the command's process group, or its main process
   grace_s: 10           # the signals are spread over this time; then comes KILL
 repeats: 1              # run each point this often, interleaved
 allow: []               # outcomes that do not fail the exit status, such as [oom]
 dry_run: false          # print the command and run nothing
 parallel: false         # only false in this release
-profiler: none          # only none in this release
 telemetry:
   hz: 10                # GPU samples a second, of the cheap fields
 tracking:

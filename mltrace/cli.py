@@ -10,6 +10,7 @@ from mltrace.errors import UsageError
 
 _JOBS = {
     "train": "run a training script under torchrun, or sweep it with -m",
+    "serve": "run servers and their clients, with or without ncu",
     "run": "track any command: mltrace run -- COMMAND",
 }
 
@@ -35,6 +36,10 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
     ui = add("ui", "serve the store's web pages on loopback", usual)
     ui.add_argument("--port", type=int, default=5000, help="default: %(default)s, as in the links")
+    about = "summarise an ncu report or CSV, serving results or a training log"
+    inspect = commands.add_parser("inspect", help=about, description=about.capitalize() + ".")
+    inspect.add_argument("file", metavar="FILE", type=Path)
+    inspect.add_argument("--json", action="store_true", help="print JSON")
     add("doctor", "say what this machine can measure", usual)
     return parser
 
@@ -60,6 +65,10 @@ def _dispatch(argv: list[str]) -> int:
         from mltrace.runner.verify import verify
 
         return verify(args.run, args.uri)
+    if args.command == "inspect":
+        from mltrace.inspection import inspect
+
+        return inspect(args.file, args.json)
     if args.command == "ui":
         from mltrace.tracking.ui import serve
 

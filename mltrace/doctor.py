@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mltrace.errors import UsageError
-from mltrace.probes import nvml, visible
+from mltrace.probes import ncu, nvml, visible
 from mltrace.record import clock
 from mltrace.record.catalogue import GPU_FIELDS
 from mltrace.record.rundir import OUTPUTS, RunDir
@@ -68,6 +68,19 @@ def _gpus() -> Iterator[Finding]:
         yield from _gpu(gpu)
 
 
+def _ncu() -> Iterator[Finding]:
+    program = ncu.find()
+    if program is None:
+        advice = "Install Nsight Compute, or give jobs profiler.path."
+        yield Finding(_LIMIT, "ncu", f"not found, so no kernel counters. {advice}")
+    elif not nvml.inventory().cards:
+        yield Finding(_LIMIT, "ncu", f"{ncu.version(program)} can only read reports without a GPU")
+    elif problem := ncu.counter_problem(program, os.environ):
+        yield Finding(_LIMIT, "ncu", f"{ncu.version(program)}: {problem}.")
+    else:
+        yield Finding(_OK, "ncu", f"{ncu.version(program)} at {program} can read counters")
+
+
 def _tools() -> Iterator[Finding]:
     if importlib.util.find_spec("torch"):
         yield Finding(_OK, "torch", f"in {sys.executable}")
@@ -111,7 +124,13 @@ def _store(uri: str | None) -> Iterator[Finding]:
 def examine(uri: str | None) -> int:
     """Returns the exit status."""
     status = 0
-    checks = {"GPU": _gpus(), "tools": _tools(), "outputs": _outputs(), "store": _store(uri)}
+    checks = {
+        "GPU": _gpus(),
+        "ncu": _ncu(),
+        "tools": _tools(),
+        "outputs": _outputs(),
+        "store": _store(uri),
+    }
     for subject, check in checks.items():
         findings: list[Finding] = []
         try:

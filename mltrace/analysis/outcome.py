@@ -1,11 +1,49 @@
 """Name how a run ended, with one line of evidence."""
 
+from collections import deque
+
 from mltrace.analysis.training import Training
+from mltrace.formats.lines import file_lines
+from mltrace.formats.trainlog import TrainLog
 from mltrace.record.journal import Ended
-from mltrace.record.model import Outcome
+from mltrace.record.model import Hints, Outcome
+from mltrace.record.rundir import RunDir
 
 
-def judge(ended: Ended | None, training: Training) -> tuple[Outcome, str | None]:
+def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
+    """From a log alone. None if it shows neither a failure nor an end."""
+    failure = training.log.failures.explain(None, "")
+    if failure and failure.oom:
+        return Outcome.OOM, failure.cause
+    if diverged := training.divergence():
+        return Outcome.DIVERGED, diverged
+    if failure:
+        return (
+            Outcome.INTERRUPTED if "KeyboardInterrupt" in failure.cause else Outcome.FAILED,
+            failure.cause,
+        )
+    return Outcome.OK if training.log.reported else None, None
+
+
+def _of_serving(run: RunDir, ended: Ended, server: TrainLog) -> tuple[Outcome, str | None]:
+    if ended.part == "client" and ended.exit_code == 0:
+        return Outcome.OK, None
+    # A server often outlives the worker that ran out of memory, so it is the client that fails.
+    evidence = server.failures.explain(None, "")
+    if evidence and evidence.oom:
+        return Outcome.OOM, f"server: {evidence.cause}"
+    log = server
+    if ended.part == "client":
+        log = TrainLog(Hints())
+        for line in file_lines(run.client_log, last_bytes=1 << 20):
+            deque(log.feed(f"{line}\n".encode(), None), maxlen=0)
+    failure = log.failures.explain(ended.exit_code, log.last_line.strip())
+    assert failure is not None
+    what = f"the server ended {ended.detail}" if ended.part == "server" else "the client failed"
+    return Outcome.FAILED, f"{what}: {failure.cause.replace('the command', 'it', 1)}"
+
+
+def judge(run: RunDir, ended: Ended | None, training: Training) -> tuple[Outcome, str | None]:
     if ended is None:
         return Outcome.LOST, "mltrace was killed, or the machine went down, before the job ended"
     diverged = training.divergence()
@@ -15,6 +53,8 @@ def judge(ended: Ended | None, training: Training) -> tuple[Outcome, str | None]
         earlier = training.log.failures.explain(None, "")
         also = earlier.cause if earlier and earlier.oom else diverged
         return outcome, f"{ended.detail}; before that, {also}" if also else ended.detail
+    if ended.part:
+        return _of_serving(run, ended, training.log)
     if ended.exit_code == 0:
         return (Outcome.DIVERGED, diverged) if diverged else (Outcome.OK, None)
     failure = training.log.failures.explain(ended.exit_code, training.log.last_line.strip())

@@ -1,13 +1,13 @@
 """A run's Result, from its evidence."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from mltrace.analysis import outcome, resources, telemetry
+from mltrace.analysis.phases import Interval, Phases
 from mltrace.analysis.training import Speed, Training
-from mltrace.record.journal import History
+from mltrace.record.journal import History, Phase
 from mltrace.record.model import Result
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
@@ -20,22 +20,41 @@ def _last_sign_of_life(run: RunDir) -> float:
     return max([run.header.created, *(path.stat().st_mtime for path in files if path.exists())])
 
 
-def _one_line(text: str, redact: Callable[[str], str]) -> str:
-    # Redact first: a secret cut in two would not be recognised.
-    line = "".join(c for c in " ".join(redact(text).split()) if c.isprintable())
+def _one_line(text: str) -> str:
+    line = "".join(c for c in " ".join(text.split()) if c.isprintable())
     return line if len(line) <= _MAX_CAUSE else line[: _MAX_CAUSE - 3] + "..."
 
 
-def summarise(
-    run: RunDir, history: History, training: Training, redactor: Redactor, parquet: Path
-) -> Result:
+def presentable(result: Result, redactor: Redactor) -> Result:
+    """Without secrets or values that are not finite, and with a cause of one line."""
+    return replace(
+        result,
+        # Redact first: a secret cut in two would not be recognised.
+        cause=result.cause and _one_line(redactor.tree(result.cause)),
+        metrics={k: float(v) for k, v in result.metrics.items() if math.isfinite(v)},
+        notes=[redactor.text(note) for note in result.notes],
+    )
+
+
+def _of_server(history: History, started: float) -> Speed:
+    """A server's steady phase is the time in which its client ran."""
+    ready, begin, end = map(
+        history.phases.get, (Phase.READY, Phase.CLIENT_STARTED, Phase.CLIENT_ENDED)
+    )
+    metrics = {"startup_s": ready - started} if ready else {}
+    if not (begin and end):
+        return Speed(metrics=metrics)
+    return Speed(Phases(steady=[Interval(begin, end, 1)]), metrics | {"client_s": end - begin})
+
+
+def summarise(run: RunDir, history: History, training: Training, parquet: Path) -> Result:
     """`training` has read the log. Writes the telemetry to `parquet` in the same pass."""
     started, ended = history.started, history.ended
-    verdict, cause = outcome.judge(ended, training)
+    verdict, cause = outcome.judge(run, ended, training)
     result = Result(
         verdict,
         ended.time if ended else _last_sign_of_life(run),
-        cause and _one_line(cause, redactor.tree),
+        cause,
         ended.exit_code if ended else None,
         notes=history.notes,
     )
@@ -45,8 +64,12 @@ def summarise(
     speed, metrics = Speed(), {}
     # A fault in one part of the analysis must not cost the run its other figures.
     try:
-        speed = training.speed(started.time)
-        notes += training.log.notes + speed.notes
+        if run.header.kind == "serve":
+            speed = _of_server(history, started.time)
+        else:
+            speed = training.speed(started.time)
+            # A job under ncu is often no training, and its steps are of no interest.
+            notes += [] if run.header.hints.capture else training.log.notes + speed.notes
         metrics = speed.metrics | training.log.reported
     except Exception as error:
         notes.append(f"mltrace failed in timing the steps ({error!r}). Please report this.")
@@ -65,9 +88,4 @@ def summarise(
         notes.append(f"mltrace could not read its samples ({error!r}). They are in {run.raw}.")
     if ended:
         metrics["wall_s"] = ended.time - started.time
-    return replace(
-        result,
-        metrics={key: float(value) for key, value in metrics.items() if math.isfinite(value)},
-        tags=speed.tags,
-        notes=[redactor.text(note) for note in notes],
-    )
+    return replace(result, metrics=metrics, tags=speed.tags, notes=notes)

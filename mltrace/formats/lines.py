@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from mltrace.formats.observations import Line
 
@@ -42,3 +43,14 @@ class LineSplitter:
                 self._first = time
             self._last = time
             self._open += data[: MAX_LINE_BYTES - len(self._open)]
+
+
+def file_lines(path: Path, last_bytes: int | None = None) -> Iterator[str]:
+    """The non-empty lines of a log, or the whole ones among its last bytes."""
+    splitter = LineSplitter()
+    with path.open("rb") as file:
+        if last_bytes and file.seek(max(0, path.stat().st_size - last_bytes)):
+            file.readline()
+        while piece := file.read(1 << 20):
+            yield from (line.text for line in splitter.feed(piece, None))
+    yield from (line.text for line in splitter.close())

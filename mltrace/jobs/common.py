@@ -3,11 +3,13 @@
 Types live here; defaults and their explanations live in conf/.
 """
 
+import functools
 import math
 import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +41,24 @@ class TrackingConfig:
 @dataclass
 class StopConfig:
     signals: Any
+    target: str
     grace_s: float
+
+
+@dataclass
+class NcuConfig:
+    kernel: str | None
+    grid: Any
+    survey: bool
+    launch_skip: int | None
+    launch_count: int
+    cache_control: str
+    clock_control: str
+    set: str | None
+    sections: list[str]
+    args: dict[str, Any]
+    path: str | None
+    auto: bool
 
 
 @dataclass
@@ -49,6 +68,7 @@ class JobConfig:
     env: dict[str, Any]
     args: dict[str, Any]
     paths: dict[str, Any]
+    vars: dict[str, Any]
     patterns: dict[str, str]
     gpus: Any
     parallel: bool
@@ -59,11 +79,17 @@ class JobConfig:
     repeats: int
     allow: Any
     dry_run: bool
-    profiler: str | None
-    steps: int | None
-    samples_per_step: float | None
+    profiler: NcuConfig | None
     telemetry: TelemetryConfig
     tracking: TrackingConfig
+
+
+@dataclass
+class SteppedConfig(JobConfig):
+    """A job whose log may show training steps."""
+
+    steps: int | None
+    samples_per_step: float | None
 
 
 def text_of(value: object) -> str:
@@ -101,12 +127,11 @@ def _as_list(value: object) -> list[str]:
 
 
 def check(config: JobConfig) -> None:
-    require_positive(
-        timeout_s=config.timeout_s,
-        repeats=config.repeats,
-        samples_per_step=config.samples_per_step,
-        steps=config.steps,
-    )
+    require_positive(timeout_s=config.timeout_s, repeats=config.repeats)
+    if isinstance(config, SteppedConfig):
+        require_positive(samples_per_step=config.samples_per_step, steps=config.steps)
+    if config.stop.target not in ("group", "main"):
+        raise UsageError(f"stop.target={config.stop.target} is unknown. Choose group or main.")
     if not 0.1 <= config.telemetry.hz <= _MAX_HZ:
         raise UsageError(f"telemetry.hz={config.telemetry.hz:g} is out of range. Give 0.1 to 100.")
     for key, seconds in {
@@ -121,8 +146,6 @@ def check(config: JobConfig) -> None:
         raise UsageError(
             "This release runs a sweep's points one after another. Drop parallel=true."
         )
-    if config.profiler not in (None, "none"):
-        raise UsageError(f"This release has no profiler '{config.profiler}'. Use profiler=none.")
     if reserved := [name for name in config.tags if name.startswith("mltrace")]:
         raise UsageError(f"tags.{reserved[0]} is among mltrace's own tags. Choose another name.")
     PatternReader(config.patterns)
@@ -176,6 +199,23 @@ def interpreter(config: JobConfig) -> str:
     return python
 
 
+@functools.cache
+def _has_torch(python: str, path: str | None) -> bool:
+    probe = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
+    env = {**os.environ, "PYTHONPATH": path or ""}
+    try:
+        return subprocess.run([python, "-c", probe], env=env, capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def torch_interpreter(config: JobConfig) -> str:
+    python = interpreter(config)
+    if not _has_torch(python, environment(config).get("PYTHONPATH")):
+        raise UsageError(f"{python} has no torch. Set python= to an interpreter that has it.")
+    return python
+
+
 def choose_gpus(config: JobConfig) -> Selection:
     wanted: int | list[str] | None = config.gpus
     if isinstance(wanted, str | list):
@@ -198,5 +238,5 @@ def command(config: JobConfig, argv: list[str], gpus: Selection) -> Command:
     env = _env(config)
     if gpus.variable is not None:
         env[visible.VARIABLE] = gpus.variable
-    stop = Stop(_signals(config), config.stop.grace_s)
+    stop = Stop(_signals(config), config.stop.grace_s, config.stop.target == "main")
     return Command(tuple(argv), working_dir(config), env, config.timeout_s, stop)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common
-from mltrace.jobs.common import JobConfig
+from mltrace.jobs import common, profiler
+from mltrace.jobs.common import JobConfig, SteppedConfig
 from mltrace.record.model import Hints
 from mltrace.runner.plan import Plan
 
@@ -16,7 +16,7 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 
 
 @dataclass
-class RunConfig(JobConfig):
+class RunConfig(SteppedConfig):
     command: list[Any]
 
 
@@ -29,7 +29,7 @@ def _shebang(program: str) -> str | None:
     return line[2:].strip() if line.startswith("#!") else None
 
 
-def _python(config: RunConfig, program: str) -> str | None:
+def python_of(config: JobConfig, program: str) -> str | None:
     """The interpreter whose packages are recorded."""
     if config.python:
         return common.interpreter(config)
@@ -39,11 +39,21 @@ def _python(config: RunConfig, program: str) -> str | None:
     return common.find_program("python", config) or common.find_program("python3", config)
 
 
-def _script(argv: list[str], program: str, cwd: Path) -> Path | None:
+def script_in(argv: list[str], program: str, cwd: Path) -> Path | None:
     for word in argv:
         if word.endswith(_SCRIPT_SUFFIXES) and len(word) < 255 and (cwd / word).is_file():
             return cwd / word
     return Path(program) if "/" in argv[0] and _shebang(program) else None
+
+
+def resolve(config: JobConfig, argv: list[str]) -> tuple[list[str], str]:
+    """The command, in which a bare `python` is the configured one; and its program's path."""
+    if config.python and _PYTHON.fullmatch(argv[0]):
+        argv = [common.interpreter(config), *argv[1:]]
+    program = common.find_program(argv[0], config)
+    if program is None:
+        raise UsageError(f"'{argv[0]}' is not an executable file, here or on PATH. Check its name.")
+    return argv, program
 
 
 def plan(config: RunConfig) -> Plan:
@@ -51,15 +61,11 @@ def plan(config: RunConfig) -> Plan:
     argv = [common.text_of(word) for word in config.command]
     if not argv:
         raise UsageError("There is no command to run. Write: mltrace run [KEY=VALUE...] -- COMMAND")
-    if config.python and _PYTHON.fullmatch(argv[0]):
-        argv[0] = common.interpreter(config)
+    argv, program = resolve(config, argv)
     cwd = common.working_dir(config)
-    program = common.find_program(argv[0], config)
-    if program is None:
-        raise UsageError(f"'{argv[0]}' is not an executable file, here or on PATH. Check its name.")
-    script = _script(argv, program, cwd)
+    script = script_in(argv, program, cwd)
     gpus = common.choose_gpus(config)
-    return Plan(
+    running = Plan(
         kind="run",
         default_name=(script or Path(program)).name,
         command=common.command(config, argv + common.flags(config.args), gpus),
@@ -72,7 +78,8 @@ def plan(config: RunConfig) -> Plan:
         ),
         telemetry_hz=config.telemetry.hz,
         allow=common.allowed(config),
-        python=_python(config, program),
+        python=python_of(config, program),
         script=script,
         code_dir=script.parent if script else cwd,
     )
+    return profiler.wrap(running, config, profiler.chosen(config))

@@ -1,16 +1,13 @@
 """The train job: a script under torchrun."""
 
-import functools
-import os
 import re
-import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common
-from mltrace.jobs.common import JobConfig, text_of
+from mltrace.jobs import common, profiler
+from mltrace.jobs.common import SteppedConfig, text_of
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
 from mltrace.record.model import Hints
@@ -30,7 +27,7 @@ _ACCUMULATION = re.compile(r"grad(ient)?[-_]?acc|accum", re.IGNORECASE)
 
 
 @dataclass
-class TrainConfig(JobConfig):
+class TrainConfig(SteppedConfig):
     script: str | None
     bs: int | None
     log_steps: int | None
@@ -127,23 +124,11 @@ def _hints(config: TrainConfig, flags: dict[str, object], nproc: int) -> Hints:
     return replace(hints, global_batch=bs * nproc) if bs else hints
 
 
-@functools.cache
-def _has_torch(python: str, path: str | None) -> bool:
-    probe = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
-    env = {**os.environ, "PYTHONPATH": path or ""}
-    try:
-        return subprocess.run([python, "-c", probe], env=env, capture_output=True).returncode == 0
-    except OSError:
-        return False
-
-
 def plan(config: TrainConfig) -> Plan:
     common.check(config)
     common.require_positive(bs=config.bs, log_steps=config.log_steps, nproc=config.nproc)
     script = _script(config)
-    python = common.interpreter(config)
-    if not _has_torch(python, common.environment(config).get("PYTHONPATH")):
-        raise UsageError(f"{python} has no torch. Set python= to the interpreter that trains.")
+    python = common.torch_interpreter(config)
     nproc, gpus = _processes_and_gpus(config)
     flags = _script_flags(config)
     if clash := {"nproc_per_node", "nproc-per-node"} & set(config.torchrun):
@@ -151,7 +136,7 @@ def plan(config: TrainConfig) -> Plan:
     # The module is what the `torchrun` command runs, and is sure to be this interpreter's.
     argv = [python, "-m", "torch.distributed.run", *common.flags(config.torchrun)]
     argv += [f"--nproc_per_node={nproc}", str(Path(config.script or script).expanduser())]
-    return Plan(
+    training = Plan(
         kind="train",
         default_name=script.stem,
         command=common.command(config, argv + common.flags(flags), gpus),
@@ -164,3 +149,4 @@ def plan(config: TrainConfig) -> Plan:
         code_dir=script.parent if config.script else common.working_dir(config),
         settled={"nproc": nproc},
     )
+    return profiler.wrap(training, config, profiler.chosen(config))

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from mltrace.errors import UsageError
 
 _ABOUT = {
     "train": "Run a training script under torchrun; without script=, a small language model.",
+    "serve": "Start replicas of a server, run a client against each, and stop them.",
     "run": "Run any command, given after `--`.",
 }
 
@@ -37,6 +39,8 @@ def parse(job: str, argv: Sequence[str], conf: Path) -> Arguments:
         words, command = words[: words.index("--")], words[words.index("--") + 1 :]
     files = (conf / f"{job}.yaml", conf / "common.yaml")
     keys = "\n".join(path.read_text().split("\n\n", 1)[1] for path in files)
+    ncu_keys = (conf / "profiler" / "ncu.yaml").read_text().split("\n\n", 1)[1]
+    keys += f"\n# With profiler=ncu:\nprofiler:\n{textwrap.indent(ncu_keys, '  ')}"
     parser = _Parser(
         f"mltrace {job}",
         usage="%(prog)s [-m] [KEY=VALUE...]" + (" -- COMMAND..." if job == "run" else ""),

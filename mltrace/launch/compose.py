@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import compose, version
@@ -28,13 +28,20 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig
+from mltrace.launch import replicas
 from mltrace.launch.arguments import Arguments
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_GROUPS = ("experiment", "arm")
-_OPEN_MAP = re.compile(r"\+{0,2}((?:args|env|tags|paths|patterns|torchrun)\.[^=]+)=(.*)", re.DOTALL)
+_GROUPS = ("experiment", "arm", "server", "profiler")
+_OVERRIDE = re.compile(r"\+{0,2}((replicas\.[^.=]+\.)?([^=]+))=(.*)", re.DOTALL)
+_PASSED_ON = re.compile(
+    r"(args|env|tags|paths|patterns|torchrun|client\.args|client\.env|profiler\.args)\."
+)
+_OPEN = re.compile(r"(vars|ports|client\.args\.body)\.")
+# Text that is all brackets, commas and spaces, which Hydra's grammar would claim.
+_VERBATIM = re.compile(r"patterns\..*|profiler\.kernel|(server|client)\.command")
 _PLAIN = re.compile(r"[\w.+\-]+")
 
 
@@ -43,20 +50,29 @@ class Composed:
     config: JobConfig
     # The overrides that tell this point from the others of its sweep, as (key, value).
     swept: list[tuple[str, str]]
+    replica: str | None
 
 
 def _opened(override: str) -> str:
     """Let the open maps take new keys without `+`, and their numbers stay as they were typed."""
-    match = _OPEN_MAP.fullmatch(override)
-    if match is None:
+    match = _OVERRIDE.fullmatch(override)
+    if match is None or override.startswith("~"):
         return override
-    key, value = match.groups()
-    if key.startswith("patterns.") and value[:1] not in ("'", '"'):
-        # A regular expression is all brackets and commas, which Hydra's grammar would claim.
+    key, replica, inner, value = match.groups()
+    is_list = inner.endswith(".command") and value.startswith("[")
+    if (
+        _VERBATIM.fullmatch(inner)
+        and value[:1] not in ("'", '"')
+        and not is_list
+        and value != "null"
+    ):
         value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and r"\'"), value) + "'"
-    elif all(map(_PLAIN.fullmatch, items := value.split(","))):
+    elif _OPEN.match(inner):
+        return f"++{key}={value}"
+    elif _PASSED_ON.match(inner) and all(map(_PLAIN.fullmatch, items := value.split(","))):
         value = ",".join(item if item == "null" else f"'{item}'" for item in items)
-    return f"++{key}={value}"
+    prefix = "++" if replica or _PASSED_ON.match(inner) else override[: match.start(1)]
+    return f"{prefix}{key}={value}"
 
 
 def _axes(overrides: Sequence[str]) -> dict[str, list[str]]:
@@ -111,7 +127,7 @@ def _missing(value: Any, key: str = "") -> Iterator[str]:
         yield key
 
 
-def _instance(config: DictConfig, schema: type[JobConfig]) -> JobConfig:
+def _instances(config: DictConfig, schema: type[JobConfig]) -> dict[str | None, JobConfig]:
     known = [field.name for field in fields(schema)]
     if unknown := [str(key) for key in config if key not in (*known, "hydra")]:
         raise UsageError(_unknown_key(unknown[0], known))
@@ -121,12 +137,14 @@ def _instance(config: DictConfig, schema: type[JobConfig]) -> JobConfig:
         raise UsageError(f"Required settings are missing. Add: {settings}")
     OmegaConf.set_struct(config, False)
     del config["hydra"]
-    instance = OmegaConf.to_object(config)
-    assert isinstance(instance, schema)
-    return instance
+    OmegaConf.set_struct(config, None)
+    return {
+        name: cast(JobConfig, OmegaConf.to_object(replica))
+        for name, replica in replicas.expand(config).items()
+    }
 
 
-def _expand(job: str, schema: type[JobConfig], arguments: Arguments) -> list[Composed]:
+def _expand(job: str, schema: type[JobConfig], arguments: Arguments) -> list[list[Composed]]:
     composed: dict[tuple[str, ...], DictConfig] = {}
 
     def config_of(overrides: Sequence[str]) -> DictConfig:
@@ -153,11 +171,14 @@ def _expand(job: str, schema: type[JobConfig], arguments: Arguments) -> list[Com
         differing = [(k, o.partition("=")[2].strip("'\"")) for (k, v), o in chosen if len(v) > 1]
         config = config_of(overrides)
         del composed[overrides]
-        points.append(Composed(_instance(config, schema), differing))
+        instances = _instances(config, schema)
+        points.append([Composed(one, differing, name) for name, one in instances.items()])
     return points
 
 
 def _unknown_key(key: str, known: Sequence[str]) -> str:
+    if key.startswith("profiler.") and "profiler" in known:
+        return f"There is no key '{key}'. Add profiler=ncu, and see --help for its keys."
     close = difflib.get_close_matches(key, [*known, *_GROUPS], n=1)
     advice = (
         f"Did you mean {close[0]}?" if close and close[0] != key else "See --help for the keys."
@@ -185,7 +206,8 @@ def _explain(error: Exception, schema: type[JobConfig]) -> str:
     return f"{line}. See --help."
 
 
-def points(job: str, schema: type[JobConfig], arguments: Arguments) -> list[Composed]:
+def points(job: str, schema: type[JobConfig], arguments: Arguments) -> list[list[Composed]]:
+    """Each point is a list of what runs at once: its replicas, or its one job."""
     ConfigStore.instance().store(f"{job}_schema", schema)
     try:
         with warnings.catch_warnings(), _hydra(job, _search_path(arguments)):

@@ -1,18 +1,19 @@
-"""`mltrace train` and `mltrace run`."""
+"""The commands that start jobs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mltrace.jobs import run, train
+from mltrace.jobs import run, serve, train
 from mltrace.jobs.common import JobConfig
 from mltrace.launch import arguments, compose
 from mltrace.launch.points import prepare
 from mltrace.launch.sweep import Sweep
-from mltrace.report.console import show
+from mltrace.report.console import say, show
 from mltrace.runner.plan import Plan
 
 _JOBS: dict[str, tuple[type[JobConfig], Callable[[Any], Plan]]] = {
     "train": (train.TrainConfig, train.plan),
+    "serve": (serve.ServeConfig, serve.plan),
     "run": (run.RunConfig, run.plan),
 }
 
@@ -22,18 +23,20 @@ def launch(job: str, argv: Sequence[str]) -> int:
     schema, make_plan = _JOBS[job]
     parsed = arguments.parse(job, argv, compose.CONF)
     composed = compose.points(job, schema, parsed)
-    for one in composed:
-        if isinstance(one.config, run.RunConfig):
+    for config in (one.config for group in composed for one in group):
+        if isinstance(config, run.RunConfig):
             # Added after resolving, so that a shell's ${NAME} in it is left to the shell.
-            one.config.command += parsed.command
-    points = prepare(composed, make_plan)
+            config.command += parsed.command
+    groups = prepare(composed, make_plan)
+    points = [point for group in groups for point in group]
     if parsed.show_config:
         show("---\n".join(point.yaml for point in points).rstrip())
         return 0
     is_sweep = parsed.multirun or len(points) > 1
-    for point in points:
-        if point.config.dry_run:
-            title = f"# {' '.join(point.name.split())}\n" if is_sweep else ""
-            show(title + point.plan.command.as_shell(point.redactor))
-    real = [point for point in points if not point.config.dry_run]
+    real = [group for group in groups if not any(point.config.dry_run for point in group)]
+    for point in (point for group in groups if group not in real for point in group):
+        show((f"# {' '.join(point.name.split())}\n" if is_sweep else "") + point.commands())
+    checks = (check for group in real for point in group for check in point.plan.checks)
+    for warning in dict.fromkeys(warning for check in checks for warning in check()):
+        say(warning)
     return Sweep(real, is_sweep).run() if real else 0

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig, text_of
 from mltrace.launch.compose import Composed
 from mltrace.record import clock
@@ -29,6 +31,12 @@ class Point:
     @property
     def yaml(self) -> str:
         return yaml.safe_dump(self.public, sort_keys=False, allow_unicode=True)
+
+    def commands(self, out: Path | None = None) -> str:
+        """As shell lines: the job's, or a server's and then its client's."""
+        service = self.plan.service
+        commands = [self.plan.command, *([service.client] if service else [])]
+        return "\n".join((c.filled(out) if out else c).as_shell(self.redactor) for c in commands)
 
     def header(self, run_id: str, sweep: str | None) -> Header:
         return Header(
@@ -53,27 +61,49 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield f"{prefix}{key}", text_of(value)
 
 
-def _name(composed: Composed, plan: Plan, others: Sequence[Composed], redactor: Redactor) -> str:
+def _name(composed: Composed, plan: Plan, names: Sequence[str | None], redactor: Redactor) -> str:
     """By what differs in the sweep, unless the config's own name tells the points apart."""
     name = composed.config.name
-    if name and [other.config.name for other in others].count(name) == 1:
+    if name and names.count(name) == 1:
         return redactor.text(name)
     # The arms of a series name themselves.
     swept = [(k, v) for k, v in composed.swept if k != "name" and not (k == "arm" and v == name)]
-    words = [f"{key}={redactor.tree(value, key)}" for key, value in swept]
-    return redactor.text(" ".join(filter(None, [name, *words])) or plan.default_name)
+    words = [
+        name,
+        *(f"{key}={redactor.tree(value, key)}" for key, value in swept),
+        composed.replica,
+    ]
+    return redactor.text(" ".join(filter(None, words)) or plan.default_name)
 
 
-def prepare(composed: Sequence[Composed], make_plan: Callable[[Any], Plan]) -> list[Point]:
-    """The points in the order in which they run. Repeats interleave, so drift hits all alike."""
+def _check_ports(group: Sequence[Point]) -> None:
+    owners: dict[int, Point] = {}
+    for point in group:
+        for port, key in point.plan.service.ports.items() if point.plan.service else ():
+            if (owner := owners.setdefault(port, point)) is not point:
+                raise UsageError(
+                    f"{owner.name} and {point.name} would both take port {port}. "
+                    f"Change {key} or port_stride."
+                )
+
+
+def prepare(
+    composed: Sequence[Sequence[Composed]], make_plan: Callable[[Any], Plan]
+) -> list[list[Point]]:
+    """Groups that run at once, in their order. Repeats interleave, so drift hits all alike."""
+    configs = [one.config for group in composed for one in group]
     # One point's secret can show in another's log or diff.
-    redactor = Redactor(find_secrets([dict(os.environ), *(asdict(c.config) for c in composed)]))
-    points = []
-    for one in composed:
+    redactor = Redactor(find_secrets([dict(os.environ), *map(asdict, configs)]))
+    names = [config.name for config in configs]
+
+    def point(one: Composed) -> Point:
         plan = make_plan(one.config)
         public = redactor.tree(asdict(one.config) | plan.settled)
         store = address.configured(one.config.tracking.uri)
-        name = _name(one, plan, composed, redactor)
-        points.append(Point(name, plan, one.config, public, redactor, store))
-    rounds = range(max(point.config.repeats for point in points))
-    return [point for n in rounds for point in points if n < point.config.repeats]
+        return Point(_name(one, plan, names, redactor), plan, one.config, public, redactor, store)
+
+    groups = [list(map(point, group)) for group in composed]
+    for group in groups:
+        _check_ports(group)
+    rounds = range(max(config.repeats for config in configs))
+    return [group for n in rounds for group in groups if n < group[0].config.repeats]

@@ -1,24 +1,22 @@
 """Run points one after another, each into its own run directory, and report on them."""
 
-import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from mltrace.errors import UsageError
+from mltrace.launch.group import Done, finalize, run_together
 from mltrace.launch.points import Point
 from mltrace.probes.nvml import Gpu
-from mltrace.process.supervised import own_environment, own_module
 from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, Journal
-from mltrace.record.model import Header, Hints, Outcome, Result
+from mltrace.record.model import Header, Hints, Outcome
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
 from mltrace.report import table
 from mltrace.report.console import say, show
 from mltrace.runner import gpus
-from mltrace.runner.execute import Execution
 from mltrace.runner.faults import describe
 from mltrace.runner.signals import Interrupts
 from mltrace.runner.uploader import Uploader, report_rejected
@@ -26,31 +24,18 @@ from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 
 
-@dataclass(frozen=True)
-class _Done:
-    point: Point
-    ended: Ended | None
-    result: Result | None
-
-    @property
-    def acceptable(self) -> bool:
-        if self.result is None:
-            # mltrace's own trouble does not change the job's status.
-            return bool(self.ended and self.ended.exit_code == 0 and not self.ended.stopped)
-        return self.result.outcome in self.point.plan.allow
-
-
 class Sweep:
     """One invocation. A single job is a sweep of one point, without a run for the sweep itself."""
 
-    def __init__(self, points: Sequence[Point], is_sweep: bool) -> None:
-        self._points = points
+    def __init__(self, groups: Sequence[Sequence[Point]], is_sweep: bool) -> None:
+        self._groups = groups
+        self._points = [point for group in groups for point in group]
         self._id = new_id()
         self._sweep_id = self._id if is_sweep else None
         self._interrupts = Interrupts()
         self._uploader = Uploader()
         self._shipped: list[tuple[RunDir, str]] = []
-        self._done: list[_Done] = []
+        self._done: list[Done] = []
         self._memory_before: dict[Gpu, float] = {}
 
     def run(self) -> int:
@@ -61,13 +46,15 @@ class Sweep:
             say(f"No GPU metrics: {problem}.")
         with ExitStack() as owning:
             own = self._create(self._own_header(), first, owning) if self._sweep_id else None
-            for number, point in enumerate(self._points):
-                self._await_gpus(point)
+            for group in self._groups:
+                self._await_gpus(group)
                 if self._interrupts.first:
-                    say(f"Interrupted: {len(self._points) - number} points were not started.")
+                    left = len(self._points) - len(self._done)
+                    say(f"Interrupted: {left} points were not started.")
                     break
-                self._done.append(self._run_point(number, point))
-            text = table.render([(done.point.name, done.result) for done in self._done])
+                self._done += self._run_group(group)
+            arms = [(done.point.name, done.result) for done in self._done]
+            text = table.render(first.plan.kind, arms)
             show(f"\n{text}")
             if own:
                 self._close_own(own, text)
@@ -94,9 +81,7 @@ class Sweep:
             owning.callback(run.create(header, point.redactor).release)
             if header.kind != "sweep":
                 write_text(run.artifacts.config, point.yaml)
-                write_text(
-                    run.artifacts.command, point.plan.command.as_shell(point.redactor) + "\n"
-                )
+                write_text(run.artifacts.command, point.commands(run.out) + "\n")
         except OSError as error:
             raise UsageError(
                 f"Cannot write {run.path} ({describe(error)}). Make room, or work elsewhere."
@@ -107,49 +92,36 @@ class Sweep:
             self._uploader.add(run, uri)
         return run
 
-    def _await_gpus(self, point: Point) -> None:
-        wanted = point.plan.gpus.gpus
+    def _await_gpus(self, group: Sequence[Point]) -> None:
+        wanted = tuple({gpu for point in group for gpu in point.plan.gpus.gpus})
         # A GPU that cannot be read is reported by the run itself.
         with suppress(Exception):
             before = {gpu: mib for gpu, mib in self._memory_before.items() if gpu in wanted}
             gpus.await_release(before, lambda: self._interrupts.first is not None)
             self._memory_before |= gpus.memory_in_use(wanted)
 
-    def _run_point(self, number: int, point: Point) -> _Done:
-        run_id = f"{self._id}.{number:03}" if self._sweep_id else self._id
+    def _run_group(self, group: Sequence[Point]) -> list[Done]:
+        members, skipped = [], []
         with ExitStack() as owning:
-            try:
-                run = self._create(point.header(run_id, self._sweep_id), point, owning)
-                place = f"[{number + 1}/{len(self._points)}] " if self._sweep_id else ""
-                say(f"{place}{point.name} -> {OUTPUTS}/{run_id}")
-                execution = Execution(point.plan, run, point.redactor, self._interrupts)
-                ended = execution.run(self._uploader.start)
-            except (UsageError, OSError) as error:
-                if not self._sweep_id:
-                    raise
-                say(f"{point.name} was not run. {error}")
-                return _Done(point, None, None)
-            result = self._finalize(run)
-        # The run is safe by now, however slow the terminal is.
-        execution.drain_output()
-        for note in result.notes if result else ():
-            say(f"{point.name}: {note}")
-        return _Done(point, ended, result)
-
-    def _finalize(self, run: RunDir) -> Result | None:
-        done = subprocess.run(
-            [*own_module("runner.finalize"), str(run.path)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            env=own_environment(),
-            process_group=0,
-        )
-        if done.returncode:
-            reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-            say(f"Cannot summarise {run.path} ({reason}). Its data is kept: run `mltrace sync`.")
-        self._uploader.nudge()
-        return run.result()
+            for number, point in enumerate(group, len(self._done)):
+                run_id = f"{self._id}.{number:03}" if self._sweep_id else self._id
+                try:
+                    # Hours may have passed since the first check, and a port been taken.
+                    for check in point.plan.checks if self._done else ():
+                        check()
+                    members.append(
+                        (point, self._create(point.header(run_id, self._sweep_id), point, owning))
+                    )
+                except UsageError as error:
+                    if not self._sweep_id:
+                        raise
+                    say(f"{point.name} was not run. {error}")
+                    skipped.append(Done(point))
+                else:
+                    place = f"[{number + 1}/{len(self._points)}] " if self._sweep_id else ""
+                    say(f"{place}{point.name} -> {OUTPUTS}/{run_id}")
+            ran = run_together(members, self._interrupts, self._uploader) if members else []
+        return ran + skipped
 
     def _close_own(self, run: RunDir, text: str) -> None:
         bad = [
@@ -167,7 +139,7 @@ class Sweep:
                 journal.write(ended)
         except OSError as error:
             say(f"Cannot store the table ({describe(error)}).")
-        self._finalize(run)
+        finalize(run, self._uploader)
 
     def _report_upload(self) -> None:
         cursors = [(run, Cursor.load(run, uri)) for run, uri in self._shipped]

@@ -62,9 +62,12 @@ def _visible(machine: Inventory, ordered: list[Gpu], env: Mapping[str, str]) -> 
 
 
 def select(
-    machine: Inventory, env: Mapping[str, str], wanted: int | Sequence[str] | None
+    machine: Inventory, env: Mapping[str, str], wanted: int | Sequence[str] | None, skip: int = 0
 ) -> Selection:
-    """`wanted` is a count of the visible GPUs, a list of ids, or None for all that are visible."""
+    """`wanted` is a count of the visible GPUs, a list of ids, or None for all that are visible.
+
+    A count begins after the first `skip`, which are other replicas'.
+    """
     if wanted is not None and not wanted:
         return Selection((), "", "gpus=0")
     ordered = _cuda_order(machine.cards, env)
@@ -73,7 +76,7 @@ def select(
     if wanted is None:
         return Selection(tuple(visible), None, problem)
     if isinstance(wanted, int):
-        if wanted > len(visible):
+        if skip + wanted > len(visible):
             reason = f" ({problem})" if problem else ""
             raise UsageError(
                 f"gpus={wanted}, but {len(visible)} are visible{reason}. "
@@ -81,7 +84,7 @@ def select(
             )
         if wanted == len(visible):
             return Selection(tuple(visible), None)
-        chosen = dict(list(visible.items())[:wanted])
+        chosen = dict(list(visible.items())[skip : skip + wanted])
     else:
         chosen = {}
         for name in wanted:

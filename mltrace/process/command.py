@@ -2,10 +2,11 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mltrace.record.redact import Redactor
+from mltrace.record.rundir import OUT
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Stop:
     # None is SIGINT after Ctrl-C, as in a shell, and otherwise SIGTERM.
     signals: tuple[int, ...] | None = None
     grace_s: float = 10.0
+    # Only the main process hears, for a server that must stop its workers itself.
+    main_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,22 @@ class Command:
     env: Mapping[str, str | None] = field(default_factory=dict)
     timeout_s: float | None = None
     stop: Stop = Stop()
+    # An argument by which a profiler's own processes are known. They are spared the stop signals,
+    # and so complete their report once the program under them has ended.
+    wrapper_word: str | None = None
+
+    def filled(self, out: Path) -> "Command":
+        """With the run's own folder in place of @OUT@."""
+
+        def fill(text: str) -> str:
+            return text.replace(OUT, str(out))
+
+        return replace(
+            self,
+            argv=tuple(map(fill, self.argv)),
+            env={name: value and fill(value) for name, value in self.env.items()},
+            wrapper_word=self.wrapper_word and fill(self.wrapper_word),
+        )
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in {**base, **self.env}.items() if value is not None}

@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from mltrace.process.stamper import Stamper
+from mltrace.process.spool import Spool
 from mltrace.record import clock
 
 _PR_SET_PDEATHSIG = 1
@@ -41,6 +41,17 @@ def _send_signal(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
+def _group(process: psutil.Process) -> int:
+    try:
+        return os.getpgid(process.pid)
+    except OSError:
+        return 0
+
+
+def _birth(process: psutil.Process) -> tuple[float, int]:
+    return process.create_time(), process.pid
+
+
 class Keeper:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
@@ -51,6 +62,7 @@ class Keeper:
         for number in (signal.SIGCHLD, *_STOP_SIGNALS):
             signal.signal(number, lambda *_: None)
         self._root = 0
+        self._main: psutil.Process | None = None
         self._exit: dict[str, Any] = {}
         self._request: int | None = None
         self._hurry = False
@@ -67,11 +79,13 @@ class Keeper:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         started = self._now()
         try:
-            stamper = Stamper(Path(spec["log"]), Path(spec["arrivals"]), spec["clock_offset_s"])
+            spool = Spool(Path(spec["log"]), Path(spec["arrivals"]), spec["clock_offset_s"])
             job = subprocess.Popen(
                 spec["argv"],
                 cwd=spec["cwd"],
                 env=spec["env"],
+                stdout=spool.inlet,
+                stderr=spool.inlet,
                 process_group=0,
                 # Should the keeper itself be killed, a launcher can still stop its workers.
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
@@ -80,15 +94,20 @@ class Keeper:
             self._tell(error=str(error))
             return
         self._root = job.pid
-        stamper.start()
+        spool.start()
         self._tell(started=started)
         deadline = started + (spec["timeout_s"] or float("inf"))
         while self._reap() and not self._exit and self._request is None and self._now() < deadline:
             self._wait(min(deadline - self._now(), 3600))
         stopped = None if self._exit else "interrupted" if self._request else "timeout"
         survivors = self._stop_tree()
-        stamper.stamp()
-        self._tell(**{"time": self._now(), **self._exit}, stopped=stopped, survivors=survivors)
+        spool.move()
+        self._tell(
+            **{"time": self._now(), **self._exit},
+            stopped=stopped,
+            survivors=survivors,
+            dropped_bytes=spool.dropped_bytes,
+        )
 
     def _wait(self, timeout_s: float) -> None:
         """Sleep until a child ends or somebody asks for a stop. Requests are signal numbers."""
@@ -128,7 +147,7 @@ class Keeper:
             if self._exit and not self._spec["signals"] and spent > min(1, grace_s / 2):
                 # A shell starts its background children with SIGINT ignored.
                 number = signal.SIGTERM
-            self._signal_groups(number, sent)
+            self._signal(number, sent)
             self._wait(_POLL_S)
         patience = time.monotonic() + _KILL_PATIENCE_S
         while self._reap():
@@ -139,24 +158,46 @@ class Keeper:
             self._wait(_POLL_S)
         return []
 
-    @staticmethod
-    def _signal_groups(number: int, sent: set[tuple[int, int]]) -> None:
-        """Signal the group of each child, once.
+    def _signal(self, number: int, sent: set[tuple[int, int]]) -> None:
+        """Signal each child's group once, or while the main process lives perhaps only that.
 
-        The command's own group hears first, as from a terminal, so that a launcher can stop its
-        workers its own way. A worker in another group hears only once it is orphaned.
+        The command's own processes hear first, so that a launcher can stop its workers its own
+        way. A process in another group hears only once it is orphaned.
         """
-        for child in psutil.Process().children():
-            with suppress(OSError):
-                group = os.getpgid(child.pid)
-                if (group, number) not in sent and group != os.getpgrp():
-                    sent.add((group, number))
-                    os.killpg(group, number)
-                    os.killpg(group, signal.SIGCONT)
+        heads = self._heads(psutil.Process())
+        self._main = self._main or min(heads, key=_birth, default=None)
+        if self._spec["main_only"] and self._main and self._main in heads:
+            targets = {-self._main.pid: [self._main]}
+        else:
+            groups = {_group(head) for head in heads if (_group(head), number) not in sent}
+            tree = psutil.Process().children(recursive=True) if groups else []
+            members = [process for process in tree if not self._is_wrapper(process)]
+            targets = {group: [p for p in members if _group(p) == group] for group in groups}
+        for key, processes in targets.items():
+            if (key, number) not in sent:
+                sent.add((key, number))
+                _send_signal(processes, number)
+                _send_signal(processes, signal.SIGCONT)
+
+    def _heads(self, parent: psutil.Process) -> list[psutil.Process]:
+        """A process's children, looking through those that are a profiler's."""
+        heads = []
+        with suppress(psutil.Error):
+            for child in parent.children():
+                heads += self._heads(child) if self._is_wrapper(child) else [child]
+        return heads
+
+    def _is_wrapper(self, process: psutil.Process) -> bool:
+        word = self._spec["wrapper_word"]
+        try:
+            # ncu starts the program through a helper of this name.
+            return bool(word) and (word in process.cmdline() or "TreeLauncher" in process.name())
+        except psutil.Error:
+            return False
 
 
 if __name__ == "__main__":
     with suppress(json.JSONDecodeError):  # mltrace died before it had said what to run.
         Keeper(socket.socket(fileno=int(sys.argv[1]))).run()
-    # The stamper's thread may be in the middle of a call.
+    # The spool's thread may be in the middle of a call.
     os._exit(0)

@@ -42,18 +42,19 @@ class StartError(Exception):
 
 
 class Supervised:
-    def __init__(self, command: Command, run: RunDir) -> None:
+    def __init__(self, command: Command, run: RunDir, log_path: Path) -> None:
         self._run = run
+        self._ended: Ended | None = None
         self._grace_s = command.stop.grace_s
         self._channel, theirs = socket.socketpair()
         self._replies = self._channel.makefile("rb", buffering=0)
         marker = {RUN_DIR_VARIABLE: str(run.path)}
-        # The job writes straight to the file: no reader can ever stall it.
-        with theirs, run.log.open("ab") as log:
+        log_path.touch()
+        with theirs:
             self._keeper = subprocess.Popen(
                 [*own_module("process.keeper"), str(theirs.fileno())],
-                stdout=log,
-                stderr=log,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 env=own_environment() | marker,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -65,8 +66,10 @@ class Supervised:
             "timeout_s": command.timeout_s,
             "signals": command.stop.signals,
             "grace_s": command.stop.grace_s,
-            "log": str(run.log),
-            "arrivals": str(run.arrivals),
+            "main_only": command.stop.main_only,
+            "wrapper_word": command.wrapper_word,
+            "log": str(log_path),
+            "arrivals": str(run.arrivals_of(log_path)),
             "clock_offset_s": clock.OFFSET_S,
         }
         self._channel.sendall(json.dumps(spec).encode() + b"\n")
@@ -75,7 +78,8 @@ class Supervised:
             self._close()
             raise StartError(reply.get("error", "its keeper process died"))
         self.started: float = reply["started"]
-        self.survivors: list[int] = []
+        # What went amiss, beside how the command ended.
+        self.notes: list[str] = []
 
     @property
     def keeper_pid(self) -> int:
@@ -88,14 +92,20 @@ class Supervised:
 
     def wait(self, timeout_s: float) -> Ended | None:
         """How the command ended, once all its descendants have too."""
-        if not select.select([self._channel], [], [], timeout_s)[0]:
-            return None
+        if self._ended is None and select.select([self._channel], [], [], timeout_s)[0]:
+            self._ended = self._collect()
+        return self._ended
+
+    def _collect(self) -> Ended:
         reply = self._reply()
         self._close()
         if not reply:
             stop_strays(self._run, self._grace_s)
             return Ended(clock.now(), None, "error", "its keeper process was killed")
-        self.survivors = reply["survivors"]
+        if survivors := reply["survivors"]:
+            self.notes.append(f"Processes {survivors} outlived SIGKILL; a driver may hold them.")
+        if dropped := reply["dropped_bytes"]:
+            self.notes.append(f"The log lacks {dropped:,} bytes of output, as the disk was full.")
         return Ended(reply["time"], reply.get("exit_code"), reply["stopped"])
 
     def _reply(self) -> dict[str, Any]:

@@ -26,9 +26,17 @@ class Field:
     meaning: str
 
 
+@dataclass(frozen=True)
+class Counter(Metric):
+    """A figure of the selected kernel, with the names that ncu gives it, the most exact first."""
+
+    ncu_unit: str
+    sources: tuple[str, ...]
+
+
 SUMMARY = (
     Metric("wall_s", "s", "lower", "From the command's start to its exit"),
-    Metric("startup_s", "s", "lower", "Until the first training step begins"),
+    Metric("startup_s", "s", "lower", "Until the first step begins, or the server is ready"),
     Metric("warmup_s", "s", "lower", "From then to the steady phase, compilation included"),
     Metric("steady_s", "s", None, "Length of the steady phase, without pauses"),
     Metric("paused_s", "s", "lower", "Evaluations and one-off stalls left out of the steady phase"),
@@ -36,6 +44,7 @@ SUMMARY = (
     Metric("step_time_s", "s", "lower", "Mean time of a step in the steady phase"),
     Metric("samples_per_step", "samples", None, "Over all processes, with accumulation"),
     Metric("samples_per_s", "1/s", "higher", "Samples a second in the steady phase"),
+    Metric("client_s", "s", "lower", "How long the client ran: a serve job's steady phase"),
     Metric("gpu/peak_memory_mib", "MiB", "lower", "Most memory in use, on the fullest GPU"),
     Metric("gpu/peak_memory_pct", "%", "lower", "The largest share of any GPU's memory"),
     Metric("gpu/mean_memory_mib", "MiB", "lower", "Mean over the run and the GPUs"),
@@ -83,6 +92,90 @@ HOST_FIELDS = (
     Field("rss_mib", "MiB", "max", "Their resident memory; shared pages count for each process"),
     Field("processes", "count", None, "How many they are"),
 )
+
+
+def _share(name: str, meaning: str, *sources: str) -> Counter:
+    return Counter(f"kernel/{name}_pct", "%", "higher", meaning, "%", sources)
+
+
+_OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
+KERNEL = (
+    Counter(
+        "kernel/duration_ns",
+        "ns",
+        "lower",
+        "Duration",
+        "ns",
+        ("gpu__time_duration.sum", "Duration"),
+    ),
+    _share(
+        "compute",
+        "The busiest SM unit, of its peak",
+        f"sm__throughput.{_OF_PEAK}",
+        "Compute (SM) Throughput",
+        "Compute (SM) [%]",
+        "SM [%]",
+    ),
+    _share(
+        "memory",
+        "The busiest memory unit, of its peak",
+        f"gpu__compute_memory_throughput.{_OF_PEAK}",
+        "Memory Throughput",
+        "Memory [%]",
+    ),
+    _share(
+        "dram",
+        "DRAM bandwidth, of its peak",
+        f"gpu__dram_throughput.{_OF_PEAK}",
+        f"dram__throughput.{_OF_PEAK}",
+        "DRAM Throughput",
+        "SOL DRAM",
+        "SOL FB",
+    ),
+    _share(
+        "tensor",
+        "Cycles with the tensor pipe active",
+        f"sm__pipe_tensor_cycles_active.{_OF_PEAK}",
+        "SM: Pipe Tensor Cycles Active",
+    ),
+    _share(
+        "l1_hit", "L1 hit rate", "l1tex__t_sector_hit_rate.pct", "L1/TEX Hit Rate", "L1 Hit Rate"
+    ),
+    _share("l2_hit", "L2 hit rate", "lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
+    _share(
+        "occupancy",
+        "Achieved occupancy",
+        "sm__warps_active.avg.pct_of_peak_sustained_active",
+        "Achieved Occupancy",
+    ),
+    _share(
+        "max_occupancy",
+        "Theoretical occupancy",
+        "sm__maximum_warps_per_active_cycle_pct",
+        "Theoretical Occupancy",
+    ),
+    Counter(
+        "kernel/registers",
+        "per thread",
+        None,
+        "Registers",
+        "register/thread",
+        ("launch__registers_per_thread", "Registers Per Thread"),
+    ),
+    Counter(
+        "kernel/blocks", "blocks", None, "The grid's size", "", ("launch__grid_size", "Grid Size")
+    ),
+    Counter(
+        "kernel/sm_clock_hz",
+        "Hz",
+        None,
+        "SM clock during the capture",
+        "hz",
+        ("gpc__cycles_elapsed.avg.per_second", "SM Frequency"),
+    ),
+)
+# Followed by the reason: the cycles that a warp is stalled for it, for each instruction issued.
+STALL_PREFIX = "kernel/stall/"
 
 
 def key_part(text: str) -> str:

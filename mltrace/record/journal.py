@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mltrace.record.files import LineFile, read_lines
 
@@ -44,6 +44,18 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """A moment in a serve job."""
+
+    READY: ClassVar[str] = "ready"
+    CLIENT_STARTED: ClassVar[str] = "client_started"
+    CLIENT_ENDED: ClassVar[str] = "client_ended"
+
+    name: str
+    time: float
+
+
+@dataclass(frozen=True)
 class Ended:
     time: float
     # Negative for a signal. None if the command never ran, or its status was lost.
@@ -51,14 +63,17 @@ class Ended:
     # "timeout", "interrupted" or "error" where mltrace ended the job; `detail` says more.
     stopped: str | None = None
     detail: str = ""
+    # In a serve job: "server" or "client", whichever decided the end.
+    part: str | None = None
 
 
-Event = Started | Points | Tags | Note | Ended
+Event = Started | Points | Tags | Note | Phase | Ended
 _EVENTS: dict[str, type[Event]] = {
     "started": Started,
     "points": Points,
     "tags": Tags,
     "note": Note,
+    "phase": Phase,
     "ended": Ended,
 }
 _NAMES = {kind: name for name, kind in _EVENTS.items()}
@@ -90,6 +105,7 @@ class History:
     started: Started | None = None
     ended: Ended | None = None
     notes: list[str] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)
     offsets: dict[str, int] = field(default_factory=dict)
     # The (key, step) of every point that came from the log.
     logged: set[tuple[str, int]] = field(default_factory=set)
@@ -104,6 +120,8 @@ def read_history(path: Path) -> History:
             history.ended = event
         elif isinstance(event, Note):
             history.notes.append(event.text)
+        elif isinstance(event, Phase):
+            history.phases[event.name] = event.time
         elif isinstance(event, Points):
             history.offsets.update(event.offsets)
             if not event.offsets:

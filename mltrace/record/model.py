@@ -18,6 +18,19 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
+class Capture:
+    """What ncu was asked for, and so what its report must hold."""
+
+    ncu: str
+    kernel: str
+    grid: list[int] | None
+    # "cold" or "warm".
+    cache: str
+    survey: bool
+    every_launch: bool
+
+
+@dataclass(frozen=True)
 class Hints:
     """What the config tells the analysis. None is "not known"."""
 
@@ -30,6 +43,7 @@ class Hints:
     no_global_batch: str = "the batch size is not known"
     # False where the job was free to use any of the sampled GPUs, or only some.
     gpus_assigned: bool = True
+    capture: Capture | None = None
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,12 @@ class Redactor:
                 data = shape.sub(_mask_group, data)
         return data
 
+    def keeping_length(self, data: bytes) -> bytes:
+        """For a binary file, whose offsets must not move."""
+        for spelling in self._spellings:
+            data = data.replace(spelling, b"*" * len(spelling))
+        return data
+
     def text(self, text: str) -> str:
         return self.data(_encode(text)).decode(errors="replace")
 

@@ -12,11 +12,14 @@ from filelock import BaseFileLock, FileLock
 
 from mltrace.errors import UsageError
 from mltrace.record.files import PARTIAL_SUFFIX, write_json
-from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
+from mltrace.record.model import FORMAT_VERSION, Capture, Header, Hints, Outcome, Result
 from mltrace.record.redact import Redactor
 
 OUTPUTS = "outputs"
 MANIFEST = "SHA256SUMS"
+# In a command, this stands for the folder of the files that the job writes for mltrace.
+OUT = "@OUT@"
+NCU_EXPORT = f"{OUT}/report"
 _HEADER = "mltrace.json"
 _RESERVE_BYTES = 16384
 
@@ -30,7 +33,14 @@ class Artifacts:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.log = root / "job.log"
+        self.client_log = root / "client.log"
+        self.results = root / "results"
+        self.ncu_report = root / "ncu" / "report.ncu-rep"
+        self.ncu_raw = root / "ncu" / "raw.csv"
+        self.ncu_details = root / "ncu" / "details.csv"
+        self.ncu_metrics = root / "ncu" / "metrics.csv"
+        self.ncu_shapes = root / "ncu" / "shapes.txt"
+        self.ncu_advice = root / "ncu" / "advice.txt"
         self.command = root / "command.txt"
         self.config = root / "config.yaml"
         self.telemetry = root / "telemetry.parquet"
@@ -45,6 +55,9 @@ class Artifacts:
         self.packages = root / "provenance" / "packages.txt"
         self.topology = root / "provenance" / "topology.txt"
         self.script_copies = root / "provenance" / "script"
+
+    def log(self, kind: str) -> Path:
+        return self.root / ("server.log" if kind == "serve" else "job.log")
 
     def files(self) -> dict[str, Path]:
         """Every finished file, by its name in MLflow."""
@@ -61,7 +74,10 @@ class RunDir:
         self.journal = self.path / "journal.jsonl"
         self.raw = self.path / "raw"
         self.log = self.raw / "job.log"
-        self.arrivals = self.raw / "job.log.arrivals"
+        self.arrivals = self.arrivals_of(self.log)
+        self.client_log = self.raw / "client.log"
+        self.out = self.raw / "out"
+        self.ncu_report = self.out / "report.ncu-rep"
         self.gpu_samples = self.raw / "gpu.csv"
         self.host_samples = self.raw / "host.csv"
         self.artifacts = Artifacts(self.path / "artifacts")
@@ -92,6 +108,24 @@ class RunDir:
         write_json(self._header, asdict(header))
         return lock
 
+    @staticmethod
+    def arrivals_of(log: Path) -> Path:
+        return log.with_name(f"{log.name}.arrivals")
+
+    def make_out(self) -> None:
+        for folder in ("perf", "outputs"):
+            (self.out / folder).mkdir(parents=True, exist_ok=True)
+
+    def result_files(self) -> list[Path]:
+        """What a serving client left. outputs/ is for the server's media, which stay here."""
+        patterns = (f"{folder}*.{end}" for folder in ("", "perf/") for end in ("json", "jsonl"))
+        return [
+            path
+            for pattern in patterns
+            for path in sorted(self.out.glob(pattern))
+            if path.is_file()
+        ]
+
     def lock(self, purpose: str) -> BaseFileLock:
         return FileLock(self.path / f".{purpose}.lock")
 
@@ -108,7 +142,9 @@ class RunDir:
                 f"{self.path} has format {fields.get('format')}, and this mltrace reads up to "
                 f"{FORMAT_VERSION}. Upgrade mltrace."
             )
-        return Header(**{**fields, "hints": Hints(**fields["hints"])})
+        capture = fields["hints"].get("capture")
+        hints = Hints(**{**fields["hints"], "capture": capture and Capture(**capture)})
+        return Header(**{**fields, "hints": hints})
 
     def result(self) -> Result | None:
         if not self._result.exists():

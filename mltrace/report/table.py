@@ -1,60 +1,62 @@
 """The table that ends a run or a sweep."""
 
-import io
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mltrace.record.model import Result
+from mltrace.report import kernels
+from mltrace.report.layout import cell, columns
 
-_COLUMNS = {
-    "samples_per_s": "samples/s",
-    "step_time_s": "step time s",
-    "startup_s": "start-up s",
-    "wall_s": "wall s",
-    "gpu/peak_memory_mib": "peak memory MiB",
-    "gpu/steady_util_pct": "util %",
-    "gpu/energy_j": "energy J",
+_STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
+# Each column shows the first of its metrics that a run has.
+_TRAINING = {"samples/s": ["samples_per_s"], "step time s": ["step_time_s"]}
+_SERVING = {
+    "latency ms": [
+        "reported/median_e2e_latency_ms",
+        "reported/median_e2el_ms",
+        "client/median_latency_ms",
+    ],
+    "first token ms": ["reported/median_ttft_ms", "client/median_ttft_ms"],
+    "tokens/s": ["reported/output_throughput"],
+}
+_ALWAYS = {
+    "start-up s": ["startup_s"],
+    "wall s": ["wall_s"],
+    "peak memory MiB": ["gpu/peak_memory_mib"],
+    "util %": [_STEADY_UTIL, _MEAN_UTIL],
+    "energy J": ["gpu/energy_j"],
 }
 
 
-def _number(value: float) -> str:
-    decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
-    return f"{value:,.{min(max(decimals, 0), 6)}f}"
+def _cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
+    key = next((key for key in keys if key in metrics), "")
+    return cell(metrics.get(key)) + ("*" if key == _MEAN_UTIL else "")
 
 
-def _cell(result: Result, key: str) -> str:
-    if key in result.metrics:
-        return _number(result.metrics[key])
-    if key == "gpu/steady_util_pct" and "gpu/mean_util_pct" in result.metrics:
-        return _number(result.metrics["gpu/mean_util_pct"]) + "*"
-    return "-"
+def _remarks(arms: Sequence[tuple[str, Result]]) -> list[str]:
+    remarks = []
+    speeds = (
+        r.tags["mltrace.samples_per_step_from"] for _, r in arms if "samples_per_s" in r.metrics
+    )
+    if sources := ", ".join(dict.fromkeys(speeds)):
+        remarks.append(f"Samples per step from: {sources}")
+    if any(_MEAN_UTIL in r.metrics and _STEADY_UTIL not in r.metrics for _, r in arms):
+        remarks.append("* over the whole run, which has no steady phase")
+    if any("mltrace.timed_under" in result.tags for _, result in arms):
+        remarks.append("(ncu): it replays kernels, so these times are not the job's own")
+    return remarks + [f"{name}: {result.cause}" for name, result in arms if result.cause]
 
 
-def render(arms: Sequence[tuple[str, Result | None]]) -> str:
-    """Plain text, never cut to a terminal's width. An arm without a result says so."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table("arm", "outcome", box=None, pad_edge=False)
-    for title in _COLUMNS.values():
-        table.add_column(title, justify="right")
-    remarks, whole_run = [], False
+def render(kind: str, arms: Sequence[tuple[str, Result | None]]) -> str:
+    layout = (_SERVING if kind == "serve" else _TRAINING) | _ALWAYS
+    rows = []
     for name, result in arms:
-        cells = [_cell(result, key) if result else "-" for key in _COLUMNS]
-        table.add_row(Text(name), result.outcome if result else "no result", *cells)
-        whole_run |= any(cell.endswith("*") for cell in cells)
-        if result and result.cause:
-            remarks.append(f"{name}: {result.cause}")
-    if whole_run:
-        remarks.insert(0, "* over the whole run, which has no steady phase")
-    sources = [
-        r.tags.get("mltrace.samples_per_step_from")
-        for _, r in arms
-        if r and r.metrics.get("samples_per_s")
-    ]
-    if sources:
-        remarks.insert(0, f"Samples per step from: {', '.join(map(str, dict.fromkeys(sources)))}")
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, force_terminal=False).print(table)
-    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *remarks])
+        outcome = "no result" if result is None else str(result.outcome)
+        if result and (profiler := result.tags.get("mltrace.timed_under")):
+            outcome += f" ({profiler})"
+        metrics = result.metrics if result else {}
+        rows.append([name, outcome, *(_cell(metrics, keys) for keys in layout.values())])
+    finished = [(name, result) for name, result in arms if result]
+    parts = [columns(["arm", "outcome", *layout], rows, left=2), *_remarks(finished)]
+    if captured := [arm for arm in finished if "mltrace.kernel" in arm[1].tags]:
+        parts += ["", kernels.side_by_side(captured)]
+    return "\n".join(parts)

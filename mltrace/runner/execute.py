@@ -13,14 +13,14 @@ from mltrace.probes.sampler import Sampler
 from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock
-from mltrace.record.journal import Ended, Journal, Note, Started, Tags
+from mltrace.record.journal import Ended, Journal, Started, Tags
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
-from mltrace.report.console import say
 from mltrace.runner.faults import Recorder
 from mltrace.runner.gpus import Snapshots
 from mltrace.runner.live import LiveSeries
 from mltrace.runner.plan import Plan
+from mltrace.runner.serving import Lineup, Serving
 from mltrace.runner.signals import Interrupts
 
 _LIVE_EVERY_S = 2.0
@@ -29,8 +29,13 @@ _LIVE_EVERY_S = 2.0
 class Execution:
     """Once the command has started, nothing here raises, and nothing here holds it up."""
 
-    def __init__(self, plan: Plan, run: RunDir, redactor: Redactor, interrupts: Interrupts) -> None:
+    def __init__(
+        self, plan: Plan, run: RunDir, redactor: Redactor, interrupts: Interrupts, lineup: Lineup
+    ) -> None:
         self._plan = plan
+        self._lineup = lineup
+        self._live: LiveSeries | None = None
+        self._live_due = 0.0
         self._run = run
         self._redactor = redactor
         self._interrupts = interrupts
@@ -47,8 +52,9 @@ class Execution:
             self._snapshot("before")
             describer = threading.Thread(target=self._describe, name="provenance", daemon=True)
             try:
-                job = Supervised(self._plan.command, self._run)
-            except StartError as error:
+                self._run.make_out()
+                job = Supervised(self._plan.command.filled(self._run.out), self._run, self._run.log)
+            except (StartError, OSError) as error:
                 ended = Ended(clock.now(), None, "error", f"the command did not start: {error}")
                 describer.start()
             else:
@@ -73,29 +79,37 @@ class Execution:
         recorder = self._recorder
         sizes = {f"gpu{n}": device.gpu.memory_mib for n, device in enumerate(devices)}
         started = Started(job.started, {**sizes})
-        sampler = live = None
+        sampler, service = None, self._plan.service
         with recorder.guard("starting to measure"):
-            self._echo = Echo(self._run.log)
+            if service is None:
+                self._echo = Echo(self._run.log)
             recorder.write(started)
             hz = self._plan.telemetry_hz
             sampler = Sampler(self._run, devices, job.keeper_pid, hz, recorder.fault)
-            live = LiveSeries(self._run, started, self._redactor, recorder)
+            self._live = LiveSeries(self._run, started, self._redactor, recorder)
         with self._interrupts.forwarded(job.stop):
-            while (ended := job.wait(_LIVE_EVERY_S)) is None:
-                if live:
-                    live.advance()
+            ended = None
+            if service:
+                serving = Serving(service, self._run, self._lineup, recorder, self._interrupts)
+                ended = serving.conduct(job, self._wait)
+            while ended is None:
+                ended = self._wait(job, _LIVE_EVERY_S)
         if sampler:
             sampler.stop()
-        if job.survivors:
-            text = f"Processes {job.survivors} outlived SIGKILL; they may be stuck in a driver."
-            say(text)
-            with recorder.guard("recording the job's end"):
-                recorder.write(Note(text))
-        if ended.stopped == "timeout":
+        for note in job.notes:
+            recorder.note(note)
+        if ended.stopped == "timeout" and not ended.detail:
             return replace(ended, detail=f"stopped at timeout_s={self._plan.command.timeout_s:g}")
         if ended.stopped == "interrupted":
             name = signal.Signals(self._interrupts.first or signal.SIGTERM).name
             return replace(ended, detail=f"stopped by {name}")
+        return ended
+
+    def _wait(self, job: Supervised, timeout_s: float) -> Ended | None:
+        ended = job.wait(timeout_s)
+        if ended is None and self._live and clock.now() >= self._live_due:
+            self._live_due = clock.now() + _LIVE_EVERY_S / 2
+            self._live.advance()
         return ended
 
     def _snapshot(self, moment: str) -> None:

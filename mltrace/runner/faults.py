@@ -36,8 +36,11 @@ class Recorder:
             self._failed.add(doing)
             text = f"A fault in {doing} ({describe(error)}); the job was not disturbed."
             say(text)
-            with suppress(OSError, ValueError):
-                self.write(Note(text))
+            self.note(text)
+
+    def note(self, text: str) -> None:
+        with suppress(OSError, ValueError):
+            self.write(Note(text))
 
     @contextmanager
     def guard(self, doing: str) -> Iterator[None]:

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from mltrace.analysis.series import StepSeries, in_batches, time_series
-from mltrace.analysis.summary import summarise
+from mltrace.analysis.summary import presentable, summarise
 from mltrace.analysis.training import Training
 from mltrace.formats.observations import Observation, ProfileLine, Reading
 from mltrace.record import manifest
@@ -23,6 +23,7 @@ from mltrace.record.journal import History, Journal, read_history
 from mltrace.record.model import Result
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.runner import capture, results
 from mltrace.runner.faults import describe
 
 
@@ -36,8 +37,10 @@ def finalize(run: RunDir) -> Result:
         with closing(Journal(run.journal)) as journal:
             history = read_history(run.journal)
             _derive_series(run, history, training, journal)
-        result = summarise(run, history, training, redactor, run.artifacts.telemetry)
-        _publish_log(run, redactor)
+        result = summarise(run, history, training, run.artifacts.telemetry)
+        result = presentable(_with_parts(run, result, redactor), redactor)
+        _publish_log(run.log, run.artifacts.log(run.header.kind), redactor)
+        _publish_log(run.client_log, run.artifacts.client_log, redactor)
         write_json(run.artifacts.summary, {"started": run.header.created, **asdict(result)})
         manifest.write(run.artifacts)
         # With this in the store, a manifest that was rewritten to match is found out too.
@@ -90,13 +93,17 @@ def _kept(observations: Iterable[Observation], artifacts: Artifacts) -> Iterator
             path.unlink()
 
 
-def _publish_log(run: RunDir, redactor: Redactor) -> None:
-    if run.log.exists():
-        with (
-            replacing(run.artifacts.log) as scratch,
-            run.log.open("rb") as source,
-            scratch.open("wb") as target,
-        ):
+def _with_parts(run: RunDir, result: Result, redactor: Redactor) -> Result:
+    if run.header.kind == "serve":
+        result = results.examine(run, redactor).added_to(result)
+    if (asked := run.header.hints.capture) and run.log.exists():
+        result = capture.examine(run, asked, redactor).added_to(result)
+    return result
+
+
+def _publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
+    if log.exists():
+        with replacing(artifact) as scratch, log.open("rb") as source, scratch.open("wb") as target:
             redactor.copy(source, target)
 
 

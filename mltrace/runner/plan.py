@@ -1,11 +1,23 @@
 """A Plan: everything that executing one job needs, settled before anything starts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
 from mltrace.record.model import Hints, Outcome
+
+
+@dataclass(frozen=True)
+class Service:
+    """Makes the plan's command a server, which is stopped when its client has ended."""
+
+    health_url: str
+    start_timeout_s: float
+    # Each port that it takes, with the config key that sets it.
+    ports: dict[int, str]
+    client: Command
 
 
 @dataclass(frozen=True)
@@ -24,3 +36,6 @@ class Plan:
     code_dir: Path
     # The values that config keys left at null turned out to have.
     settled: dict[str, object] = field(default_factory=dict)
+    service: Service | None = None
+    # Run before anything starts, but not in a dry run. Each gives warnings, or raises UsageError.
+    checks: tuple[Callable[[], list[str]], ...] = ()

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from mltrace.analysis.summary import summarise
+from mltrace.analysis.summary import presentable, summarise
 from mltrace.analysis.training import Training
 from mltrace.record import clock
 from mltrace.record.arrivals import TimedLog
@@ -30,11 +30,11 @@ def refresh(run: RunDir) -> None:
     if start:
         ends = [end for end in (tail.find(b"\n"), tail.find(b"\r")) if end >= 0]
         tail = b"[earlier output follows when the job ends]\n" + tail[min(ends, default=0) :]
-    write_text(run.preview.log, tail.decode(errors="surrogateescape"))
+    write_text(run.preview.log(run.header.kind), tail.decode(errors="surrogateescape"))
 
     training = Training(run.header.hints, redactor)
     if size <= _MAX_LOG_BYTES:
         deque(training.read(TimedLog(run.log, run.arrivals).read(size)), maxlen=0)
-    result = summarise(run, history, training, redactor, run.preview.telemetry)
+    result = presentable(summarise(run, history, training, run.preview.telemetry), redactor)
     so_far = {"outcome": "running", "as_of": clock.now(), "metrics": result.metrics}
     write_json(run.preview.summary, so_far)

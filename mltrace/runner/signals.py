@@ -12,7 +12,7 @@ class Interrupts:
         self.count = 0
         # A second Ctrl-C. `mlflow run` turns one Ctrl-C into SIGINT and SIGTERM, which is not.
         self.hurried = False
-        self._listener: Callable[[int], None] | None = None
+        self._listeners: list[Callable[[int], None]] = []
 
     def install(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -23,12 +23,12 @@ class Interrupts:
     @contextmanager
     def forwarded(self, listener: Callable[[int], None]) -> Iterator[None]:
         """Tell the listener of the first signal, and of a hurry as SIGKILL, even past ones."""
-        self._listener = listener
+        self._listeners.append(listener)
         try:
             self._notify()
             yield
         finally:
-            self._listener = None
+            self._listeners.remove(listener)
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         self.hurried |= self.first is not None and number == signal.SIGINT
@@ -37,5 +37,5 @@ class Interrupts:
         self._notify()
 
     def _notify(self) -> None:
-        if self._listener and self.first:
-            self._listener(signal.SIGKILL if self.hurried else self.first)
+        for listener in list(self._listeners) if self.first else ():
+            listener(signal.SIGKILL if self.hurried else self.first or 0)

@@ -34,8 +34,9 @@ class Uploader:
         self._tell({"run": str(run.path), "store": uri})
 
     def start(self) -> None:
-        if self._told and self._thread.ident is None:
-            self._thread.start()
+        with self._lock:
+            if self._told and self._thread.ident is None:
+                self._thread.start()
 
     def nudge(self) -> None:
         """There is news that should not wait for the next round."""

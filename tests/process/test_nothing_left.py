@@ -138,11 +138,11 @@ def test_output_passes_byte_for_byte_and_a_stalled_terminal_stalls_no_job(ws):
         process = ws.start("run", OFFLINE, "--", "cat", stdin=source)
     wait_for(lambda: ws.runs() and ws.run.result(), "the run to end while nobody reads")
     assert process.communicate()[0].startswith(line)
-    assert ws.run.artifacts.log.read_bytes() == line
+    assert ws.run.artifacts.log("run").read_bytes() == line
 
 
 def test_a_vanished_terminal_loses_nothing(ws):
     process = ws.start("run", OFFLINE, "--", "seq", 100000, stderr=subprocess.STDOUT)
     process.stdout.close()
     assert process.wait() == 0
-    assert ws.run.artifacts.log.read_text().endswith("\n100000\n")
+    assert ws.run.artifacts.log("run").read_text().endswith("\n100000\n")

@@ -138,7 +138,7 @@ def test_a_fault_in_parsing_never_ends_the_job(ws):
     done = ws.finish(start(ws, OFFLINE, steps=150))
     assert "A fault in deriving live series (ZeroDivisionError" in done.stderr
     assert ws.run.result().outcome == "ok"
-    assert "step=150" in ws.run.artifacts.log.read_text()
+    assert "step=150" in ws.run.artifacts.log("run").read_text()
 
 
 def test_a_full_disk_is_named_and_the_job_goes_on(ws):

@@ -1,0 +1,14 @@
+# The keys that profiler=ncu adds. `--help` prints this file from the next paragraph on.
+
+kernel: null            # a regular expression, found anywhere in the demangled name
+grid: null              # such as [327,1,28]; by default the longest-running shape
+survey: false           # only list kernels, grids and durations; with a grid, find its launch_skip
+launch_skip: null       # capture an exact launch: skip this many that match, of any shape
+launch_count: 1         # launches to capture, of each shape unless launch_skip is set
+cache_control: all      # all flushes the caches before each pass (cold); none does not (warm)
+clock_control: none     # base or boost lock the GPU's clocks
+set: detailed
+sections: [SchedulerStats, WarpStateStats, InstructionStats]
+args: {}                # ncu's other flags, written like args
+path: null              # by default on PATH, else in the CUDA toolkit
+auto: false             # true under profiler=auto

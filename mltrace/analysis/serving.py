@@ -1,0 +1,93 @@
+"""Metrics from a serving client's results."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, median
+
+from mltrace.analysis.part import Part
+from mltrace.formats import serving
+from mltrace.formats.serving import Record
+from mltrace.record.catalogue import key_part
+
+_MAX_FIELDS = 100
+# With fewer requests, a 99th percentile would only be the maximum.
+_MIN_FOR_P99 = 100
+_NOT_MEASURES = {"index", "id", "request", "seed", "port", "replica_index", "repeat", "timestamp"}
+
+
+def _is_warmup(record: Record) -> bool:
+    labels = (str(record.get(key, "")).lower() for key in ("phase", "kind", "tag"))
+    flagged = record.get("warmup") is True or record.get("is_warmup") is True
+    return flagged or any(label.replace("-", "").startswith("warmup") for label in labels)
+
+
+def _has_failed(record: Record) -> bool:
+    denied = record.get("ok") is False or record.get("success") is False
+    return denied or bool(record.get("error")) or record.get("status") in ("failed", "error")
+
+
+def _columns(rows: Iterable[Iterable[tuple[str, float]]]) -> dict[str, list[float]]:
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for key, value in row:
+            if key in columns or len(columns) < _MAX_FIELDS:
+                columns.setdefault(key, []).append(value)
+    return columns
+
+
+def _of_requests(records: Sequence[Record]) -> dict[str, float]:
+    good = [record for record in records if not _has_failed(record)]
+    metrics: dict[str, float] = {
+        "client/requests": len(good),
+        "client/failed": len(records) - len(good),
+    }
+    for key, values in _columns(map(serving.numbers, good)).items():
+        if key not in _NOT_MEASURES:
+            metrics |= {f"client/mean_{key}": fmean(values), f"client/median_{key}": median(values)}
+            if len(values) >= _MIN_FOR_P99:
+                metrics[f"client/p99_{key}"] = sorted(values)[-1 - len(values) // 100]
+    return metrics
+
+
+def _of_dump(dump: Record) -> dict[str, float]:
+    def durations(key: str) -> list[tuple[Record, float]]:
+        entries = dump[key] if isinstance(dump.get(key), list) else []
+        timed = ((e, dict(serving.numbers(e))) for e in entries if isinstance(e, dict))
+        return [
+            (entry, values["duration_ms"]) for entry, values in timed if "duration_ms" in values
+        ]
+
+    figures = {k: v for k, v in serving.numbers(dump) if k == "total_duration_ms"}
+    for stage, ms in durations("steps"):
+        key = f"{key_part(str(stage.get('name')))}_ms"
+        figures[key] = figures.get(key, 0) + ms
+    if steps := durations("denoise_steps_ms"):
+        figures["denoise_step_ms"] = median(ms for _, ms in steps)
+    return figures
+
+
+def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
+    """From the records of each file, by its name. Warm-up requests count for nothing."""
+    records = [
+        record
+        for name, found in files.items()
+        for record in found
+        if "warmup" not in name.lower().replace("-", "").replace("_", "") and not _is_warmup(record)
+    ]
+    summaries = [record for record in records if serving.is_summary(record)]
+    dumps = [record for record in records if serving.is_perf_dump(record)]
+    requests = [r for r in records if not (serving.is_summary(r) or serving.is_perf_dump(r))]
+    metrics = _of_requests(requests) if requests else {}
+    for key, values in _columns(_of_dump(dump).items() for dump in dumps).items():
+        metrics[f"perf/{key}"] = fmean(values)
+    notes = []
+    if summaries:
+        metrics |= {f"reported/{key}": value for key, value in serving.numbers(summaries[-1])}
+    if len(summaries) > 1:
+        notes.append(f"There are {len(summaries)} benchmark results; the metrics are of the last.")
+    invalid = None
+    if failed := metrics.get("client/failed") or metrics.get("reported/failed"):
+        first = next((f": {r['error']}" for r in requests if r.get("error")), "")
+        invalid = f"{failed:g} of the client's requests failed{first}"
+    elif metrics.get("reported/completed") == 0:
+        invalid = "none of the client's requests completed"
+    return Part(metrics, notes=notes, invalid=invalid)

@@ -1,0 +1,1 @@
+"""Nsight Compute: its CSV exports, its reports and its console messages."""

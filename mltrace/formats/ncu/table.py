@@ -1,0 +1,148 @@
+"""ncu's CSV: the details page (a row for each metric) and the raw page (a row for each launch)."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from mltrace.formats.ncu.launch import Advice, Launch, Measure, in_base_units, to_grid
+from mltrace.formats.text import FormatError
+
+HEADER = re.compile(r'"?\bID"? *([,;\t|]) *"?Process ID\b', re.IGNORECASE)
+_ABOUT_THE_LAUNCH = {
+    *("id", "process id", "process name", "host name", "kernel name", "kernel time", "context"),
+    *("stream", "block size", "grid size", "device", "cc"),
+}
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d{1,3})?")
+_SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3})")
+# A metric that has instances is followed by their count.
+_INSTANCES = re.compile(r" [({]\d+[)}]$")
+_DECIMAL_MARK = re.compile(r"([.,])(?:\d{1,2}|\d{4,})(?:[eE].*)?$|^-?0([.,])")
+
+Row = dict[str, str]
+
+
+def _plain(text: str) -> str:
+    return _SPACES.sub("", _INSTANCES.sub("", text))
+
+
+def _decimal_mark(values: Iterable[str]) -> str | None:
+    """`797.995` is 797995 under a German locale. Other numbers in the file show which it is."""
+    marks = {
+        mark[1] or mark[2]
+        for value in map(_plain, values)
+        if _NUMBER.fullmatch(value) and (mark := _DECIMAL_MARK.search(value))
+    }
+    if len(marks) > 1:
+        raise FormatError("it mixes decimal points and commas; export it again with LC_ALL=C")
+    return marks.pop() if marks else None
+
+
+def _number(text: str, mark: str | None) -> float | str:
+    plain = _plain(text)
+    if not _NUMBER.fullmatch(plain):
+        return text
+    # ncu prints two or six decimals, so without other evidence three digits are a group.
+    groups = {".": ",", ",": ".", None: ".,"}[mark]
+    try:
+        return float(re.sub(f"[{groups}]", "", plain).replace(",", "."))
+    except ValueError:
+        return text
+
+
+def _measure(section: str, group: str, name: str, unit: str, value: float | str) -> Measure:
+    if isinstance(value, float):
+        value, unit = in_base_units(value, unit)
+    return Measure(section, group, name, unit, value)
+
+
+def _rows(lines: Iterable[str]) -> tuple[list[str], Iterator[list[str]]]:
+    """The header, and the rows after it. ncu's messages and the program's output can come first."""
+    remaining = iter(lines)
+    for line in remaining:
+        if found := HEADER.search(line):
+            break
+    else:
+        raise FormatError("it has no header of ncu's; export the report with --csv")
+    table = itertools.chain([line[found.start() :]], (x for x in remaining if x[:2] != "=="))
+    reader = csv.reader(table, delimiter=found[1], skipinitialspace=True, strict=False)
+    rows = ([cell.strip() for cell in row] for row in reader)
+    return next(rows), rows
+
+
+def _launch_id(row: Row) -> int | None:
+    whole = re.fullmatch(r"(\d{1,12})(?:[.,]0+)?", row.get("id", ""))
+    return int(whole[1]) if whole and row.get("kernel name") else None
+
+
+def _new_launch(number: int, row: Row) -> Launch:
+    grid, block = (to_grid(row.get(f"{part} size", "")) for part in ("grid", "block"))
+    return Launch(number, row["kernel name"], grid, block)
+
+
+def _details(rows: list[Row]) -> list[Launch]:
+    mark = _decimal_mark(row.get("metric value", "") for row in rows)
+    launches: dict[tuple[int, str, str], Launch] = {}
+    for row in rows:
+        if (number := _launch_id(row)) is None:
+            continue
+        # Exports that were joined repeat their ids.
+        key = (number, row.get("process id", ""), row["kernel name"])
+        launch = launches.setdefault(key, _new_launch(number, row))
+        if row.get("metric name") and "metric value" in row:
+            section, group = row.get("section name", ""), row.get("body item label", "")
+            value = _number(row["metric value"], mark)
+            launch.measures.append(
+                _measure(section, group, row["metric name"], row["metric unit"], value)
+            )
+        elif row.get("rule description"):
+            # This column ignores the locale.
+            speedup = _number(row.get("estimated speedup", "").replace(",", "."), ".")
+            gain = speedup if isinstance(speedup, float) else None
+            launch.advice.append(Advice(row.get("rule name", ""), row["rule description"], gain))
+    return list(launches.values())
+
+
+def _raw(header: list[str], rows: list[Row]) -> list[Launch]:
+    names = [n for n in header if n and n.lower() not in _ABOUT_THE_LAUNCH and ":Domain:" not in n]
+    units = next((row for row in rows if not row.get("id")), None)
+    if units is None:
+        raise FormatError("its row of units is missing; export the report again")
+    rows = [row for row in rows if _launch_id(row) is not None]
+    # Dotted versions and addresses are among the attributes, and say nothing of the locale.
+    counters = [name.lower() for name in names if not name.startswith("device__")]
+    mark = _decimal_mark(row.get(name, "") for row in rows for name in counters)
+    launches = []
+    for row in rows:
+        launch = _new_launch(_launch_id(row) or 0, row)
+        launch.measures = [
+            _measure("", "", name, units.get(name.lower(), ""), _number(text, mark))
+            for name in names
+            if (text := row.get(name.lower()))
+        ]
+        launch.find_dimensions()
+        launches.append(launch)
+    return launches
+
+
+def _complete(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        # A cell cut short would be read as a smaller number.
+        if not line.endswith(("\n", "\r")) and line.count('"') % 2:
+            raise FormatError("its last row is cut short; export or copy it again")
+        yield line
+
+
+def read_table(lines: Iterable[str]) -> list[Launch]:
+    try:
+        header, cells = _rows(_complete(lines))
+        keys = [name.lower() for name in header]
+        # Metric rows are shorter than the header.
+        rows = [dict(zip(keys, row, strict=False)) for row in cells if any(row)]
+    except csv.Error as error:
+        raise FormatError(f"it is not valid CSV ({error}); export it again") from error
+    if "metric name" not in keys:
+        return _raw(header, rows)
+    if not {"metric unit", "metric value"} <= set(keys):
+        raise FormatError("it lacks the Metric Unit or Metric Value column; export it again")
+    return _details([{"metric unit": "", **row} for row in rows])

@@ -1,0 +1,34 @@
+"""Open a text file as people really save it: gzipped, as UTF-16, or with a byte order mark."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+
+class FormatError(Exception):
+    """A file is not what it seemed. The message names the cause and, if any, the next step."""
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    for encoding, zeros in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
+        if len(zeros) > 4 and zeros.count(0) > 0.9 * len(zeros):
+            return encoding
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Line ends are left as they are."""
+    with path.open("rb") as file:
+        data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        try:
+            yield io.TextIOWrapper(data, _encoding(data.peek(256)[:256]), "replace", newline="")
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise FormatError(f"its compression is damaged ({error}); copy it again") from error

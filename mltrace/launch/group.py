@@ -1,0 +1,91 @@
+"""Execute and finalize the runs that go together: one job, or the replicas of a serve job."""
+
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from mltrace.formats.lines import file_lines
+from mltrace.launch.points import Point
+from mltrace.process.supervised import own_environment, own_module
+from mltrace.record.journal import Ended
+from mltrace.record.model import Outcome, Result
+from mltrace.record.rundir import RunDir
+from mltrace.report.console import say, show
+from mltrace.runner.execute import Execution
+from mltrace.runner.serving import Lineup
+from mltrace.runner.signals import Interrupts
+from mltrace.runner.uploader import Uploader
+
+_TAIL_LINES = 30
+_SIGNAL_LATENCY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Done:
+    point: Point
+    ended: Ended | None = None
+    result: Result | None = None
+
+    @property
+    def acceptable(self) -> bool:
+        if self.result is None:
+            # mltrace's own trouble does not change the job's status.
+            return bool(self.ended and self.ended.exit_code == 0 and not self.ended.stopped)
+        return self.result.outcome in self.point.plan.allow
+
+
+def finalize(run: RunDir, uploader: Uploader) -> Result | None:
+    done = subprocess.run(
+        [*own_module("runner.finalize"), str(run.path)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        env=own_environment(),
+        process_group=0,
+    )
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        say(f"Cannot summarise {run.path} ({reason}). Its data is kept: run `mltrace sync`.")
+    uploader.nudge()
+    return run.result()
+
+
+def _report(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
+    if point.plan.service and result.outcome in (Outcome.FAILED, Outcome.OOM, Outcome.TIMEOUT):
+        # These logs are not copied to the terminal, as those of several replicas would mingle.
+        log = run.client_log if ended.part == "client" else run.log
+        lines = list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:] if log.exists() else []
+        tail = "".join(f"\n  {line[:500]}" for line in lines)
+        say(f"{point.name}: {result.cause}\nThe end of {log}:{tail or ' (empty)'}")
+    capture = point.plan.hints.capture
+    if capture and capture.survey and run.artifacts.ncu_shapes.exists():
+        show(f"\n{point.name}:\n{run.artifacts.ncu_shapes.read_text()}")
+    for note in result.notes:
+        say(f"{point.name}: {note}")
+
+
+def run_together(
+    members: Sequence[tuple[Point, RunDir]], interrupts: Interrupts, uploader: Uploader
+) -> list[Done]:
+    lineup = Lineup(len(members))
+
+    def run_one(point: Point, run: RunDir) -> Done:
+        try:
+            execution = Execution(point.plan, run, point.redactor, interrupts, lineup)
+            ended = execution.run(uploader.start)
+        finally:
+            lineup.arrive(run)
+        result = finalize(run, uploader)
+        # The run is safe by now, however slow the terminal is.
+        execution.drain_output()
+        if result:
+            _report(point, run, ended, result)
+        return Done(point, ended, result)
+
+    with ThreadPoolExecutor(len(members)) as pool:
+        futures = [pool.submit(run_one, *member) for member in members]
+        # A signal that another thread happened to receive is handled only when this one wakes.
+        while wait(futures, _SIGNAL_LATENCY_S).not_done:
+            pass
+        return [future.result() for future in futures]

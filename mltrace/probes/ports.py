@@ -1,0 +1,51 @@
+"""A server's ports: whether they are free, and whether it answers."""
+
+import errno
+import http.client
+import socket
+from collections.abc import Mapping
+from contextlib import closing
+from urllib.parse import urlsplit
+
+from mltrace.errors import UsageError
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_HEALTH_TIMEOUT_S = 5
+
+
+def url(host: str, port: int) -> str:
+    """How to reach a server that listens there."""
+    host = _LOOPBACK.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def require_free(host: str, ports: Mapping[int, str]) -> list[str]:
+    """Otherwise another server would pass the health check, and be measured in this one's place."""
+    for port, key in ports.items():
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((host, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise UsageError(
+                    f"Port {port} is taken. Stop what holds it, or change {key}."
+                ) from None
+            raise UsageError(
+                f"Cannot listen on {host}:{port} ({error.strerror}). Change server.host or {key}."
+            ) from None
+    return []
+
+
+def unhealthy(health_url: str) -> str | None:
+    """Why the server is not ready, or None if it is. No proxy is asked."""
+    parts = urlsplit(health_url)
+    try:
+        connection = http.client.HTTPConnection(parts.netloc, timeout=_HEALTH_TIMEOUT_S)
+        with closing(connection):
+            connection.request("GET", parts._replace(scheme="", netloc="").geturl())
+            status = connection.getresponse().status
+    except (OSError, http.client.HTTPException) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return None if 200 <= status < 300 else f"HTTP {status}"

@@ -1,0 +1,46 @@
+"""Finalize a serving client's results: keep its files, and turn them into metrics."""
+
+from dataclasses import replace
+
+from mltrace.analysis import serving
+from mltrace.analysis.part import Part
+from mltrace.formats.lines import file_lines
+from mltrace.formats.serving import Record, is_summary, read_benchmark_table, read_records
+from mltrace.formats.text import FormatError, open_text
+from mltrace.record.files import write_text
+from mltrace.record.redact import Redactor
+from mltrace.record.rundir import OUT, RunDir
+
+_MAX_BYTES = 256 << 20
+
+
+def examine(run: RunDir, redactor: Redactor) -> Part:
+    files: dict[str, list[Record]] = {}
+    notes = []
+    for path in run.result_files():
+        name = path.relative_to(run.out).as_posix()
+        try:
+            if path.stat().st_size > _MAX_BYTES:
+                raise FormatError(
+                    f"it is larger than {_MAX_BYTES >> 20} MiB, and stays in {run.out}"
+                )
+            with open_text(path) as file:
+                text = file.read()
+            # A benchmark copies the server's settings, its API key among them.
+            write_text(run.artifacts.results / name, redactor.code(text))
+            files[name], cut_short = read_records(text)
+        except FormatError as error:
+            notes.append(f"{name} was not read: {error}.")
+        else:
+            notes += [f"The last record of {name} is cut short, and was left out."] * cut_short
+    if not run.client_log.exists():
+        return Part(notes=notes)
+    has_summary = any(is_summary(record) for records in files.values() for record in records)
+    if not has_summary and (table := read_benchmark_table(file_lines(run.client_log))):
+        files["client.log"] = [table]
+    if not files and not notes:
+        notes.append(
+            f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
+        )
+    part = serving.summarise(files)
+    return replace(part, notes=notes + part.notes)

@@ -1,0 +1,110 @@
+"""A small attention service: an HTTP front, and a spawned worker that owns the GPU.
+
+GET /health is 200 once the worker is ready, and does no GPU work. GET /info gives the device.
+POST /attention with {"tokens": N} runs SDPA's flash back end on a [1, 28, N, 128] input.
+"""
+
+import argparse
+import json
+import multiprocessing
+import signal
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.connection import Connection
+from typing import Any
+
+HEADS, HEAD_SIZE = 28, 128
+
+
+def work(requests: "Connection[Any, Any]") -> None:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    generator = torch.Generator(device).manual_seed(0)
+    torch.zeros(1, device=device)
+    requests.send(device)
+    while (tokens := requests.recv()) is not None:
+        shape = (3, 1, HEADS, tokens, HEAD_SIZE)
+        query, key, value = torch.randn(shape, device=device, dtype=dtype, generator=generator)
+        start = time.perf_counter()
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            output = torch.nn.functional.scaled_dot_product_attention(query, key, value)
+        # Reading the value waits for the GPU.
+        finite = bool(output[0, 0, 0, 0].isfinite())
+        requests.send({"finite": finite, "compute_ms": 1000 * (time.perf_counter() - start)})
+
+
+class Server(ThreadingHTTPServer):
+    worker: "Connection[Any, Any]"
+    device: str | None = None
+    turn = threading.Lock()
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Server
+
+    def reply(self, status: int, body: object) -> None:
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def do_GET(self) -> None:
+        if self.path in ("/health", "/info"):
+            self.reply(200 if self.server.device else 503, {"device": self.server.device})
+        else:
+            self.reply(404, {"error": f"there is no {self.path}"})
+
+    def do_POST(self) -> None:
+        try:
+            tokens = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["tokens"]
+        except (ValueError, KeyError, TypeError):
+            tokens = None
+        if self.path != "/attention" or type(tokens) is not int or tokens < 1:
+            self.reply(400, {"error": 'POST {"tokens": N} to /attention'})
+        elif not self.server.device:
+            self.reply(503, {"error": "not ready"})
+        else:
+            with self.server.turn:
+                self.server.worker.send(tokens)
+                self.reply(200, self.server.worker.recv())
+
+    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        if self.path != "/health":
+            super().log_request(code, size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, required=True)
+    args = parser.parse_args()
+    server = Server((args.host, args.port), Handler)
+    server.worker, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("spawn").Process(target=work, args=[theirs], daemon=True)
+    worker.start()
+    theirs.close()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        server.device = server.worker.recv()
+        print(f"Serving on {args.host}:{args.port}, with {server.device}", flush=True)
+        worker.join()
+    except EOFError:
+        worker.join()
+    except KeyboardInterrupt:
+        # A worker that leaves by itself lets a profiler complete its report.
+        server.worker.send(None)
+        worker.join(5)
+        return
+    sys.exit(f"The worker died with status {worker.exitcode}.")
+
+
+if __name__ == "__main__":
+    main()

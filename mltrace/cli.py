@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     usual = "MLFLOW_TRACKING_URI, else mlflow.db here"
     sync = add("sync", "close dead runs, and upload what is not uploaded yet", "each run's own")
     sync.add_argument("folder", nargs="?", type=Path, help="one run, or many (default: outputs)")
+    sync.add_argument("--again", action="store_true", help="for a store that has lost runs")
     verify = add("verify", "check a run's artifacts against their hashes", usual)
     verify.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
     ui = add("ui", "serve the store's web pages on loopback", usual)
@@ -60,7 +61,7 @@ def _dispatch(argv: list[str]) -> int:
     if args.command == "sync":
         from mltrace.runner.recover import sync
 
-        return sync(args.folder, args.uri)
+        return sync(args.folder, args.uri, args.again)
     if args.command == "verify":
         from mltrace.runner.verify import verify
 

@@ -17,6 +17,10 @@ _MIN_STALL_S = 0.25
 # A one-off stall this early is late warm-up, such as a recompilation.
 _EARLY_STEPS = 20
 _DRIFT = 0.1
+# This many steps and reports at the usual pace end the warm-up, whatever comes later.
+_SUSTAINED_STEPS, _SUSTAINED_INTERVALS = 20, 5
+# A steady phase with less of the run than this is only its fastest part.
+_MIN_STEADY_SHARE = 1 / 3
 
 
 class Interval(NamedTuple):
@@ -81,14 +85,18 @@ def _one_off_stalls(intervals: Sequence[Interval]) -> list[Interval]:
 
 
 def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
-    """Drop the start, up to where the rest is as fast as the later half, within its noise."""
+    """Drop the start, up to where a stretch, or all the rest, is as fast as the later half."""
     usual, scatter = _typical(intervals)
     later = _later_half(intervals)
     slow = max(usual, _pace(later)) + max(0.03 * usual, 3 * scatter)
     limit = _pace(later) * 1.005 + 2 * _error(later)
     seconds, steps = sum(i.seconds for i in intervals), sum(i.steps for i in intervals)
     for n, interval in enumerate(intervals[: -len(later)]):
-        if interval.pace <= slow and seconds / steps <= limit:
+        length = max(_SUSTAINED_INTERVALS, _SUSTAINED_STEPS // interval.steps)
+        if (
+            interval.pace <= slow
+            and min(seconds / steps, _pace(intervals[n : n + length])) <= limit
+        ):
             return intervals[n:]
         seconds, steps = seconds - interval.seconds, steps - interval.steps
     return later
@@ -119,7 +127,9 @@ def _steady(intervals: Sequence[Interval]) -> Sequence[Interval]:
     steady = _after_warmup(kept) if kept else kept
     # A warm-up longer than half the run shows as a steady phase that is still speeding up.
     while len(steady) >= MIN_INTERVALS and _drift(steady) < 0:
-        steady = _after_warmup(steady[1:])
+        steady, longer = _after_warmup(steady), steady
+        if len(steady) == len(longer):
+            break
     return steady
 
 
@@ -148,7 +158,8 @@ def split(
         evaluating |= {n - 1, n} if n < len(times) and times[n] <= time + 0.02 else {n - 1}
     # The first step is never steady: it allocates, loads kernels and compiles.
     skip = 1 if steps[0] == 0 else 0
-    steady = _steady([i for n, i in enumerate(intervals) if n >= skip and n not in evaluating])
+    training = [i for n, i in enumerate(intervals) if n >= skip and n not in evaluating]
+    steady = _steady(training)
     seconds, count = sum(i.seconds for i in steady), sum(i.steps for i in steady)
 
     metrics: dict[str, float] = {}
@@ -167,6 +178,13 @@ def split(
         metrics["startup_s"] = began - started
     if not steps[-1]:
         return Phases(metrics, [], ["The log shows no finished step, so there is no step_time_s."])
+    if len(steady) < _MIN_STEADY_SHARE * len(training) and len(training) > _EARLY_STEPS // 2:
+        late = f"{_pace(steady):.3g} s at the end, but " if steady else ""
+        notes.append(
+            f"No step_time_s, as the pace never settled: a step took {late}"
+            f"{_pace(training):.3g} s on average. Raise steps."
+        )
+        return Phases(metrics, [], notes)
     if not enough:
         notes.append(
             f"Too short for step_time_s: after warm-up the log shows {count} steps in "
@@ -181,5 +199,6 @@ def split(
     if len(stretches) > 1:
         metrics["paused_s"] = steady[-1].end - steady[0].start - seconds
     if drift := _drift(steady):
-        notes.append(f"Steps took {drift:.0%} longer in the second half; step_time_s is the mean.")
+        change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
+        notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
     return Phases(metrics, stretches, notes)

@@ -25,19 +25,24 @@ class _Progress:
     times: "array[float]" = field(default_factory=lambda: array("d"))
     last_step: int = -1
     restarted: bool = False
+    # 1 for a log that numbers its first step 0.
+    shift: int = 0
 
     def add(self, tick: Tick) -> None:
-        if tick.step <= self.last_step:
-            self.restarted |= 2 * tick.step + 2 < self.last_step
+        if self.last_step < 0 and tick.step == 0 and tick.with_values:
+            self.shift = 1
+        step = tick.step + self.shift
+        if step <= self.last_step:
+            self.restarted |= 2 * step + 2 < self.last_step
             return
-        self.last_step = tick.step
+        self.last_step = step
         if tick.time is None:
             return
         if self.times and tick.time <= self.times[-1]:
             # Of the ticks that arrived together, only the last was written at that time.
-            self.steps[-1] = tick.step
+            self.steps[-1] = step
         else:
-            self.steps.append(tick.step)
+            self.steps.append(step)
             self.times.append(tick.time)
 
 
@@ -58,6 +63,7 @@ class Training:
         # The readings, by key, since its last finite one: the first of them, and their number.
         self._not_finite: dict[str, tuple[Reading, int]] = {}
         self._keys: set[str] = set()
+        self._first_loss: float | None = None
 
     def read(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
         """Read a whole log, passing on what is in it."""
@@ -74,6 +80,8 @@ class Training:
             self._evaluations.append(seen.time)
         elif isinstance(seen, Reading):
             self._keys.add(seen.key)
+            if seen.key in _LOSSES and self._first_loss is None:
+                self._first_loss = seen.time
             if math.isfinite(seen.value):
                 self._not_finite.pop(seen.key, None)
             else:
@@ -97,8 +105,19 @@ class Training:
                 return f"{key.partition('/')[2]} is {first.value} from {where} {first.step} on"
         return None
 
+    def _counts_steps(self, source: str) -> bool:
+        """A bar of the right length that was over before the first loss counted something else."""
+        progress, trainer = self._progress.get(source), self.log.trainer
+        if progress and source == trainer.bar_source and not trainer.bar_is_certain:
+            return not (
+                progress.times and self._first_loss and progress.times[-1] < self._first_loss
+            )
+        return progress is not None
+
     def speed(self, started: float) -> Speed:
-        sources = [self._progress[name] for name in self.log.step_sources if name in self._progress]
+        sources = [
+            self._progress[name] for name in self.log.step_sources if self._counts_steps(name)
+        ]
         if not sources:
             why = ["The log shows no training steps, so there is no step_time_s."]
             return Speed(notes=why if self._keys or self.log.reported else [])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,9})\]: ?")
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(:.*)?$")
-_NAMED_LIKE_ONE = re.compile(r"[\w.]*[A-Z]\w*(Error|Exception): ")
+_NAMED_LIKE_ONE = re.compile(r"[\w.]{1,200}(Error|Exception): ")
 _WORKER = re.compile(r"\s+rank\s+: (\d{1,9}) \(local_rank")
 _EXIT_CODE = re.compile(r"\s+exitcode\s+: (-?\d{1,9})")
 _ABORT = re.compile(r"(?:\[Rank (\d{1,9})\] )?(Watchdog caught collective .*)|what\(\): +(.*)")
@@ -21,6 +21,7 @@ _PEER_DIED = re.compile(
     r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe|ncclRemoteError"
     r"|Connection was likely closed"
 )
+_CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 _LAUNCHER = ("ChildFailedError", "SignalException")
 _MAX_RANKS = 4096
 # An error that this many reports of progress have followed was handled.
@@ -49,7 +50,14 @@ def describe_exit(code: int) -> str:
 class FailureReader:
     MARKERS = (
         *("Traceback", "Error", "Exception", "Watchdog", "what():", "of memory", "_ALLOC_FAILED"),
-        *("OUT_OF_MEMORY", "Root Cause", "(local_rank", "exitcode", "terminate called"),
+        *(
+            "OUT_OF_MEMORY",
+            "Root Cause",
+            "(local_rank",
+            "exitcode",
+            "terminate called",
+            "above exception",
+        ),
     )
 
     def __init__(self) -> None:
@@ -62,6 +70,7 @@ class FailureReader:
         self._has_root = False
         self._oom_line: str | None = None
         self._progress = 0
+        self._chained: set[int | None] = set()
 
     @property
     def in_traceback(self) -> bool:
@@ -69,6 +78,10 @@ class FailureReader:
 
     def training_went_on(self) -> None:
         self._progress += 1
+        # torch puts a rank before an exception only when nothing has caught it.
+        if self._progress == _SURVIVED_AFTER:
+            self._oom_line = None
+            self._exceptions.pop(None, None)
 
     def read(self, text: str) -> None:
         rank = None
@@ -79,6 +92,8 @@ class FailureReader:
         elif (rank in self._tracing and _EXCEPTION.match(text)) or _NAMED_LIKE_ONE.match(text):
             self._tracing.discard(rank)
             self._exception(rank, text.strip())
+        elif text.startswith(_CHAINED):
+            self._chained.add(rank)
         elif abort := _ABORT.search(text):
             self._aborts.setdefault(int(abort[1]) if abort[1] else rank, abort[2] or abort[3])
         elif text.startswith("terminate called without"):
@@ -100,6 +115,10 @@ class FailureReader:
     def _exception(self, rank: int | None, text: str) -> None:
         if text.partition(":")[0].endswith(_LAUNCHER):
             return
+        earlier = self._exceptions.get(rank, "")
+        if rank in self._chained and _GPU_OOM.search(earlier):
+            text = f"{text[:100]}, after {earlier}"
+        self._chained.discard(rank)
         # Without ranks, a survivor's complaint must not replace the error that caused it.
         if not (rank is None and rank in self._exceptions and _PEER_DIED.search(text)):
             self._exceptions[rank] = text
@@ -124,7 +143,7 @@ class FailureReader:
                 f"the command {describe_exit(exit_code)}{f': {abort}' if abort else ''}"
             )
         raised = sorted(map(self._of_rank, self._exceptions), key=_PEER_DIED.findall)
-        if (self._oom_line or raised) and self._progress < _SURVIVED_AFTER:
+        if self._oom_line or raised:
             return _failure(self._oom_line or raised[0])
         if exit_code is None:
             return None

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-NUMBER = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+NUMBER = (
+    r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{0,30})?|\.\d{1,30})"
+    r"(?:[eE][-+]?\d{1,4})?"
+)
 # Steps are stored as 64-bit integers.
 MAX_STEP = 10**15
 # For a value whose line names no step: it belongs to the latest one that the log has shown.
@@ -32,6 +35,8 @@ class Tick(NamedTuple):
     source: str
     step: int
     time: float | None
+    # The line reports on the step, so even a step 0 has been taken.
+    with_values: bool = False
 
 
 class Evaluation(NamedTuple):

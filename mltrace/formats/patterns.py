@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from mltrace.errors import UsageError
 from mltrace.formats.observations import (
     NO_STEP,
+    Evaluation,
     Line,
     Observation,
     Reading,
@@ -19,7 +20,7 @@ from mltrace.record.catalogue import key_part
 def _compile(name: str, text: str) -> re.Pattern[str]:
     try:
         pattern = re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise UsageError(f"patterns.{name} is not a regular expression: {error}. Fix it.") from None
     if not pattern.groups:
         raise UsageError(
@@ -47,14 +48,22 @@ class PatternReader:
                 continue
             texts = match.groupdict("")
             step = to_step(to_number(texts.pop("step", "")))
-            if step is not None:
-                self.unmatched.discard(name)
-                yield Tick(self.SOURCE, step, line.last_byte)
             unnamed = set(range(1, pattern.groups + 1)) - set(pattern.groupindex.values())
             if unnamed and not texts:
                 texts[name] = match[min(unnamed)] or ""
-            for key, text in texts.items():
-                if (value := to_number(text.rstrip(",;"))) is not None:
-                    self.unmatched.discard(name)
-                    series = key_part(key if "/" in key else f"train/{key}")
-                    yield Reading(series, value, NO_STEP if step is None else step, line.last_byte)
+            numbers = ((_series(key), to_number(text.rstrip(",;"))) for key, text in texts.items())
+            values = {key: value for key, value in numbers if value is not None}
+            if values or step is not None:
+                self.unmatched.discard(name)
+            if values and all(key.startswith("eval/") for key in values):
+                yield Evaluation(line.last_byte)
+            elif step is not None:
+                yield Tick(self.SOURCE, step, line.last_byte, bool(values))
+            for key, value in values.items():
+                yield Reading(key, value, NO_STEP if step is None else step, line.last_byte)
+
+
+def _series(name: str) -> str:
+    """`eval_wer` is eval/wer, as it is for the Trainer."""
+    name = re.sub(r"^eval_", "eval/", name)
+    return key_part(name if "/" in name else f"train/{name}")

@@ -48,6 +48,11 @@ def step_at(epoch: Range, per_epoch: Range) -> int | None:
     return steps[0] if steps and not steps[1:] else None
 
 
+def starts_at_zero(epochs: Sequence[Range]) -> bool:
+    """Whether the first log comes no later than the gap to the second: the run was not resumed."""
+    return len(epochs) > 1 and 2 * epochs[0].low <= epochs[1].high * 1.05
+
+
 def regular_steps(
     epochs: Sequence[Range], per_epoch: Range | None, log_steps: int | None
 ) -> list[int] | None:

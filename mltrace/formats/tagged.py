@@ -1,7 +1,7 @@
 """Lines that announce themselves: `[train]`, `[profile]`, the profiling report, closing figures."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mltrace.formats.observations import (
     NO_STEP,
@@ -16,6 +16,9 @@ from mltrace.formats.observations import (
     to_step,
 )
 from mltrace.record.catalogue import key_part
+
+# Any word of a line can end up in a metric's name, which is uploaded.
+Redact = Callable[[str], str]
 
 _UNITS = {
     **{unit: unit for unit in ("ns", "us", "ms", "s", "min", "h", "w", "j")},
@@ -32,7 +35,9 @@ _PAIR = re.compile(
 _NAME = re.compile(r"[A-Za-z][\w./\-]*(?: [A-Za-z(][\w./\-()%]*){0,3}(?= *$)")
 _LABEL = re.compile(r"\s*([A-Za-z][\w ]*?) *: +(?=[A-Za-z])")
 _STEP = re.compile(
-    r"(?<![\w/])(?<![a-z] )(?:global_)?step(?: *[=:] *| +)(\d{1,15})(?:/\d+)?\b(?!\.\d| ?m?s\b)",
+    r"(?<![\w/])(?<![a-z] )(?:global_)?step(?: *[=:] *| +)"
+    r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?:/[\d,]+)?"
+    r"\b(?!\.\d| ?m?s\b)",
     re.IGNORECASE,
 )
 _TAG = re.compile(r"\[(train|eval|profile)\]")
@@ -46,7 +51,9 @@ _FIGURES = {
 }
 
 
-def read_pairs(text: str, need_unit: bool = False) -> Iterator[tuple[str, float]]:
+def read_pairs(
+    text: str, need_unit: bool = False, redact: Redact = str
+) -> Iterator[tuple[str, float]]:
     """Each `name=value` or `name: value`, named with its unit: `fwd: 12 ms` is `fwd_ms`.
 
     After a label, as in `data: mean=3ms p95=9ms`, names begin with the label.
@@ -62,7 +69,7 @@ def read_pairs(text: str, need_unit: bool = False) -> Iterator[tuple[str, float]
         start = pair.end()
         if name is None or value is None:
             continue
-        key = key_part(f"{label[1]} {name[0]}" if label else name[0]).lower()
+        key = key_part(redact(f"{label[1]} {name[0]}" if label else name[0])).lower()
         suffix = "_per_".join(_UNITS.get(part, part) for part in unit.split("/"))
         if suffix and not key.endswith(f"_{suffix}"):
             key = f"{key}_{suffix}"
@@ -73,7 +80,8 @@ def read_pairs(text: str, need_unit: bool = False) -> Iterator[tuple[str, float]
 class TaggedReader:
     MARKERS = ("[train]", "[eval]", "[profile]", _REPORT, "sec/step:", "Steps:", "Elapsed:")
 
-    def __init__(self) -> None:
+    def __init__(self, redact: Redact) -> None:
+        self._redact = redact
         self.reported: dict[str, float] = {}
         self._report_lines = 0
         self._report: dict[str, float] = {}
@@ -89,24 +97,24 @@ class TaggedReader:
                 self.reported[key] = value
         if tag := _TAG.search(text):
             if tag[1] == "profile":
-                yield ProfileLine(text[tag.start() :])
-            yield from _series(tag[1], text[tag.end() :], line.last_byte)
+                yield ProfileLine(self._redact(text[tag.start() :]))
+            yield from _series(tag[1], text[tag.end() :], line.last_byte, self._redact)
         elif _REPORT in text:
             self._report_lines, self._report = _REPORT_LINES, {}
-            yield ProfileLine(text[text.index(_REPORT) :])
+            yield ProfileLine(self._redact(text[text.index(_REPORT) :]))
             self._read_report(text.partition(_REPORT)[2])
         elif self.in_report and text.strip() and "%|" not in text:
             if "{'" in text or "Traceback" in text:
                 self._report_lines = 0
             else:
                 self._report_lines -= 1
-                yield ProfileLine(text)
+                yield ProfileLine(self._redact(text))
                 self._read_report(text)
 
     def _read_report(self, text: str) -> None:
         if any(figure.search(text) for figure in _FIGURES.values()):
             return
-        for name, value in read_pairs(text, need_unit=True):
+        for name, value in read_pairs(text, need_unit=True, redact=self._redact):
             key = f"reported/profile/{name}"
             if self._report.setdefault(key, value) == value:
                 self.reported[key] = value
@@ -116,17 +124,17 @@ class TaggedReader:
                 self.reported.pop(key, None)
 
 
-def _series(tag: str, text: str, time: float | None) -> Iterator[Observation]:
+def _series(tag: str, text: str, time: float | None, redact: Redact) -> Iterator[Observation]:
     match = _STEP.search(text) or re.search(r"(?<!\w)step=(\d{1,15})(?![\w.])", text)
-    step = to_step(float(match[1])) if match else None
+    step = to_step(to_number(match[1])) if match else None
     if match:
         text = text[: match.start()] + text[match.end() :]
     elif tag != "profile":
         return
+    pairs = [pair for pair in read_pairs(text, redact=redact) if pair[0] != "rank"]
     if tag == "eval":
         yield Evaluation(time)
     elif step is not None:
-        yield Tick(tag, step, time)
-    for key, value in read_pairs(text):
-        if key != "rank":
-            yield Reading(f"{tag}/{key}", value, NO_STEP if step is None else step, time)
+        yield Tick(tag, step, time, bool(pairs))
+    for key, value in pairs:
+        yield Reading(f"{tag}/{key}", value, NO_STEP if step is None else step, time)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from mltrace.formats import placement
 from mltrace.formats.observations import (
@@ -21,6 +22,12 @@ from mltrace.record.catalogue import key_part
 _FRAME = re.compile(
     r"\d%\|[^|]{0,1000}\| *(?P<n>\d{1,15})/(?P<total>\d{1,15}) \[[^\]]{0,1000}\]"
     r"(?P<nested> *\x1b\[A)?"
+)
+# The description of a bar that counts something other than training steps.
+_CHORE = re.compile(
+    r"(?:^|\])\W*(?:(?:down|up)?load|fetch|map|filter|tokeniz|sav|writ|generat|eval|valid|test)"
+    r"[^\]|]*: +\d*$",
+    re.IGNORECASE,
 )
 _DICT = re.compile(r"\{'[^{}]*\}")
 _ITEM = re.compile(r"'([^']+)': ('?)([^',}]+)\2(?=[,}])")
@@ -78,12 +85,16 @@ class TrainerReader:
         bar = self._training_bar or self._likely_bar
         return bar.source if bar else None
 
+    @property
+    def bar_is_certain(self) -> bool:
+        return self._training_bar is not None
+
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
         found = [*(_FRAME.finditer(text) if "%|" in text else ()), *_DICT.finditer(text)]
         for match in sorted(found, key=re.Match.start):
             if match.re is _FRAME:
-                if not match["nested"]:
+                if not (match["nested"] or _CHORE.search(text[: match.start()][-80:])):
                     yield from self._frame(int(match["n"]), int(match["total"]), line.first_byte)
             else:
                 self._blanked |= bool(_BLANKED.search(text[: match.start()][-40:]))
@@ -165,10 +176,10 @@ class TrainerReader:
 
     def close(self) -> Iterator[Observation]:
         yield from self._give_up_pending()
-        anchors = [anchor for anchor in (self._anchor, self._closing_anchor()) if anchor]
-        per_epoch = placement.steps_per_epoch(anchors)
         training = [log for log in self._unplaced if log.is_training]
         epochs = [epoch for log in training if (epoch := log.epoch)]
+        anchors = [anchor for anchor in (self._anchor, self._closing_anchor(epochs)) if anchor]
+        per_epoch = placement.steps_per_epoch(anchors)
         steps: dict[int, int] = {}
         if self._training_bar is None and len(epochs) == len(training):
             regular = placement.regular_steps(epochs, per_epoch, self._log_steps)
@@ -205,7 +216,8 @@ class TrainerReader:
         whole = steps.integers()
         return Range(whole[0], whole[-1]) if whole else None
 
-    def _closing_anchor(self) -> tuple[Range, Range] | None:
+    def _closing_anchor(self, epochs: list[Range]) -> tuple[Range, Range] | None:
+        """The last step and its epoch."""
         steps = self.total_steps()
         if steps is None or self._closing is None or self._closing.epoch is None:
             return None
@@ -213,9 +225,23 @@ class TrainerReader:
             # After an early stop, version 4 reckons its speeds from the steps that were planned.
             self._likely_bar = bar
             steps = Range(bar.n, bar.n)
+        elif steps.low != self._steps and not placement.starts_at_zero(epochs):
+            return self._resumed_anchor(self._closing.epoch, epochs)
         # With accumulation, version 4 can plan one step less for each epoch than an epoch takes.
         whole_epochs = 0 if self._closing.quoted else int(self._closing.epoch.high)
         return Range(steps.low, steps.high + whole_epochs), self._closing.epoch
+
+    def _resumed_anchor(self, last: Range, epochs: list[Range]) -> tuple[Range, Range] | None:
+        """The speeds count only the steps since resuming. The config will do, if all logs agree."""
+        if not (self._steps and self._log_steps):
+            return None
+        anchor = Range(self._steps, self._steps), last
+        per_epoch = placement.steps_per_epoch([anchor])
+        steps = [per_epoch and placement.step_at(epoch, per_epoch) for epoch in epochs]
+        gaps = {
+            b - a if isinstance(a, int) and isinstance(b, int) else 0 for a, b in pairwise(steps)
+        }
+        return anchor if gaps == {self._log_steps} else None
 
     def _note(self, text: str) -> None:
         if text not in self.notes:

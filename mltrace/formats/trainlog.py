@@ -27,11 +27,10 @@ _FOR_FAILURES = _any_of(FailureReader.MARKERS)
 
 class TrainLog:
     def __init__(self, hints: Hints, redact: Callable[[str], str] = str) -> None:
-        self._redact = redact
         self.trainer = TrainerReader(hints.steps, hints.log_steps)
         self.failures = FailureReader()
         self.last_line = ""
-        self._tagged = TaggedReader()
+        self._tagged = TaggedReader(redact)
         self._patterns = PatternReader(hints.patterns)
         self._lines = LineSplitter()
         self._step: int | None = None
@@ -92,8 +91,7 @@ class TrainLog:
         if _FOR_TRAINER.search(text):
             yield from self.trainer.read(line)
         if self._tagged.in_report or _FOR_TAGGED.search(text):
-            # Any word of these lines can end up in a metric's name.
-            yield from self._tagged.read(line._replace(text=self._redact(text)))
+            yield from self._tagged.read(line)
         if self.failures.in_traceback or _FOR_FAILURES.search(text):
             self.failures.read(text)
 

@@ -48,6 +48,8 @@ def _check(config: NcuConfig) -> None:
         raise UsageError(
             "Name the kernel with profiler.kernel=REGEX. profiler.survey=true lists them."
         )
+    if config.grid is not None and not config.kernel:
+        raise UsageError("A launch_skip counts the launches that match. Set profiler.kernel=REGEX.")
     try:
         re.compile(config.kernel or "")
     except re.error as error:

@@ -136,7 +136,7 @@ def _profiler(config: ServeConfig, gpus: Selection) -> NcuConfig | None:
         return chosen
     if gpus.gpus and ncu.find(config.profiler.path, common.environment(config).get("PATH")):
         chosen = config.profiler
-    if chosen and not (chosen.kernel or chosen.survey):
+    if chosen and not chosen.kernel and not (chosen.survey and chosen.grid is None):
         return replace(chosen, kernel=_BUILT_IN_KERNEL)
     return chosen
 

@@ -1,5 +1,6 @@
 """The train job: a script under torchrun."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ BUILT_IN_ARGS = {
     **dict.fromkeys(("gradient_checkpointing", "profiling"), "0|1|true|false"),
     "attn_implementation": "sdpa|eager|math|flash|efficient|cudnn",
 }
+BUILT_IN_SHAPE = {"width": 128, "heads": 4}
 _ACCUMULATION = re.compile(r"grad(ient)?[-_]?acc|accum", re.IGNORECASE)
 
 
@@ -62,6 +64,9 @@ def _check_built_in_args(config: TrainConfig, cwd: Path) -> None:
             raise UsageError(f"args.{name}={text_of(value)} makes no sense. Give {wanted}.")
         if name == "text" and not (cwd / str(value)).is_file():
             raise UsageError(f"args.text={value} is not a file in {cwd}. Name a text file.")
+    width, heads = (int(config.args.get(k) or v) for k, v in BUILT_IN_SHAPE.items())
+    if width % heads:
+        raise UsageError(f"A width of {width} cannot have {heads} heads. Change args.heads.")
 
 
 def _script_flags(config: TrainConfig) -> dict[str, object]:
@@ -105,14 +110,15 @@ def _processes_and_gpus(config: TrainConfig) -> tuple[int, Selection]:
 def _hints(config: TrainConfig, flags: dict[str, object], nproc: int) -> Hints:
     passed = {name: text_of(value) for name, value in flags.items() if value is not None}
 
-    def if_passed(flag: str, value: int | None) -> int | None:
+    def if_passed(flag: str, alias: str, value: int | None) -> int | None:
         """A dropped flag may come back under the script's own name, as in args.micro=${bs}."""
-        return value if flag in passed or str(value) in map(text_of, config.args.values()) else None
+        renamed = (text for name, text in passed.items() if re.search(alias, name, re.IGNORECASE))
+        return value if flag in passed or str(value) in renamed else None
 
     hints = Hints(
         config.patterns,
-        if_passed("max_steps", config.steps),
-        if_passed("log_steps", config.log_steps),
+        if_passed("max_steps", "^(?!.*log).*(step|iter)", config.steps),
+        if_passed("log_steps", "log", config.log_steps),
         config.samples_per_step,
     )
     for name, value in passed.items():
@@ -120,13 +126,15 @@ def _hints(config: TrainConfig, flags: dict[str, object], nproc: int) -> Hints:
             return replace(hints, no_global_batch=f"args.{name}={value} adds to a step's samples")
     if config.torchrun.get("nnodes") not in (None, 1, "1"):
         return replace(hints, no_global_batch="the job spans several nodes")
-    bs = if_passed("batch_size", config.bs)
+    bs = if_passed("batch_size", "^(?!.*(eval|global)).*(batch|bs|micro)", config.bs)
     return replace(hints, global_batch=bs * nproc) if bs else hints
 
 
 def plan(config: TrainConfig) -> Plan:
     common.check(config)
     common.require_positive(bs=config.bs, log_steps=config.log_steps, nproc=config.nproc)
+    if not 0 <= (config.lr or 0) < math.inf:
+        raise UsageError(f"lr={config.lr} makes no sense. Give a number, 0 or more.")
     script = _script(config)
     python = common.torch_interpreter(config)
     nproc, gpus = _processes_and_gpus(config)

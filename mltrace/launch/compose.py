@@ -42,7 +42,7 @@ _PASSED_ON = re.compile(
 _OPEN = re.compile(r"(vars|ports|client\.args\.body)\.")
 # Text that is all brackets, commas and spaces, which Hydra's grammar would claim.
 _VERBATIM = re.compile(r"patterns\..*|profiler\.kernel|(server|client)\.command")
-_PLAIN = re.compile(r"[\w.+\-]+")
+_PLAIN = re.compile(r"(\[?)([\w.+\-]+(?:,[\w.+\-]+)*)(\]?)")
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,9 @@ def _opened(override: str) -> str:
         value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and r"\'"), value) + "'"
     elif _OPEN.match(inner):
         return f"++{key}={value}"
-    elif _PASSED_ON.match(inner) and all(map(_PLAIN.fullmatch, items := value.split(","))):
-        value = ",".join(item if item == "null" else f"'{item}'" for item in items)
+    elif _PASSED_ON.match(inner) and (plain := _PLAIN.fullmatch(value)):
+        items = (item if item == "null" else f"'{item}'" for item in plain[2].split(","))
+        value = plain[1] + ",".join(items) + plain[3]
     prefix = "++" if replica or _PASSED_ON.match(inner) else override[: match.start(1)]
     return f"{prefix}{key}={value}"
 

@@ -86,6 +86,8 @@ def export(ncu: str, report: Path, page: str) -> str:
     # Despite its manual, --csv alone scales units, and rounds 1420832 ns to 1.42 ms.
     command = [ncu, "--import", str(report), "--csv", "--print-units", "base", "--page", page]
     command += ["--print-details", "all"] if page == "details" else []
+    # A simplified name depends on the report's other kernels.
+    command += ["--rename-kernels", "off"] if "--rename-kernels" in options(ncu) else []
     status, output = _run(command, os.environ, _EXPORT_S)
     if status:
         reason = (read_messages(output.splitlines()).errors or [f"status {status}"])[0]

@@ -13,8 +13,8 @@ from typing import Any
 from mltrace.probes import nvml
 from mltrace.record import manifest
 from mltrace.record.files import write_json, write_text
-from mltrace.record.redact import Redactor
-from mltrace.record.rundir import OUTPUTS, Artifacts
+from mltrace.record.redact import secrets_in_file
+from mltrace.record.rundir import OUTPUTS, RunDir
 
 _MAX_TEXT_BYTES = 10 << 20
 _MAX_UNTRACKED = 200
@@ -68,7 +68,13 @@ def _output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> str | 
     return None if done.returncode else done.stdout.decode(errors="surrogateescape")
 
 
-def _git(folder: Path, artifacts: Artifacts, redactor: Redactor) -> dict[str, Any] | None:
+def _keep(run: RunDir, artifact: Path, text: str) -> None:
+    # A traceback, or `set -x`, echoes the code's secrets into the log.
+    run.remember_secrets(secrets_in_file(artifact.name, text))
+    write_text(artifact, run.redactor().file(artifact.name, text))
+
+
+def _git(folder: Path, run: RunDir) -> dict[str, Any] | None:
     def git(*args: str) -> str | None:
         return _output(["git", "--no-optional-locks", *args], folder, os.environ)
 
@@ -80,7 +86,7 @@ def _git(folder: Path, artifacts: Artifacts, redactor: Redactor) -> dict[str, An
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-relative")
     diff = git("diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD")
     if diff and len(diff) <= _MAX_TEXT_BYTES:
-        write_text(artifacts.diff, redactor.code(diff))
+        _keep(run, run.artifacts.diff, diff)
     others = ("ls-files", "-z", "--others", "--exclude-standard", "--directory", "--full-name")
     ours = (f"--exclude={name}" for name in (OUTPUTS, "mlruns", "mlflow.db*", ".mlflow.db*"))
     untracked = (git(*others, *ours, "--", ":/") or "").split("\0")[:-1]
@@ -88,18 +94,19 @@ def _git(folder: Path, artifacts: Artifacts, redactor: Redactor) -> dict[str, An
         "root": root,
         "commit": commit,
         "branch": (git("branch", "--show-current") or "").strip() or None,
-        "remote": redactor.tree((git("remote", "get-url", "origin") or "").strip()) or None,
+        "remote": run.redactor().tree((git("remote", "get-url", "origin") or "").strip()) or None,
         "dirty": None if diff is None else bool(diff),
-        "diff_stored": artifacts.diff.exists(),
+        "diff_stored": run.artifacts.diff.exists(),
         "untracked": untracked[:_MAX_UNTRACKED],
     }
 
 
-def _script(script: Path, artifacts: Artifacts, redactor: Redactor) -> dict[str, str]:
+def _script(script: Path, run: RunDir) -> dict[str, str]:
     digest = manifest.digest(script)
     if script.stat().st_size <= _MAX_TEXT_BYTES and b"\0" not in (source := script.read_bytes()):
-        text = redactor.code(source.decode(errors="surrogateescape"))
-        write_text(artifacts.script_copies / script.name, text)
+        _keep(
+            run, run.artifacts.script_copies / script.name, source.decode(errors="surrogateescape")
+        )
     return {"path": str(script), "sha256": digest}
 
 
@@ -110,11 +117,12 @@ def own_version() -> str:
         return "unknown (not installed)"
 
 
-def record(subject: Subject, artifacts: Artifacts, redactor: Redactor) -> dict[str, str]:
+def record(subject: Subject, run: RunDir) -> dict[str, str]:
     """Write the provenance artifacts, and return the tags that summarise them."""
     # The code comes first, as people go on editing it once a job is under way.
-    script = _script(subject.script, artifacts, redactor) if subject.script else None
-    git = _git(subject.code_dir, artifacts, redactor)
+    script = _script(subject.script, run) if subject.script else None
+    git = _git(subject.code_dir, run)
+    artifacts, redactor = run.artifacts, run.redactor()
     machine = nvml.inventory()
     env = {
         name: value

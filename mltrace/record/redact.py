@@ -12,13 +12,14 @@ MASK = "***"
 # Hiding every echo of a shorter value would shred the log. It is still hidden beside its name.
 _MIN_ECHO = 6
 
-_ANY_WORD = {"secret", "password", "passwd", "passphrase", "apikey", "pgpassword"}
-_LAST_WORD = {"pass", "credential", "credentials", "auth", "authorization", "pat", "sig"}
-_LAST_WORD |= {"signature", "cookie", "authtoken", "accesstoken"}
+_STRONG = {"secret", "password", "passwd", "passphrase", "apikey", "pgpassword"}
+# These are also ordinary words, so a number is not taken for a secret under them.
+_WEAK = {"pass", "pwd", "credential", "credentials", "auth", "authorization", "pat", "sig"}
+_WEAK |= {"signature", "cookie"}
 _VOCABULARY = {"bos", "eos", "pad", "unk", "mask", "sep", "cls", "per", "stop", "start", "end"}
-_VOCABULARY |= {"special", "first", "max", "image", "audio"}
+_VOCABULARY |= {"special", "first", "last", "max", "image", "audio", "blank"}
 _KEY_KINDS = {"api", "access", "private", "license", "auth", "account", "signing", "encryption"}
-_NOT_SECRET = {"", "true", "false", "none", "null", "0", "1"}
+_NOT_SECRET = {"", "true", "false", "yes", "no", "none", "null", "0", "1", "basic", "bearer"}
 
 # Each shape has a literal by which a large log is ruled out quickly. Group 1 is the secret.
 _SHAPES = [
@@ -31,6 +32,7 @@ _SHAPES = [
         (b"ghp_", rb"\b(ghp_\w{30,})"),
         (b"github_pat_", rb"\b(github_pat_\w{30,})"),
         (b"AKIA", rb"\b(AKIA[A-Z0-9]{16})\b"),
+        (b"uthorization", rb"uthorization['\"]?: ['\"]?(?:Basic|Token) ([\w.~+/\-]{6,}=*)"),
         (b"Bearer ", rb"Bearer ([\w.~+/\-]{8,}=*)"),
     ]
 ]
@@ -39,10 +41,18 @@ _QUOTED = r"""(?:"([^"\n]*)"|'([^'\n]*)'"""
 _IN_COMMAND = re.compile(
     rf"""(?=(?<![\w\-])(--[\w\-]+ +|[\w\-]+["']? *[=:] *){_QUOTED}|([^\s&;,"'}}]+)))"""
 )
-# In source code an unquoted value is an expression, except in a shell's NAME=value.
-_IN_CODE = re.compile(
-    rf"""(?=(?<![\w\-])([\w\-]+["']?\]? *[=:] *){_QUOTED}|(?<=[A-Z]=)([\w+/\-]+)(?![\w.(\[])))"""
+# In Python an unquoted value is an expression. This takes `name = "value"`, with or without a type,
+# `"name": "value"` and `("NAME", "value")`.
+_IN_PYTHON = re.compile(
+    rf"""(?=(?<![\w\-])([\w\-]+)(?:["']\]? *[=:,]|(?:: [\w\[\] |.]{{1,40}})? *=) *{_QUOTED}))"""
 )
+_SHELL_DEFAULT = re.compile(r"\$\{(\w+):?[-=]([^}\n]+)\}")
+_FLAG_WITH_VALUE = re.compile(r"(--?[\w\-]+)=(.*)", re.DOTALL)
+
+
+def _looks_random(value: str) -> bool:
+    kinds = sum(any(map(test, value)) for test in (str.isdigit, str.islower, str.isupper))
+    return len(value) >= {3: 8, 2: 16}.get(kinds, 32)
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -54,15 +64,19 @@ def is_secret(name: str, value: str) -> bool:
     if value.startswith("/") and os.access(value, os.F_OK):
         return False  # Where a secret is kept, not the secret.
     last, before = words[-1], words[-2] if len(words) > 1 else ""
-    if _ANY_WORD.intersection(words) or last in _LAST_WORD:
+    if last in _STRONG:
         return True
+    if re.fullmatch(r"-?[\d.]{1,5}(e-?\d+)?", value):
+        return False
+    if _STRONG.intersection(words) or last in _WEAK:
+        return name != "PWD"
     if last == "token":
         return before not in _VOCABULARY and not value.startswith(("<", "["))
-    if last == "key":
+    if last.endswith(("key", "keys", "token")):
         # `text_key=input_ids` names a column; a key that opens something looks random.
-        looks_random = len(value) >= 20 or (len(value) >= 8 and any(map(str.isdigit, value)))
-        return before in _KEY_KINDS or looks_random
-    return False
+        in_environment = name.isupper() and last == "key" and len(value) >= 8
+        return before in _KEY_KINDS or in_environment or _looks_random(value)
+    return name in ("-u", "--user") and bool(re.fullmatch(r"[\w.@\-]+:(?!\d+$)\S+", value))
 
 
 def _named(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, int, int]]:
@@ -70,6 +84,16 @@ def _named(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, int, int]
         group = match.lastindex or 0
         if is_secret(match[1], match[group]) and not match[group].startswith(("$", "-")):
             yield match[group], *match.span(group)
+
+
+def secrets_in_file(name: str, text: str) -> set[str]:
+    """The secrets written into a source file, a data file or a diff."""
+    if text.startswith("diff --git "):
+        files = (part.partition("\n") for part in re.split(r"(?m)^diff --git ", text)[1:])
+        return {secret for path, _, hunks in files for secret in secrets_in_file(path, hunks)}
+    quoted_only = name.endswith((".py", ".ipynb", ".json", ".jsonl", ".c", ".cpp", ".cu", ".h"))
+    patterns = [_IN_PYTHON] if quoted_only else [_IN_PYTHON, _IN_COMMAND, _SHELL_DEFAULT]
+    return {secret for pattern in patterns for secret, _, _ in _named(pattern, text)}
 
 
 def _encode(text: str) -> bytes:
@@ -93,6 +117,8 @@ def find_secrets(value: Any, name: str = "") -> Iterator[str]:
         text = str(value)
         if is_secret(name, text):
             yield text
+        if (word := _FLAG_WITH_VALUE.fullmatch(text)) and is_secret(*word.groups()):
+            yield word[2]
         yield from (secret for secret, _, _ in _named(_IN_COMMAND, text))
         for _, shape in _SHAPES:
             for found in shape.findall(_encode(text)):
@@ -134,10 +160,10 @@ class Redactor:
     def text(self, text: str) -> str:
         return self.data(_encode(text)).decode(errors="replace")
 
-    def code(self, text: str) -> str:
-        """Source code or a diff, which may hold secrets of its own."""
-        own = [secret for secret, _, _ in _named(_IN_CODE, text)]
-        return Redactor([*self.values, *own]).data(_encode(text)).decode(errors="surrogateescape")
+    def file(self, name: str, text: str) -> str:
+        """A file's text, which may hold secrets of its own."""
+        wider = Redactor(self.values | secrets_in_file(name, text))
+        return wider.data(_encode(text)).decode(errors="surrogateescape")
 
     def tree(self, value: Any, name: str = "") -> Any:
         """A copy of an environment, a config or a command line, without its secrets."""
@@ -149,6 +175,8 @@ class Redactor:
             return MASK
         if not isinstance(value, str):
             return value
+        if (flag := _FLAG_WITH_VALUE.fullmatch(value)) and is_secret(*flag.groups()):
+            return f"{flag[1]}={MASK}"
         text = self.text(value)
         for _, start, end in reversed(list(_named(_IN_COMMAND, text))):
             text = text[:start] + MASK + text[end:]

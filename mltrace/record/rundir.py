@@ -156,6 +156,10 @@ class RunDir:
         """Raises FileNotFoundError once the run is final."""
         return Redactor(json.loads(self._secrets.read_bytes()))
 
+    def remember_secrets(self, values: set[str]) -> None:
+        if values:
+            write_json(self._secrets, sorted(self.redactor().values | values), mode=0o600)
+
     def commit(self, result: Result) -> None:
         write_json(self._result, asdict(result))
         self.reserve.unlink(missing_ok=True)

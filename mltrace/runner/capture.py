@@ -4,7 +4,7 @@ from mltrace.analysis import kernels
 from mltrace.analysis.part import Part
 from mltrace.formats.lines import file_lines
 from mltrace.formats.ncu.launch import Launch, grid_text
-from mltrace.formats.ncu.messages import read_messages, short_name
+from mltrace.formats.ncu.messages import Messages, read_messages, short_name
 from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError
 from mltrace.probes import ncu
@@ -15,8 +15,7 @@ from mltrace.record.rundir import RunDir
 from mltrace.report import kernels as report
 
 
-def _why_no_report(run: RunDir, capture: Capture) -> str:
-    messages = read_messages(file_lines(run.log))
+def _why_no_report(messages: Messages, capture: Capture) -> str:
     if messages.available:
         names = kernels.listing([short_name(name) for name in messages.available])
         return f"ncu captured no launch of '{capture.kernel}'; the job launched: {names}"
@@ -43,8 +42,9 @@ def _exported(run: RunDir, capture: Capture, redactor: Redactor) -> list[Launch]
 
 def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     tags = {"mltrace.timed_under": "ncu", "mltrace.ncu": ncu.version(capture.ncu) or "unknown"}
+    messages = read_messages(file_lines(run.log))
     if not run.ncu_report.exists():
-        return Part(tags=tags, invalid=_why_no_report(run, capture))
+        return Part(tags=tags, invalid=_why_no_report(messages, capture))
     try:
         launches = _exported(run, capture, redactor)
     except FormatError as error:
@@ -52,6 +52,9 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     shapes = kernels.shapes(launches)
     write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
     write_text(run.artifacts.ncu_shapes, report.shape_table(shapes, capture.every_launch) + "\n")
+    if len(launches) < messages.profiled:
+        held = f"it holds {len(launches)} of the {messages.profiled} launches profiled"
+        return Part(tags=tags, invalid=f"the report is truncated: {held}")
     grid = tuple(capture.grid) if capture.grid else None
     shape = kernels.select(shapes, grid)
     if shape is None:
@@ -80,8 +83,8 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     if launch.advice:
         write_text(run.artifacts.ncu_advice, report.advice(launch))
     if len(launches) > 1:
-        which = "that grid's longest-running" if grid else "the longest-running"
+        which = f"grid {grid_text(grid)}" if grid else "the longest-running shape"
         notes.append(
-            f"Of {len(launches)} launches captured, kernel/ is of {which}, id {launch.id}."
+            f"Of {len(launches)} launches captured, kernel/ is of id {launch.id}: {which}."
         )
     return Part(metrics, tags, notes)

@@ -129,5 +129,5 @@ class Execution:
                 list(command.env),
                 plan.gpus.gpus,
             )
-            tags = provenance.record(subject, self._run.artifacts, self._redactor)
+            tags = provenance.record(subject, self._run)
             self._recorder.write(Tags(tags))

@@ -20,7 +20,7 @@ from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
 from mltrace.record.journal import History, Journal, read_history
-from mltrace.record.model import Result
+from mltrace.record.model import Outcome, Result
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.runner import capture, results
@@ -95,7 +95,7 @@ def _kept(observations: Iterable[Observation], artifacts: Artifacts) -> Iterator
 
 def _with_parts(run: RunDir, result: Result, redactor: Redactor) -> Result:
     if run.header.kind == "serve":
-        result = results.examine(run, redactor).added_to(result)
+        result = results.examine(run, redactor, result.outcome == Outcome.OK).added_to(result)
     if (asked := run.header.hints.capture) and run.log.exists():
         result = capture.examine(run, asked, redactor).added_to(result)
     return result

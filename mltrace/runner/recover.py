@@ -20,8 +20,9 @@ from mltrace.tracking.sync import Shipment
 
 
 class _Sync:
-    def __init__(self, uri: str | None) -> None:
+    def __init__(self, uri: str | None, again: bool) -> None:
         self._uri = uri
+        self._again = again
         self._stores: dict[str, Store] = {}
         # After a failure, each further run would wait for the same time-out.
         self._failures: dict[str, list[StoreError]] = {}
@@ -38,6 +39,8 @@ class _Sync:
                 return
         run.forget_secrets()
         uri = store_of(run, self._uri)
+        if self._again:
+            Cursor(address.public(uri)).save(run)
         if not Cursor.load(run, uri).done:
             self._ship(run, uri)
 
@@ -61,7 +64,7 @@ class _Sync:
         report_rejected(run, shipment.cursor)
 
 
-def sync(folder: Path | None, uri: str | None) -> int:
+def sync(folder: Path | None, uri: str | None, again: bool) -> int:
     """Returns the exit status."""
     if uri == address.OFFLINE:
         raise UsageError(
@@ -71,7 +74,7 @@ def sync(folder: Path | None, uri: str | None) -> int:
         raise UsageError(f"{folder} is not a folder. Name a run directory, or a folder of them.")
     folder = folder or Path(OUTPUTS)
     runs = RunDir.all_under(folder)
-    syncing, failed = _Sync(uri and address.configured(uri)), 0
+    syncing, failed = _Sync(uri and address.configured(uri), again), 0
     for run in runs:
         try:
             syncing.one(run)
@@ -82,5 +85,5 @@ def sync(folder: Path | None, uri: str | None) -> int:
     if failed:
         say(f"{failed} of {len(runs)} runs are kept in {folder}. Run `mltrace sync` again later.")
     elif not syncing.uploaded:
-        show(f"Nothing to upload: {len(runs)} runs in {folder}.")
+        show(f"Nothing to upload: {len(runs)} runs in {folder}. --again would send them anew.")
     return 1 if failed else 0

@@ -14,7 +14,7 @@ from mltrace.record.rundir import OUT, RunDir
 _MAX_BYTES = 256 << 20
 
 
-def examine(run: RunDir, redactor: Redactor) -> Part:
+def examine(run: RunDir, redactor: Redactor, succeeded: bool) -> Part:
     files: dict[str, list[Record]] = {}
     notes = []
     for path in run.result_files():
@@ -27,7 +27,7 @@ def examine(run: RunDir, redactor: Redactor) -> Part:
             with open_text(path) as file:
                 text = file.read()
             # A benchmark copies the server's settings, its API key among them.
-            write_text(run.artifacts.results / name, redactor.code(text))
+            write_text(run.artifacts.results / name, redactor.file(name, text))
             files[name], cut_short = read_records(text)
         except FormatError as error:
             notes.append(f"{name} was not read: {error}.")
@@ -38,7 +38,7 @@ def examine(run: RunDir, redactor: Redactor) -> Part:
     has_summary = any(is_summary(record) for records in files.values() for record in records)
     if not has_summary and (table := read_benchmark_table(file_lines(run.client_log))):
         files["client.log"] = [table]
-    if not files and not notes:
+    if not files and not notes and succeeded:
         notes.append(
             f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
         )

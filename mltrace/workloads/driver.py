@@ -33,7 +33,7 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--url", required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", help="default: the first that the server lists")
-    parser.add_argument("--prompt", default="Write a long story about a lighthouse keeper.")
+    parser.add_argument("--prompt", default="Once upon a time, a lighthouse keeper")
     parser.add_argument("--max_tokens", type=int, default=64)
     parser.add_argument("--tokens", type=int, nargs="+", help="attention: the lengths of a request")
     parser.add_argument("--warmup", type=int, default=1)

@@ -6,6 +6,9 @@ from itertools import accumulate
 import pytest
 
 from mltrace.analysis.phases import split
+from mltrace.analysis.training import Training
+from mltrace.record.model import Hints
+from mltrace.record.redact import Redactor
 from tests.formats.reading import read, recorded
 
 STARTUP_S = 12.0
@@ -41,8 +44,47 @@ def test_warmup_of_any_shape_stays_out_of_the_step_time(warmup, every):
 
 
 def test_a_warmup_longer_than_half_the_run():
-    metrics = phases_of([0.3] * 70 + [0.1] * 30).metrics
+    metrics = phases_of([0.3] * 60 + [0.1] * 40).metrics
     assert metrics["step_time_s"] == pytest.approx(0.1, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "durations", [[0.05] * 160 + [0.02] * 40, [0.3 - n / 1e4 for n in range(2000)]]
+)
+def test_the_fastest_tail_of_a_run_is_not_its_pace(durations):
+    phases = phases_of(durations)
+    assert "step_time_s" not in phases.metrics
+    assert "never settled" in phases.notes[0]
+
+
+def test_a_slow_patch_long_after_the_start_is_no_warmup():
+    metrics = phases_of([2.0] + [0.1] * 3000 + [0.3] * 1500 + [0.1] * 5500).metrics
+    assert metrics["warmup_s"] < 5
+    assert metrics["step_time_s"] == pytest.approx(0.13, rel=0.02)
+
+
+def timed(lines, **hints):
+    """The figures of a log of (seconds since the line before, text)."""
+    training = Training(Hints(**hints), Redactor())
+    times = accumulate(seconds for seconds, _ in lines)
+    list(training.read((text.encode(), t) for (_, text), t in zip(lines, times, strict=True)))
+    return training.speed(0).metrics
+
+
+@pytest.mark.parametrize("title", ["Loading shards: ", ""])
+def test_an_earlier_bar_of_the_same_length_is_not_the_training(title):
+    lines = [(0.01, f"\r{title}{n:3}%|#| {n}/100 [00:01<00:01]") for n in range(101)] + [(0, "\n")]
+    lines += [(5, f"{{'loss': 1.0, 'step': {n}}}\n") for n in (40, 80)]
+    assert "step_time_s" not in timed(lines, steps=100)
+
+
+def test_steps_from_zero_and_evaluations_in_the_users_own_format():
+    lines = []
+    for n in range(60):
+        lines += [(0.05, f"iter {n}: 2.0\n")] + [(1, "WER 0.3\n")] * (n % 10 == 5)
+    patterns = {"loss": r"iter (?P<step>\d+): (\S+)", "eval_wer": r"WER (\S+)"}
+    metrics = timed(lines, patterns=patterns)
+    assert (metrics["steps"], metrics["step_time_s"]) == (60, pytest.approx(0.05))
 
 
 def test_a_recurring_stall_is_part_of_the_pace():

@@ -48,6 +48,24 @@ def test_recorded_ooms(name, rank):
         (raised(1, OOM) + raised(0, PEER) + report((0, 1), (1, -15)), True, "rank 1: torch.OutOf"),
         (raised(0, OOM) + raised(0, "KeyError: 3") + report((0, 1)), False, "rank 0: KeyError: 3"),
         (TRACEBACK + "ImportError: no x\n" + report((0, 1)), False, "rank 0: ImportError: no x"),
+        (
+            TRACEBACK
+            + OOM
+            + "".join(f"\n[train] step={n}" for n in range(5))
+            + "\n"
+            + report((0, 1)),
+            False,
+            "rank 0 exited with status 1",
+        ),
+        (
+            raised(
+                0, OOM + "\nThe above exception was the direct cause of the following exception:"
+            )
+            + raised(0, "RuntimeError: step failed")
+            + report((0, 1)),
+            True,
+            "rank 0: RuntimeError: step failed, after torch.OutOfMemoryError",
+        ),
         (report((2, 7)), False, "rank 2 exited with status 7"),
         (
             "[rank1]:[E614 x.cpp:629] [Rank 1] Watchdog caught collective operation timeout\n"

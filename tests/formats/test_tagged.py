@@ -1,6 +1,9 @@
 import pytest
 
 from mltrace.formats.tagged import read_pairs
+from mltrace.formats.trainlog import TrainLog
+from mltrace.record.model import Hints
+from mltrace.record.redact import Redactor
 from tests.formats.reading import read
 
 
@@ -42,6 +45,12 @@ def test_the_report_block_and_closing_figures():
         "reported/elapsed_s": 192,
         "reported/avg_sec_per_step": 0.16,
     }
+
+
+def test_masking_and_separators_change_no_number():
+    log = TrainLog(Hints(), Redactor(["123456"]).text)
+    seen = list(log.feed(b"[train] step=1,000 loss=0.123456\n", None))
+    assert seen[-1] == ("train/loss", 0.123456, 1000, None)
 
 
 def test_user_patterns():

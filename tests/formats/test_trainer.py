@@ -85,6 +85,16 @@ def test_a_crashed_log_without_a_bar_follows_log_steps_only_if_its_epochs_agree(
         assert "could not be given a step" in training.log.notes[0]
 
 
+def test_a_resumed_run_without_a_bar_is_placed_by_the_config_or_not_at_all():
+    log = "".join(f"{{'loss': '1', 'epoch': '{step / 1000:.4g}'}}\n" for step in range(70, 121, 10))
+    log += (
+        "{'train_runtime': '3', 'train_steps_per_second': '20', 'train_loss': '1', 'epoch': '0.12'}"
+    )
+    assert steps(read(log, steps=120, log_steps=10)[1]["train/loss"]) == list(range(70, 121, 10))
+    for hints in ({}, {"steps": 240, "log_steps": 10}):
+        assert list(read(log, **hints)[1]) == ["by_line/loss"]
+
+
 def test_other_bars_do_not_count_steps():
     log = "Loading shards:" + frame(0, 8)[1:] + frame(8, 8) + "\n"
     log += frame(0, 20) + frame(20, 20) + "\n"  # An evaluation beforehand, of the same length.

@@ -80,13 +80,19 @@ def test_the_profile_recipe_passes_its_arguments_on(ws):
 
 def test_flags_reach_the_script_as_they_were_typed(ws):
     ws.write("a b.py", "")
-    settings = ["args.version=1.10", "args.bf16=[]", "args.sizes=[1,2]", "args.x-y=true", "lr=null"]
+    settings = [
+        "args.version=1.10",
+        "args.bf16=[]",
+        "args.sizes=[1e-4,2]",
+        "args.x-y=true",
+        "lr=null",
+    ]
     settings += ["args.note='$(rm x); \"q\"'", "args.batch_size=null", "args.micro=${bs}", "bs=4"]
     ((_, env, argv),) = dry_run(ws, "train", "script='a b.py'", "env.N=007", *settings)
     assert env["N"] == "007"
     assert argv[5:] == [
         *("a b.py", "--max_steps", "100", "--log_steps", "10", "--version", "1.10", "--bf16"),
-        *("--sizes", "1", "2", "--x-y", "true", "--note", '$(rm x); "q"', "--micro", "4"),
+        *("--sizes", "1e-4", "2", "--x-y", "true", "--note", '$(rm x); "q"', "--micro", "4"),
     ]
 
 
@@ -130,6 +136,8 @@ def test_recipes_of_the_users_own(ws, folder, flags):
         ("train cwd=absent", "cwd=absent is not a folder"),
         ("train nproc=3", "more processes than the job's 2 GPUs"),
         ("train gpus=3", "2 are visible"),
+        ("train lr=nan", "lr=nan makes no sense"),
+        ("train args.heads=3", "A width of 128 cannot have 3 heads"),
         ("train compile=fast", "compile=fast is no mode"),
         ("train args.layerz=3", "The built-in trainer has no args.layerz"),
         ("train args.text=absent.txt", "args.text=absent.txt is not a file"),

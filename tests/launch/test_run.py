@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.helpers import FIXTURES, OFFLINE, PYTHON, ROOT, assert_landed, stored_runs, wait_for
@@ -78,6 +80,14 @@ def test_a_running_job_shows_in_mlflow(ws, store):
     assert_landed(store, ws.run)
     assert "intact" in ws.mltrace("verify", live.info.run_id).stdout
     assert not ws.run.preview.root.exists()
+
+
+def test_a_store_that_has_lost_its_runs_gets_them_again(ws, store, empty_database):
+    ws.mltrace("run", "--", "echo", "[train] step=1 loss=2")
+    shutil.copy(empty_database, ws.path)
+    for _ in range(2):
+        ws.mltrace("sync", "--again")
+        assert_landed(store, ws.run)
 
 
 def test_a_child_that_logs_to_mlflow_touches_no_run_of_ours(ws, store):

@@ -141,6 +141,11 @@ def test_output_passes_byte_for_byte_and_a_stalled_terminal_stalls_no_job(ws):
     assert ws.run.artifacts.log("run").read_bytes() == line
 
 
+def test_reopening_standard_error_erases_nothing(ws):
+    ws.mltrace("run", OFFLINE, "--", "sh", "-c", "echo one; echo two > /dev/stderr; echo three")
+    assert ws.run.log.read_text() == "one\ntwo\nthree\n"
+
+
 def test_a_vanished_terminal_loses_nothing(ws):
     process = ws.start("run", OFFLINE, "--", "seq", 100000, stderr=subprocess.STDOUT)
     process.stdout.close()

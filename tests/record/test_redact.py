@@ -15,6 +15,9 @@ SECRET = "s3cr3t-Value9"
         {"args": {"api-key": SECRET}},
         {"args": {"dbPassword": SECRET}},
         {"OPENAI_KEY": SECRET},
+        {"DB_PWD": SECRET},
+        {"WANDBKEY": SECRET},
+        ["curl", "-H", f"Authorization: Basic {SECRET}"],
         ["curl", "--token", SECRET],
         ["train", f"--wandb_api_key={SECRET}"],
         ["bash", "-c", f"cd x && HF_TOKEN='{SECRET}' python a.py"],
@@ -38,6 +41,10 @@ def test_ordinary_settings_stay():
         "tokenizer": "gpt2-large",
         "eos_token": "</end>",
         "pad_token": "endoftext",
+        "PWD": "/absent/folder",
+        "metric_key": "rouge1_f",
+        "num_pass": 2,
+        "secret_len": 100,
         "text_key": "input_ids",
         "num_key_value_heads": 8,
         "use_auth_token": True,
@@ -51,16 +58,33 @@ def test_ordinary_settings_stay():
 
 def test_a_short_secret_is_hidden_beside_its_name_only():
     redactor = Redactor(find_secrets({"password": 1234}))
-    assert redactor.tree({"password": 1234, "c": ["--pass", "ab", "token=xy z"]}) == {
+    assert redactor.tree(
+        {"password": 1234, "c": ["--pass", "ab", "token=xy z", "--password=$a,b"]}
+    ) == {
         "password": "***",
-        "c": ["--pass", "***", "token=*** z"],
+        "c": ["--pass", "***", "token=*** z", "--password=***"],
     }
     assert redactor.text("step 1234") == "step 1234"
 
 
-def test_code_loses_its_literals_and_keeps_its_expressions():
-    code = f'API_KEY = "{SECRET}"\ntoken = tokenizer(x)\nexport HF_TOKEN=abcdef123\n'
-    assert Redactor().code(code) == 'API_KEY = "***"\ntoken = tokenizer(x)\nexport HF_TOKEN=***\n'
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", 'API_KEY = "SECRET"\ntoken = tokenizer(x)\npassword: SecretStr'),
+        ("a.py", 'api_key: str | None = "SECRET"'),
+        ("a.py", 'os.environ.setdefault("WANDB_API_KEY", "SECRET")'),
+        ("a.sh", "export HF_TOKEN=SECRET"),
+        ("a.sh", "train --api_key SECRET"),
+        ("a.sh", "echo ${MY_TOKEN:-SECRET}"),
+        (
+            "d",
+            "diff --git a/c.yaml b/c.yaml\n+password: SECRET\n"
+            "diff --git a/a.py b/a.py\n+token = tokens",
+        ),
+    ],
+)
+def test_files_lose_their_literals_and_keep_their_expressions(name, text):
+    assert Redactor().file(name, text.replace("SECRET", SECRET)) == text.replace("SECRET", "***")
 
 
 @pytest.mark.parametrize("before", [(1 << 22) - 5, (1 << 22) + (1 << 16) - 5])

@@ -67,6 +67,8 @@ def test_secrets_reach_the_job_and_not_mlflow_even_after_a_crash(ws, store):
         """
         import os, sys, time
         said = f"{os.environ['HF_TOKEN']} {os.environ['DB_PASSWORD']} {sys.argv}"
+        api_key = "hush9hush"
+        print(api_key)
         print(f"[profile] step=1 {os.environ['HF_TOKEN']}=3ms {said}")
         time.sleep(float(os.environ["SLEEP"]))
         raise ValueError(said)

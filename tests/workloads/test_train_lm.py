@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mltrace.jobs.train import BUILT_IN, BUILT_IN_ARGS
+from mltrace.jobs.train import BUILT_IN, BUILT_IN_ARGS, BUILT_IN_SHAPE
 from tests.formats.reading import read
 
 SCRIPT = runpy.run_path(str(BUILT_IN))
@@ -74,6 +74,7 @@ def test_the_profile_has_every_part(train):
 
 
 def test_the_job_knows_every_flag():
-    flags = set(vars(SCRIPT["argument_parser"]().parse_args([])))
+    defaults = vars(SCRIPT["argument_parser"]().parse_args([]))
+    assert BUILT_IN_SHAPE.items() <= defaults.items()
     own = {"batch_size", "max_steps", "log_steps", "lr", "torch_compile", "compile_mode"}
-    assert flags == own | set(BUILT_IN_ARGS)
+    assert set(defaults) == own | set(BUILT_IN_ARGS)

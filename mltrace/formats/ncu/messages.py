@@ -12,6 +12,7 @@ _MAX_LINES = 1000
 class Messages:
     errors: list[str] = field(default_factory=list)
     no_kernels: bool = False
+    profiled: int = 0
     # What ran instead, if no kernel matched.
     available: list[str] = field(default_factory=list)
 
@@ -23,6 +24,7 @@ def read_messages(lines: Iterable[str]) -> Messages:
             messages.available += [kernel[1]][: _MAX_LINES - len(messages.available)]
         elif "==ERROR==" in line and len(messages.errors) < _MAX_LINES:
             messages.errors.append(line.partition("==ERROR==")[2].strip())
+        messages.profiled += line.count('==PROF== Profiling "')
         listing |= line.startswith("Available Kernels")
         messages.no_kernels |= "No kernels were profiled" in line
     return messages

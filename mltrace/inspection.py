@@ -13,7 +13,7 @@ from mltrace.errors import UsageError
 from mltrace.formats.ncu import report, table
 from mltrace.formats.ncu.launch import Launch
 from mltrace.formats.observations import Reading
-from mltrace.formats.serving import read_records
+from mltrace.formats.serving import is_summary, read_records
 from mltrace.formats.text import FormatError, open_text
 from mltrace.probes import ncu
 from mltrace.record.model import Hints
@@ -71,7 +71,8 @@ def _of_results(text: str) -> Summary:
     if not part.metrics.keys() - {"client/requests", "client/failed"}:
         raise FormatError("its records hold no numbers")
     notes = part.notes + ["The last record is cut short, and was left out."] * cut_short
-    return Summary("serving-results", len(records), part.metrics, notes=notes)
+    each = [serving.summarise({"": [record]}).metrics for record in records if is_summary(record)]
+    return Summary("serving-results", len(records), part.metrics, {"benchmarks": each}, notes=notes)
 
 
 def _of_log(path: Path) -> Summary:

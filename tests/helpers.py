@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from mltrace.record.rundir import RunDir
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+STANDINS = ROOT / "tests" / "standins"
 PYTHON = sys.executable
 OFFLINE = "tracking.uri=offline"
 # A limit for what should take seconds. No test asserts a speed.
@@ -34,6 +36,14 @@ def wait_for(condition, what):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def free_ports(count):
+    """The first of a row of free ports, below those that the kernel hands out."""
+    while True:
+        first = random.SystemRandom().randrange(10_000, 30_000)
+        if not any(map(listening, range(first, first + count))):
+            return first
 
 
 def listening(port):
@@ -117,9 +127,16 @@ class Workspace:
         return path
 
     def replay_gpus(self, **options):
-        self.env["PYTHONPATH"] = str(ROOT / "tests" / "standins" / "nvml")
+        self.env["PYTHONPATH"] = str(STANDINS / "nvml")
         self.env["NVML_REPLAY"] = json.dumps(options)
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
+
+    def replay_ncu(self):
+        """An ncu on PATH, with the GPUs that it needs."""
+        ncu = self.write("bin/ncu", f'#!/bin/sh\nexec "{PYTHON}" "{STANDINS}/ncu.py" "$@"')
+        ncu.chmod(0o755)
+        self.env["PATH"] = f"{ncu.parent}:{self.env['PATH']}"
+        self.replay_gpus(gpus=8)
 
     def start(self, *args, program=(PYTHON, "-m", "mltrace"), **popen):
         options = {
@@ -146,6 +163,9 @@ class Workspace:
         """Run a script offline."""
         self.write("job.py", code)
         return self.mltrace("run", OFFLINE, *settings, "--", PYTHON, "job.py", status=status)
+
+    def inspect(self, path):
+        return json.loads(self.mltrace("inspect", path, "--json").stdout)
 
     def runs(self, sweeps=False):
         runs = RunDir.all_under(self.path / "outputs")

@@ -60,11 +60,6 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     if shape is None:
         cause = kernels.wrong_grid(shapes, grid) if shapes else "the report holds no launch"
         return Part(tags=tags, invalid=cause)
-    launch = shape.typical
-    if shape.duration_ns is None:
-        return Part(
-            tags=tags, invalid=f"launch {launch.id} has no duration; the report is incomplete"
-        )
     notes = []
     if capture.every_launch:
         first = shape.launches[0].id
@@ -72,6 +67,10 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
         notes.append(f"profiler.launch_skip={first} is the first launch of grid {grid_text(grid)}.")
     if capture.survey:
         return Part(tags=tags, notes=notes)
+    launch = shape.typical
+    if shape.duration_ns is None:
+        incomplete = f"launch {launch.id} has no duration; the report is incomplete"
+        return Part(tags=tags, invalid=incomplete)
     metrics = kernels.headline(launch)
     tags |= {
         "mltrace.kernel": short_name(launch.name),

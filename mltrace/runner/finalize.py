@@ -19,7 +19,7 @@ from mltrace.formats.observations import Observation, ProfileLine, Reading
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
-from mltrace.record.journal import History, Journal, read_history
+from mltrace.record.journal import History, Journal, Started, read_history
 from mltrace.record.model import Outcome, Result
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
@@ -36,6 +36,10 @@ def finalize(run: RunDir) -> Result:
         training = Training(run.header.hints, redactor)
         with closing(Journal(run.journal)) as journal:
             history = read_history(run.journal)
+            if history.started is None and run.log.exists() and run.log.stat().st_size:
+                # mltrace died in the moment between starting the job and noting that.
+                history.started = Started(run.header.created)
+                journal.write(history.started)
             _derive_series(run, history, training, journal)
         result = summarise(run, history, training, run.artifacts.telemetry)
         result = presentable(_with_parts(run, result, redactor), redactor)

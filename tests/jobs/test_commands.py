@@ -1,6 +1,7 @@
-"""The commands that configs give. The golden files are what the shell scripts gave torchrun."""
+"""The commands that configs give. The golden files are what the shell scripts ran."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -56,6 +57,40 @@ def test_recipes_give_the_scripts_commands(ws, name):
         assert env == {"PYTHONUNBUFFERED": "1", **expected["env"]}
         assert argv[:3] == [PYTHON, "-m", "torch.distributed.run"]
         assert unordered(argv[3:]) == unordered(expected["args"])
+
+
+def flag_groups(words):
+    """Each program in order, with its flags in any order."""
+    groups = re.split(r" (?=--)", shlex.join(words))
+    return [groups[0], *sorted(groups[1:])]
+
+
+def test_the_serving_recipe_gives_the_scripts_commands(ws):
+    ws.replay_ncu()
+    for program in ("sglang", "python"):
+        ws.write(f"env/bin/{program}", "").chmod(0o755)
+    paths = [f"paths.{name}=/path/to/{name}" for name in ("root", "model", "media_bin")]
+    commands = dry_run(ws, "serve", "experiment=h3_flash_ncu", f"paths.env={ws.path}/env", *paths)
+    golden = (FIXTURES / "golden" / "serve_under_ncu.jsonl").read_text()
+    golden = golden.replace("/path/to/env", f"{ws.path}/env").replace("/ncu/server", "/report")
+    for (_, env, argv), expected in zip(
+        commands, map(json.loads, golden.splitlines()), strict=True
+    ):
+        if expected["part"] == "client":
+            assert argv == [f"{ws.path}/env/bin/python", *expected["args"]]
+            continue
+        assert env == {"PATH": f"/path/to/media_bin:{ws.env['PATH']}", **expected["env"]}
+        ours, theirs = argv[1:], [*expected["args"], "--strict-ports"]
+        at = ours.index(f"{ws.path}/env/bin/sglang")
+        for part in (slice(at), slice(at, None)):
+            assert flag_groups(ours[part]) == flag_groups(theirs[part])
+
+
+def test_the_llm_preset_is_passive_and_on_loopback(ws):
+    preset = ("server=sglang_llm", "paths.model=m", "paths.sglang=/bin/true", "replicas=2")
+    _, _, (_, env, argv), _ = dry_run(ws, "serve", *preset)
+    assert env["SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"] == "0"
+    assert " ".join(argv).endswith("--host 127.0.0.1 --port 30010 --nccl-port 30015")
 
 
 def test_only_the_last_arm_of_the_series_may_run_out_of_memory(ws):
@@ -143,12 +178,22 @@ def test_recipes_of_the_users_own(ws, folder, flags):
         ("train args.text=absent.txt", "args.text=absent.txt is not a file"),
         ("train allow=[omm]", "'omm' is no outcome"),
         ("train 'patterns.x=(a'", "patterns.x is not a regular expression"),
-        ("train experiment=absent", "Choose from: broken, lm_large"),
+        ("train experiment=absent", "Choose from: broken, h3_flash_ncu"),
         ("train experiment=train_smoke", "Add: paths.buckets=... paths.code=..."),
         ("train experiment=broken", "not valid YAML"),
         ("train experiment=lm_large", "has the name of a file that ships"),
         ("train 'name=${absent}'", "name: Interpolation key 'absent' not found"),
         ("train tracking.uri=./mlruns", "is not a store"),
+        ("serve replicas=3", "3 replicas of 1 GPU need more than the 2 visible"),
+        ("serve replicas=2 port_stride=0", "would both take port 30000"),
+        ("serve replicas.a.prots.http=1", "There is no key 'prots'"),
+        ("serve ports.http=70000", "is not a port"),
+        ("serve client.api=grpc", "client.api=grpc is unknown"),
+        ("serve client.args.request=3", "The built-in client has no client.args.request"),
+        ("serve server.command=absent-server", "'absent-server' is not an executable"),
+        ("serve server=sglang_llm", "Add: paths.model=..."),
+        ("inspect absent", "No such file"),
+        ("inspect conf/experiment/broken.yaml", "it is no ncu report"),
         ("run", "There is no command"),
         ("run -- absent-program", "'absent-program' is not an executable"),
         ("sync absent", "absent is not a folder"),

@@ -1,0 +1,45 @@
+import json
+
+from mltrace.analysis.serving import summarise
+from mltrace.formats.serving import read_benchmark_table, read_records
+
+TABLE = """\
+============ Serving Benchmark Result ============
+Backend:                                 sglang
+Traffic request rate:                    inf
+Successful requests:                     4
+Output token throughput (tok/s):         12.50
+---------------Time to First Token----------------
+Median TTFT (ms):                        310.25
+==================================================
+Elapsed: 5
+"""
+
+
+def test_the_closing_table_has_the_names_of_the_results_file():
+    assert summarise({"log": [read_benchmark_table(TABLE.splitlines())]}).metrics == {
+        "reported/completed": 4,
+        "reported/output_throughput": 12.5,
+        "reported/median_ttft_ms": 310.25,
+    }
+
+
+def test_a_record_cut_short_loses_only_itself():
+    assert read_records('{"a": 1}\n{"a": 2}\n{"a": 3') == ([{"a": 1}, {"a": 2}], True)
+
+
+def test_warm_ups_and_failed_requests_stay_out_of_the_latency():
+    records = [{"phase": "warm-up", "ms": 900}, {"ms": 10}, {"ms": 30}, {"ms": 1, "error": "503"}]
+    part = summarise({"results.jsonl": records})
+    assert (part.metrics["client/mean_ms"], part.metrics["client/requests"]) == (20, 2)
+    assert part.invalid == "1 of the client's requests failed: 503"
+
+
+def test_public_files(ws, public_samples):
+    expected = json.loads((public_samples / "expected.json").read_text())
+    for name in ("serving/sglang_bench_0_5_5.jsonl", "serving/vllm_bench_lines.json"):
+        shown, right = ws.inspect(public_samples / name), expected[name]
+        assert shown["rows"] == right["records"]
+        assert shown["metrics"] == shown["benchmarks"][-1]
+        for key, value in right["first"].items():
+            assert shown["benchmarks"][0].get(f"reported/{key}", "inf") == value

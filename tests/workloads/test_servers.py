@@ -1,0 +1,59 @@
+"""The built-in driver against real servers."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import OFFLINE, PYTHON, ROOT, assert_landed, free_ports
+
+TINY_MODEL = """
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
+
+words = ["<unk>", *(f"w{n}" for n in range(63))]
+tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+template = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained("tiny")
+set_seed(0)
+sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+LlamaForCausalLM(LlamaConfig(vocab_size=64, eos_token_id=None, **sizes)).save_pretrained("tiny")
+"""
+
+
+def test_the_entrypoint_runs_out_of_the_box(ws, store):
+    entrypoint = (PYTHON, ROOT / "entrypoints" / "serve.py")
+    ws.mltrace(f"ports.http={free_ports(1)}", program=entrypoint)
+    data = assert_landed(store, ws.run).data
+    assert (data.tags["mltrace.kind"], data.params["profiler"]) == ("serve", "none")
+    assert 0 < data.metrics["client/mean_compute_ms"] < data.metrics["client/mean_latency_ms"]
+    assert data.metrics["startup_s"] + data.metrics["client_s"] < data.metrics["wall_s"]
+    assert "Traceback" not in ws.run.log.read_text()
+
+
+def test_transformers_serve(ws):
+    subprocess.run([PYTHON, "-c", TINY_MODEL], cwd=ws.path, check=True, capture_output=True)
+    server = f"{Path(PYTHON).with_name('transformers')} serve tiny --device cpu"
+    ws.mltrace(
+        "serve",
+        OFFLINE,
+        f"server.command={server} --host ${{server.host}} --port ${{ports.http}}",
+        f"ports.http={free_ports(11)}",
+        *(f"replicas.{api}.client.api={api}" for api in ("completions", "chat")),
+        "client.args.model=tiny",
+        "client.args.prompt='w1 w2 w3'",
+        "client.args.max_tokens=12",
+        "client.args.requests=3",
+    )
+    assert [run.header.name for run in ws.runs()] == ["completions", "chat"]
+    for metrics in (run.result().metrics for run in ws.runs()):
+        assert (metrics["client/requests"], metrics["client/failed"]) == (3, 0)
+        assert (metrics["client/mean_input_tokens"], metrics["client/mean_output_tokens"]) == (
+            3,
+            12,
+        )
+        assert 0 < metrics["client/mean_ttft_ms"] < metrics["client/mean_latency_ms"]
+        assert metrics["client/mean_tokens_per_s"] > 0
+        tokens = metrics["reported/output_throughput"] * metrics["reported/duration"]
+        assert tokens == pytest.approx(36)

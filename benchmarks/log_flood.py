@@ -5,6 +5,7 @@
 The output has carriage returns, invalid UTF-8 and a 100 MB line. The job times itself.
 """
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -30,7 +31,7 @@ open("seconds", "w").write(str(time.perf_counter() - start))
 def main():
     job = [sys.executable, "-c", JOB]
     times, peaks, totals = {"file": [], "mltrace": []}, {}, []
-    for _ in range(5):
+    for _ in range(9):
         for name in times:
             cwd = harness.folder()
             if name == "file":
@@ -44,6 +45,7 @@ def main():
                 assert harness.runs(cwd)[0][2]["outcome"] == "ok"
             times[name].append(float((cwd / "seconds").read_text()))
             shutil.rmtree(cwd)
+            os.sync()
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
     print({name: [round(s, 2) for s in seconds] for name, seconds in times.items()})
     print(f"ratio of the job's median times {medians['mltrace'] / medians['file']:.2f}")

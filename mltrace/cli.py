@@ -11,6 +11,7 @@ from mltrace.errors import UsageError
 _JOBS = {
     "train": "run a training script under torchrun, or sweep it with -m",
     "serve": "run servers and their clients, with or without ncu",
+    "attention": "time attention kernels over a grid of shapes",
     "run": "track any command: mltrace run -- COMMAND",
 }
 
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
     ui = add("ui", "serve the store's web pages on loopback", usual)
     ui.add_argument("--port", type=int, default=5000, help="default: %(default)s, as in the links")
-    about = "summarise an ncu report or CSV, serving results or a training log"
+    about = "summarise an ncu report, an attention CSV, serving results or a training log"
     inspect = commands.add_parser("inspect", help=about, description=about.capitalize() + ".")
     inspect.add_argument("file", metavar="FILE", type=Path)
     inspect.add_argument("--json", action="store_true", help="print JSON")

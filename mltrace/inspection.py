@@ -2,14 +2,17 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mltrace.analysis import kernels, serving
+from mltrace.analysis import attention, coverage, kernels, serving
 from mltrace.analysis.outcome import judge_log
 from mltrace.analysis.training import Training
 from mltrace.errors import UsageError
+from mltrace.formats.attention import COLUMN, Row, read_attention
+from mltrace.formats.delimited import find_header
 from mltrace.formats.ncu import report, table
 from mltrace.formats.ncu.launch import Launch
 from mltrace.formats.observations import Reading
@@ -75,6 +78,20 @@ def _of_results(text: str) -> Summary:
     return Summary("serving-results", len(records), part.metrics, {"benchmarks": each}, notes=notes)
 
 
+def _of_attention(rows: list[Row], width: int) -> Summary:
+    if not attention.latencies_us(rows):
+        raise FormatError("it has no row with a time_stats.attn_decode or attn_prefill median")
+    notes = []
+    if phantoms := sum(bool(row.phantoms) for row in rows):
+        notes.append(f"{phantoms} rows time a phase that they do not have; that is left out.")
+    if unmeasured := sum(row.latency_ms is None for row in rows):
+        notes.append(f"{unmeasured} rows have no time, so their phase and TP size get no figure.")
+    kinds = Counter(row.cell.kind for row in rows)
+    text = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+    extra = {"columns": width, **coverage.counts(rows)}
+    return Summary("attention-csv", len(rows), attention.headline(rows), extra, text, notes)
+
+
 def _of_log(path: Path) -> Summary:
     training = Training(Hints(), Redactor())
     last: dict[str, float] = {}
@@ -87,7 +104,9 @@ def _of_log(path: Path) -> Summary:
                 steps.update([seen.step] * (seen.key == "train/loss"))
     outcome, cause = judge_log(training)
     if not (last or training.log.reported or outcome):
-        raise FormatError("it is no ncu report or CSV, serving result or known training log")
+        raise FormatError(
+            "it is no ncu report, attention CSV, serving result or known training log"
+        )
     metrics = last | training.speed(0).metrics | training.log.reported
     verdict = f"outcome: {outcome or 'unknown'}{f' ({cause})' if cause else ''}"
     extra = {"outcome": outcome, "cause": cause}
@@ -102,6 +121,9 @@ def summarise(path: Path) -> Summary:
         head = file.read(_PIECE)
         if head.lstrip()[:1] in ("{", "[") and head.lstrip("[{ \t\r\n").startswith('"'):
             return _of_results(head + file.read())
+        if header := find_header(iter(head.splitlines()), COLUMN):
+            file.seek(0)
+            return _of_attention(list(read_attention(file)), len(header.keys))
         # The program's own output can come before ncu's table.
         file.seek(0)
         if any(map(table.HEADER.search, iter(lambda: file.readline(_PIECE), ""))):

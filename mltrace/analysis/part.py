@@ -12,6 +12,8 @@ class Part:
     notes: list[str] = field(default_factory=list)
     # The check that failed.
     invalid: str | None = None
+    # Points of series, as key, step and value.
+    curves: list[tuple[str, int, float]] = field(default_factory=list)
 
     def added_to(self, result: Result) -> Result:
         """A failed check does not hide that the job itself failed."""

@@ -66,7 +66,7 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
     try:
         if run.header.kind == "serve":
             speed = _of_server(history, started.time)
-        else:
+        elif run.header.kind != "attention":
             speed = training.speed(started.time)
             # A job under ncu is often no training, and its steps are of no interest.
             notes += [] if run.header.hints.capture else training.log.notes + speed.notes

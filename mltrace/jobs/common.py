@@ -200,8 +200,8 @@ def interpreter(config: JobConfig) -> str:
 
 
 @functools.cache
-def _has_torch(python: str, path: str | None) -> bool:
-    probe = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
+def _has_module(python: str, name: str, path: str | None) -> bool:
+    probe = f"import importlib.util as u; raise SystemExit(not u.find_spec({name!r}))"
     env = {**os.environ, "PYTHONPATH": path or ""}
     try:
         return subprocess.run([python, "-c", probe], env=env, capture_output=True).returncode == 0
@@ -209,9 +209,13 @@ def _has_torch(python: str, path: str | None) -> bool:
         return False
 
 
+def has_module(python: str, name: str, config: JobConfig) -> bool:
+    return _has_module(python, name, environment(config).get("PYTHONPATH"))
+
+
 def torch_interpreter(config: JobConfig) -> str:
     python = interpreter(config)
-    if not _has_torch(python, environment(config).get("PYTHONPATH")):
+    if not has_module(python, "torch", config):
         raise UsageError(f"{python} has no torch. Set python= to an interpreter that has it.")
     return python
 

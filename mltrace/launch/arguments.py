@@ -13,6 +13,7 @@ from mltrace.errors import UsageError
 _ABOUT = {
     "train": "Run a training script under torchrun; without script=, a small language model.",
     "serve": "Start replicas of a server, run a client against each, and stop them.",
+    "attention": "Time attention kernels over a grid of shapes, and check its coverage.",
     "run": "Run any command, given after `--`.",
 }
 

@@ -27,6 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mltrace.errors import UsageError
+from mltrace.jobs.attention import has_gpu
 from mltrace.jobs.common import JobConfig
 from mltrace.launch import replicas
 from mltrace.launch.arguments import Arguments
@@ -207,9 +208,14 @@ def _explain(error: Exception, schema: type[JobConfig]) -> str:
     return f"{line}. See --help."
 
 
+def _gpu_or_cpu(on_gpu: object, on_cpu: object, *, _root_: DictConfig) -> object:
+    return on_gpu if has_gpu(_root_.gpus, _root_.env) else on_cpu
+
+
 def points(job: str, schema: type[JobConfig], arguments: Arguments) -> list[list[Composed]]:
     """Each point is a list of what runs at once: its replicas, or its one job."""
     ConfigStore.instance().store(f"{job}_schema", schema)
+    OmegaConf.register_new_resolver("gpu_or_cpu", _gpu_or_cpu, replace=True)
     try:
         with warnings.catch_warnings(), _hydra(job, _search_path(arguments)):
             warnings.simplefilter("ignore")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mltrace.jobs import run, serve, train
+from mltrace.jobs import attention, run, serve, train
 from mltrace.jobs.common import JobConfig
 from mltrace.launch import arguments, compose
 from mltrace.launch.points import prepare
@@ -14,6 +14,7 @@ from mltrace.runner.plan import Plan
 _JOBS: dict[str, tuple[type[JobConfig], Callable[[Any], Plan]]] = {
     "train": (train.TrainConfig, train.plan),
     "serve": (serve.ServeConfig, serve.plan),
+    "attention": (attention.AttentionConfig, attention.plan),
     "run": (run.RunConfig, run.plan),
 }
 

@@ -49,6 +49,7 @@ class Subject:
     env: Mapping[str, str]
     configured_env: Sequence[str]
     gpus: Sequence[nvml.Gpu]
+    sources: Sequence[Path]
 
 
 def _output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> str | None:
@@ -121,6 +122,7 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
     """Write the provenance artifacts, and return the tags that summarise them."""
     # The code comes first, as people go on editing it once a job is under way.
     script = _script(subject.script, run) if subject.script else None
+    sources = [_script(path, run) for path in subject.sources]
     git = _git(subject.code_dir, run)
     artifacts, redactor = run.artifacts, run.redactor()
     machine = nvml.inventory()
@@ -139,6 +141,7 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
             "cwd": str(subject.cwd),
             "python": subject.python,
             "script": script,
+            "sources": sources,
             "git": git,
             "driver": machine.driver,
             "cuda_driver": machine.cuda,

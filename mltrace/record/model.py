@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,33 @@ class Capture:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """The axes of an attention profile, and the limits beyond which a shape is skipped."""
+
+    tp: list[int]
+    max_seq_len: int
+    prefill_lengths: list[int]
+    decode_batches: list[int]
+    decode_kv_lengths: list[int]
+    mixed_prefill_batches: list[int]
+    mixed_prefill_lengths: list[int]
+    mixed_prefill_kv_length: int
+    mixed_decode_batches: list[int]
+    mixed_decode_kv_lengths: list[int]
+    mixed_max_batch: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What an attention engine was asked for, and so what its tables must hold."""
+
+    engine: str
+    # Of its tables, within @OUT@.
+    folder: str
+    grid: Grid
+
+
+@dataclass(frozen=True)
 class Hints:
     """What the config tells the analysis. None is "not known"."""
 
@@ -44,6 +72,16 @@ class Hints:
     # False where the job was free to use any of the sampled GPUs, or only some.
     gpus_assigned: bool = True
     capture: Capture | None = None
+    attention: Attention | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Hints":
+        parts: dict[str, Any] = {}
+        if capture := fields.get("capture"):
+            parts["capture"] = Capture(**capture)
+        if attention := fields.get("attention"):
+            parts["attention"] = Attention(**attention | {"grid": Grid(**attention["grid"])})
+        return cls(**fields | parts)
 
 
 @dataclass(frozen=True)

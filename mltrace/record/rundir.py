@@ -12,7 +12,7 @@ from filelock import BaseFileLock, FileLock
 
 from mltrace.errors import UsageError
 from mltrace.record.files import PARTIAL_SUFFIX, write_json
-from mltrace.record.model import FORMAT_VERSION, Capture, Header, Hints, Outcome, Result
+from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
 from mltrace.record.redact import Redactor
 
 OUTPUTS = "outputs"
@@ -20,6 +20,7 @@ MANIFEST = "SHA256SUMS"
 # In a command, this stands for the folder of the files that the job writes for mltrace.
 OUT = "@OUT@"
 NCU_EXPORT = f"{OUT}/report"
+ATTENTION_TABLES = ("attention.csv", "attention_true_mixed.csv", "attention_combined.csv")
 _HEADER = "mltrace.json"
 _RESERVE_BYTES = 16384
 
@@ -41,6 +42,8 @@ class Artifacts:
         self.ncu_metrics = root / "ncu" / "metrics.csv"
         self.ncu_shapes = root / "ncu" / "shapes.txt"
         self.ncu_advice = root / "ncu" / "advice.txt"
+        self.attention = root / "attention"
+        self.coverage = self.attention / "coverage.json"
         self.command = root / "command.txt"
         self.config = root / "config.yaml"
         self.telemetry = root / "telemetry.parquet"
@@ -78,6 +81,7 @@ class RunDir:
         self.client_log = self.raw / "client.log"
         self.out = self.raw / "out"
         self.ncu_report = self.out / "report.ncu-rep"
+        self.attention_engine = self.out / "engine.json"
         self.gpu_samples = self.raw / "gpu.csv"
         self.host_samples = self.raw / "host.csv"
         self.artifacts = Artifacts(self.path / "artifacts")
@@ -142,9 +146,7 @@ class RunDir:
                 f"{self.path} has format {fields.get('format')}, and this mltrace reads up to "
                 f"{FORMAT_VERSION}. Upgrade mltrace."
             )
-        capture = fields["hints"].get("capture")
-        hints = Hints(**{**fields["hints"], "capture": capture and Capture(**capture)})
-        return Header(**{**fields, "hints": hints})
+        return Header(**{**fields, "hints": Hints.from_json(fields["hints"])})
 
     def result(self) -> Result | None:
         if not self._result.exists():

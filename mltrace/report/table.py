@@ -8,7 +8,11 @@ from mltrace.report.layout import cell, columns
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
 # Each column shows the first of its metrics that a run has.
-_TRAINING = {"samples/s": ["samples_per_s"], "step time s": ["step_time_s"]}
+_TRAINING = {
+    "samples/s": ["samples_per_s"],
+    "step time s": ["step_time_s"],
+    "start-up s": ["startup_s"],
+}
 _SERVING = {
     "latency ms": [
         "reported/median_e2e_latency_ms",
@@ -17,9 +21,16 @@ _SERVING = {
     ],
     "first token ms": ["reported/median_ttft_ms", "client/median_ttft_ms"],
     "tokens/s": ["reported/output_throughput"],
-}
-_ALWAYS = {
     "start-up s": ["startup_s"],
+}
+_ATTENTION = {
+    "shapes": ["attention/shapes"],
+    **{f"{kind} us": [f"attention/{kind}/geomean_us"] for kind in ("decode", "prefill", "mixed")},
+    "peak GB/s": ["attention/decode/peak_gb_per_s"],
+    "peak TFLOP/s": ["attention/prefill/peak_tflop_per_s"],
+}
+_BY_KIND = {"serve": _SERVING, "attention": _ATTENTION}
+_ALWAYS = {
     "wall s": ["wall_s"],
     "peak memory MiB": ["gpu/peak_memory_mib"],
     "util %": [_STEADY_UTIL, _MEAN_UTIL],
@@ -29,6 +40,8 @@ _ALWAYS = {
 
 def _cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
     key = next((key for key in keys if key in metrics), "")
+    if key == "attention/shapes":
+        return f"{metrics[key]:,.0f}"
     return cell(metrics.get(key)) + ("*" if key == _MEAN_UTIL else "")
 
 
@@ -39,6 +52,8 @@ def _remarks(arms: Sequence[tuple[str, Result]]) -> list[str]:
     )
     if sources := ", ".join(dict.fromkeys(speeds)):
         remarks.append(f"Samples per step from: {sources}")
+    if any("attention/shapes" in result.metrics for _, result in arms):
+        remarks.append("Times are geometric means over the shapes; peaks are of decode and prefill")
     if any(_MEAN_UTIL in r.metrics and _STEADY_UTIL not in r.metrics for _, r in arms):
         remarks.append("* over the whole run, which has no steady phase")
     if any("mltrace.timed_under" in result.tags for _, result in arms):
@@ -47,7 +62,7 @@ def _remarks(arms: Sequence[tuple[str, Result]]) -> list[str]:
 
 
 def render(kind: str, arms: Sequence[tuple[str, Result | None]]) -> str:
-    layout = (_SERVING if kind == "serve" else _TRAINING) | _ALWAYS
+    layout = _BY_KIND.get(kind, _TRAINING) | _ALWAYS
     rows = []
     for name, result in arms:
         outcome = "no result" if result is None else str(result.outcome)

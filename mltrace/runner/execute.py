@@ -128,6 +128,7 @@ class Execution:
                 command.environment(os.environ),
                 list(command.env),
                 plan.gpus.gpus,
+                plan.sources,
             )
             tags = provenance.record(subject, self._run)
             self._recorder.write(Tags(tags))

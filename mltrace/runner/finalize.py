@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.analysis.summary import presentable, summarise
 from mltrace.analysis.training import Training
@@ -19,11 +20,11 @@ from mltrace.formats.observations import Observation, ProfileLine, Reading
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
-from mltrace.record.journal import History, Journal, Started, read_history
+from mltrace.record.journal import History, Journal, Point, Started, read_history
 from mltrace.record.model import Outcome, Result
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
-from mltrace.runner import capture, results
+from mltrace.runner import attention, capture, results
 from mltrace.runner.faults import describe
 
 
@@ -41,8 +42,11 @@ def finalize(run: RunDir) -> Result:
                 history.started = Started(run.header.created)
                 journal.write(history.started)
             _derive_series(run, history, training, journal)
-        result = summarise(run, history, training, run.artifacts.telemetry)
-        result = presentable(_with_parts(run, result, redactor), redactor)
+            result = summarise(run, history, training, run.artifacts.telemetry)
+            for part in _parts(run, result.outcome, redactor):
+                result = part.added_to(result)
+                _add_curves(part, result.ended, history, journal)
+        result = presentable(result, redactor)
         _publish_log(run.log, run.artifacts.log(run.header.kind), redactor)
         _publish_log(run.client_log, run.artifacts.client_log, redactor)
         write_json(run.artifacts.summary, {"started": run.header.created, **asdict(result)})
@@ -97,12 +101,20 @@ def _kept(observations: Iterable[Observation], artifacts: Artifacts) -> Iterator
             path.unlink()
 
 
-def _with_parts(run: RunDir, result: Result, redactor: Redactor) -> Result:
+def _parts(run: RunDir, outcome: Outcome, redactor: Redactor) -> Iterator[Part]:
+    hints = run.header.hints
     if run.header.kind == "serve":
-        result = results.examine(run, redactor, result.outcome == Outcome.OK).added_to(result)
-    if (asked := run.header.hints.capture) and run.log.exists():
-        result = capture.examine(run, asked, redactor).added_to(result)
-    return result
+        yield results.examine(run, redactor, outcome == Outcome.OK)
+    if hints.attention:
+        yield attention.examine(run, hints.attention, redactor)
+    if hints.capture and run.log.exists():
+        yield capture.examine(run, hints.capture, redactor)
+
+
+def _add_curves(part: Part, time: float, history: History, journal: Journal) -> None:
+    points = (Point(key, value, int(time * 1000), step) for key, step, value in part.curves)
+    for event in in_batches(p for p in points if (p.key, p.step) not in history.logged):
+        journal.write(event)
 
 
 def _publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:

@@ -34,6 +34,8 @@ class Plan:
     python: str | None
     script: Path | None
     code_dir: Path
+    # Further files that are copied and hashed as the script is.
+    sources: tuple[Path, ...] = ()
     # The values that config keys left at null turned out to have.
     settled: dict[str, object] = field(default_factory=dict)
     service: Service | None = None

@@ -29,6 +29,7 @@ _FIRST_EVERY_S, _LAST_EVERY_S = 2.0, 15.0
 _PREVIEW_EVERY_S = 20.0
 # Previews take at most this share of a core.
 _PREVIEW_SHARE = 0.001
+_NICE = 10
 _FINISH_RETRY_S = (0.5, 1.0, 2.0, 3.0)
 
 
@@ -139,8 +140,16 @@ class _Syncer:
         task.preview_due = time.monotonic() + min(rest_s, age_s)
 
 
+def _give_way_to_the_job() -> None:
+    os.nice(_NICE)
+    if os.getsid(0) == os.getpid():
+        # Where Linux shares the CPU between sessions first, only the session's value counts.
+        with suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(_NICE))
+
+
 if __name__ == "__main__":
-    os.nice(10)
+    _give_way_to_the_job()
     syncer = _Syncer()
     threading.Thread(target=syncer.listen, daemon=True).start()
     syncer.work()

@@ -85,7 +85,7 @@ class Uploader:
                     stderr=subprocess.DEVNULL,
                     env=own_environment(),
                     # Ctrl-C must not end it: the interrupted run is yet to be shipped.
-                    process_group=0,
+                    start_new_session=True,
                 )
                 for message in self._told:
                     self._write(message)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from mltrace.formats.ncu.launch import Advice, Launch, Measure, in_base_units, to_grid
 from mltrace.formats.text import FormatError
 
-HEADER = re.compile(r'"?\bID"? *([,;\t|]) *"?Process ID\b', re.IGNORECASE)
+HEADER = re.compile(r'"?\bID *"? *([,;\t|]) *"? *Process ID\b', re.IGNORECASE)
 _ABOUT_THE_LAUNCH = {
     *("id", "process id", "process name", "host name", "kernel name", "kernel time", "context"),
     *("stream", "block size", "grid size", "device", "cc"),

@@ -1,0 +1,56 @@
+"""A table as people really save it: any delimiter or letter case, under a title, with gaps."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from mltrace.formats.text import FormatError
+
+_MAX_PREAMBLE = 1000
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"\s+", "_", name.strip().lower())
+
+
+class Header(NamedTuple):
+    keys: list[str]
+    delimiter: str
+
+
+def find_header(lines: Iterator[str], column: str) -> Header | None:
+    """From the first line with that column. `lines` is left just after it."""
+    for line in itertools.islice(lines, _MAX_PREAMBLE):
+        for delimiter in ",;\t|" if column in column_key(line) else "":
+            keys = list(map(column_key, line.replace('"', "").split(delimiter)))
+            if len(keys) > 1 and column in keys:
+                while not keys[-1]:
+                    keys.pop()
+                return Header(keys, delimiter)
+    return None
+
+
+def read_rows(lines: Iterable[str], column: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """The number and cells of each row, by column_key. Blank rows and repeated headers are left."""
+    remaining = iter(lines)
+    header = find_header(remaining, column)
+    if header is None:
+        raise FormatError(f"it has no column {column}; keep the header with the rows")
+    keys, reader = (
+        header.keys,
+        csv.reader(remaining, delimiter=header.delimiter, skipinitialspace=True),
+    )
+    try:
+        for number, cells in enumerate(reader, 1):
+            values = [cell.strip() for cell in cells]
+            if sum(map(bool, values)) > 1 and column not in map(column_key, values):
+                if len(values) < len(keys) or any(values[len(keys) :]):
+                    raise FormatError(
+                        f"row {number} has {len(values)} cells for {len(keys)} columns; if it "
+                        "is cut short, delete it"
+                    )
+                yield number, dict(zip(keys, values, strict=False))
+    except csv.Error as error:
+        raise FormatError(f"it is not valid CSV ({error}); export it again") from error

@@ -1,0 +1,63 @@
+"""The attention job's grid keys, checked and made explicit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mltrace.errors import UsageError
+from mltrace.jobs.common import require_positive, text_of
+from mltrace.record.model import Grid
+
+
+@dataclass
+class MixedConfig:
+    prefill_batches: Any
+    prefill_lengths: Any
+    prefill_kv_length: int
+    decode_batches: Any
+    decode_kv_lengths: Any
+    max_batch: int
+
+
+@dataclass
+class GridConfig:
+    max_seq_len: int
+    prefill_lengths: Any
+    decode_batches: Any
+    decode_kv_lengths: Any
+    mixed: MixedConfig
+
+
+def _numbers(key: str, value: Any, least: int = 1) -> list[int]:
+    items = value if isinstance(value, list) else [value]
+    if not all(type(item) is int and item >= least for item in items):
+        raise UsageError(
+            f"{key}={text_of(value)} makes no sense. Give whole numbers from {least}, as [4,8]."
+        )
+    return sorted(set(items))
+
+
+def _frontier_prefills(longest: int) -> list[int]:
+    steps = (*range(32, 1024, 32), *range(1024, 4096, 64), *range(4096, 65537, 256))
+    return [*(length for length in steps if length < longest), longest]
+
+
+def settle(config: GridConfig, tp: object) -> Grid:
+    mixed, prefills = config.mixed, config.prefill_lengths
+    require_positive(
+        **{"grid.max_seq_len": config.max_seq_len, "grid.mixed.max_batch": mixed.max_batch}
+    )
+    if prefills is None:
+        prefills = _frontier_prefills(config.max_seq_len)
+    return Grid(
+        _numbers("tp", tp),
+        config.max_seq_len,
+        _numbers("grid.prefill_lengths", prefills),
+        _numbers("grid.decode_batches", config.decode_batches),
+        _numbers("grid.decode_kv_lengths", config.decode_kv_lengths, 0),
+        _numbers("grid.mixed.prefill_batches", mixed.prefill_batches),
+        _numbers("grid.mixed.prefill_lengths", mixed.prefill_lengths),
+        _numbers("grid.mixed.prefill_kv_length", mixed.prefill_kv_length, 0)[0],
+        _numbers("grid.mixed.decode_batches", mixed.decode_batches),
+        _numbers("grid.mixed.decode_kv_lengths", mixed.decode_kv_lengths, 0),
+        mixed.max_batch,
+    )

@@ -1,0 +1,1 @@
+"""The built-in attention engine. It needs only torch, and FlashInfer for that back end."""

@@ -19,6 +19,8 @@ from mltrace.record.rundir import RunDir
 Floats = NDArray[np.float64]
 
 _BLOCK_BYTES = 8 << 20
+# NVML renews utilization every 0.2 s, as the mean of the 0.2 s before.
+_UTIL_LAG_S = 0.4
 _FIELDS = list(dict.fromkeys(field.name for field in (*GPU_FIELDS, *HOST_FIELDS)))
 SCHEMA = pa.schema(
     [("time", pa.float64()), ("elapsed_s", pa.float64()), ("device", pa.string())]
@@ -78,9 +80,14 @@ def _tables(path: Path, started: float) -> Iterator[pa.Table]:
                 return
 
 
-def _add(devices: dict[str, DeviceStats], table: pa.Table, edges: Floats) -> None:
+def _within(stretches: Sequence[Interval], times: Floats, lag_s: float = 0) -> NDArray[np.bool_]:
+    edges = [edge for i in stretches if i.seconds > lag_s for edge in (i.start + lag_s, i.end)]
+    return np.asarray(np.searchsorted(edges, times) % 2 == 1)
+
+
+def _add(devices: dict[str, DeviceStats], table: pa.Table, stretches: Sequence[Interval]) -> None:
     times = table["time"].to_numpy()
-    steady = np.searchsorted(edges, times) % 2 == 1
+    steady, settled = _within(stretches, times), _within(stretches, times, _UTIL_LAG_S)
     encoded = table["device"].combine_chunks().dictionary_encode()
     columns = {name: table[name].to_numpy() for name in _FIELDS}
     for code, name in enumerate(encoded.dictionary.to_pylist()):
@@ -92,7 +99,7 @@ def _add(devices: dict[str, DeviceStats], table: pa.Table, edges: Floats) -> Non
             measured = rows[~np.isnan(column[rows])]
             if len(measured):
                 stats = device.fields.setdefault(key, Stats(float(column[measured[0]])))
-                stats.add(column[measured], steady[measured])
+                stats.add(column[measured], (settled if key == "util_pct" else steady)[measured])
                 if key == "energy_j":
                     first = min(device.energy_span[0], times[measured[0]])
                     device.energy_span = first, times[measured[-1]]
@@ -102,7 +109,6 @@ def convert(
     run: RunDir, target: Path, started: float, steady: Sequence[Interval]
 ) -> dict[str, DeviceStats]:
     """Write the Parquet file, and return the statistics of each device."""
-    edges = np.array([edge for i in steady for edge in (i.start, i.end)], dtype=np.float64)
     devices: dict[str, DeviceStats] = {}
     with (
         replacing(target) as scratch,
@@ -111,5 +117,5 @@ def convert(
         for path in (run.gpu_samples, run.host_samples):
             for table in _tables(path, started):
                 writer.write_table(table)
-                _add(devices, table, edges)
+                _add(devices, table, steady)
     return devices

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import NullFormatter
 
 from mltrace.analysis.attention import latencies_us, roofline_pct
 from mltrace.formats.attention import Row
@@ -41,7 +41,7 @@ def _decode(rows: Sequence[Row]) -> Figure | None:
             color = colormaps["viridis"](n / len(lengths))
             panel.plot(list(line), list(line.values()), "o-", ms=3, color=color, label=str(length))
         panel.set_xscale("log", base=2)
-        panel.xaxis.set_major_formatter(ScalarFormatter())
+        panel.xaxis.set_major_formatter("{x:g}")
         panel.set_xlabel("batch size")
     panels[0].set(ylabel="µs", ylim=(0, 1.05 * max(times.values())))
     panels[0].legend(title="KV length", fontsize="small")

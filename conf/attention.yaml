@@ -21,7 +21,7 @@ dtype: null             # bfloat16, float16 or float32; by default bfloat16, and
 page_size: 16
 tp: [4, 8]              # tensor-parallel sizes; one shard of each is timed
 grid:
-  max_seq_len: ${gpu_or_cpu:2176,160}   # longer sequences are skipped
+  max_seq_len: null     # longer sequences are skipped; by default the longest of the lists below
   prefill_lengths: null # by default Frontier's: by 32 to 1,024, by 64 to 4,096, then by 256
   decode_batches: ${gpu_or_cpu:[1,2,4,8,16,32,64,96,128],[1,4,16]}
   decode_kv_lengths: ${gpu_or_cpu:[2048,2064,2080,2096,2112,2128,2144,2160,2175],[128,159]}

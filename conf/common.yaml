@@ -15,10 +15,13 @@ stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM
   target: group         # who gets them: the command's process group, or its main process
   grace_s: 10           # the signals are spread over this time; then comes KILL
-repeats: 1              # run each point this often, interleaved
+repeats: 1              # run each point this often, interleaved; verdicts need 2 or more
 allow: []               # outcomes that do not fail the exit status, such as [oom]
 dry_run: false          # print the command and run nothing
 parallel: false         # only false in this release
+compare:                # at the end of a sweep
+  metric: null          # by default the job's speed
+  min_effect_pct: 2     # a smaller difference wins nothing
 telemetry:
   hz: 10                # GPU samples a second, of the cheap fields
 tracking:

@@ -26,6 +26,7 @@ ports:                  # all are checked first; pass them on as ${ports.NAME}
 port_stride: 10         # each replica's ports are this much higher
 replicas: 1             # a count, or settings by name: replicas.NAME.KEY=VALUE; gpus is of each
 replica: 0              # set by mltrace: use it as ${replica}
+first_gpu: 0            # set by mltrace: how many GPUs the earlier replicas have taken
 scenario: null          # a label for what a replica serves: use it as ${scenario}
 stop:
   target: main

@@ -1,1 +1,17 @@
 """Run GPU jobs from Hydra configs, and land what they did in MLflow."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mltrace.frames import load_runs, load_telemetry
+
+__all__ = ["load_runs", "load_telemetry"]
+
+
+def __getattr__(name: str) -> object:
+    # Every process of mltrace's imports this package, and must not pay for pandas.
+    if name in __all__:
+        from mltrace import frames
+
+        return getattr(frames, name)
+    raise AttributeError(f"module 'mltrace' has no attribute '{name}'")

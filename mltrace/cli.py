@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mltrace.errors import UsageError
+from mltrace.record.model import MIN_EFFECT_PCT
 
 _JOBS = {
     "train": "run a training script under torchrun, or sweep it with -m",
@@ -14,6 +15,37 @@ _JOBS = {
     "attention": "time attention kernels over a grid of shapes",
     "run": "track any command: mltrace run -- COMMAND",
 }
+
+
+def _share(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    # 0.05 could mean 5%.
+    if not (text.endswith("%") and 0 <= percent < 1e6):
+        raise argparse.ArgumentTypeError(f"'{text}' is no percentage; write it as 5%")
+    return percent / 100
+
+
+def _compare_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("runs", nargs="*", metavar="RUNS", help="sweep ids, run ids or run directories")
+    add("--filter", help="runs in the store, in MLflow's syntax: \"params.bs = '32'\"")
+    add("--metric", help="default: the job's speed")
+    add("--better", choices=["higher", "lower"], help="for a metric that mltrace does not know")
+    add("--baseline", metavar="ARM", help="default: the first")
+    effect = "a smaller difference wins nothing (default: %(default)s)"
+    add("--min-effect", type=_share, default=f"{MIN_EFFECT_PCT:g}%", metavar="N%", help=effect)
+    gate = "exit 1 if an arm is worse by more than this, or is not ok"
+    add("--max-regression", type=_share, metavar="N%", help=gate)
+    add("--html", type=Path, metavar="FILE", help="also write a report")
+    forms = command.add_mutually_exclusive_group()
+    for form in ("json", "markdown", "csv"):
+        forms.add_argument(
+            f"--{form}", dest="form", action="store_const", const=form, help="print it in this form"
+        )
+    command.set_defaults(form="text")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     sync = add("sync", "close dead runs, and upload what is not uploaded yet", "each run's own")
     sync.add_argument("folder", nargs="?", type=Path, help="one run, or many (default: outputs)")
     sync.add_argument("--again", action="store_true", help="for a store that has lost runs")
+    _compare_arguments(add("compare", "say which arm is better, and whether that is real", usual))
     verify = add("verify", "check a run's artifacts against their hashes", usual)
     verify.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
     ui = add("ui", "serve the store's web pages on loopback", usual)
@@ -63,6 +96,10 @@ def _dispatch(argv: list[str]) -> int:
         from mltrace.runner.recover import sync
 
         return sync(args.folder, args.uri, args.again)
+    if args.command == "compare":
+        from mltrace import comparing
+
+        return comparing.run(args)
     if args.command == "verify":
         from mltrace.runner.verify import verify
 

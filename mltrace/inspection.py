@@ -81,6 +81,8 @@ def _of_results(text: str) -> Summary:
 def _of_attention(rows: list[Row], width: int) -> Summary:
     if not attention.latencies_us(rows):
         raise FormatError("it has no row with a time_stats.attn_decode or attn_prefill median")
+    if len({row.setup for row in rows}) > 1:
+        raise FormatError("it mixes back ends, models or precisions; give each a file of its own")
     notes = []
     if phantoms := sum(bool(row.phantoms) for row in rows):
         notes.append(f"{phantoms} rows time a phase that they do not have; that is left out.")

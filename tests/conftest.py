@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from tests.helpers import PYTHON, Workspace, end_tree, free_port, listening, wait_for
 from tests.standins.proxy import Proxy
@@ -75,6 +76,20 @@ def proxy(ws, server):
     ws.env["MLFLOW_TRACKING_URI"] = front.uri
     yield front
     front.down()
+
+
+@pytest.fixture
+def page():
+    """A page of headless Chromium, which can reach only this machine."""
+    if not (chromium := shutil.which("chromium")):
+        assert not os.environ.get("CI")
+        pytest.skip("this needs chromium on PATH")
+    with sync_playwright() as playwright:
+        loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only])
+        opened = browser.new_page(viewport={"width": 1600, "height": 1000})
+        opened.set_default_timeout(120_000)
+        yield opened
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from mltrace.record.journal import Points, read_events
-from mltrace.record.rundir import RunDir
+from mltrace.record.run import Run
+from mltrace.record.rundir import RunDir, new_id
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -186,3 +187,11 @@ class Workspace:
         from mlflow import MlflowClient
 
         return MlflowClient(f"sqlite:///{self.path / 'mlflow.db'}")
+
+
+def made_run(name, metrics, outcome="ok", tags=None, **params):
+    """A run for the analysis alone."""
+    params = {key: str(value) for key, value in params.items()}
+    return Run(
+        new_id(), name, "train", None, 0, outcome, params, tags or {}, metrics, lambda _: None
+    )

@@ -29,8 +29,8 @@ def headline(rows: Sequence[Row], lacking: Collection[Cell] = ()) -> dict[str, f
     parts: dict[str, list[Row]] = {}
     gaps = {*lacking, *(row.cell for row in rows if row.latency_ms is None)}
 
-    def names(cell: Cell) -> tuple[str, str]:
-        return f"attention/{cell.kind}", f"attention/{cell.kind}/tp{cell.tp}"
+    def names(cell: Cell) -> tuple[str, ...]:
+        return "attention", f"attention/{cell.kind}", f"attention/{cell.kind}/tp{cell.tp}"
 
     spoilt = {name for cell in gaps for name in names(cell)}
     for row in rows:

@@ -9,10 +9,11 @@ from mltrace.analysis.telemetry import DeviceStats, Stats
 _MIN_POWER_SAMPLES = 10
 
 
-def _own_gpus(
-    gpus: dict[str, DeviceStats], assigned: bool
+def own_gpus(
+    devices: Mapping[str, DeviceStats], assigned: bool
 ) -> tuple[dict[str, DeviceStats], list[str]]:
     """A job that was free to choose has the GPUs on which its processes were seen."""
+    gpus = {name: device for name, device in devices.items() if name != "host"}
     used = {
         name: gpu
         for name, gpu in gpus.items()
@@ -48,7 +49,7 @@ def summarise(
     samples_per_s: float | None,
 ) -> tuple[dict[str, float], list[str]]:
     """The metrics, and notes on them."""
-    gpus, notes = _own_gpus({k: v for k, v in devices.items() if k != "host"}, assigned)
+    gpus, notes = own_gpus(devices, assigned)
 
     def of_all(name: str) -> list[Stats]:
         stats = [gpu.fields[name] for gpu in gpus.values() if name in gpu.fields]

@@ -1,5 +1,7 @@
 """Metrics from a serving client's results."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median
 
@@ -12,6 +14,10 @@ _MAX_FIELDS = 100
 # With fewer requests, a 99th percentile would only be the maximum.
 _MIN_FOR_P99 = 100
 _NOT_MEASURES = {"index", "id", "request", "seed", "port", "replica_index", "repeat", "timestamp"}
+_STATUSES = ("status", "status_code", "http_status")
+_BAD_STATUS = re.compile(r"[45]\d\d|failed|error|timeout|cancell?ed")
+_TIMING = re.compile(r"latency|duration|elapsed|ttft|e2e|(?<!timeout)_(m?s|sec|seconds|time)$")
+_WARMUP_FILE = re.compile(r"(?<!no)(?<!no[-_])warm[-_]?up", re.IGNORECASE)
 
 
 def _is_warmup(record: Record) -> bool:
@@ -22,7 +28,15 @@ def _is_warmup(record: Record) -> bool:
 
 def _has_failed(record: Record) -> bool:
     denied = record.get("ok") is False or record.get("success") is False
-    return denied or bool(record.get("error")) or record.get("status") in ("failed", "error")
+    statuses = (str(record.get(key, "")).lower() for key in _STATUSES)
+    return denied or bool(record.get("error")) or any(map(_BAD_STATUS.fullmatch, statuses))
+
+
+def _is_request(record: Record, alone: bool) -> bool:
+    """A file of one object is as likely the client's settings."""
+    if serving.is_summary(record) or serving.is_perf_dump(record):
+        return False
+    return not alone or _has_failed(record) or any(map(_TIMING.search, record))
 
 
 def _columns(rows: Iterable[Iterable[tuple[str, float]]]) -> dict[str, list[float]]:
@@ -41,7 +55,7 @@ def _of_requests(records: Sequence[Record]) -> dict[str, float]:
         "client/failed": len(records) - len(good),
     }
     for key, values in _columns(map(serving.numbers, good)).items():
-        if key not in _NOT_MEASURES:
+        if key not in _NOT_MEASURES and key not in _STATUSES:
             metrics |= {f"client/mean_{key}": fmean(values), f"client/median_{key}": median(values)}
             if len(values) >= _MIN_FOR_P99:
                 metrics[f"client/p99_{key}"] = sorted(values)[-1 - len(values) // 100]
@@ -67,25 +81,34 @@ def _of_dump(dump: Record) -> dict[str, float]:
 
 def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
     """From the records of each file, by its name. Warm-up requests count for nothing."""
-    records = [
-        record
+    measured = [
+        (record, len(found) == 1)
         for name, found in files.items()
         for record in found
-        if "warmup" not in name.lower().replace("-", "").replace("_", "") and not _is_warmup(record)
+        if not (_WARMUP_FILE.search(name) or _is_warmup(record))
     ]
-    summaries = [record for record in records if serving.is_summary(record)]
-    dumps = [record for record in records if serving.is_perf_dump(record)]
-    requests = [r for r in records if not (serving.is_summary(r) or serving.is_perf_dump(r))]
+    summaries = [record for record, _ in measured if serving.is_summary(record)]
+    dumps = [record for record, _ in measured if serving.is_perf_dump(record)]
+    requests = [record for record, alone in measured if _is_request(record, alone)]
     metrics = _of_requests(requests) if requests else {}
     for key, values in _columns(_of_dump(dump).items() for dump in dumps).items():
         metrics[f"perf/{key}"] = fmean(values)
     notes = []
+    if files and not (summaries or dumps or requests):
+        notes.append("The client's files hold no measured request, apart from any warm-up.")
     if summaries:
         metrics |= {f"reported/{key}": value for key, value in serving.numbers(summaries[-1])}
     if len(summaries) > 1:
         notes.append(f"There are {len(summaries)} benchmark results; the metrics are of the last.")
     invalid = None
-    if failed := metrics.get("client/failed") or metrics.get("reported/failed"):
+    unanswered = metrics.get("reported/num_prompts", 0) - metrics.get(
+        "reported/completed", math.inf
+    )
+    if (
+        failed := metrics.get("client/failed")
+        or metrics.get("reported/failed")
+        or max(unanswered, 0)
+    ):
         first = next((f": {r['error']}" for r in requests if r.get("error")), "")
         invalid = f"{failed:g} of the client's requests failed{first}"
     elif metrics.get("reported/completed") == 0:

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from mltrace.analysis import outcome, resources, telemetry
+from mltrace.analysis import diagnosis, outcome, resources, telemetry
 from mltrace.analysis.phases import Interval, Phases
 from mltrace.analysis.training import Speed, Training
 from mltrace.record.journal import History, Phase
 from mltrace.record.model import Result
 from mltrace.record.redact import Redactor
+from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 
 _MAX_CAUSE = 300
@@ -61,7 +62,7 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
     if started is None:
         return result
     notes = list(history.notes)
-    speed, metrics = Speed(), {}
+    speed, metrics, findings = Speed(), {}, {}
     # A fault in one part of the analysis must not cost the run its other figures.
     try:
         if run.header.kind == "serve":
@@ -82,10 +83,13 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
             metrics.get("samples_per_s"),
         )
         metrics, notes = metrics | figures, notes + remarks
+        gpus, _ = resources.own_gpus(devices, run.header.hints.gpus_assigned)
+        findings = diagnosis.diagnose(gpus, metrics, run.header.hints.capture is not None)
     except OSError:
         raise
     except Exception as error:
         notes.append(f"mltrace could not read its samples ({error!r}). They are in {run.raw}.")
     if ended:
         metrics["wall_s"] = ended.time - started.time
-    return replace(result, metrics=metrics, tags=speed.tags, notes=notes)
+    tags = speed.tags | {FINDING_TAG + name: text for name, text in findings.items()}
+    return replace(result, metrics=metrics, tags=tags, notes=notes)

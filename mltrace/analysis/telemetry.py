@@ -21,6 +21,7 @@ Floats = NDArray[np.float64]
 _BLOCK_BYTES = 8 << 20
 # NVML renews utilization every 0.2 s, as the mean of the 0.2 s before.
 _UTIL_LAG_S = 0.4
+_THERMAL_REASONS = 0x20 | 0x40
 _FIELDS = list(dict.fromkeys(field.name for field in (*GPU_FIELDS, *HOST_FIELDS)))
 SCHEMA = pa.schema(
     [("time", pa.float64()), ("elapsed_s", pa.float64()), ("device", pa.string())]
@@ -85,11 +86,24 @@ def _within(stretches: Sequence[Interval], times: Floats, lag_s: float = 0) -> N
     return np.asarray(np.searchsorted(edges, times) % 2 == 1)
 
 
+def _derived(columns: dict[str, Floats]) -> dict[str, Floats]:
+    """Fields that only the diagnosis reads. NaN is "no sample"."""
+    throttled, own = columns["throttled_pct"] > 0, columns["job_processes"]
+    hot = np.nan_to_num(columns["clock_reasons"]).astype(np.int64) & _THERMAL_REASONS > 0
+    return {
+        "throttled_clock_mhz": np.where(throttled, columns["sm_clock_mhz"], np.nan),
+        "thermal_pct": np.where(throttled, 100.0 * hot, np.nan),
+        # In a container none of the pids may be known as the job's.
+        "has_foreign": np.where(own > 0, columns["processes"] > own, np.nan),
+    }
+
+
 def _add(devices: dict[str, DeviceStats], table: pa.Table, stretches: Sequence[Interval]) -> None:
     times = table["time"].to_numpy()
     steady, settled = _within(stretches, times), _within(stretches, times, _UTIL_LAG_S)
     encoded = table["device"].combine_chunks().dictionary_encode()
     columns = {name: table[name].to_numpy() for name in _FIELDS}
+    columns |= _derived(columns)
     for code, name in enumerate(encoded.dictionary.to_pylist()):
         rows = np.flatnonzero(encoded.indices.to_numpy() == code)
         device = devices.setdefault(name, DeviceStats())

@@ -1,9 +1,12 @@
 """What a log says of a training: its progress, its speed and whether it diverged."""
 
 import math
+import re
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
 from mltrace.analysis import phases
 from mltrace.analysis.phases import Phases
@@ -15,6 +18,7 @@ from mltrace.record.redact import Redactor
 # Under fp16 a step whose gradients overflow is skipped, and a few in a row are normal.
 _OVERFLOWS_IN_A_ROW = 3
 _LOSSES = ("train/loss", "by_line/loss")
+_INPUT_WAIT = re.compile(r"profile/(data|dataload(er|ing)?|data_(load(ing)?|time|wait))_(ms|s)")
 
 
 @dataclass
@@ -64,6 +68,7 @@ class Training:
         self._not_finite: dict[str, tuple[Reading, int]] = {}
         self._keys: set[str] = set()
         self._first_loss: float | None = None
+        self._input_waits_s: deque[float] = deque(maxlen=1000)
 
     def read(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
         """Read a whole log, passing on what is in it."""
@@ -83,6 +88,8 @@ class Training:
             if seen.key in _LOSSES and self._first_loss is None:
                 self._first_loss = seen.time
             if math.isfinite(seen.value):
+                if _INPUT_WAIT.fullmatch(seen.key):
+                    self._input_waits_s.append(seen.value / (1000 if "_ms" in seen.key else 1))
                 self._not_finite.pop(seen.key, None)
             else:
                 first, count = self._not_finite.get(seen.key, (seen, 0))
@@ -130,6 +137,10 @@ class Training:
         split = next((s for s in splits if s.steady), splits[0] if splits else Phases())
         metrics = {**split.metrics, "steps": max(source.last_step for source in sources)}
         notes = list(split.notes)
+        if split.steady and self._input_waits_s:
+            # More than a step is a sum over several, of which the log does not say how many.
+            share = median(self._input_waits_s) / metrics["step_time_s"]
+            metrics |= {"input_wait_pct": 100 * share} if share <= 1 else {}
         if sources[0].restarted:
             del metrics["steps"]
             notes.append("The log's step count starts again; only rising steps were read.")

@@ -13,6 +13,7 @@ from mltrace.formats.text import FormatError
 COLUMN = "num_tensor_parallel_workers"
 _TRUTH = {"true": True, "1": True, "1.0": True, "yes": True}
 _TRUTH |= {"false": False, "0": False, "0.0": False, "no": False}
+_SETUP = ("attention_backend", "n_q_head", "n_kv_head", "block_size", "profiling_precision")
 _DERIVED = ("gb_per_s", "tflop_per_s", "bandwidth_pct", "flops_pct", "do_bench_median")
 
 
@@ -54,6 +55,8 @@ class Row:
     problem: str | None
     # Phases that the shape lacks but the row gives a time for: that of the timer itself.
     phantoms: list[str]
+    # What was timed, beside the shape: the back end, the model and the precision.
+    setup: tuple[str, ...]
 
     @property
     def latency_ms(self) -> float | None:
@@ -134,6 +137,7 @@ def _row(texts: Mapping[str, str]) -> Row:
         {phase: timing for phase, timing in timings.items() if phase in cell.phases},
         None if status.lower() in ("ok", "") else status,
         [phase for phase in timings if phase not in cell.phases],
+        tuple(texts.get(key, "").lower().partition(",")[0].removesuffix(".0") for key in _SETUP),
     )
 
 

@@ -21,6 +21,7 @@ from mltrace.formats.patterns import PatternReader
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
 from mltrace.process.command import Command, Stop
+from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Outcome
 
 _MAX_HZ = 100
@@ -36,6 +37,12 @@ class TrackingConfig:
     uri: str | None
     experiment: str
     wait_s: float
+
+
+@dataclass
+class CompareConfig:
+    metric: str | None
+    min_effect_pct: float
 
 
 @dataclass
@@ -80,6 +87,7 @@ class JobConfig:
     allow: Any
     dry_run: bool
     profiler: NcuConfig | None
+    compare: CompareConfig
     telemetry: TelemetryConfig
     tracking: TrackingConfig
 
@@ -142,6 +150,12 @@ def check(config: JobConfig) -> None:
             raise UsageError(f"{key}={seconds:g} makes no sense. Give 0 or more seconds.")
     if not config.tracking.experiment.strip():
         raise UsageError("tracking.experiment is empty. Give the MLflow experiment's name.")
+    require_positive(**{"compare.min_effect_pct": config.compare.min_effect_pct})
+    if (metric := config.compare.metric) and not better_direction(metric):
+        raise UsageError(
+            f"compare.metric={metric} has no known direction. Leave it out, and afterwards run "
+            "`mltrace compare --metric NAME --better higher`."
+        )
     if config.parallel:
         raise UsageError(
             "This release runs a sweep's points one after another. Drop parallel=true."

@@ -1,6 +1,6 @@
 """The attention job's grid keys, checked and made explicit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mltrace.errors import UsageError
@@ -20,7 +20,7 @@ class MixedConfig:
 
 @dataclass
 class GridConfig:
-    max_seq_len: int
+    max_seq_len: int | None
     prefill_lengths: Any
     decode_batches: Any
     decode_kv_lengths: Any
@@ -46,12 +46,10 @@ def settle(config: GridConfig, tp: object) -> Grid:
     require_positive(
         **{"grid.max_seq_len": config.max_seq_len, "grid.mixed.max_batch": mixed.max_batch}
     )
-    if prefills is None:
-        prefills = _frontier_prefills(config.max_seq_len)
-    return Grid(
+    grid = Grid(
         _numbers("tp", tp),
-        config.max_seq_len,
-        _numbers("grid.prefill_lengths", prefills),
+        0,
+        _numbers("grid.prefill_lengths", [] if prefills is None else prefills),
         _numbers("grid.decode_batches", config.decode_batches),
         _numbers("grid.decode_kv_lengths", config.decode_kv_lengths, 0),
         _numbers("grid.mixed.prefill_batches", mixed.prefill_batches),
@@ -61,3 +59,13 @@ def settle(config: GridConfig, tp: object) -> Grid:
         _numbers("grid.mixed.decode_kv_lengths", mixed.decode_kv_lengths, 0),
         mixed.max_batch,
     )
+    longest = config.max_seq_len or max(
+        [
+            *grid.prefill_lengths,
+            *(cached + 1 for cached in (*grid.decode_kv_lengths, *grid.mixed_decode_kv_lengths)),
+            *(tokens + grid.mixed_prefill_kv_length for tokens in grid.mixed_prefill_lengths),
+        ],
+        default=1,
+    )
+    lengths = _frontier_prefills(longest) if prefills is None else grid.prefill_lengths
+    return replace(grid, max_seq_len=longest, prefill_lengths=lengths)

@@ -43,11 +43,15 @@ def from_file(path: Path) -> ModelShape:
         return next((config[key] for key in keys if type(config.get(key)) is int), None)
 
     heads, hidden = number("num_attention_heads", "n_head"), number("hidden_size", "n_embd")
+    kv_heads = number("num_key_value_heads", "multi_query_group_num", "num_kv_heads", "n_head_kv")
+    # Falcon's newer models still say multi_query, and its older ones still list KV heads.
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        kv_heads = 1
     return ModelShape(
         heads,
-        1 if config.get("multi_query") else number("num_key_value_heads") or heads,
+        kv_heads or heads,
         # In Qwen3 a head is not the hidden size over the heads.
-        number("head_dim") or (hidden // heads if hidden and heads else None),
+        number("head_dim", "kv_channels") or (hidden // heads if hidden and heads else None),
         hidden,
         number("max_position_embeddings", "n_positions"),
     )

@@ -85,6 +85,8 @@ def _options(config: NcuConfig) -> dict[str, object]:
 
 def _arguments(config: NcuConfig) -> list[str]:
     extra = dict(config.args)
+    if isinstance(extra.get("metrics"), list):
+        extra["metrics"] = ",".join(extra["metrics"])
     if config.survey or not config.set:
         # Choosing and validating need the duration, whatever else is collected.
         extra["metrics"] = ",".join(filter(None, [_DURATION, extra.get("metrics")]))
@@ -151,9 +153,11 @@ def _preflight(
 def chosen(job: JobConfig) -> NcuConfig | None:
     """Under profiler=auto, ncu runs once something is asked of it."""
     config = job.profiler
-    if config and config.auto and not (config.kernel or config.survey or config.grid is not None):
-        return None
-    return config
+    if not (config and config.auto):
+        return config
+    given = (config.kernel, config.grid, config.launch_skip)
+    asked = config.survey or config.cache_control != "all" or config.args
+    return config if asked or any(value is not None for value in given) else None
 
 
 def wrap(plan: Plan, job: JobConfig, config: NcuConfig | None) -> Plan:

@@ -33,6 +33,7 @@ DRIVER_ARGS = (
     "api_key",
     "timeout_s",
 )
+_DRIVER_COUNTS = {"warmup": 0, "requests": 1, "concurrency": 1, "max_tokens": 1}
 _MAX_PORT = 65535
 
 
@@ -60,6 +61,7 @@ class ServeConfig(JobConfig):
     client: ClientConfig
     replicas: Any
     replica: int
+    first_gpu: int
     scenario: str | None
     ports: dict[str, int]
     port_stride: int
@@ -84,12 +86,12 @@ def _gpus(config: ServeConfig) -> Selection:
     everything, count = visible.select(machine, env, None), config.gpus or 1
     if shares and not everything.gpus:
         return everything
-    if count * config.replicas > len(everything.gpus) > 0:
+    if config.first_gpu + count > len(everything.gpus) > 0:
         raise UsageError(
-            f"{config.replicas} replicas of {count} GPU{'s' * (count > 1)} need more than the "
+            f"{config.replicas} replicas need more GPUs than the "
             f"{len(everything.gpus)} visible. Lower replicas or gpus, or share one: gpus=[0]."
         )
-    return visible.select(machine, env, count, skip=config.replica * count)
+    return visible.select(machine, env, count, skip=config.first_gpu)
 
 
 def _ports(config: ServeConfig) -> dict[int, str]:
@@ -121,6 +123,10 @@ def _client(config: ServeConfig, url: str, gpus: Selection) -> Command:
                 f"The built-in client has no client.args.{min(unknown)}. Choose from "
                 f"{', '.join(DRIVER_ARGS)}, or give your own client.command."
             )
+        for name, least in _DRIVER_COUNTS.items():
+            text = text_of(client.args.get(name) if client.args.get(name) is not None else least)
+            if not (text.isdecimal() and int(text) >= least):
+                raise UsageError(f"client.args.{name}={text} makes no sense. Give {least} or more.")
         argv = [common.interpreter(config), str(_DRIVER), "--api", api, "--url", url, "--out", OUT]
     args = dict(client.args)
     if not client.command and isinstance(args.get("body"), dict):

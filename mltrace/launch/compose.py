@@ -222,3 +222,9 @@ def points(job: str, schema: type[JobConfig], arguments: Arguments) -> list[list
             return _expand(job, schema, arguments)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UsageError(_explain(error, schema)) from error
+    except AssertionError as error:
+        # How OmegaConf answers a key under one that is null.
+        keys = [word.partition("=")[0] for word in arguments.overrides if "profiler." in word]
+        if not keys:
+            raise
+        raise UsageError(f"{keys[0]} needs a profiler. Add profiler=ncu.") from error

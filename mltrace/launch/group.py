@@ -26,6 +26,7 @@ class Done:
     point: Point
     ended: Ended | None = None
     result: Result | None = None
+    run: RunDir | None = None
 
     @property
     def acceptable(self) -> bool:
@@ -81,7 +82,7 @@ def run_together(
         execution.drain_output()
         if result:
             _report(point, run, ended, result)
-        return Done(point, ended, result)
+        return Done(point, ended, result, run)
 
     with ThreadPoolExecutor(len(members)) as pool:
         futures = [pool.submit(run_one, *member) for member in members]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig, text_of
 from mltrace.launch.compose import Composed
 from mltrace.record import clock
-from mltrace.record.model import Header
+from mltrace.record.model import Header, Hints
 from mltrace.record.redact import Redactor, find_secrets
 from mltrace.runner.plan import Plan
 from mltrace.tracking import address
@@ -32,6 +32,10 @@ class Point:
     def yaml(self) -> str:
         return yaml.safe_dump(self.public, sort_keys=False, allow_unicode=True)
 
+    @property
+    def hints(self) -> Hints:
+        return replace(self.plan.hints, **asdict(self.config.compare))
+
     def commands(self, out: Path | None = None) -> str:
         """As shell lines: the job's, or a server's and then its client's."""
         service = self.plan.service
@@ -49,7 +53,7 @@ class Point:
             sweep=sweep,
             params=dict(_dotted(self.public)),
             tags=dict(_dotted(self.public["tags"])),
-            hints=self.plan.hints,
+            hints=self.hints,
         )
 
 

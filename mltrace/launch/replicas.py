@@ -26,7 +26,7 @@ def expand(config: DictConfig) -> dict[str | None, DictConfig]:
     if "replicas" not in config:
         return {None: config}
     overrides = _overrides(config)
-    configs = {}
+    configs, taken = {}, 0
     for index, (name, own) in enumerate(overrides.items()):
         if not isinstance(own, dict):
             raise UsageError(f"replicas.{name} must hold settings: replicas.{name}.KEY=VALUE.")
@@ -37,4 +37,6 @@ def expand(config: DictConfig) -> dict[str | None, DictConfig]:
         for key, port in config.ports.items():
             replica.ports[key] = port + index * config.port_stride
         replica.merge_with(own)
+        replica.first_gpu, count = taken, replica.gpus
+        taken += count if type(count) is int else count is None
     return configs

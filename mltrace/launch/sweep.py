@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mltrace.analysis.compare import compare
 from mltrace.errors import UsageError
 from mltrace.launch.group import Done, finalize, run_together
 from mltrace.launch.points import Point
@@ -13,8 +14,9 @@ from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, Journal
 from mltrace.record.model import Header, Hints, Outcome
+from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
-from mltrace.report import table
+from mltrace.report import forms
 from mltrace.report.console import say, show
 from mltrace.runner import gpus
 from mltrace.runner.faults import describe
@@ -53,11 +55,9 @@ class Sweep:
                     say(f"Interrupted: {left} points were not started.")
                     break
                 self._done += self._run_group(group)
-            arms = [(done.point.name, done.result) for done in self._done]
-            text = table.render(first.plan.kind, arms)
-            show(f"\n{text}")
             if own:
-                self._close_own(own, text)
+                self._close_own(own)
+            self._show_table(own)
         signals = self._interrupts.count
         wait_s = first.config.tracking.wait_s
         self._uploader.finish(wait_s, lambda: self._interrupts.count > signals)
@@ -73,7 +73,8 @@ class Sweep:
 
         params, tags = shared([h.params for h in headers]), shared([h.tags for h in headers])
         name = f"sweep {self._id}"
-        return replace(first, kind="sweep", name=name, params=params, tags=tags, hints=Hints())
+        hints = Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct)
+        return replace(first, kind="sweep", name=name, params=params, tags=tags, hints=hints)
 
     def _create(self, header: Header, point: Point, owning: ExitStack) -> RunDir:
         run = RunDir(Path(OUTPUTS) / header.id)
@@ -123,7 +124,7 @@ class Sweep:
             ran = run_together(members, self._interrupts, self._uploader) if members else []
         return ran + skipped
 
-    def _close_own(self, run: RunDir, text: str) -> None:
+    def _close_own(self, run: RunDir) -> None:
         bad = [
             f"{done.point.name}: {done.result.outcome if done.result else 'no result'}"
             for done in self._done
@@ -134,25 +135,35 @@ class Sweep:
             detail = f"stopped after {len(self._done)} of {len(self._points)} points"
             ended = Ended(clock.now(), None, Outcome.INTERRUPTED, detail)
         try:
-            write_text(run.artifacts.comparison, text + "\n")
             with closing(Journal(run.journal)) as journal:
                 journal.write(ended)
         except OSError as error:
-            say(f"Cannot store the table ({describe(error)}).")
+            say(f"Cannot record the sweep's end ({describe(error)}).")
         finalize(run, self._uploader)
+
+    def _show_table(self, own: RunDir | None) -> None:
+        if own and own.artifacts.comparison.exists():
+            show("\n" + own.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
+        elif runs := [Run.of(done.run, done.result) for done in self._done if done.run]:
+            hints = self._points[0].hints
+            show("\n" + forms.as_text(compare([runs], hints.min_effect_pct / 100, hints.metric)))
+        last = own or next((done.run for done in self._done), None)
+        if last and last.artifacts.report.exists():
+            say(f"The report: {OUTPUTS}/{last.header.id}/artifacts/{last.artifacts.report.name}")
 
     def _report_upload(self) -> None:
         cursors = [(run, Cursor.load(run, uri)) for run, uri in self._shipped]
-        links = {}
+        links: dict[tuple[str, str], str] = {}
         for run, cursor in cursors:
             report_rejected(run, cursor)
             if cursor.done and cursor.experiment_id and cursor.run_id:
                 where = (cursor.store, cursor.experiment_id)
                 if self._sweep_id:
-                    links[address.sweep_link(*where, self._sweep_id)] = cursor.store
+                    # The sweep's own run comes first, and has the view.
+                    links.setdefault(where, address.sweep_link(*where, self._sweep_id, cursor.view))
                 else:
-                    links[address.run_link(*where, cursor.run_id)] = cursor.store
-        for link, store in links.items():
+                    links[where] = address.run_link(*where, cursor.run_id)
+        for (store, _), link in links.items():
             show(f"\nIn MLflow{address.how_to_serve(store)}:\n{link}")
         if not all(cursor.done for _, cursor in cursors):
             reason = self._uploader.problem or "the upload was cut short"

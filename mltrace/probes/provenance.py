@@ -1,5 +1,6 @@
 """What a run was made of: code, packages, hardware and environment."""
 
+import hashlib
 import os
 import platform
 import re
@@ -111,6 +112,12 @@ def _script(script: Path, run: RunDir) -> dict[str, str]:
     return {"path": str(script), "sha256": digest}
 
 
+def _digest(path: Path, skip_lines: int = 0) -> str | None:
+    if not path.exists():
+        return None
+    return hashlib.sha256(path.read_bytes().split(b"\n", skip_lines)[-1]).hexdigest()
+
+
 def own_version() -> str:
     try:
         return metadata.version("mltrace-gpu")
@@ -155,10 +162,15 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
             write_text(artifacts.packages, packages)
     if subject.gpus and (topology := _output(["nvidia-smi", "topo", "-m"], Path(), os.environ)):
         write_text(artifacts.topology, re.sub(r"\x1b\[\d*m", "", topology))
+    limits = {gpu.power_limit_w for gpu in subject.gpus if gpu.power_limit_w}
     tags = {
         "mltrace.host": platform.node(),
         "mltrace.gpu": ", ".join(sorted({gpu.name for gpu in subject.gpus})),
         "mltrace.driver": subject.gpus and machine.driver,
+        "mltrace.power_limit_w": ", ".join(f"{watts:g}" for watts in sorted(limits)),
+        # The first line has the interpreter's path, which is of no consequence.
+        "mltrace.packages_sha256": _digest(artifacts.packages, skip_lines=1),
+        "mltrace.diff_sha256": _digest(artifacts.diff),
         "mltrace.script_sha256": script and script["sha256"],
         "mltrace.git_dirty": git and git["dirty"] is not None and str(git["dirty"]).lower(),
         "mlflow.source.name": subject.script,

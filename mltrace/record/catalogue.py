@@ -44,6 +44,7 @@ SUMMARY = (
     Metric("step_time_s", "s", "lower", "Mean time of a step in the steady phase"),
     Metric("samples_per_step", "samples", None, "Over all processes, with accumulation"),
     Metric("samples_per_s", "1/s", "higher", "Samples a second in the steady phase"),
+    Metric("input_wait_pct", "%", "lower", "Of a step, by the program's own profile of its data"),
     Metric("client_s", "s", "lower", "How long the client ran: a serve job's steady phase"),
     Metric("gpu/peak_memory_mib", "MiB", "lower", "Most memory in use, on the fullest GPU"),
     Metric("gpu/peak_memory_pct", "%", "lower", "The largest share of any GPU's memory"),
@@ -176,6 +177,16 @@ KERNEL = (
 )
 # Followed by the reason: the cycles that a warp is stalled for it, for each instruction issued.
 STALL_PREFIX = "kernel/stall/"
+
+
+def better_direction(name: str) -> str | None:
+    """ "higher" or "lower". For a program's own figure, as far as its name tells."""
+    for metric in (*SUMMARY, *KERNEL):
+        if metric.name == name:
+            return metric.better
+    if re.search(r"throughput|_per_s(ec|econd)?$|accuracy|roofline", name):
+        return "higher"
+    return "lower" if re.search(r"_[num]?s$|loss$|runtime$|duration$|sec_per_step$", name) else None
 
 
 def key_part(text: str) -> str:

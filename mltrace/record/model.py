@@ -5,6 +5,8 @@ from enum import StrEnum
 from typing import Any
 
 FORMAT_VERSION = 1
+# The smallest difference between two arms that matters, unless the user says otherwise.
+MIN_EFFECT_PCT = 2.0
 
 
 class Outcome(StrEnum):
@@ -73,6 +75,9 @@ class Hints:
     gpus_assigned: bool = True
     capture: Capture | None = None
     attention: Attention | None = None
+    # For the comparison that ends a sweep.
+    metric: str | None = None
+    min_effect_pct: float = MIN_EFFECT_PCT
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Hints":

@@ -1,5 +1,6 @@
 """The run directory. This class owns every path in it; docs/run-directory.md is the format."""
 
+import glob
 import json
 import secrets
 import time
@@ -52,6 +53,8 @@ class Artifacts:
         self.summary = root / "summary.json"
         self.snapshots = root / "gpu_snapshots.json"
         self.comparison = root / "comparison.txt"
+        self.timeline = root / "timeline.json"
+        self.report = root / "report.html"
         self.manifest = root / MANIFEST
         self.provenance = root / "provenance" / "provenance.json"
         self.diff = root / "provenance" / "uncommitted.diff.txt"
@@ -99,6 +102,11 @@ class RunDir:
         if (folder / _HEADER).exists():
             return [cls(folder)]
         return [cls(header.parent) for header in sorted(folder.glob(f"*/{_HEADER}"))]
+
+    def points(self) -> list["RunDir"]:
+        """Of a sweep's own run: the runs beside it that are the sweep's, in their order."""
+        headers = self.path.parent.glob(f"{glob.escape(self.header.id)}.*/{_HEADER}")
+        return [RunDir(h.parent) for h in sorted(headers, key=lambda h: (len(str(h)), h))]
 
     def create(self, header: Header, redactor: Redactor) -> BaseFileLock:
         """Make the directory and return its owner's lock, held: while it is, the run is alive."""

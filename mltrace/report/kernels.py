@@ -5,11 +5,11 @@ import io
 import textwrap
 from collections.abc import Sequence
 
+from mltrace.analysis.arms import Arm
 from mltrace.analysis.kernels import Shape
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.formats.ncu.messages import short_name
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX
-from mltrace.record.model import Result
 from mltrace.report.layout import cell, columns, spreadsheet_text
 
 _MAX_SKIPS = 5
@@ -60,23 +60,21 @@ def every_metric(launches: Sequence[Launch]) -> str:
     return text.getvalue()
 
 
-def side_by_side(arms: Sequence[tuple[str, Result]]) -> str:
-    """The selected kernel of each run, a column each: cold beside warm."""
-    results = [result for _, result in arms]
-    measured = [key for result in results for key in result.metrics]
+def side_by_side(arms: Sequence[Arm]) -> str:
+    """The selected kernel of each arm, a column each: cold beside warm."""
+    measured = [key for arm in arms for key in arm.metrics]
     keys = [counter.name for counter in KERNEL if counter.name in measured]
     keys += dict.fromkeys(key for key in measured if key.startswith(STALL_PREFIX))
     rows = [
-        [tag, *(result.tags.get(f"mltrace.{name}", "-") for result in results)]
+        [tag, *(arm.tags.get(f"mltrace.{name}", "-") for arm in arms)]
         for tag, name in (("kernel", "kernel"), ("grid", "kernel_grid"), ("cache", "kernel_cache"))
     ]
     rows += [
-        [key.removeprefix("kernel/"), *(cell(result.metrics.get(key)) for result in results)]
-        for key in keys
+        [key.removeprefix("kernel/"), *(cell(arm.metrics.get(key)) for arm in arms)] for key in keys
     ]
     bounds = [
-        f"{name} is bound by {result.tags['mltrace.kernel_bound']}"
-        for name, result in arms
-        if "mltrace.kernel_bound" in result.tags
+        f"{arm.name} is bound by {arm.tags['mltrace.kernel_bound']}"
+        for arm in arms
+        if "mltrace.kernel_bound" in arm.tags
     ]
-    return "\n".join([columns(["", *(name for name, _ in arms)], rows, left=1), *bounds])
+    return "\n".join([columns(["", *(arm.name for arm in arms)], rows, left=1), *bounds])

@@ -1,13 +1,14 @@
-"""The table that ends a run or a sweep."""
+"""The table of a run or a comparison: its cells, and the remarks under it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
-from mltrace.record.model import Result
-from mltrace.report import kernels
-from mltrace.report.layout import cell, columns
+from mltrace.analysis.arms import Arm
+from mltrace.analysis.compare import BY_SHAPE, Comparison, Entry
+from mltrace.report.layout import cell
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
-# Each column shows the first of its metrics that a run has.
+# Each column shows the first of its metrics that an arm has.
 _TRAINING = {
     "samples/s": ["samples_per_s"],
     "step time s": ["step_time_s"],
@@ -38,6 +39,19 @@ _ALWAYS = {
 }
 
 
+def layout(comparison: Comparison) -> dict[str, list[str]]:
+    """The metrics of each column, by its title."""
+    columns = _BY_KIND.get(comparison.arms[0].runs[0].kind, _TRAINING) | _ALWAYS
+    metric = comparison.metric
+    if metric and metric != BY_SHAPE and not any(metric in keys for keys in columns.values()):
+        return {metric: [metric]} | columns
+    return columns
+
+
+def percent(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if ratio < 3 else f"x{cell(ratio)}"
+
+
 def _cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
     key = next((key for key in keys if key in metrics), "")
     if key == "attention/shapes":
@@ -45,33 +59,52 @@ def _cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
     return cell(metrics.get(key)) + ("*" if key == _MEAN_UTIL else "")
 
 
-def _remarks(arms: Sequence[tuple[str, Result]]) -> list[str]:
-    remarks = []
+def _outcome(arm: Arm) -> str:
+    text = arm.outcome
+    if arm.good and len(arm.good) < len(arm.runs):
+        text = f"{len(arm.good)} ok, {len(arm.runs) - len(arm.good)} {text}"
+    return f"{text} ({tool})" if (tool := arm.tags.get("mltrace.timed_under")) else text
+
+
+def _verdict_cells(entry: Entry, is_baseline: bool) -> list[str]:
+    found, runs = entry.difference, str(len(entry.arm.runs))
+    if found is None or is_baseline:
+        return [runs, "baseline" if found else "-", "-", "-"]
+    interval = " to ".join(map(percent, found.interval)) if found.interval else "-"
+    return [runs, percent(found.ratio), interval, found.verdict or "-"]
+
+
+def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    """The titles and the rows. The first two columns are text."""
+    columns, entries = layout(comparison), comparison.entries
+    compared = sum(entry.difference is not None for entry in entries) > 1
+    repeated = any(len(entry.arm.runs) > 1 for entry in entries)
+    wanted = {"runs": repeated, "change": compared}
+    wanted |= dict.fromkeys(("95% interval", "verdict"), compared and repeated)
+    rows = [
+        [
+            entry.arm.name,
+            _outcome(entry.arm),
+            *compress(_verdict_cells(entry, entry is entries[0]), wanted.values()),
+            *(_cell(entry.arm.metrics, keys) for keys in columns.values()),
+        ]
+        for entry in entries
+    ]
+    return ["arm", "outcome", *compress(wanted, wanted.values()), *columns], rows
+
+
+def remarks(arms: Sequence[Arm]) -> list[str]:
+    found = []
     speeds = (
-        r.tags["mltrace.samples_per_step_from"] for _, r in arms if "samples_per_s" in r.metrics
+        a.tags.get("mltrace.samples_per_step_from") for a in arms if "samples_per_s" in a.metrics
     )
-    if sources := ", ".join(dict.fromkeys(speeds)):
-        remarks.append(f"Samples per step from: {sources}")
-    if any("attention/shapes" in result.metrics for _, result in arms):
-        remarks.append("Times are geometric means over the shapes; peaks are of decode and prefill")
-    if any(_MEAN_UTIL in r.metrics and _STEADY_UTIL not in r.metrics for _, r in arms):
-        remarks.append("* over the whole run, which has no steady phase")
-    if any("mltrace.timed_under" in result.tags for _, result in arms):
-        remarks.append("(ncu): it replays kernels, so these times are not the job's own")
-    return remarks + [f"{name}: {result.cause}" for name, result in arms if result.cause]
-
-
-def render(kind: str, arms: Sequence[tuple[str, Result | None]]) -> str:
-    layout = _BY_KIND.get(kind, _TRAINING) | _ALWAYS
-    rows = []
-    for name, result in arms:
-        outcome = "no result" if result is None else str(result.outcome)
-        if result and (profiler := result.tags.get("mltrace.timed_under")):
-            outcome += f" ({profiler})"
-        metrics = result.metrics if result else {}
-        rows.append([name, outcome, *(_cell(metrics, keys) for keys in layout.values())])
-    finished = [(name, result) for name, result in arms if result]
-    parts = [columns(["arm", "outcome", *layout], rows, left=2), *_remarks(finished)]
-    if captured := [arm for arm in finished if "mltrace.kernel" in arm[1].tags]:
-        parts += ["", kernels.side_by_side(captured)]
-    return "\n".join(parts)
+    if sources := ", ".join(dict.fromkeys(filter(None, speeds))):
+        found.append(f"Samples per step from: {sources}")
+    if any("attention/shapes" in arm.metrics for arm in arms):
+        found.append("Times are geometric means over the shapes; peaks are of decode and prefill")
+    if any(_MEAN_UTIL in arm.metrics and _STEADY_UTIL not in arm.metrics for arm in arms):
+        found.append("* over the whole run, which has no steady phase")
+    if any("mltrace.timed_under" in arm.tags for arm in arms):
+        found.append("(ncu): it replays kernels, so these times are not the job's own")
+    causes = ((arm.name, run.cause) for arm in arms for run in arm.runs if run.cause)
+    return found + [f"{name}: {cause}" for name, cause in dict(causes).items()]

@@ -71,6 +71,8 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
     with suppress(OSError, ValueError):
         engine = json.loads(run.attention_engine.read_bytes())
         metrics |= {f"attention/{key}": value for key, value in engine.items()}
+    for rule, count in Counter(covered.skipped.values()).items():
+        notes.append(f"{count} shapes were skipped: {rule}.")
     tags = {"mltrace.kv_pages": "shared" if asked.engine == "frontier" else "distinct"}
     if asked.engine == "frontier":
         notes.append(_SHARED_PAGES)

@@ -24,7 +24,7 @@ from mltrace.record.journal import History, Journal, Point, Started, read_histor
 from mltrace.record.model import Outcome, Result
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
-from mltrace.runner import attention, capture, results
+from mltrace.runner import attention, capture, reports, results
 from mltrace.runner.faults import describe
 
 
@@ -50,6 +50,7 @@ def finalize(run: RunDir) -> Result:
         _publish_log(run.log, run.artifacts.log(run.header.kind), redactor)
         _publish_log(run.client_log, run.artifacts.client_log, redactor)
         write_json(run.artifacts.summary, {"started": run.header.created, **asdict(result)})
+        result = _with_report(run, history, result)
         manifest.write(run.artifacts)
         # With this in the store, a manifest that was rewritten to match is found out too.
         seal = {manifest.TAG: manifest.digest(run.artifacts.manifest)}
@@ -115,6 +116,17 @@ def _add_curves(part: Part, time: float, history: History, journal: Journal) -> 
     points = (Point(key, value, int(time * 1000), step) for key, step, value in part.curves)
     for event in in_batches(p for p in points if (p.key, p.step) not in history.logged):
         journal.write(event)
+
+
+def _with_report(run: RunDir, history: History, result: Result) -> Result:
+    try:
+        is_sweep = run.header.kind == "sweep"
+        tags = reports.of_sweep(run) if is_sweep else reports.of_run(run, history, result)
+    except OSError:
+        raise
+    except Exception as error:
+        return replace(result, notes=[*result.notes, f"No report ({describe(error)})."])
+    return replace(result, tags=result.tags | tags)
 
 
 def _publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:

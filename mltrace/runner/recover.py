@@ -73,7 +73,8 @@ def sync(folder: Path | None, uri: str | None, again: bool) -> int:
     if folder and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name a run directory, or a folder of them.")
     folder = folder or Path(OUTPUTS)
-    runs = RunDir.all_under(folder)
+    # A sweep's id has no dot. It comes last, as it compares its points.
+    runs = sorted(RunDir.all_under(folder), key=lambda run: "." not in run.path.name)
     syncing, failed = _Sync(uri and address.configured(uri), again), 0
     for run in runs:
         try:

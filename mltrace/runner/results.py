@@ -16,31 +16,30 @@ _MAX_BYTES = 256 << 20
 
 def examine(run: RunDir, redactor: Redactor, succeeded: bool) -> Part:
     files: dict[str, list[Record]] = {}
-    notes = []
+    notes, damaged = [], None
     for path in run.result_files():
         name = path.relative_to(run.out).as_posix()
+        if path.stat().st_size > _MAX_BYTES:
+            notes.append(f"{name} is over {_MAX_BYTES >> 20} MiB, and stays unread in {run.out}.")
+            continue
         try:
-            if path.stat().st_size > _MAX_BYTES:
-                raise FormatError(
-                    f"it is larger than {_MAX_BYTES >> 20} MiB, and stays in {run.out}"
-                )
             with open_text(path) as file:
                 text = file.read()
             # A benchmark copies the server's settings, its API key among them.
             write_text(run.artifacts.results / name, redactor.file(name, text))
             files[name], cut_short = read_records(text)
         except FormatError as error:
-            notes.append(f"{name} was not read: {error}.")
+            damaged = f"{name} cannot be read: {error}"
         else:
             notes += [f"The last record of {name} is cut short, and was left out."] * cut_short
     if not run.client_log.exists():
-        return Part(notes=notes)
+        return Part(notes=notes, invalid=damaged)
     has_summary = any(is_summary(record) for records in files.values() for record in records)
     if not has_summary and (table := read_benchmark_table(file_lines(run.client_log))):
         files["client.log"] = [table]
-    if not files and not notes and succeeded:
+    if not files and not notes and not damaged and succeeded:
         notes.append(
             f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
         )
     part = serving.summarise(files)
-    return replace(part, notes=notes + part.notes)
+    return replace(part, notes=notes + part.notes, invalid=damaged or part.invalid)

@@ -75,10 +75,15 @@ def run_link(uri: str, experiment_id: str, run_id: str) -> str:
     return f"{_ui(uri)}/#/experiments/{experiment_id}/runs/{run_id}?{urlencode(_CLASSIC)}"
 
 
-def sweep_link(uri: str, experiment_id: str, sweep: str) -> str:
-    search = f"tags.`mltrace.sweep` = '{sweep}' and tags.`mltrace.kind` != 'sweep'"
-    query = urlencode({**_CLASSIC, "searchFilter": search}, quote_via=quote)
-    return f"{_ui(uri)}/#/experiments/{experiment_id}/runs?{query}"
+def sweep_filter(sweep: str) -> str:
+    return f"tags.`mltrace.sweep` = '{sweep}' and tags.`mltrace.kind` != 'sweep'"
+
+
+def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:
+    """The filter also serves once the view has gone."""
+    query = {**_CLASSIC, "searchFilter": sweep_filter(sweep)}
+    query |= {"compareRunsMode": "CHART", "viewStateShareKey": view} if view else {}
+    return f"{_ui(uri)}/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}"
 
 
 def quiet_environment() -> dict[str, str]:

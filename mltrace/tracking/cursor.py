@@ -23,6 +23,8 @@ class Cursor:
     # The size and modification time with which each artifact was sent.
     artifacts: dict[str, list[int]] = field(default_factory=dict)
     rejected: int = 0
+    # Of a sweep: the key of its saved view.
+    view: str | None = None
     done: bool = False
 
     @classmethod

@@ -14,6 +14,7 @@ from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, Point, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
+from mltrace.tracking import view
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import RejectedError, StoreError
 from mltrace.tracking.store import Store
@@ -155,6 +156,10 @@ class Shipment:
                     with self._store.session() as client:
                         client.delete_run(twin.info.run_id)
         self._check_not_deleted()
+        comparison = self._run.artifacts.comparison.with_suffix(".json")
+        if comparison.exists() and self.cursor.experiment_id:
+            where = (self._store, self.cursor.experiment_id, self._run.header.id)
+            self.cursor.view = view.save(*where, json.loads(comparison.read_bytes()), result.ended)
         with self._store.session() as client:
             status = _STATUS.get(result.outcome, "FAILED")
             client.set_terminated(self._run_id, status, int(result.ended * 1000))

@@ -4,6 +4,7 @@ It needs only the standard library. For load with arrival rates and data sets, u
 """
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ Record = dict[str, Any]
 # On an H100, 41,856 tokens launch flash attention with the grid (327, 1, 28).
 ATTENTION_TOKENS = {"cuda": [1024, 2048, 41856], "cpu": [128, 256]}
 POLL_S = 0.2
+OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 # The server is on this machine: no proxy.
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -55,6 +57,7 @@ def events(response: HTTPResponse) -> Iterator[Record]:
 class Driver:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
+        self.numbers = itertools.count(1)
         if args.api == "attention" and not args.tokens:
             args.tokens = ATTENTION_TOKENS[self.call("/info")["device"]]
         if args.api in ("completions", "chat") and not (args.model or "model" in args.body):
@@ -82,11 +85,15 @@ class Driver:
             raise ValueError("the output is not finite")
         return {"compute_ms": sum(answer["compute_ms"] for answer in answers)}
 
+    def prompt(self) -> str:
+        """Each request's begins in its own way, or a prefix cache would spare it the prefill."""
+        return f"{next(self.numbers)} {self.args.prompt}"
+
     def completions(self, _name: str) -> Record:
-        return self.stream("/v1/completions", {"prompt": self.args.prompt})
+        return self.stream("/v1/completions", {"prompt": self.prompt()})
 
     def chat(self, _name: str) -> Record:
-        messages = [{"role": "user", "content": self.args.prompt}]
+        messages = [{"role": "user", "content": self.prompt()}]
         return self.stream("/v1/chat/completions", {"messages": messages})
 
     def stream(self, path: str, body: Record) -> Record:
@@ -104,7 +111,7 @@ class Driver:
                     finished |= bool(choice.get("finish_reason"))
                     # A chat's first chunk has only the role: it is no token.
                     delta = choice.get("delta") or {}
-                    if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+                    if choice.get("text") or any(map(delta.get, OUTPUT_FIELDS)):
                         arrivals.append(time.perf_counter())
         if not finished:
             raise ValueError("the stream ended before the answer did")
@@ -112,7 +119,8 @@ class Driver:
         # A chunk can hold several tokens, so only the server's count will do.
         if tokens := usage.get("completion_tokens"):
             record |= {"output_tokens": tokens, "input_tokens": usage.get("prompt_tokens")}
-            if tokens > 1 and len(arrivals) > 1:
+            # The rate takes the first chunk for one token. That must not err by more than 5%.
+            if len(arrivals) > 1 and tokens / len(arrivals) - 1 <= 0.05 * (tokens - 1):
                 record["tokens_per_s"] = (tokens - 1) / (arrivals[-1] - arrivals[0])
         return record
 

@@ -35,6 +35,15 @@ def test_warm_ups_and_failed_requests_stay_out_of_the_latency():
     assert part.invalid == "1 of the client's requests failed: 503"
 
 
+def test_failures_that_carry_no_error_text():
+    records = [{"status": status, "latency_ms": 10} for status in (200, 500, "timeout")]
+    part = summarise({"bench_no_warmup.jsonl": records, "config.json": [{"seed": 1, "n": 3}]})
+    assert (part.metrics["client/requests"], part.metrics["client/failed"]) == (1, 2)
+    assert "client/mean_status" not in part.metrics
+    partial = {"completed": 3, "num_prompts": 300, "output_throughput": 9}
+    assert summarise({"": [partial]}).invalid == "297 of the client's requests failed"
+
+
 def test_public_files(ws, public_samples):
     expected = json.loads((public_samples / "expected.json").read_text())
     for name in ("serving/sglang_bench_0_5_5.jsonl", "serving/vllm_bench_lines.json"):

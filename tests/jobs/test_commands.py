@@ -93,6 +93,13 @@ def test_the_llm_preset_is_passive_and_on_loopback(ws):
     assert " ".join(argv).endswith("--host 127.0.0.1 --port 30010 --nccl-port 30015")
 
 
+def test_replicas_of_different_sizes_share_no_gpu(ws):
+    ws.replay_gpus(gpus=8)
+    sizes = ("replicas.a.gpus=2", "replicas.b.gpus=1", "replicas.c.gpus=4")
+    servers = dry_run(ws, "serve", "profiler=none", *sizes)[::2]
+    assert [env["CUDA_VISIBLE_DEVICES"] for _, env, _ in servers] == ["0,1", "2", "3,4,5,6"]
+
+
 def test_only_the_last_arm_of_the_series_may_run_out_of_memory(ws):
     shown = ws.mltrace("train", *recipe(ws, "train_series"), "--cfg", "job").stdout
     assert ["allow:\n- oom" in arm for arm in shown.split("---\n")] == [False] * 4 + [True]
@@ -184,7 +191,7 @@ def test_recipes_of_the_users_own(ws, folder, flags):
         ("train experiment=lm_large", "has the name of a file that ships"),
         ("train 'name=${absent}'", "name: Interpolation key 'absent' not found"),
         ("train tracking.uri=./mlruns", "is not a store"),
-        ("serve replicas=3", "3 replicas of 1 GPU need more than the 2 visible"),
+        ("serve replicas=3", "3 replicas need more GPUs than the 2 visible"),
         ("serve replicas=2 port_stride=0", "would both take port 30000"),
         ("serve replicas.a.prots.http=1", "There is no key 'prots'"),
         ("serve ports.http=70000", "is not a port"),
@@ -200,6 +207,13 @@ def test_recipes_of_the_users_own(ws, folder, flags):
         ("attention grid.decode_batches=[0,1]", "Give whole numbers from 1"),
         ("attention gpus=2", "times one shard on one GPU"),
         ("attention tp=[]", "The grid has no shape"),
+        ("train profiler.survey=true", "Add profiler=ncu"),
+        ("serve server.command=true profiler.cache_control=none", "Name the kernel"),
+        ("serve client.args.concurrency=0", "client.args.concurrency=0 makes no sense"),
+        ("train compare.metric=train/score", "has no known direction"),
+        ("compare", "There is nothing to compare"),
+        ("compare absent", "There is no"),
+        ("compare conf", "conf holds no run"),
         ("inspect absent", "No such file"),
         ("inspect conf/experiment/broken.yaml", "it is no ncu report"),
         ("run", "There is no command"),

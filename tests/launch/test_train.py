@@ -1,13 +1,11 @@
 """Whole trainings, under real torchrun."""
 
 import ast
-import os
 import re
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.helpers import (
     FIXTURES,
@@ -23,7 +21,7 @@ from tests.helpers import (
 )
 
 
-def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws):
+def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     entrypoint = [PYTHON, ROOT / "entrypoints" / "train.py"]
     done = ws.mltrace("-m", "bs=16,32,64", "steps=30", "args.layers=1", program=entrypoint)
     ws.mltrace("run", "name=stranger", "--", "true")
@@ -42,21 +40,29 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws):
         assert losses[0][1] > losses[1][1] > losses[2][1]
         assert re.search(rf"^bs={bs} +ok ", done.stdout, re.MULTILINE)
 
-    if not (chromium := shutil.which("chromium")):
-        assert not os.environ.get("CI")
-        pytest.skip("the rest needs chromium on PATH")
     port = free_port()
     ws.start("ui", "--port", port, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     wait_for(lambda: listening(port), "mltrace ui")
     link = done.stdout.split()[-1].replace(":5000/", f":{port}/")
-    with sync_playwright() as playwright:
-        loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only])
-        page = browser.new_page()
-        page.goto(link, timeout=120_000)
-        for bs in (16, 32, 64):
-            expect(page.get_by_role("link", name=f"bs={bs}")).to_be_visible(timeout=60_000)
-        expect(page.get_by_text("stranger")).to_have_count(0)
+    page.goto(link)
+    for bs in (16, 32, 64):
+        expect(page.get_by_role("link", name=f"bs={bs}").first).to_be_visible(timeout=60_000)
+    expect(page.get_by_text("stranger")).to_have_count(0)
+    for series in ("train/loss", "system/host/cpu_pct"):
+        card = (
+            page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=series).first
+        )
+        card.scroll_into_view_if_needed()
+        expect(card.locator(".scatterlayer .js-line")).to_have_count(3, timeout=60_000)
+    page.screenshot(path=ws.path / "view.png")
+
+    stored = assert_landed(client, sweep).info
+    run_page = f"{link.partition('?')[0]}/{stored.run_id}"
+    page.goto(f"{run_page}/artifacts/report.html?workflowType=machine_learning")
+    report = page.frame_locator("iframe")
+    expect(report.get_by_role("cell", name="bs=64")).to_be_visible(timeout=60_000)
+    expect(report.locator("[id^=loss-] path")).to_have_count(3)
+    page.screenshot(path=ws.path / "report.png")
 
 
 def test_an_unmodified_trainer_script_on_two_processes(ws, store):

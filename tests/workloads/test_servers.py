@@ -50,7 +50,7 @@ def test_transformers_serve(ws):
     for metrics in (run.result().metrics for run in ws.runs()):
         assert (metrics["client/requests"], metrics["client/failed"]) == (3, 0)
         assert (metrics["client/mean_input_tokens"], metrics["client/mean_output_tokens"]) == (
-            3,
+            4,
             12,
         )
         assert 0 < metrics["client/mean_ttft_ms"] < metrics["client/mean_latency_ms"]

@@ -1,0 +1,110 @@
+"""Group runs into arms, and say what tells the arms apart."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from mltrace.record.model import Outcome
+from mltrace.record.run import Run
+
+# These keys do not change what a job does.
+_INCIDENTAL = re.compile(
+    r"(name|repeats|allow|dry_run|replicas?|first_gpu|(tracking|tags|compare|ports)\..*)"
+)
+# What else a result depends on, by its tag. Runs that differ in one are never averaged.
+SETTING = {
+    "mlflow.source.git.commit": "commit",
+    "mltrace.diff_sha256": "uncommitted changes",
+    "mltrace.script_sha256": "script",
+    "mltrace.packages_sha256": "packages",
+    "mltrace.gpu": "GPU",
+    "mltrace.driver": "driver",
+    "mltrace.power_limit_w": "power limit",
+}
+_MAX_IN_NAME = 3
+
+
+def short(text: str) -> str:
+    return text[:8] if re.fullmatch(r"[0-9a-f]{40,}", text) else text
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    runs: Sequence[Run]
+    config: Mapping[str, str]
+    setting: Mapping[str, str]
+
+    @cached_property
+    def good(self) -> list[Run]:
+        return [run for run in self.runs if run.outcome == Outcome.OK]
+
+    @property
+    def outcome(self) -> str:
+        """ok only if all its runs are."""
+        return next((r.outcome for r in self.runs if r.outcome != Outcome.OK), str(Outcome.OK))
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Means over the runs that are ok; if none is, over all."""
+        values: dict[str, list[float]] = {}
+        for run in self.good or self.runs:
+            for key, value in run.metrics.items():
+                values.setdefault(key, []).append(value)
+        return {key: fmean(found) for key, found in values.items()}
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return (self.good or self.runs)[0].tags
+
+    def values(self, metric: str) -> list[float]:
+        return [value for run in self.good if (value := run.metrics.get(metric, 0)) > 0]
+
+
+def differing(maps: Sequence[Mapping[str, str]]) -> list[str]:
+    keys = dict.fromkeys(key for one in maps for key in one)
+    return sorted(key for key in keys if len({one.get(key) for one in maps}) > 1)
+
+
+def _told_apart(namesakes: Sequence[Arm]) -> Iterable[Arm]:
+    sweeps = [{"sweep": arm.runs[0].sweep or arm.runs[0].id} for arm in namesakes]
+    for facts in ([a.config for a in namesakes], [a.setting for a in namesakes], sweeps):
+        keys = differing(facts)[:_MAX_IN_NAME]
+        labels = [" ".join(f"{key}={short(one.get(key, '-'))}" for key in keys) for one in facts]
+        if len(set(labels)) == len(labels):
+            break
+    else:
+        labels = [arm.runs[0].id for arm in namesakes]
+    return (
+        replace(a, name=f"{a.name} {label}") for a, label in zip(namesakes, labels, strict=True)
+    )
+
+
+def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
+    """In order of appearance. Runs of different selections are never one arm."""
+    found: dict[object, tuple[list[Run], dict[str, str], dict[str, str]]] = {}
+    for number, runs in enumerate(selections):
+        for run in runs:
+            config = {k: v for k, v in run.params.items() if not _INCIDENTAL.fullmatch(k)}
+            setting = {label: run.tags[tag] for tag, label in SETTING.items() if tag in run.tags}
+            key = (number, run.kind, run.name, frozenset(config.items()), tuple(setting.items()))
+            found.setdefault(key, ([], config, setting))[0].append(run)
+    arms = [Arm(parts[0][0].name, *parts) for parts in found.values()]
+    renamed = {
+        name: iter(_told_apart([arm for arm in arms if arm.name == name]))
+        for name, count in Counter(arm.name for arm in arms).items()
+        if count > 1
+    }
+    return [next(renamed[arm.name]) if arm.name in renamed else arm for arm in arms]
+
+
+def families(arms: Iterable[Arm], *keys: str) -> list[list[Arm]]:
+    """The sets of arms that differ in nothing but those config keys."""
+    found: dict[object, list[Arm]] = {}
+    for arm in arms:
+        rest = frozenset(item for item in arm.config.items() if item[0] not in keys)
+        found.setdefault((rest, tuple(arm.setting.items())), []).append(arm)
+    return [family for family in found.values() if len(family) > 1]

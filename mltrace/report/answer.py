@@ -1,0 +1,83 @@
+"""A comparison in sentences: which arm won, and why."""
+
+from mltrace.analysis.compare import BY_SHAPE, Change, Comparison, Entry
+from mltrace.analysis.kernels import listing
+from mltrace.report.layout import cell
+from mltrace.report.table import percent
+
+_SHAPES_AT_EACH_END, _COUNTERS = 3, 6
+
+
+def _ratio(entry: Entry) -> float:
+    return entry.difference.ratio if entry.difference else 1
+
+
+def _verdict(entry: Entry) -> str | None:
+    return entry.difference.verdict if entry.difference else None
+
+
+def _too_close(comparison: Comparison, best: Entry, other: Entry) -> bool:
+    """Each arm is tested against the baseline only, so this goes by their intervals."""
+    ours, theirs = (e.difference.interval if e.difference else None for e in (best, other))
+    small = abs(_ratio(best) / _ratio(other) - 1) < comparison.min_effect
+    return small or bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])
+
+
+def answer(comparison: Comparison) -> str | None:
+    """None where there is one arm, and so no question."""
+    baseline, *others = comparison.entries
+    metric, name = comparison.metric, baseline.arm.name
+    if not others:
+        return None
+    others = sorted((e for e in others if e.difference), key=lambda e: comparison.loss(_ratio(e)))
+    if not others:
+        return f"No comparison: fewer than two arms have {metric or 'a steady-state figure'}."
+    verdicts = list(map(_verdict, others))
+    if winners := [entry for entry in others if _verdict(entry) == "better"]:
+        best = winners[0]
+        close = [e.arm.name for e in others if e is not best and _too_close(comparison, best, e)]
+        tie = f" Too close to it to tell: {listing(close)}." if close else ""
+        return f"{best.arm.name} wins: {metric} is {percent(_ratio(best))} against {name}.{tie}"
+    if all(verdict == "worse" for verdict in verdicts):
+        runner_up = f"{percent(_ratio(others[0]))} in {others[0].arm.name}, the next best"
+        return f"{name} wins: {metric} is {runner_up}."
+    if all(verdict in ("same", "worse") for verdict in verdicts):
+        return f"No arm beats {name} in {metric} by {100 * comparison.min_effect:g}% or more."
+    best = next(entry for entry in others if _verdict(entry) in (None, "inconclusive"))
+    seen = f"{metric} is {percent(_ratio(best))} in {best.arm.name} against {name}"
+    if _verdict(best) is None:
+        return f"{seen}, but one run gives no verdict. Add repeats=5."
+    return f"No winner: {seen}, which may be noise or too small to matter. Add repeats."
+
+
+def _change(change: Change, unit: str = "") -> str:
+    values = f"{cell(change.before)} to {cell(change.after)}{unit}"
+    return f"{change.subject}: {percent(change.ratio)} ({values})"
+
+
+def details(comparison: Comparison) -> dict[str, list[str]]:
+    """Lines by their heading: each arm's best and worst shapes, or its counters."""
+    found = {}
+    for entry in comparison.entries:
+        changes, against = entry.changes, f"{entry.arm.name} against {comparison.arms[0].name}"
+        if changes and comparison.metric == BY_SHAPE:
+            ends = dict.fromkeys(changes[:_SHAPES_AT_EACH_END] + changes[-_SHAPES_AT_EACH_END:])
+            heading = f"{against}: the best and the worst of {len(changes)} common shapes"
+            found[heading] = [_change(change, " us") for change in ends]
+        elif moved := [change for change in changes if change.ratio != 1]:
+            found[f"{against}: the largest changes"] = list(map(_change, moved[:_COUNTERS]))
+    return found
+
+
+def findings(comparison: Comparison) -> list[str]:
+    """Those across arms, then each arm's own. Of the many on memory, the fullest arm's will do."""
+    lines = [finding.text for finding in comparison.findings]
+    arms = comparison.arms
+    fullest = max(arms, key=lambda arm: bool(arm.good) * arm.metrics.get("gpu/peak_memory_pct", 0))
+    estimated = any(finding.name == "largest_batch" for finding in comparison.findings)
+    for arm in arms:
+        own = {name: text for run in arm.runs for name, text in run.findings.items()}
+        if estimated or arm is not fullest:
+            own.pop("memory", None)
+        lines += [f"{arm.name}: {text}" if len(arms) > 1 else text for text in own.values()]
+    return lines

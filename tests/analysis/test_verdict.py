@@ -1,0 +1,96 @@
+import math
+import random
+
+import pytest
+from scipy import stats
+
+from mltrace.analysis.compare import compare
+from mltrace.analysis.verdict import difference
+from mltrace.report.answer import answer
+from tests.helpers import made_run
+
+TRIALS = 1000
+
+
+def sweep(rng, speeds, noise, repeats=5):
+    runs = [
+        made_run(f"arm{n}", {"samples_per_s": speed * math.exp(rng.gauss(0, noise))})
+        for _ in range(repeats)
+        for n, speed in enumerate(speeds)
+    ]
+    return compare([runs], 0.02)
+
+
+def verdicts(comparison):
+    return [entry.difference.verdict for entry in comparison.entries[1:]]
+
+
+@pytest.mark.parametrize(("arms", "noise", "repeats"), [(2, 0.01, 5), (5, 0.05, 5), (5, 0.1, 2)])
+def test_identical_arms_get_at_most_5_percent_false_verdicts(arms, noise, repeats):
+    rng = random.Random(1)
+    sweeps = (verdicts(sweep(rng, [100] * arms, noise, repeats)) for _ in range(TRIALS))
+    assert sum(bool({"better", "worse"} & set(found)) for found in sweeps) <= 0.05 * TRIALS
+
+
+@pytest.mark.parametrize("arms", [2, 5])
+def test_a_5_percent_change_is_found_90_percent_of_the_time(arms):
+    rng = random.Random(2)
+    speeds = [100, 105, *[100] * (arms - 2)]
+    found = sum(verdicts(sweep(rng, speeds, 0.01))[0] == "better" for _ in range(TRIALS))
+    assert found >= 0.9 * TRIALS
+
+
+def test_the_interval_is_welchs_on_the_logarithms():
+    before, after = [10, 10.4, 9.7], [12, 13.5, 12.2, 11.1]
+    test = stats.ttest_ind(*(list(map(math.log, v)) for v in (after, before)), equal_var=False)
+    expected = [math.exp(end) for end in test.confidence_interval(1 - 0.05 / 3)]
+    assert difference(before, after, "higher", 0.02, 3).interval == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "noise", "repeats", "expected", "words"),
+    [
+        ([100, 120, 90], 0.002, 5, ["better", "worse"], "arm1 wins: samples_per_s is +"),
+        ([100, 120, 120.5], 0.002, 5, ["better"] * 2, "Too close to it to tell"),
+        ([100, 80], 0, 2, ["worse"], "arm0 wins"),
+        ([100, 101], 0.001, 5, ["same"], "No arm beats arm0"),
+        ([100, 103], 0.2, 3, ["inconclusive"], "No winner"),
+        ([100, 150], 0, 1, [None], "+50.0% in arm1 against arm0, but one run gives no verdict"),
+    ],
+)
+def test_the_answer(speeds, noise, repeats, expected, words):
+    comparison = sweep(random.Random(3), speeds, noise, repeats)
+    assert verdicts(comparison) == expected
+    assert words in answer(comparison)
+
+
+def test_unlike_runs_are_never_averaged_and_what_differs_is_named():
+    runs = [
+        made_run("job", {"step_time_s": seconds}, tags={"mltrace.driver": driver}, bs=8)
+        for driver, seconds in (("570", 1.0), ("580", 0.5), ("570", 1.02), ("580", 0.51))
+    ]
+    comparison = compare([[made_run("big", {}, "oom"), *runs]], 0.02)
+    assert [arm.name for arm in comparison.arms] == ["job driver=570", "big", "job driver=580"]
+    assert comparison.entries[2].difference.verdict == "better"
+    assert comparison.warnings == [
+        "big has no step_time_s, so job driver=570 is the baseline.",
+        "The arms differ in driver: 570 (job driver=570), 580 (job driver=580).",
+    ]
+
+
+def test_a_failed_repeat_is_shown_and_not_averaged():
+    runs = [made_run("a", {"wall_s": s}, how) for s, how in ((10, "ok"), (1, "failed"), (12, "ok"))]
+    (arm,) = compare([runs], 0.02).arms
+    assert (arm.outcome, arm.metrics["wall_s"]) == ("failed", 11)
+
+
+def test_counters_come_largest_change_first_and_profiled_times_draw_a_warning():
+    def captured(name, ns, hits):
+        metrics = {"kernel/duration_ns": ns, "kernel/l2_hit_pct": hits, "wall_s": 9}
+        return made_run(name, metrics, tags={"mltrace.timed_under": "ncu"})
+
+    runs = [captured("cold", 100, 40), captured("warm", 90, 99)]
+    comparison = compare([runs], 0.02)
+    assert [c.subject for c in comparison.entries[1].changes] == ["l2_hit_pct", "duration_ns"]
+    assert not comparison.warnings
+    assert "under a profiler" in compare([runs], 0.02, "wall_s").warnings[0]

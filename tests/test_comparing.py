@@ -1,0 +1,136 @@
+"""`mltrace compare`, the end of a sweep, and the frames for notebooks."""
+
+import csv
+import json
+import os
+import shutil
+
+import pytest
+
+import mltrace
+from mltrace.errors import UsageError
+from mltrace.tracking import search, view
+from mltrace.tracking.store import Store
+from tests.helpers import FIXTURES, OFFLINE, PYTHON, Workspace, assert_landed
+
+# Reports its given time, with a little more on each run.
+JOB = """
+    import os, pathlib
+    count = len(list(pathlib.Path("outputs").iterdir()))
+    print("Avg sec/step:", float(os.environ["PACE"]) + count / 10_000)
+"""
+PACE = "reported/avg_sec_per_step"
+HOSTILE = "=1+1 <script>document.title='x'</script> $a_b$ | [x](y)"
+
+
+def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
+    ws, proxy, remote, tmp_path_factory
+):
+    ws.write("job.py", JOB)
+    settings = ("-m", "env.PACE=1.0,0.8,1.2", "repeats=2", f"compare.metric={PACE}")
+    done = ws.mltrace("run", *settings, "--", PYTHON, "job.py")
+    assert [run.header.params["env.PACE"] for run in ws.runs()] == ["1.0", "0.8", "1.2"] * 2
+    assert f"env.PACE=0.8 wins: {PACE} is -20.0% against env.PACE=1.0." in done.stdout
+    (sweep,) = ws.runs(sweeps=True)
+    assert "wins" in assert_landed(remote, sweep).data.tags["mlflow.note.content"]
+    kept = json.loads(sweep.artifacts.comparison.with_suffix(".json").read_text())
+    assert [(a["runs"], a["verdict"]) for a in kept["arms"]] == [
+        (2, None),
+        (2, "better"),
+        (2, "worse"),
+    ]
+
+    elsewhere = Workspace(tmp_path_factory.mktemp("elsewhere"))
+    asked = ("compare", sweep.header.id, "--uri", proxy.uri, "--metric", PACE)
+    gated = elsewhere.mltrace(
+        *asked, "--json", "--html", "r.html", "--max-regression", "5%", status=1
+    )
+    assert json.loads(gated.stdout) == kept
+    assert "+20.0% in env.PACE=1.2" in gated.stderr
+    assert "env.PACE=0.8 wins" in (elsewhere.path / "r.html").read_text()
+    ws.mltrace("compare", sweep.path, "--metric", PACE, "--max-regression", "25%")
+
+    before = dict(os.environ)
+    frame = mltrace.load_runs(sweep.header.id, uri=proxy.uri)
+    assert frame.groupby("params.env.PACE")[PACE].mean().tolist() == pytest.approx(
+        [0.8, 1, 1.2], abs=1e-3
+    )
+    assert "elapsed_s" in mltrace.load_telemetry(frame["id"][0], uri=proxy.uri)
+    assert dict(os.environ) == before
+
+
+def test_a_run_named_twice_is_no_repeat_and_a_failure_fails_the_gate(ws):
+    ws.run_python("", "name=good")
+    ws.run_python("1 / 0", "name=bad", status=1)
+    good, bad = (run.header.id for run in ws.runs())
+    done = ws.mltrace("compare", good, good, bad, "--json", "--max-regression", "5%", status=1)
+    assert [(a["runs"], a["ratio"]) for a in json.loads(done.stdout)["arms"]] == [(1, 1), (1, None)]
+    assert "bad has a run that is not ok: failed" in done.stderr
+    for wrong, message in (
+        (("--max-regression", "0.05"), "write it as 5%"),
+        (("--baseline", "best"), "There is no arm 'best'"),
+        (("--metric", "absent_s"), "No run that is ok has a absent_s"),
+    ):
+        assert message in ws.mltrace("compare", good, *wrong, status=2).stderr
+
+
+def test_names_and_logs_stay_text_and_the_report_needs_nothing_else(ws, page):
+    for name in ("starved", "fed"):
+        run = shutil.copytree(FIXTURES / "h100_runs" / name, ws.path / "outputs" / name)
+        header = json.loads((run / "mltrace.json").read_text())
+        (run / "mltrace.json").write_text(json.dumps(header | {"name": f"{HOSTILE} {name}"}))
+        with (run / "raw" / "job.log").open("a") as log:
+            log.write(f"</pre>{HOSTILE}\n")
+        ws.mltrace(run, program=(PYTHON, "-m", "mltrace.runner.finalize"))
+    rows = csv.DictReader(ws.mltrace("compare", "outputs", "--csv").stdout.splitlines())
+    assert [row["arm"] for row in rows] == [f"'{HOSTILE} fed", f"'{HOSTILE} starved"]
+    markdown = ws.mltrace("compare", "outputs", "--markdown", "--html", "r.html").stdout
+    assert r"\<script\>" in markdown
+    assert r"\$a\_b\$ \| \[x\](y)" in markdown
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    for path, curves in (("r.html", 2), ("outputs/starved/artifacts/report.html", 1)):
+        page.goto((ws.path / path).as_uri())
+        assert page.locator("script").count() == 0
+        assert page.get_by_role("cell", name=f"{HOSTILE} starved").count() == 1
+        assert page.locator("[id^=power_w-] path").count() == curves
+        assert "The GPU is starved" in page.inner_text("body")
+    assert f"</pre>{HOSTILE}" in page.inner_text("pre")
+    assert len(requests) == 2
+    frame = mltrace.load_telemetry(ws.path / "outputs" / "fed")
+    assert frame["memory_mib"].max() == 5229
+
+
+def test_attention_is_compared_on_the_shapes_that_both_have(ws):
+    small = ("tp=8", "grid.prefill_lengths=8", "grid.mixed.decode_batches=[]")
+    done = ws.mltrace("attention", OFFLINE, *small, "-m", "grid.decode_batches=[1,4],[4,16]")
+    assert "of 3 common shapes" in done.stdout
+    (sweep,) = ws.runs(sweeps=True)
+    _, arm = json.loads(sweep.artifacts.comparison.with_suffix(".json").read_text())["arms"]
+    ratios = [change["after"] / change["before"] for change in arm["changes"]]
+    assert ratios == sorted(ratios)
+    assert arm["ratio"] ** 3 == pytest.approx(ratios[0] * ratios[1] * ratios[2])
+    assert "Shape by shape" in sweep.artifacts.report.read_text()
+
+
+def test_every_page_of_a_search_is_read(ws, store, monkeypatch):
+    monkeypatch.setattr(search, "_PAGE", 3)
+    for number in range(8):
+        tags = {"mltrace.kind": "run", "mltrace.outcome": "ok"} if number else {}
+        store.log_metric(store.create_run("0", 5, tags).info.run_id, "wall_s", number)
+    assert sorted(mltrace.load_runs(uri=store.tracking_uri)["wall_s"]) == list(range(1, 8))
+    assert len(mltrace.load_runs(filter="metrics.wall_s > 3", uri=store.tracking_uri)) == 4
+    with pytest.raises(UsageError, match="cannot use the filter"):
+        mltrace.load_runs(filter="wall_s >> 3", uri=store.tracking_uri)
+    with pytest.raises(UsageError, match="has no run or sweep"):
+        mltrace.load_runs("x' or name != '", uri=store.tracking_uri)
+
+
+def test_hundreds_of_sweeps_leave_few_views_and_spare_the_users_own(store, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    store.set_experiment_tag("0", "mlflow.sharedViewState.mine", "{}")
+    opened = Store(store.tracking_uri)
+    comparison = {"metric": None, "arms": [], "differing_params": ["bs"], "columns": []}
+    keys = [view.save(opened, "0", f"s{n:03}", comparison, n) for n in range(200)]
+    views = {tag.rpartition(".")[2] for tag in store.get_experiment("0").tags}
+    assert views == {"mine", *keys[-30:]}

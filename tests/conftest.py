@@ -87,7 +87,7 @@ def page():
     with sync_playwright() as playwright:
         loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[loopback_only])
-        opened = browser.new_page(viewport={"width": 1600, "height": 1000})
+        opened = browser.new_page(viewport={"width": 2200, "height": 1000})
         opened.set_default_timeout(120_000)
         yield opened
 

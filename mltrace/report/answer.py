@@ -77,7 +77,7 @@ def findings(comparison: Comparison) -> list[str]:
     estimated = any(finding.name == "largest_batch" for finding in comparison.findings)
     for arm in arms:
         own = {name: text for run in arm.runs for name, text in run.findings.items()}
-        if estimated or arm is not fullest:
-            own.pop("memory", None)
-        lines += [f"{arm.name}: {text}" if len(arms) > 1 else text for text in own.values()]
+        memory = own.pop("memory", None)
+        texts = [*own.values(), *([memory] if memory and arm is fullest and not estimated else [])]
+        lines += [f"{arm.name}: {text}" if len(arms) > 1 else text for text in texts]
     return lines

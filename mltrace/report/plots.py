@@ -63,7 +63,9 @@ def _losses(timelines: Timelines) -> Figure | None:
     figure = Figure(figsize=(9, 2.8))
     panel = figure.subplots()
     for number, _, (steps, losses) in curves:
-        panel.plot(steps, losses, color=f"C{number}", gid=f"loss-{number}")
+        # Dashes let a curve show that lies on another.
+        style = ("-", "--", ":")[number % 3]
+        panel.plot(steps, losses, style, color=f"C{number}", gid=f"loss-{number}")
     panel.set(xlabel="step", ylabel="loss")
     _legend(panel, [(number, name) for number, name, _ in curves])
     return figure

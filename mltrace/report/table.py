@@ -49,7 +49,7 @@ def layout(comparison: Comparison) -> dict[str, list[str]]:
 
 
 def percent(ratio: float) -> str:
-    return f"{ratio - 1:+.1%}" if ratio < 3 else f"x{cell(ratio)}"
+    return f"{ratio - 1:+,.1%}" if ratio < 100 else "over 100 times"
 
 
 def _cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:

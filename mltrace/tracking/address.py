@@ -80,9 +80,10 @@ def sweep_filter(sweep: str) -> str:
 
 
 def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:
-    """The filter also serves once the view has gone."""
+    """A filter in the link would keep the UI from applying the view."""
     query = {**_CLASSIC, "searchFilter": sweep_filter(sweep)}
-    query |= {"compareRunsMode": "CHART", "viewStateShareKey": view} if view else {}
+    if view:
+        query = {**_CLASSIC, "compareRunsMode": "CHART", "viewStateShareKey": view}
     return f"{_ui(uri)}/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}"
 
 

@@ -25,6 +25,8 @@ def _line(metric: str, axis: str) -> dict[str, object]:
     return {
         "type": "LINE",
         "metricKey": metric,
+        # A card has room for about ten characters.
+        "displayName": metric.removeprefix("attention/").removeprefix("system/").split("/", 1)[-1],
         "selectedMetricKeys": [metric],
         "xAxisKey": axis,
         "useGlobalXaxisKey": False,

@@ -48,13 +48,18 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     for bs in (16, 32, 64):
         expect(page.get_by_role("link", name=f"bs={bs}").first).to_be_visible(timeout=60_000)
     expect(page.get_by_text("stranger")).to_have_count(0)
-    for series in ("train/loss", "system/host/cpu_pct"):
-        card = (
-            page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=series).first
-        )
-        card.scroll_into_view_if_needed()
-        expect(card.locator(".scatterlayer .js-line")).to_have_count(3, timeout=60_000)
+    section = page.get_by_test_id("draggable-chart-cards-grid").first
+    for axis in ("Step", "Relative Time"):
+        card = section.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=axis)
+        expect(card.locator(".js-line").nth(2)).to_be_attached(timeout=60_000)
+        for bs in (16, 32, 64):
+            expect(card).to_contain_text(f"bs={bs}")
     page.screenshot(path=ws.path / "view.png")
+    page.goto("about:blank")
+    page.goto(link.replace("CHART", "TABLE"))
+    for column in ("bs", "mltrace.outcome", "wall_s"):
+        header = page.get_by_role("columnheader", name=column, exact=True)
+        expect(header).to_be_attached(timeout=60_000)
 
     stored = assert_landed(client, sweep).info
     run_page = f"{link.partition('?')[0]}/{stored.run_id}"

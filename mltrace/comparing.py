@@ -21,13 +21,19 @@ def _regressions(comparison: Comparison, limit: float) -> list[str]:
     """A gate must not pass for want of a figure."""
     if len(comparison.entries) < 2:
         return ["there is only one arm, so nothing was compared"]
-    found = []
+    found, held = [], {e.against for e in comparison.entries if e.against is not e.arm}
     for entry in comparison.entries:
         name, change = entry.arm.name, entry.difference
-        if entry.arm.outcome != "ok":
-            found.append(f"{name} has a run that is not ok: {entry.arm.outcome}")
+        if entry.against is None or (entry.against is entry.arm and entry.arm not in held):
+            found.append(f"{name} has no namesake in the other sweep")
+        elif entry.arm.outcome != "ok":
+            # An arm that runs out of memory in both sweeps has not regressed.
+            if not (comparison.paired and entry.against.outcome == entry.arm.outcome):
+                found.append(f"{name} has a run that is not ok: {entry.arm.outcome}")
         elif change is None:
-            found.append(f"{name} has no {comparison.metric or 'steady-state figure'}")
+            found.append(
+                f"{name} gives no ratio of {comparison.metric or 'any steady-state figure'}"
+            )
         elif comparison.loss(change.ratio) > limit:
             unsure = "" if change.verdict == "worse" else ", though that may be noise"
             found.append(f"{comparison.metric} is {table.percent(change.ratio)} in {name}{unsure}")
@@ -38,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
     """Returns the exit status."""
     if not args.runs and args.filter is None:
         raise UsageError("There is nothing to compare. Give a sweep's id, runs, or --filter.")
+    if args.html and args.html.is_dir():
+        raise UsageError(f"--html {args.html} is a folder. Name a file.")
     with selected(args.runs, args.filter, args.uri) as selections:
         if not selections:
             raise UsageError("No run of mltrace's passes the filter. Check it, and --uri.")

@@ -59,6 +59,19 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     assert dict(os.environ) == before
 
 
+def test_the_gate_holds_each_arm_against_its_namesake(ws):
+    ws.write(
+        "job.py", JOB.replace("+ count / 10_000", "* float(os.environ.get(f'X{count % 3}', 1))")
+    )
+    for slowed in ({}, {}, {"X0": "4"}):
+        ws.env |= slowed
+        ws.mltrace("run", OFFLINE, "-m", "env.PACE=1.0,0.2", "--", PYTHON, "job.py")
+    old, same, new = (sweep.header.id for sweep in ws.runs(sweeps=True))
+    gate = ("--metric", PACE, "--max-regression", "20%")
+    ws.mltrace("compare", old, same, *gate)
+    assert "+300.0% in env.PACE=0.2" in ws.mltrace("compare", old, new, *gate, status=1).stderr
+
+
 def test_a_run_named_twice_is_no_repeat_and_a_failure_fails_the_gate(ws):
     ws.run_python("", "name=good")
     ws.run_python("1 / 0", "name=bad", status=1)

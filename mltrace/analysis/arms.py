@@ -31,12 +31,14 @@ def short(text: str) -> str:
     return text[:8] if re.fullmatch(r"[0-9a-f]{40,}", text) else text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arm:
     name: str
     runs: Sequence[Run]
     config: Mapping[str, str]
     setting: Mapping[str, str]
+    # Which of the named sweeps it is from.
+    selection: int
 
     @cached_property
     def good(self) -> list[Run]:
@@ -61,7 +63,9 @@ class Arm:
         return (self.good or self.runs)[0].tags
 
     def values(self, metric: str) -> list[float]:
-        return [value for run in self.good if (value := run.metrics.get(metric, 0)) > 0]
+        """Of the runs that are ok. None if any is 0 or less, of which no ratio can be taken."""
+        found = [run.metrics[metric] for run in self.good if metric in run.metrics]
+        return found if all(value > 0 for value in found) else []
 
 
 def differing(maps: Sequence[Mapping[str, str]]) -> list[str]:
@@ -85,13 +89,13 @@ def _told_apart(namesakes: Sequence[Arm]) -> Iterable[Arm]:
 
 def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
     """In order of appearance. Runs of different selections are never one arm."""
-    found: dict[object, tuple[list[Run], dict[str, str], dict[str, str]]] = {}
+    found: dict[object, tuple[list[Run], dict[str, str], dict[str, str], int]] = {}
     for number, runs in enumerate(selections):
         for run in runs:
             config = {k: v for k, v in run.params.items() if not _INCIDENTAL.fullmatch(k)}
             setting = {label: run.tags[tag] for tag, label in SETTING.items() if tag in run.tags}
             key = (number, run.kind, run.name, frozenset(config.items()), tuple(setting.items()))
-            found.setdefault(key, ([], config, setting))[0].append(run)
+            found.setdefault(key, ([], config, setting, number))[0].append(run)
     arms = [Arm(parts[0][0].name, *parts) for parts in found.values()]
     renamed = {
         name: iter(_told_apart([arm for arm in arms if arm.name == name]))

@@ -41,25 +41,27 @@ def _differences(arms: Sequence[Arm]) -> Iterator[str]:
         else:
             detail = listing([f"{short(value)} ({first_with[value].name})" for value in values])
         yield f"The arms differ in {label}: {detail}."
-    names = " ".join(arm.name for arm in arms)
-    if keys := [k for k in differing([a.config for a in arms]) if f"{k}=" not in names]:
+    named = {word.partition("=")[0] for arm in arms for word in arm.name.split()}
+    if keys := [k for k in differing([a.config for a in arms]) if k not in named]:
         yield f"The arms' configs differ in {listing(keys)}."
 
 
 def warnings(arms: Sequence[Arm], metric: str | None) -> list[str]:
-    """Only arms with a result take part: one that died early may have recorded little."""
-    arms = [arm for arm in arms if arm.good]
     if len(arms) < 2:
         return []
     found = list(_differences(arms))
     for name, what in _DISTURBED.items():
-        if hit := [arm.name for arm in arms if any(name in run.findings for run in arm.good)]:
+        if hit := [arm.name for arm in arms if any(name in run.findings for run in arm.runs)]:
             found.append(f"A run {what}, in {listing(hit)}.")
     profiled = [arm.name for arm in arms if "mltrace.timed_under" in arm.tags]
     if profiled and not (metric or "").startswith("kernel/"):
         found.append(
             f"Times were taken under a profiler, and are not the job's: {listing(profiled)}."
         )
+    if zeros := [
+        a.name for a in arms if metric in a.metrics and not a.values(metric or "") and a.good
+    ]:
+        found.append(f"A run's {metric} is 0 or less, which gives no ratio, in {listing(zeros)}.")
     sizes = {arm.metrics.get("samples_per_step") or arm.config.get("bs") for arm in arms}
     if metric in ("step_time_s", "wall_s") and len(sizes) > 1:
         found.append(f"The arms' batches differ, so a lower {metric} need not be the faster.")

@@ -39,11 +39,20 @@ class Change(NamedTuple):
         return self.after / self.before
 
 
+class _Sample(NamedTuple):
+    """An arm's value in each run, and the means of its shapes or counters."""
+
+    values: list[float]
+    parts: dict[str, float]
+
+
 @dataclass(frozen=True)
 class Entry:
     arm: Arm
     # None for an arm without the metric.
     difference: Difference | None
+    # The arm that it is measured against; a baseline has itself.
+    against: Arm | None = None
     # Shapes from the best to the worst, or counters from the largest change on.
     changes: list[Change] = field(default_factory=list)
 
@@ -61,6 +70,11 @@ class Comparison:
     @property
     def arms(self) -> list[Arm]:
         return [entry.arm for entry in self.entries]
+
+    @property
+    def paired(self) -> bool:
+        """Two sweeps are compared arm by arm, so there are several baselines."""
+        return sum(entry.against is entry.arm for entry in self.entries) > 1
 
     def loss(self, ratio: float) -> float:
         """By what share a ratio is worse than the baseline."""
@@ -81,50 +95,45 @@ def _shape_times(arm: Arm) -> list[dict[Cell, float]]:
     return list(filter(None, (latencies_us(attention_rows(run)) for run in runs)))
 
 
-def _by_shape(arms: Sequence[Arm], min_effect: float) -> list[Entry]:
-    times = list(map(_shape_times, arms))
-    baseline, entries = next(filter(None, times), []), []
-    for arm, own in zip(arms, times, strict=True):
-        shapes = [c for c in own[0] if all(c in run for run in (*baseline, *own))] if own else []
-        if not shapes:
-            entries.append(Entry(arm, None))
-        elif own is baseline:
-            entries.append(Entry(arm, Difference(1.0)))
-        else:
-            before, after = (
-                [geometric_mean(run[c] for c in shapes) for run in side] for side in (baseline, own)
-            )
-            changes = [
-                Change(str(c), fmean(run[c] for run in baseline), fmean(run[c] for run in own))
-                for c in shapes
-            ]
-            found = difference(before, after, "lower", min_effect, len(arms) - 1)
-            entries.append(Entry(arm, found, sorted(changes, key=lambda change: change.ratio)))
-    return entries
+def _by_shape(arms: Sequence[Arm]) -> dict[Arm, _Sample]:
+    """All arms are held to the same shapes, or their ratios could not be ranked."""
+    times = {arm: found for arm in arms if (found := _shape_times(arm))}
+    runs = [run for found in times.values() for run in found]
+    shapes = [cell for cell in runs[0] if all(cell in run for run in runs)] if runs else []
+    return {
+        arm: _Sample(
+            [geometric_mean(run[cell] for cell in shapes) for run in found],
+            {str(cell): fmean(run[cell] for run in found) for cell in shapes},
+        )
+        for arm, found in times.items()
+        if shapes
+    }
 
 
-def _counters(baseline: Arm, arm: Arm) -> list[Change]:
-    changes = [
-        Change(key.removeprefix("kernel/"), before, after)
-        for key, before in baseline.metrics.items()
-        if key.startswith("kernel/") and before > 0 and (after := arm.metrics.get(key, 0)) > 0
-    ]
+def _by_metric(arms: Sequence[Arm], metric: str) -> dict[Arm, _Sample]:
+    def counters(arm: Arm) -> dict[str, float]:
+        own = {k: v for k, v in arm.metrics.items() if k.startswith("kernel/") and v > 0}
+        return {key.removeprefix("kernel/"): value for key, value in own.items()}
+
+    return {arm: _Sample(arm.values(metric), counters(arm)) for arm in arms if arm.values(metric)}
+
+
+def _changes(before: _Sample, after: _Sample, metric: str | None) -> list[Change]:
+    both = (key for key in before.parts if key in after.parts)
+    changes = [Change(key, before.parts[key], after.parts[key]) for key in both]
+    if metric == BY_SHAPE:
+        return sorted(changes, key=lambda change: change.ratio)
     return sorted(changes, key=lambda change: -max(change.ratio, 1 / change.ratio))
 
 
-def _by_metric(arms: Sequence[Arm], metric: str, better: str, min_effect: float) -> list[Entry]:
-    measured = [arm for arm in arms if arm.values(metric)]
-    entries = []
-    for arm in arms:
-        if not (values := arm.values(metric)):
-            entries.append(Entry(arm, None))
-        elif arm is measured[0]:
-            entries.append(Entry(arm, Difference(1.0)))
-        else:
-            before = measured[0].values(metric)
-            found = difference(before, values, better, min_effect, len(measured) - 1)
-            entries.append(Entry(arm, found, _counters(measured[0], arm)))
-    return entries
+def _references(arms: Sequence[Arm], baseline: Arm) -> dict[Arm, Arm | None]:
+    """Where another sweep repeats the arms of the baseline's, each is held against its namesake."""
+    first = [arm for arm in arms if arm.selection == baseline.selection]
+    namesakes = {arm.runs[0].name: arm for arm in first}
+    repeated = any(arm not in first and arm.runs[0].name in namesakes for arm in arms)
+    if repeated and len(namesakes) == len(first) > 1:
+        return {arm: namesakes.get(arm.runs[0].name) for arm in arms}
+    return dict.fromkeys(arms, baseline)
 
 
 def _default_metric(arms: Sequence[Arm]) -> str | None:
@@ -153,18 +162,29 @@ def compare(
     """The baseline is the named arm, else the first that has the metric."""
     arms = _baseline_first(grouping.group(selections), baseline)
     metric = metric or _default_metric(arms)
-    better = better or better_direction(metric or "wall_s")
-    if better is None:
+    samples = _by_shape(arms) if metric == BY_SHAPE else _by_metric(arms, metric or "")
+    better = better or better_direction(metric or "")
+    if samples and better is None:
         raise UsageError(f"Is more {metric} better? Say --better higher, or --better lower.")
-    if metric == BY_SHAPE:
-        entries = _by_shape(arms, min_effect)
-    else:
-        entries = _by_metric(arms, metric or "", better, min_effect)
-    warnings = comparability.warnings(arms, metric)
-    first = next((entry for entry in entries if entry.difference), entries[0])
-    if first is not entries[0]:
-        warnings.insert(0, f"{arms[0].name} has no {metric}, so {first.arm.name} is the baseline.")
-    entries.sort(key=lambda entry: entry is not first)
-    return Comparison(
-        metric, better, min_effect, entries, warnings, tradeoffs.find(arms, min_effect)
-    )
+    better = better or "lower"
+    first = next(iter(samples), arms[0])
+    references = _references(arms, first)
+    count = sum(a in samples and b in samples and a is not b for a, b in references.items())
+
+    def entry(arm: Arm) -> Entry:
+        against = references[arm]
+        if against is None or arm not in samples or against not in samples:
+            return Entry(arm, None, against)
+        if against is arm:
+            return Entry(arm, Difference(1.0), arm)
+        before, after = samples[against], samples[arm]
+        found = difference(before.values, after.values, better, min_effect, count)
+        return Entry(arm, found, against, _changes(before, after, metric))
+
+    # An arm that died early may have recorded too little to be told from the others.
+    warnings = comparability.warnings([a for a in arms if a.good or a in samples], metric)
+    if first is not arms[0]:
+        warnings.insert(0, f"{arms[0].name} gives no ratio, so {first.name} is the baseline.")
+    entries = list(map(entry, sorted(arms, key=lambda arm: arm is not first)))
+    findings = tradeoffs.find(arms, min_effect)
+    return Comparison(metric, better, min_effect, entries, warnings, findings)

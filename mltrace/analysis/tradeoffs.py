@@ -1,18 +1,25 @@
 """Findings that take several arms: the largest batch, compilation's pay-back, speed and energy."""
 
+import re
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from dataclasses import replace
+from statistics import fmean, median
 from typing import NamedTuple
 
 from mltrace.analysis.arms import Arm, families
 from mltrace.analysis.verdict import difference
 from mltrace.record.model import Outcome
-from mltrace.record.run import FINDING_TAG
 
 # The rest goes to the driver's reserve, and to fragmentation that small batches do not show.
 _USABLE_MEMORY = 0.95
 # Less than this is within the allocator's rounding.
 _MIN_GROWTH_MIB = 256
+_UNSURE = "That is from single runs: add repeats."
+# Arms that differ only in such keys do the same work for a sample.
+_HOW_NOT_WHAT = re.compile(
+    r"(bs|compile|nproc|gpus|steps|log_steps|lr|env\..*"
+    r"|args\..*(worker|checkpointing|attn|accum|prefetch|pin_memory).*)"
+)
 
 
 class Finding(NamedTuple):
@@ -22,11 +29,10 @@ class Finding(NamedTuple):
 
 def _largest_batch(family: Sequence[Arm]) -> Iterator[Finding]:
     sized = [(int(a.config["bs"]), a) for a in family if a.config.get("bs", "").isdecimal()]
-    fitted = {
-        bs: arm
-        for bs, arm in sized
-        if arm.values("gpu/peak_memory_pct") and f"{FINDING_TAG}shared" not in arm.tags
-    }
+    alone = (
+        (bs, replace(a, runs=[r for r in a.good if "shared" not in r.findings])) for bs, a in sized
+    )
+    fitted = {bs: arm for bs, arm in alone if arm.values("gpu/peak_memory_pct")}
     if len(fitted) < 2:
         return
     small, large = sorted(fitted)[-2:]
@@ -65,15 +71,19 @@ def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Findi
             advice = "Add repeats." if change.verdict == "inconclusive" else "Leave it off."
             yield Finding("compile", f"Compiling shows no gain in {arm.name}: {steps}. {advice}")
             continue
-        costs = [max(s - fmean(_overheads_s(plain[0])), 0) for s in _overheads_s(arm)]
+        # A first run often starts slowly for other reasons, such as files that are not cached.
+        costs = [seconds - median(_overheads_s(plain[0])) for seconds in _overheads_s(arm)]
         least, most = min(costs), max(costs)
+        if most <= 0:
+            continue
         cached = ""
-        if least < most / 2:
+        if 0 < least < most / 2:
             cached = f" With its cache warm it takes {least:.1f} s: {least / saving_s:,.0f} steps."
+        advice = "Compile for longer runs." if change.verdict else _UNSURE
         yield Finding(
             "compile",
             f"Compiling pays back after about {most / saving_s:,.0f} steps in {arm.name}: it "
-            f"takes {most:.1f} s, for {steps}.{cached} Compile for longer runs.",
+            f"takes {most:.1f} s, for {steps}.{cached} {advice}",
         )
 
 
@@ -86,11 +96,12 @@ def _energy(arms: Sequence[Arm], min_effect: float) -> Iterator[Finding]:
     leanest = min(measured, key=lambda arm: arm.metrics[energy])
     saving = difference(fastest.values(energy), leanest.values(energy), "lower", min_effect)
     if saving.verdict in ("better", None) and saving.ratio * (1 + min_effect) <= 1:
+        advice = "Choose it where power is the limit." if saving.verdict else _UNSURE
         slower = 1 - leanest.metrics[speed] / fastest.metrics[speed]
         yield Finding(
             "energy",
             f"{fastest.name} is the fastest, but {leanest.name} takes {1 - saving.ratio:.0%} less "
-            f"energy a sample at {slower:.0%} less speed. Choose it where power is the limit.",
+            f"energy a sample at {slower:.0%} less speed. {advice}",
         )
 
 
@@ -99,4 +110,7 @@ def find(arms: Sequence[Arm], min_effect: float) -> list[Finding]:
     findings = [f for family in families(arms, "bs") for f in _largest_batch(family)]
     for family in families(arms, "compile"):
         findings += _compile_payback(family, min_effect)
-    return [*findings, *_energy(arms, min_effect)]
+    free = {key for arm in arms for key in arm.config if _HOW_NOT_WHAT.fullmatch(key)}
+    for family in families(arms, *free):
+        findings += _energy(family, min_effect)
+    return findings

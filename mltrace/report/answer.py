@@ -1,5 +1,7 @@
 """A comparison in sentences: which arm won, and why."""
 
+from collections import Counter
+
 from mltrace.analysis.compare import BY_SHAPE, Change, Comparison, Entry
 from mltrace.analysis.kernels import listing
 from mltrace.report.layout import cell
@@ -23,12 +25,41 @@ def _too_close(comparison: Comparison, best: Entry, other: Entry) -> bool:
     return small or bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])
 
 
+def _of_pairs(comparison: Comparison) -> str:
+    later = [e for e in comparison.entries if e.against is not e.arm]
+    counts = Counter(_verdict(entry) or "without a verdict" for entry in later)
+    text = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    measured = [entry for entry in later if entry.difference]
+    if worst := max(measured, key=lambda entry: comparison.loss(_ratio(entry)), default=None):
+        text += f". At worst, {comparison.metric} is {percent(_ratio(worst))} in {worst.arm.name}"
+    return f"Each arm against its namesake: {text}."
+
+
+def _caveats(comparison: Comparison, winner: Entry) -> str:
+    """Arms that may be better still, and runs that the winner lost."""
+    rivals = [
+        entry.arm.name
+        for entry in comparison.entries[1:]
+        if entry.arm.good
+        and _verdict(entry) in (None, "inconclusive")
+        and (
+            not entry.difference or comparison.loss(_ratio(entry)) < comparison.loss(_ratio(winner))
+        )
+    ]
+    text = f" No verdict on {listing(rivals)}, which may be better." if rivals else ""
+    if (outcome := winner.arm.outcome) != "ok":
+        text += f" But {winner.arm.name} has a run that is not ok: {outcome}."
+    return text
+
+
 def answer(comparison: Comparison) -> str | None:
     """None where there is one arm, and so no question."""
     baseline, *others = comparison.entries
     metric, name = comparison.metric, baseline.arm.name
     if not others:
         return None
+    if comparison.paired:
+        return _of_pairs(comparison)
     others = sorted((e for e in others if e.difference), key=lambda e: comparison.loss(_ratio(e)))
     if not others:
         return f"No comparison: fewer than two arms have {metric or 'a steady-state figure'}."
@@ -36,13 +67,15 @@ def answer(comparison: Comparison) -> str | None:
     if winners := [entry for entry in others if _verdict(entry) == "better"]:
         best = winners[0]
         close = [e.arm.name for e in others if e is not best and _too_close(comparison, best, e)]
+        text = f"{best.arm.name} wins: {metric} is {percent(_ratio(best))} against {name}."
         tie = f" Too close to it to tell: {listing(close)}." if close else ""
-        return f"{best.arm.name} wins: {metric} is {percent(_ratio(best))} against {name}.{tie}"
-    if all(verdict == "worse" for verdict in verdicts):
-        runner_up = f"{percent(_ratio(others[0]))} in {others[0].arm.name}, the next best"
-        return f"{name} wins: {metric} is {runner_up}."
+        return text + tie + _caveats(comparison, best)
     if all(verdict in ("same", "worse") for verdict in verdicts):
-        return f"No arm beats {name} in {metric} by {100 * comparison.min_effect:g}% or more."
+        text = f"No arm beats {name} in {metric} by {100 * comparison.min_effect:g}% or more."
+        if "same" not in verdicts:
+            runner_up = f"{percent(_ratio(others[0]))} in {others[0].arm.name}, the next best"
+            text = f"{name} wins: {metric} is {runner_up}."
+        return text + _caveats(comparison, baseline)
     best = next(entry for entry in others if _verdict(entry) in (None, "inconclusive"))
     seen = f"{metric} is {percent(_ratio(best))} in {best.arm.name} against {name}"
     if _verdict(best) is None:
@@ -59,7 +92,10 @@ def details(comparison: Comparison) -> dict[str, list[str]]:
     """Lines by their heading: each arm's best and worst shapes, or its counters."""
     found = {}
     for entry in comparison.entries:
-        changes, against = entry.changes, f"{entry.arm.name} against {comparison.arms[0].name}"
+        changes, against = (
+            entry.changes,
+            f"{entry.arm.name} against {(entry.against or entry.arm).name}",
+        )
         if changes and comparison.metric == BY_SHAPE:
             ends = dict.fromkeys(changes[:_SHAPES_AT_EACH_END] + changes[-_SHAPES_AT_EACH_END:])
             heading = f"{against}: the best and the worst of {len(changes)} common shapes"

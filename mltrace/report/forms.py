@@ -81,6 +81,7 @@ def _arm(entry: Entry) -> dict[str, object]:
         "ratio": ratio,
         "interval": interval,
         "verdict": verdict,
+        "against": entry.against and entry.against.name,
         "ids": [run.id for run in arm.runs],
         "changes": [change._asdict() for change in entry.changes],
     }

@@ -119,7 +119,7 @@ def _shapes(comparison: Comparison) -> Figure | None:
         before, ratios = [c.before for c in entry.changes], [c.ratio for c in entry.changes]
         panel.scatter(before, ratios, s=8, alpha=0.6, color=f"C{number}")
     panel.axhline(1, color="black", linewidth=1)
-    panel.set(xlabel=f"µs in {_label(comparison.arms[0])}", ylabel="time, as a multiple of that")
+    panel.set(xlabel="µs in the baseline", ylabel="time, as a multiple of that")
     _legend(panel, [(number, _label(entry.arm)) for number, entry in entries])
     return figure
 

@@ -66,9 +66,9 @@ def _outcome(arm: Arm) -> str:
     return f"{text} ({tool})" if (tool := arm.tags.get("mltrace.timed_under")) else text
 
 
-def _verdict_cells(entry: Entry, is_baseline: bool) -> list[str]:
+def _verdict_cells(entry: Entry) -> list[str]:
     found, runs = entry.difference, str(len(entry.arm.runs))
-    if found is None or is_baseline:
+    if found is None or entry.against is entry.arm:
         return [runs, "baseline" if found else "-", "-", "-"]
     interval = " to ".join(map(percent, found.interval)) if found.interval else "-"
     return [runs, percent(found.ratio), interval, found.verdict or "-"]
@@ -85,7 +85,7 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         [
             entry.arm.name,
             _outcome(entry.arm),
-            *compress(_verdict_cells(entry, entry is entries[0]), wanted.values()),
+            *compress(_verdict_cells(entry), wanted.values()),
             *(_cell(entry.arm.metrics, keys) for keys in columns.values()),
         ]
         for entry in entries

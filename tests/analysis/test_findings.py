@@ -90,7 +90,7 @@ def test_the_largest_batch_lies_between_one_that_ran_and_one_that_did_not(record
     assert across(small, large).keys() == {"largest_batch"}
     assert "The largest batch is about 249:" in across(small, large)["largest_batch"]
     assert not across(small)
-    assert not across(small, recorded("fed")).get("largest_batch")
+    assert not across(small, recorded("starved"))
 
 
 def test_the_estimate_stays_under_a_batch_that_ran_out_of_memory():
@@ -114,6 +114,7 @@ def test_compilation_pays_back_sooner_with_its_cache_warm():
     assert "With its cache warm it takes 4.0 s: 200 steps" in text
     assert "shows no gain" in across(*plain, trained("true", 45, 0.0995))["compile"]
     assert not across(*plain)
+    assert not across(plain[0], trained("true", 4, 0.08))
 
 
 def test_the_fastest_arm_need_not_be_the_leanest():

@@ -73,7 +73,7 @@ def test_unlike_runs_are_never_averaged_and_what_differs_is_named():
     assert [arm.name for arm in comparison.arms] == ["job driver=570", "big", "job driver=580"]
     assert comparison.entries[2].difference.verdict == "better"
     assert comparison.warnings == [
-        "big has no step_time_s, so job driver=570 is the baseline.",
+        "big gives no ratio, so job driver=570 is the baseline.",
         "The arms differ in driver: 570 (job driver=570), 580 (job driver=580).",
     ]
 
@@ -94,3 +94,33 @@ def test_counters_come_largest_change_first_and_profiled_times_draw_a_warning():
     assert [c.subject for c in comparison.entries[1].changes] == ["l2_hit_pct", "duration_ns"]
     assert not comparison.warnings
     assert "under a profiler" in compare([runs], 0.02, "wall_s").warnings[0]
+
+
+def repeated(name, key, *values, **params):
+    return [made_run(name, {key: value}, **params) for value in values]
+
+
+def test_two_sweeps_are_compared_arm_by_arm():
+    old = repeated("slow", "wall_s", 1.0, 1.001, t=1) + repeated("fast", "wall_s", 0.2, 0.201, t=2)
+    new = repeated("slow", "wall_s", 1.0, 1.001, t=1) + repeated("fast", "wall_s", 0.8, 0.801, t=2)
+    comparison = compare([old, new], 0.02)
+    assert verdicts(comparison) == [None, "same", "worse"]
+    assert "1 same, 1 worse. At worst, wall_s is +299.3% in fast" in answer(comparison)
+
+
+def test_zeros_are_not_dropped_from_an_arm():
+    key = "gpu/throttled_pct"
+    comparison = compare([repeated("a", key, 0, 0, 10, 11) + repeated("b", key, 5, 5.1)], 0.02, key)
+    assert answer(comparison).startswith("No comparison")
+    assert "is 0 or less, which gives no ratio, in a" in comparison.warnings[-1]
+
+
+def test_a_win_names_a_faster_arm_that_has_no_verdict():
+    key = "samples_per_s"
+    runs = repeated("a", key, 100, 100.1) + repeated("b", key, 110, 110.1) + repeated("c", key, 500)
+    assert answer(compare([runs], 0.02)).endswith("No verdict on c, which may be better.")
+
+
+def test_a_swept_key_does_not_hide_one_that_ends_alike():
+    runs = [made_run(f"log_steps={n}", {"wall_s": 1}, log_steps=n, steps=n) for n in (1, 2)]
+    assert compare([runs], 0.02).warnings == ["The arms' configs differ in steps."]

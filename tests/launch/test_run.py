@@ -49,7 +49,7 @@ def test_a_command_that_cannot_be_executed_is_a_failed_run(ws):
 def test_repeats_interleave_and_names_stay_text(ws):
     done = ws.mltrace("run", OFFLINE, "-m", "env.X='[red]a',b", "repeats=2", "name=n", "--", "true")
     assert [run.header.name for run in ws.runs()] == ["n env.X=[red]a", "n env.X=b"] * 2
-    assert done.stdout.count("n env.X=[red]a  ok") == 2
+    assert ["n", "env.X=[red]a", "ok", "2"] in [row.split()[:4] for row in done.stdout.splitlines()]
 
 
 def test_a_running_job_shows_in_mlflow(ws, store):

@@ -58,7 +58,7 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     page.goto("about:blank")
     page.goto(link.replace("CHART", "TABLE"))
     for column in ("bs", "mltrace.outcome", "wall_s"):
-        header = page.get_by_role("columnheader", name=column, exact=True)
+        header = page.get_by_role("columnheader", name=column, exact=True).first
         expect(header).to_be_attached(timeout=60_000)
 
     stored = assert_landed(client, sweep).info

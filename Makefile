@@ -13,7 +13,9 @@ setup: .venv/.installed
 sweep: setup
 	$(BIN)/python entrypoints/train.py -m bs=16,32,64
 
+# The tests start mltrace hundreds of times. Where Python keeps no bytecode, each would compile it.
 test: setup
+	$(BIN)/python -m compileall -q mltrace
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: setup

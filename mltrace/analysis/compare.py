@@ -15,7 +15,7 @@ from mltrace.errors import UsageError
 from mltrace.formats.attention import Cell, Row, read_attention
 from mltrace.formats.text import FormatError
 from mltrace.record.catalogue import better_direction
-from mltrace.record.model import Outcome
+from mltrace.record.model import Hints, Outcome
 from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import ATTENTION_TABLES
 
@@ -188,3 +188,8 @@ def compare(
     entries = list(map(entry, sorted(arms, key=lambda arm: arm is not first)))
     findings = tradeoffs.find(arms, min_effect)
     return Comparison(metric, better, min_effect, entries, warnings, findings)
+
+
+def as_configured(runs: Sequence[Run], hints: Hints) -> Comparison:
+    """Of one invocation's runs, by its compare.* keys."""
+    return compare([runs], hints.min_effect_pct / 100, hints.metric)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mltrace.analysis.compare import compare
+from mltrace.analysis.compare import as_configured
 from mltrace.errors import UsageError
 from mltrace.launch.group import Done, finalize, run_together
 from mltrace.launch.points import Point
@@ -145,8 +145,7 @@ class Sweep:
         if own and own.artifacts.comparison.exists():
             show("\n" + own.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
         elif runs := [Run.of(done.run, done.result) for done in self._done if done.run]:
-            hints = self._points[0].hints
-            show("\n" + forms.as_text(compare([runs], hints.min_effect_pct / 100, hints.metric)))
+            show("\n" + forms.as_text(as_configured(runs, self._points[0].hints)))
         last = own or next((done.run for done in self._done), None)
         if last and last.artifacts.report.exists():
             say(f"The report: {OUTPUTS}/{last.header.id}/artifacts/{last.artifacts.report.name}")

@@ -1,6 +1,6 @@
 """Finalize what people read: a run's report, and a sweep's comparison."""
 
-from mltrace.analysis.compare import Comparison, compare
+from mltrace.analysis.compare import Comparison, as_configured
 from mltrace.analysis.timeline import timeline
 from mltrace.record.files import write_json, write_text
 from mltrace.record.journal import History
@@ -13,11 +13,6 @@ from mltrace.report import answer, forms, page
 _DESCRIPTION = "mlflow.note.content"
 
 
-def comparison_of(folder: RunDir, runs: list[Run]) -> Comparison:
-    hints = folder.header.hints
-    return compare([runs], hints.min_effect_pct / 100, hints.metric)
-
-
 def _description(comparison: Comparison) -> dict[str, str]:
     lines = list(filter(None, [answer.answer(comparison), *answer.findings(comparison)]))
     return {_DESCRIPTION: "\n\n".join(map(forms.markdown_text, lines))} if lines else {}
@@ -27,7 +22,7 @@ def of_run(run: RunDir, history: History, result: Result) -> dict[str, str]:
     """Returns tags."""
     if history.started:
         write_json(run.artifacts.timeline, timeline(run, history, result.ended, result.metrics))
-    comparison = comparison_of(run, [Run.of(run, result)])
+    comparison = as_configured([Run.of(run, result)], run.header.hints)
     write_text(run.artifacts.report, page.render(f"{run.header.name}, {run.header.id}", comparison))
     return _description(comparison)
 
@@ -37,7 +32,7 @@ def of_sweep(sweep: RunDir) -> dict[str, str]:
     runs = [Run.of(point, point.result()) for point in sweep.points()]
     if not runs:
         return {}
-    comparison, artifacts = comparison_of(sweep, runs), sweep.artifacts
+    comparison, artifacts = as_configured(runs, sweep.header.hints), sweep.artifacts
     for suffix, form in {
         ".txt": forms.as_text,
         ".md": forms.as_markdown,

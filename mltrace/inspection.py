@@ -128,13 +128,13 @@ def summarise(path: Path) -> Summary:
             return _of_attention(list(read_attention(file)), len(header.keys))
         # The program's own output can come before ncu's table.
         file.seek(0)
-        if any(map(table.HEADER.search, iter(lambda: file.readline(_PIECE), ""))):
+        if any(map(table.has_header, iter(lambda: file.readline(_PIECE), ""))):
             file.seek(0)
             return _of_launches("ncu-csv", table.read_table(file))
     return _of_log(path)
 
 
-def inspect(path: Path, as_json: bool) -> int:
+def inspect(path: Path, as_json: bool, names: str | None, interval_s: float | None) -> int:
     try:
         summary = summarise(path)
     except FormatError as error:

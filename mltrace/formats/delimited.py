@@ -4,15 +4,33 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from mltrace.formats.text import FormatError
 
-_MAX_PREAMBLE = 1000
+MAX_PREAMBLE = 1000
+DELIMITERS = ",;\t|"
 
 
 def column_key(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip().lower())
+
+
+def split_row(line: str, delimiter: str) -> list[str]:
+    """One line's cells, with any spaces around them."""
+    if '"' in line:
+        with suppress(csv.Error):
+            return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return line.split(delimiter)
+
+
+def trimmed(cells: list[str], width: int = 0) -> list[str]:
+    """Without the empty cells beyond `width`, with which a spreadsheet pads its rows."""
+    end = len(cells)
+    while end > width and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
 
 
 class Header(NamedTuple):
@@ -22,8 +40,8 @@ class Header(NamedTuple):
 
 def find_header(lines: Iterator[str], column: str) -> Header | None:
     """From the first line with that column. `lines` is left just after it."""
-    for line in itertools.islice(lines, _MAX_PREAMBLE):
-        for delimiter in ",;\t|" if column in column_key(line) else "":
+    for line in itertools.islice(lines, MAX_PREAMBLE):
+        for delimiter in DELIMITERS if column in column_key(line) else "":
             keys = list(map(column_key, line.replace('"', "").split(delimiter)))
             if len(keys) > 1 and column in keys:
                 while not keys[-1]:

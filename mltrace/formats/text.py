@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+MAX_ROW_CHARS = 4 << 20
+
 
 class FormatError(Exception):
     """A file is not what it seemed. The message names the cause and, if any, the next step."""
@@ -32,3 +34,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
             yield io.TextIOWrapper(data, _encoding(data.peek(256)[:256]), "replace", newline="")
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise FormatError(f"its compression is damaged ({error}); copy it again") from error
+
+
+def table_lines(file: TextIO) -> Iterator[str]:
+    """The lines with their ends. A file without any must not be taken into memory whole."""
+    while line := file.readline(MAX_ROW_CHARS):
+        if len(line) == MAX_ROW_CHARS:
+            raise FormatError(f"it has a line of over {MAX_ROW_CHARS >> 20} MiB; delete that line")
+        yield line

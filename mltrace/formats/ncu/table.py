@@ -5,10 +5,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from mltrace.formats.delimited import DELIMITERS, split_row
 from mltrace.formats.ncu.launch import Advice, Launch, Measure, in_base_units, to_grid
 from mltrace.formats.text import FormatError
 
-HEADER = re.compile(r'"?\bID *"? *([,;\t|]) *"? *Process ID\b', re.IGNORECASE)
+# The program's last words can be glued to the header, if they lack a line end.
+_USUAL_START = re.compile(r'"?\bID *"? *[,;\t|] *"? *Process ID\b', re.IGNORECASE)
+_KERNEL_NAME = re.compile(r"kernel[ _]name", re.IGNORECASE)
 _ABOUT_THE_LAUNCH = {
     *("id", "process id", "process name", "host name", "kernel name", "kernel time", "context"),
     *("stream", "block size", "grid size", "device", "cc"),
@@ -56,18 +59,40 @@ def _measure(section: str, group: str, name: str, unit: str, value: float | str)
     return Measure(section, group, name, unit, value)
 
 
+def _header(line: str) -> tuple[list[str], str] | None:
+    """The titles and the delimiter, with the columns in any order."""
+    if not _KERNEL_NAME.search(line):
+        return None
+    start = _USUAL_START.search(line)
+    for text, delimiter in itertools.product(
+        (line, line[start.start() if start else 0 :]), DELIMITERS
+    ):
+        titles = [title.strip() for title in split_row(text, delimiter)]
+        if {"id", "kernel name"} <= set(map(_key, titles)):
+            return titles, delimiter
+    return None
+
+
+def _key(title: str) -> str:
+    """Metrics have two underscores in their names."""
+    return title.lower() if "__" in title else " ".join(title.lower().replace("_", " ").split())
+
+
+def has_header(text: str) -> bool:
+    lower = text.lower()
+    named = "kernel name" in lower or "kernel_name" in lower
+    return named and any(map(_header, text.splitlines()))
+
+
 def _rows(lines: Iterable[str]) -> tuple[list[str], Iterator[list[str]]]:
     """The header, and the rows after it. ncu's messages and the program's output can come first."""
     remaining = iter(lines)
-    for line in remaining:
-        if found := HEADER.search(line):
-            break
-    else:
+    header = next(filter(None, map(_header, remaining)), None)
+    if header is None:
         raise FormatError("it has no header of ncu's; export the report with --csv")
-    table = itertools.chain([line[found.start() :]], (x for x in remaining if x[:2] != "=="))
-    reader = csv.reader(table, delimiter=found[1], skipinitialspace=True, strict=False)
-    rows = ([cell.strip() for cell in row] for row in reader)
-    return next(rows), rows
+    table = (line for line in remaining if line[:2] != "==")
+    reader = csv.reader(table, delimiter=header[1], skipinitialspace=True, strict=False)
+    return header[0], ([cell.strip() for cell in row] for row in reader)
 
 
 def _launch_id(row: Row) -> int | None:
@@ -104,21 +129,21 @@ def _details(rows: list[Row]) -> list[Launch]:
 
 
 def _raw(header: list[str], rows: list[Row]) -> list[Launch]:
-    names = [n for n in header if n and n.lower() not in _ABOUT_THE_LAUNCH and ":Domain:" not in n]
+    names = [n for n in header if n and _key(n) not in _ABOUT_THE_LAUNCH and ":Domain:" not in n]
     units = next((row for row in rows if not row.get("id")), None)
     if units is None:
         raise FormatError("its row of units is missing; export the report again")
     rows = [row for row in rows if _launch_id(row) is not None]
     # Dotted versions and addresses are among the attributes, and say nothing of the locale.
-    counters = [name.lower() for name in names if not name.startswith("device__")]
+    counters = [_key(name) for name in names if not name.startswith("device__")]
     mark = _decimal_mark(row.get(name, "") for row in rows for name in counters)
     launches = []
     for row in rows:
         launch = _new_launch(_launch_id(row) or 0, row)
         launch.measures = [
-            _measure("", "", name, units.get(name.lower(), ""), _number(text, mark))
+            _measure("", "", name, units.get(_key(name), ""), _number(text, mark))
             for name in names
-            if (text := row.get(name.lower()))
+            if (text := row.get(_key(name)))
         ]
         launch.find_dimensions()
         launches.append(launch)
@@ -136,7 +161,7 @@ def _complete(lines: Iterable[str]) -> Iterator[str]:
 def read_table(lines: Iterable[str]) -> list[Launch]:
     try:
         header, cells = _rows(_complete(lines))
-        keys = [name.lower() for name in header]
+        keys = list(map(_key, header))
         # Metric rows are shorter than the header.
         rows = [dict(zip(keys, row, strict=False)) for row in cells if any(row)]
     except csv.Error as error:

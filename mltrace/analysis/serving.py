@@ -79,6 +79,10 @@ def _of_dump(dump: Record) -> dict[str, float]:
     return figures
 
 
+def several_results(count: int) -> str:
+    return f"There are {count} benchmark results; the metrics are of the last."
+
+
 def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
     """From the records of each file, by its name. Warm-up requests count for nothing."""
     measured = [
@@ -99,7 +103,7 @@ def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
     if summaries:
         metrics |= {f"reported/{key}": value for key, value in serving.numbers(summaries[-1])}
     if len(summaries) > 1:
-        notes.append(f"There are {len(summaries)} benchmark results; the metrics are of the last.")
+        notes.append(several_results(len(summaries)))
     invalid = None
     unanswered = metrics.get("reported/num_prompts", 0) - metrics.get(
         "reported/completed", math.inf

@@ -10,6 +10,7 @@ from statistics import median
 
 from mltrace.analysis import phases
 from mltrace.analysis.phases import Phases
+from mltrace.formats.frameworks import FrameworkReader
 from mltrace.formats.observations import Evaluation, Observation, Reading, Tick
 from mltrace.formats.trainlog import TrainLog
 from mltrace.record.model import Hints
@@ -31,10 +32,15 @@ class _Progress:
     restarted: bool = False
     # 1 for a log that numbers its first step 0.
     shift: int = 0
+    # The last step, where the program's own count of its steps is that number.
+    numbered: int = 0
 
     def add(self, tick: Tick) -> None:
         if self.last_step < 0 and tick.step == 0 and tick.with_values:
             self.shift = 1
+        self.numbered = (
+            max(self.numbered, tick.step) if tick.source == FrameworkReader.NANOGPT else 0
+        )
         step = tick.step + self.shift
         if step <= self.last_step:
             self.restarted |= 2 * step + 2 < self.last_step
@@ -135,7 +141,7 @@ class Training:
             if source.steps
         ]
         split = next((s for s in splits if s.steady), splits[0] if splits else Phases())
-        metrics = {**split.metrics, "steps": max(source.last_step for source in sources)}
+        metrics = {**split.metrics, "steps": max(s.numbered or s.last_step for s in sources)}
         notes = list(split.notes)
         if split.steady and self._input_waits_s:
             # More than a step is a sum over several, of which the log does not say how many.
@@ -160,6 +166,8 @@ class Training:
             return self._hints.samples_per_step, "samples_per_step"
         if samples := self._from_closing_figures():
             return samples, "the Trainer's closing figures"
+        if samples := self.log.frameworks.global_batch:
+            return samples, "the log's global batch size"
         if self._hints.global_batch:
             return self._hints.global_batch, "bs x processes"
         return None, self._hints.no_global_batch

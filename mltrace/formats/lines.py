@@ -17,6 +17,11 @@ def _line(data: bytes, first: float | None, last: float | None) -> Line:
     return Line(_ESCAPE.sub("", text) if "\x1b" in text else text, first, last)
 
 
+def has_text(data: bytes) -> bool:
+    """Whether any of these whole lines shows something."""
+    return any(_line(line, None, None).text.strip() for line in reversed(data.splitlines()))
+
+
 class LineSplitter:
     def __init__(self) -> None:
         self._open = b""

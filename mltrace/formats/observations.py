@@ -6,6 +6,7 @@ NUMBER = (
     r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{0,30})?|\.\d{1,30})"
     r"(?:[eE][-+]?\d{1,4})?"
 )
+VALUE = rf"{NUMBER}|[-+]?(?i:nan|inf)"
 # Steps are stored as 64-bit integers.
 MAX_STEP = 10**15
 # For a value whose line names no step: it belongs to the latest one that the log has shown.

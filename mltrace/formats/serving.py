@@ -12,6 +12,7 @@ from mltrace.record.catalogue import key_part
 
 Record = dict[str, Any]
 
+TABLE_TITLE = "Serving Benchmark Result"
 _SPACE = re.compile(r"[\s,]*")
 _TABLE_ROW = re.compile(r"([A-Z][\w \-]*?)(?: \((\S+)\))?: +(\S+)\s*$")
 # The table's labels, by the names that the same figures have in the results file.
@@ -64,11 +65,13 @@ def read_benchmark_table(lines: Iterable[str]) -> Record:
     record: Record = {}
     inside = False
     for line in lines:
-        if "Serving Benchmark Result" in line:
+        if TABLE_TITLE in line:
             record, inside = {}, True
         elif inside and set(line.strip()) == {"="}:
             inside = False
         elif inside and (row := _TABLE_ROW.match(line)) and (n := to_number(row[3])) is not None:
             name = re.sub(r"\W+", "_", row[1].lower())
-            record[_TABLE_NAMES.get(name, name) + ("_ms" if row[2] == "ms" else "")] = n
+            # What is in brackets is otherwise a unit, which the results file leaves out.
+            suffix = f"_{row[2]}" if row[2] in ("ms", "retokenized") else ""
+            record[_TABLE_NAMES.get(name, name) + suffix] = n
     return record

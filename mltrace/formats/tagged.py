@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from mltrace.formats.observations import (
     NO_STEP,
     NUMBER,
+    VALUE,
     Evaluation,
     Line,
     Observation,
@@ -27,7 +28,7 @@ _UNITS = {
 }
 _UNIT = "|".join(sorted(_UNITS, key=len, reverse=True))
 _PAIR = re.compile(
-    rf"(?:=|: ) *(?P<value>{NUMBER}|[-+]?nan|[-+]?inf)"
+    rf"(?:=|: ) *(?P<value>{VALUE})"
     rf"(?: ?(?P<unit>(?:{_UNIT})(?:/[a-z]+)?|[a-z]+/(?:s|sec))(?![\w/]| *[=:]))?"
     r"(?![\w.:/%\-]*\w|,\d)",
     re.IGNORECASE,

@@ -33,7 +33,7 @@ _DICT = re.compile(r"\{'[^{}]*\}")
 _ITEM = re.compile(r"'([^']+)': ('?)([^',}]+)\2(?=[,}])")
 # Before writing a dict, tqdm blanks its bar. Afterwards it draws the bar at the true step.
 _BLANKED = re.compile(r" {10}(?:\x1b\[A)*$")
-_MAX_UNPLACED = 100_000
+MAX_UNPLACED = 100_000
 _MAX_BARS = 1000
 
 
@@ -66,6 +66,7 @@ class TrainerReader:
     def __init__(self, steps: int | None, log_steps: int | None) -> None:
         self.reported: dict[str, float] = {}
         self.notes: list[str] = []
+        self.overflowed = False
         self._steps = steps
         self._log_steps = log_steps
         self._bars: dict[int, _Bar] = {}
@@ -162,8 +163,11 @@ class TrainerReader:
         """MLflow cannot take a point back, so until the step is known show the loss by line."""
         if log is self._closing:
             return
-        if self._closing is None and len(self._unplaced) < _MAX_UNPLACED:
+        if self._closing is None and len(self._unplaced) < MAX_UNPLACED:
             self._unplaced.append(log)
+        elif self._closing is None:
+            self.overflowed = True
+            self._note(f"Only the first {MAX_UNPLACED:,} Trainer logs without a bar get a step.")
         for key in ("loss", "eval_loss"):
             if key in log.values:
                 count = self._unplaced_count[key] = self._unplaced_count.get(key, 0) + 1

@@ -1,19 +1,27 @@
-"""A training log as a stream: bytes in, observations out, the same however it is split."""
+"""A job's log as a stream: bytes in, observations out, the same however it is split."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 
 from mltrace.formats.failures import FailureReader
-from mltrace.formats.lines import MAX_LINE_BYTES, LineSplitter
+from mltrace.formats.frameworks import FrameworkReader
+from mltrace.formats.lightning import LightningReader
+from mltrace.formats.lines import LineSplitter, has_text
+from mltrace.formats.markers import Markers
 from mltrace.formats.observations import NO_STEP, Line, Observation, Reading, Tick
 from mltrace.formats.patterns import PatternReader
+from mltrace.formats.server import ServerReader
 from mltrace.formats.tagged import TaggedReader
 from mltrace.formats.trainer import TrainerReader
 from mltrace.record.model import Hints
 
 MAX_SERIES = 500
-_MARKERS = (*TrainerReader.MARKERS, *TaggedReader.MARKERS, *FailureReader.MARKERS)
-_MARKER_BYTES = [marker.encode() for marker in _MARKERS]
+_TAIL_BYTES = 2048
+_STRIDE_BYTES = 4096
+_MARKERS = Markers(
+    *(*TrainerReader.MARKERS, *TaggedReader.MARKERS, *FailureReader.MARKERS),
+    *(*FrameworkReader.MARKERS, *LightningReader.MARKERS, *ServerReader.MARKERS),
+)
 
 
 def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
@@ -23,13 +31,19 @@ def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
 _FOR_TRAINER = _any_of(TrainerReader.MARKERS)
 _FOR_TAGGED = _any_of(TaggedReader.MARKERS)
 _FOR_FAILURES = _any_of(FailureReader.MARKERS)
+_FOR_FRAMEWORKS = _any_of(FrameworkReader.MARKERS)
+_FOR_LIGHTNING = _any_of(LightningReader.MARKERS)
+_FOR_SERVER = _any_of(ServerReader.MARKERS)
 
 
 class TrainLog:
     def __init__(self, hints: Hints, redact: Callable[[str], str] = str) -> None:
         self.trainer = TrainerReader(hints.steps, hints.log_steps)
         self.failures = FailureReader()
+        self.frameworks = FrameworkReader(redact)
+        self.server = ServerReader(redact)
         self.last_line = ""
+        self._lightning = LightningReader(redact)
         self._tagged = TaggedReader(redact)
         self._patterns = PatternReader(hints.patterns)
         self._lines = LineSplitter()
@@ -40,14 +54,18 @@ class TrainLog:
     @property
     def reported(self) -> dict[str, float]:
         """The program's own closing figures."""
-        return self._tagged.reported | self.trainer.reported
+        ended = self.frameworks.ended or self._lightning.ended
+        steps = {"reported/steps": float(self._step)} if ended and self._step else {}
+        return steps | self._tagged.reported | self.trainer.reported
 
     @property
     def step_sources(self) -> list[str]:
         """The sources of ticks that count training steps, the most trusted first."""
         bar = self.trainer.bar_source
-        sources = [PatternReader.SOURCE, "train", bar, TrainerReader.SOURCE, "profile"]
-        return [source for source in sources if source]
+        # To the Trainer's reader, Lightning's bars are one for each epoch.
+        bars = [LightningReader.SOURCE] if self._lightning.recognised or not bar else [bar]
+        lines = [FrameworkReader.SOURCE, FrameworkReader.NANOGPT]
+        return [PatternReader.SOURCE, "train", *lines, *bars, TrainerReader.SOURCE, "profile"]
 
     @property
     def notes(self) -> list[str]:
@@ -57,11 +75,14 @@ class TrainLog:
                 "Nothing in the log matched a known format, so there are no steps or losses. "
                 "Describe its lines with patterns.NAME=REGEX."
             )
-        if self._too_many_series:
-            notes.append(
-                f"The log has more than {MAX_SERIES} series; the later ones were not read."
-            )
-        return notes + self.trainer.notes
+        return notes + self.remarks
+
+    @property
+    def remarks(self) -> list[str]:
+        """The notes that hold whatever the job's settings were."""
+        many = f"The log has more than {MAX_SERIES} series; the later ones were not read."
+        readers = (*self.trainer.notes, *self._lightning.notes, *self.server.notes)
+        return [*[many] * self._too_many_series, *readers]
 
     def feed(self, data: bytes, time: float | None) -> Iterator[Observation]:
         for part in self._worth_reading(data):
@@ -72,15 +93,28 @@ class TrainLog:
         for line in self._lines.close():
             yield from self._accept(self._read(line))
         yield from self._accept(self.trainer.close())
+        yield from self._accept(self._lightning.close())
 
     def _worth_reading(self, data: bytes) -> Iterator[bytes]:
-        """Leave out the middle of a large piece if no reader could want any line of it."""
-        head = data.find(b"\n") + 1
-        yield data[:head]
-        tail = data.rfind(b"\n", head, max(head, len(data) - 2 * MAX_LINE_BYTES)) + 1
-        busy = self._patterns.patterns or self._tagged.in_report or self.failures.in_traceback
-        skip = tail and not busy and all(data.find(m, head, tail) < 0 for m in _MARKER_BYTES)
-        yield data[tail if skip and data[tail:].strip() else head :]
+        """In the middle of a large piece, leave out the lines that no reader could want."""
+        at = data.find(b"\n") + 1
+        yield data[:at]
+        tail = data.rfind(b"\n", at, max(at, len(data) - _TAIL_BYTES)) + 1
+        # The tail is read whatever it holds, for the sake of `last_line`.
+        if tail and has_text(data[tail : data.rfind(b"\n")]):
+            for start, end in [*_MARKERS.lines(data, at, tail), (tail, tail)]:
+                while at < start and self._wants_every_line:
+                    stop = data.find(b"\n", min(at + _STRIDE_BYTES, start - 1)) + 1
+                    yield data[at:stop]
+                    at = stop
+                yield data[start:end]
+                at = end
+        yield data[at:]
+
+    @property
+    def _wants_every_line(self) -> bool:
+        inside = self._tagged.in_report or self.failures.in_traceback
+        return inside or self._lightning.recognised or bool(self._patterns.patterns)
 
     def _read(self, line: Line) -> Iterator[Observation]:
         text = line.text
@@ -92,6 +126,12 @@ class TrainLog:
             yield from self.trainer.read(line)
         if self._tagged.in_report or _FOR_TAGGED.search(text):
             yield from self._tagged.read(line)
+        if _FOR_FRAMEWORKS.search(text):
+            yield from self.frameworks.read(line)
+        if self._lightning.recognised or _FOR_LIGHTNING.search(text):
+            yield from self._lightning.read(line)
+        if _FOR_SERVER.search(text):
+            yield from self.server.read(line)
         if self.failures.in_traceback or _FOR_FAILURES.search(text):
             self.failures.read(text)
 

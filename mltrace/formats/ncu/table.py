@@ -2,7 +2,9 @@
 
 import csv
 import itertools
+import math
 import re
+import sys
 from collections.abc import Iterable, Iterator
 
 from mltrace.formats.delimited import DELIMITERS, split_row
@@ -118,7 +120,7 @@ def _details(rows: list[Row]) -> list[Launch]:
             section, group = row.get("section name", ""), row.get("body item label", "")
             value = _number(row["metric value"], mark)
             launch.measures.append(
-                _measure(section, group, row["metric name"], row["metric unit"], value)
+                _measure(section, group, row["metric name"], row.get("metric unit", ""), value)
             )
         elif row.get("rule description"):
             # This column ignores the locale.
@@ -158,16 +160,23 @@ def _complete(lines: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def read_table(lines: Iterable[str]) -> list[Launch]:
+def read_table(lines: Iterable[str], max_cells: float = math.inf) -> list[Launch]:
+    rows: list[Row] = []
     try:
         header, cells = _rows(_complete(lines))
         keys = list(map(_key, header))
-        # Metric rows are shorter than the header.
-        rows = [dict(zip(keys, row, strict=False)) for row in cells if any(row)]
+        for row in filter(any, cells):
+            # Metric rows are shorter than the header, and repeat most of their cells.
+            rows.append(dict(zip(keys, map(sys.intern, row), strict=False)))
+            if len(rows) * len(keys) > max_cells:
+                raise FormatError(
+                    f"it has over {max_cells:,} cells; export fewer launches, with ncu's "
+                    "--launch-count or --kernel-name"
+                )
     except csv.Error as error:
         raise FormatError(f"it is not valid CSV ({error}); export it again") from error
     if "metric name" not in keys:
         return _raw(header, rows)
     if not {"metric unit", "metric value"} <= set(keys):
         raise FormatError("it lacks the Metric Unit or Metric Value column; export it again")
-    return _details([{"metric unit": "", **row} for row in rows])
+    return _details(rows)

@@ -26,10 +26,10 @@ def _regressions(comparison: Comparison, limit: float) -> list[str]:
         name, change = entry.arm.name, entry.difference
         if entry.against is None or (entry.against is entry.arm and entry.arm not in held):
             found.append(f"{name} has no namesake in the other sweep")
-        elif entry.arm.outcome != "ok":
-            # An arm that runs out of memory in both sweeps has not regressed.
-            if not (comparison.paired and entry.against.outcome == entry.arm.outcome):
-                found.append(f"{name} has a run that is not ok: {entry.arm.outcome}")
+        elif entry.arm.outcome not in ("ok", comparison.paired and entry.against.outcome):
+            found.append(f"{name} has a run that is not ok: {entry.arm.outcome}")
+        elif not (entry.arm.good or entry.against.good):
+            continue  # An arm that runs out of memory in both sweeps has not regressed.
         elif change is None:
             found.append(
                 f"{name} gives no ratio of {comparison.metric or 'any steady-state figure'}"

@@ -8,10 +8,12 @@ import shutil
 import pytest
 
 import mltrace
+from mltrace import comparing
+from mltrace.analysis.compare import compare
 from mltrace.errors import UsageError
 from mltrace.tracking import search, view
 from mltrace.tracking.store import Store
-from tests.helpers import FIXTURES, OFFLINE, PYTHON, Workspace, assert_landed
+from tests.helpers import FIXTURES, OFFLINE, PYTHON, Workspace, assert_landed, made_run
 
 # Reports its given time, with a little more on each run.
 JOB = """
@@ -70,6 +72,17 @@ def test_the_gate_holds_each_arm_against_its_namesake(ws):
     gate = ("--metric", PACE, "--max-regression", "20%")
     ws.mltrace("compare", old, same, *gate)
     assert "+300.0% in env.PACE=0.2" in ws.mltrace("compare", old, new, *gate, status=1).stderr
+
+
+def test_the_gate_sees_a_slowdown_in_an_arm_that_loses_a_repeat_in_both_sweeps():
+    def sweep(speed):
+        runs = [made_run(name, {"samples_per_s": speed}) for name in ("a", "b")]
+        return [*runs, made_run("b", {}, "oom"), made_run("c", {}, "oom")]
+
+    found = comparing._regressions(compare([sweep(100), sweep(50)], 0.02), 0.05)
+    assert [line.split()[:5] for line in found] == [
+        ["samples_per_s", "is", "-50.0%", "in", name] for name in ("a", "b")
+    ]
 
 
 def test_a_run_named_twice_is_no_repeat_and_a_failure_fails_the_gate(ws):

@@ -2,13 +2,16 @@
 
 import csv
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from mltrace.analysis import tradeoffs
 from mltrace.analysis.arms import group
+from mltrace.analysis.compare import compare
 from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir
+from mltrace.report.answer import answer
 from mltrace.runner.finalize import finalize
 from tests.helpers import FIXTURES, made_run
 
@@ -44,7 +47,7 @@ def test_a_starved_loader_and_the_same_job_with_workers(recorded):
 
 
 def test_an_idle_gpu_whose_data_is_ready_waits_for_the_host(recorded):
-    findings = recorded("shared", lambda row: [row | {"util_pct": 30}]).findings
+    findings = recorded("tiny").findings
     assert "starved" not in findings
     assert "waits for the host" in findings["host_bound"]
 
@@ -102,25 +105,31 @@ def test_the_estimate_stays_under_a_batch_that_ran_out_of_memory():
     assert "about 39:" in across(*runs)["largest_batch"]
 
 
-def trained(mode, overhead_s, step_s):
-    metrics = {"wall_s": overhead_s + 100 * step_s, "steps": 100, "step_time_s": step_s}
-    return made_run(mode, metrics, compile=mode)
+def series(*arms):
+    """The figures of sweeps with three repeats: the arms E1 to E5, and the identical A and B."""
+    rows = csv.DictReader((FIXTURES / "h100_runs" / "series.csv").read_text().splitlines())
+    runs = []
+    for row in (row for row in rows if row["name"].startswith(arms)):
+        name, bs, mode = map(row.pop, ("name", "bs", "compile"))
+        runs.append(made_run(name, {k: float(v) for k, v in row.items()}, bs=bs, compile=mode))
+    return runs
+
+
+def test_the_series_has_a_winner_and_the_identical_pair_has_none():
+    assert answer(compare([series("E")], 0.02)).startswith("E4_bs32_compile_ro wins")
+    assert answer(compare([series("A", "B")], 0.02)).startswith("No winner")
 
 
 def test_compilation_pays_back_sooner_with_its_cache_warm():
-    plain = [trained("false", 5, 0.1), trained("false", 5, 0.1001)]
-    text = across(*plain, trained("true", 45, 0.0801), trained("true", 9, 0.08))["compile"]
-    assert "pays back after about 2,000 steps" in text
-    assert "With its cache warm it takes 4.0 s: 200 steps" in text
-    assert "shows no gain" in across(*plain, trained("true", 45, 0.0995))["compile"]
-    assert not across(*plain)
-    assert not across(plain[0], trained("true", 4, 0.08))
+    text = across(*series("E1", "E3"))["compile"]
+    assert "pays back after about 6,281 steps" in text
+    assert "With its cache warm it takes 11.3 s: 2,624 steps" in text
+    assert "compile" not in across(*series("E1", "E2"))
+    no_faster = [replace(run, params={**run.params, "compile": "true"}) for run in series("B")]
+    assert "shows no gain" in across(*series("A"), *no_faster)["compile"]
 
 
 def test_the_fastest_arm_need_not_be_the_leanest():
-    def arm(name, speed, joules):
-        return made_run(name, {"samples_per_s": speed, "gpu/joules_per_sample": joules})
-
-    text = across(arm("a", 100, 2.0), arm("b", 90, 1.5))["energy"]
-    assert text.startswith("a is the fastest, but b takes 25% less energy a sample at 10% less")
-    assert not across(arm("a", 100, 1.5), arm("b", 90, 2.0))
+    text = across(*series("E3", "E5"))["energy"]
+    assert text.startswith("E5_bs64_nocompile is the fastest, but E3_bs16_compile_ro takes 5% less")
+    assert "energy" not in across(*series("E"))

@@ -51,7 +51,7 @@ def find_header(lines: Iterator[str], column: str) -> Header | None:
 
 
 def read_rows(lines: Iterable[str], column: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """The number and cells of each row, by column_key. Blank rows and repeated headers are left."""
+    """The number and cells of each row, by column_key. A repeated header renames the columns."""
     remaining = iter(lines)
     header = find_header(remaining, column)
     if header is None:
@@ -63,7 +63,9 @@ def read_rows(lines: Iterable[str], column: str) -> Iterator[tuple[int, dict[str
     try:
         for number, cells in enumerate(reader, 1):
             values = [cell.strip() for cell in cells]
-            if sum(map(bool, values)) > 1 and column not in map(column_key, values):
+            if column in (column_key(value) for value in values if len(value) >= len(column)):
+                keys = trimmed(list(map(column_key, values)))
+            elif sum(value not in ("", "-") for value in values) > 1:
                 if len(values) < len(keys) or any(values[len(keys) :]):
                     raise FormatError(
                         f"row {number} has {len(values)} cells for {len(keys)} columns; if it "

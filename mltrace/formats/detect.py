@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import TextIO
 
 from mltrace.formats import attention, dmon, smi
-from mltrace.formats.delimited import MAX_PREAMBLE, find_header
+from mltrace.formats.delimited import MAX_PREAMBLE, find_header, split_row
 from mltrace.formats.ncu import report, table
 from mltrace.formats.observations import Reading
+from mltrace.formats.serving import JSON_START
 from mltrace.formats.text import FormatError, open_text, table_lines
 from mltrace.formats.trace import Trace
+from mltrace.formats.trace_cells import Layout
+from mltrace.formats.trace_rows import SPACES
 from mltrace.formats.trainlog import TrainLog
 from mltrace.record.model import Hints
 
 _PIECE_CHARS = 1 << 20
 # How much of a program's output may precede ncu's table, if none of it is ncu's own.
 _NCU_PIECES = 16
-_JSON = re.compile(r'^[ \t]*[\[{][\[{\s]*"[^"\n]*"\s*:', re.MULTILINE)
+_DMON_ROW = re.compile(r'[-\d\s:/.,"]+')
+_TITLE_LINES = 3
 
 
 class Format(StrEnum):
@@ -54,19 +58,37 @@ def _has_readings(lines: list[str]) -> bool:
     return any(isinstance(seen, Reading) for seen in log.feed("".join(lines).encode(), None))
 
 
+def _fits(line: str, layout: Layout) -> bool:
+    if layout.delimiter == SPACES:
+        return bool(_DMON_ROW.fullmatch(line))
+    cells = split_row(line, layout.delimiter)
+    if len(layout.columns) == 1:
+        return line.lstrip(' "')[:1].isdecimal() and len(line.split()) <= 2
+    return len(cells) == len(layout.columns) or smi.is_row(line, need_unit=False)
+
+
 def _trace_format(lines: list[str], names: str | None) -> Format | None:
     """A job's log can hold a few rows of nvidia-smi too, so they must be a fair share of it."""
-    numeric = sum(line.lstrip(' \t"')[:1].isdecimal() for line in lines)
-    if any(map(dmon.find_header, lines)) or (names and dmon.are_columns(names)):
-        return Format.DMON if 5 * (numeric + 2) >= len(lines) else None
-    headers = sum(smi.find_header(line) is not None for line in lines)
+    for found, find in ((Format.DMON, dmon.find_header), (Format.SMI_CSV, smi.find_header)):
+        if layout := next(filter(None, map(find, lines)), None):
+            alike = sum(bool(find(line)) or _fits(line, layout) for line in lines)
+            return found if 4 * alike >= len(lines) else None
+    if names and dmon.are_columns(names):
+        rows = sum(bool(_DMON_ROW.fullmatch(line)) for line in lines)
+        return Format.DMON if 2 * rows > len(lines) else None
     rows = sum(smi.is_row(line, need_unit=False) for line in lines)
-    if headers or names:
-        found = 5 * (headers + rows) >= len(lines) or 2 * numeric >= len(lines)
-    else:
-        with_units = sum(smi.is_row(line, need_unit=True) for line in lines)
-        found = 2 * with_units >= len(lines) or rows >= max(len(lines) - 1, 1)
-    return Format.SMI_CSV if found else None
+    enough = max(min(0.8 * len(lines), len(lines) - _TITLE_LINES), len(lines) / 2)
+    return Format.SMI_CSV if rows >= (len(lines) / 4 if names else enough) else None
+
+
+def _is_json(head: str, lines: list[str]) -> bool:
+    """Under a title, it must name a benchmark's figures: a log too can print JSON early on."""
+    start = JSON_START.search(head)
+    if start is None or _has_readings(lines):
+        return False
+    titles = sum(bool(line.strip()) for line in head[: start.start()].splitlines())
+    ends_so = len(head) >= _PIECE_CHARS or head.rstrip().endswith(("}", "]", "```"))
+    return not titles or (titles <= _TITLE_LINES and ends_so and '_throughput"' in head.lower())
 
 
 def detect(path: Path, names: str | None = None) -> Format:
@@ -85,7 +107,7 @@ def detect(path: Path, names: str | None = None) -> Format:
         lines = list(itertools.islice(filled, MAX_PREAMBLE))
         if not lines and len(head) < _PIECE_CHARS:
             raise FormatError("it is empty; check that its writer ran")
-        if _JSON.match(head.lstrip()):
+        if _is_json(head, lines):
             return Format.SERVING_RESULTS
         if find_header(iter(lines), attention.COLUMN):
             return Format.ATTENTION_CSV

@@ -7,7 +7,7 @@ from mltrace.formats.delimited import DELIMITERS, trimmed
 from mltrace.formats.text import FormatError
 from mltrace.formats.trace import Trace
 from mltrace.formats.trace_cells import Column, Layout
-from mltrace.formats.trace_rows import SPACES, Rows, split
+from mltrace.formats.trace_rows import SPACES, Rows, peek, split
 
 _ROLES = {
     "date": "date",
@@ -30,8 +30,9 @@ _ROLES = {
     "mmaact": "tensor_active_pct",
     "dram": "dram_active_pct",
 }
-_TELLING = {"pwr", "gtemp", "sm", "fb", "mclk", "pviol", "sbecc", "rxpci", "smutil"}
-_START = re.compile(r"\W*(?:(?:date|time)\W+){0,2}gpu\b|\W*#", re.IGNORECASE)
+_TELLING = {"pwr", "gtemp", "sm", "enc", "fb", "bar1", "mclk", "pclk", "pviol", "tviol"}
+_TELLING |= {"sbecc", "dbecc", "rxpci", "txpci", "smutil", "smocc"}
+_MAX_HEADER_CHARS = 2000
 _REMEDY = "correct it, or record it again with its header"
 
 
@@ -49,12 +50,13 @@ def _layout(titles: list[str], delimiter: str) -> Layout:
 
 def find_header(line: str) -> Layout | None:
     """Raises FormatError for pmon's header, which begins alike."""
-    if not _START.match(line[:100]):
+    text = line[:_MAX_HEADER_CHARS].lower().replace("#", "", 1)
+    if "gpu" not in text:
         return None
-    text = line.lower().replace("#", "", 1)
     delimiter = next((mark for mark in DELIMITERS.replace("\t", "") if mark in text), SPACES)
     titles = [title.strip(' "\r\n') for title in trimmed(split(text, delimiter))]
-    is_header = "gpu" in titles and _TELLING.intersection(titles)
+    # A hand-written header of nvidia-smi's CSV can have one of these names too.
+    is_header = "gpu" in titles and len(_TELLING.intersection(titles)) + ("#" in line) > 1
     if not is_header or not all(re.fullmatch(r"\w{0,12}", title) for title in titles):
         return None
     return _layout(titles, delimiter)
@@ -68,11 +70,10 @@ def are_columns(names: str) -> bool:
 def read_dmon(
     lines: Iterable[str], names: str | None = None, interval_s: float | None = None
 ) -> Trace:
-    """`lines` keep their ends. `names` is --columns, for rows that come before any header."""
-
-    def find_layout(line: str, layout: Layout | None) -> Layout | None:
-        if layout is None and names and are_columns(names) and line.lstrip()[:1].isdecimal():
-            return _layout(names.lower().split(","), "," if "," in line else SPACES)
-        return find_header(line)
-
-    return Trace(Rows(lines, find_layout, _REMEDY), interval_s)
+    """`lines` keep their ends. `names` is --columns, for a file without a header."""
+    head, lines = peek(lines)
+    layout = None
+    if names and are_columns(names) and not any(map(find_header, head)):
+        commas = 2 * sum("," in line for line in head) > len(head)
+        layout = _layout(names.lower().split(","), "," if commas else SPACES)
+    return Trace(Rows(lines, layout, find_header, _REMEDY), interval_s)

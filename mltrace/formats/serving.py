@@ -13,7 +13,9 @@ from mltrace.record.catalogue import key_part
 Record = dict[str, Any]
 
 TABLE_TITLE = "Serving Benchmark Result"
-_SPACE = re.compile(r"[\s,]*")
+JSON_START = re.compile(r'^[ \t]*[\[{][\[{\s]{0,200}"[^"\n]*"\s*:', re.MULTILINE)
+# What can stand between records, with the end of a code fence.
+_SPACE = re.compile(r"[\s,`]*")
 _TABLE_ROW = re.compile(r"([A-Z][\w \-]*?)(?: \((\S+)\))?: +(\S+)\s*$")
 # The table's labels, by the names that the same figures have in the results file.
 _TABLE_NAMES = {
@@ -26,10 +28,18 @@ _TABLE_NAMES = {
 }
 
 
+def _in_usual_case(record: Record) -> Record:
+    """A benchmark's names are known to be in lower case. A user's own stay as they are."""
+    lower = {key.lower(): value for key, value in record.items()}
+    return lower if is_summary(lower) and not is_summary(record) else record
+
+
 def read_records(text: str) -> tuple[list[Record], bool]:
     """The objects of a document, a list or JSON lines; and whether a last one was cut short."""
     records: list[Record] = []
-    decoder, at = json.JSONDecoder(), 0
+    # There may be a title above.
+    start = None if text.lstrip()[:1] in "[{" else JSON_START.search(text)
+    decoder, at = json.JSONDecoder(), start.start() if start else 0
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
         try:
             value, at = decoder.raw_decode(text, at)
@@ -37,9 +47,8 @@ def read_records(text: str) -> tuple[list[Record], bool]:
             if records and "\n" not in text[at:].strip():
                 return records, True
             raise FormatError(f"it is not valid JSON ({error})") from error
-        records += [
-            r for r in (value if isinstance(value, list) else [value]) if isinstance(r, dict)
-        ]
+        values = value if isinstance(value, list) else [value]
+        records += [_in_usual_case(record) for record in values if isinstance(record, dict)]
     return records, False
 
 

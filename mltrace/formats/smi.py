@@ -1,6 +1,7 @@
 """`nvidia-smi --query-gpu=... --format=csv`: with its own header, a hand-written one or none."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -8,7 +9,7 @@ from mltrace.formats.delimited import DELIMITERS, split_row, trimmed
 from mltrace.formats.text import FormatError
 from mltrace.formats.trace import Trace
 from mltrace.formats.trace_cells import CAPACITY, Column, Layout, is_missing, to_time
-from mltrace.formats.trace_rows import Rows
+from mltrace.formats.trace_rows import Rows, peek
 
 _STANDARD = {
     "time": "timestamp",
@@ -44,10 +45,10 @@ _UNIT = re.compile(r"[\[(]([^\[\]()]*)[\])]$|[ _](mib|mb|gib|gb|pct|percent|%|m?
 _QUERY = re.compile(r"nvidia-smi.* --query-gpu[= ]\"?([\w.,]+)")
 _MAX_HEADER_CHARS = 20_000
 _SHAPES = (
-    ("index", re.compile(r"\d{1,2}")),
-    ("memory.used", re.compile(r"[\d., ]+mib")),
-    ("utilization.gpu", re.compile(r"[\d., ]+%")),
-    ("power.draw", re.compile(r"[\d., ]+w")),
+    ("index", re.compile(r"\d{1,2}([.,]0+)?")),
+    ("memory.used", re.compile(r"[\d.,\s]+mib")),
+    ("utilization.gpu", re.compile(r"[\d.,\s]+%")),
+    ("power.draw", re.compile(r"[\d.,\s]+w")),
     ("name", re.compile(r"[a-z].*")),
 )
 # The headerless queries of the shell scripts that mltrace replaces.
@@ -58,17 +59,20 @@ _KNOWN_QUERIES = (
 _REMEDY = "correct it, or give its columns in order with --columns"
 
 
-def _column(title: str) -> Column:
+def _name(title: str) -> tuple[str, str]:
+    """And its unit."""
     text = title.strip().lower()
     unit = _UNIT.search(text)
     name = re.sub(r"\W+", "_", text[: unit.start()] if unit else text).strip("_")
-    written = (unit[1] or unit[2] or "").strip() if unit else ""
+    return name, (unit[1] or unit[2] or "").replace(" ", "") if unit else ""
+
+
+def _column(title: str) -> Column:
+    name, written = _name(title)
     if name in _ROLES:
-        return Column(_ROLES[name], written)
+        return Column(_ROLES[name], written, standard="." in title or "_" not in name)
     role = next((role for role, names in _MADE_UP.items() if re.fullmatch(names, name)), "")
-    # Nobody says whether their GB is 1,000 or 1,024 MiB; `GPU (%)` is no index.
-    unclear = written == "gb" or (role == "index" and written)
-    return Column("" if unclear else role, written, standard=False)
+    return Column("util_pct" if (name, written) == ("gpu", "%") else role, written, standard=False)
 
 
 def _cells(line: str) -> tuple[list[str], str]:
@@ -87,7 +91,8 @@ def _header(line: str) -> Layout | None:
     numbers = [column for column in columns if column.is_number]
     # A table of time and temperature, say, need not be about a GPU.
     telling = {"memory_mib", "util_pct"} & {column.role for column in numbers}
-    return Layout(columns, delimiter) if telling or any(c.standard for c in numbers) else None
+    official = any(_ROLES.get(_name(title)[0]) for title in titles if "." in title or "_" in title)
+    return Layout(columns, delimiter) if telling or (numbers and official) else None
 
 
 def find_header(line: str) -> Layout | None:
@@ -113,20 +118,33 @@ def is_row(line: str, need_unit: bool) -> bool:
     return plain and 2 * numbers >= len(cells) and (units or (not need_unit and numbers > 1))
 
 
-def _known_query(line: str) -> tuple[str, ...]:
-    shapes = list(map(_shape, _cells(line)[0]))
-    fitting = [
+def _fitting(row: str) -> list[tuple[str, ...]]:
+    shapes = list(map(_shape, _cells(row)[0]))
+    return [
         query
         for query in _KNOWN_QUERIES
         if len(query) == len(shapes)
         and all(shape in (name, "") for shape, name in zip(shapes, query, strict=True))
     ]
-    if len(fitting) != 1:
+
+
+def _known_query(rows: list[str]) -> tuple[Column, ...]:
+    """The one that most rows fit."""
+    votes = Counter(query for row in rows for query in _fitting(row)).most_common()
+    counts = [count for _, count in votes] + [0, 0]
+    if 2 * counts[0] <= len(rows) or counts[0] == counts[1]:
+        example = rows[len(rows) // 2].strip()[:100]
         raise FormatError(
-            f"it has no header, and '{line.strip()[:100]}' does not show which column is which; "
-            "name them with --columns, as given to nvidia-smi --query-gpu"
+            f"it has no known header, and a row such as '{example}' does not show which column is "
+            "which; name them with --columns, as given to nvidia-smi --query-gpu"
         )
-    return fitting[0]
+    return tuple(map(_column, votes[0][0]))
+
+
+def _is_own(header: Layout) -> bool:
+    """nvidia-smi's header gives units, even with nounits."""
+    read = [column for column in header.columns if column.role]
+    return all(column.standard for column in read) and any(column.unit for column in read)
 
 
 def _named(names: str) -> tuple[Column, ...]:
@@ -145,17 +163,15 @@ def read_smi(
     """`lines` keep their ends. `names` is --columns, over which only nvidia-smi's header wins."""
     given = _named(names) if names else None
 
-    def find_layout(line: str, layout: Layout | None) -> Layout | None:
-        if header := find_header(line):
-            is_own = all(c.standard for c in header.columns if c.role) and any(
-                column.unit for column in header.columns
-            )
-            return header._replace(columns=given) if given and not is_own else header
-        if layout or not is_row(line, need_unit=False):
-            return None
-        cells, delimiter = _cells(line)
-        if given is None and not is_row(line, need_unit=True) and len(cells) < 3:
-            return None  # A date above the header.
-        return Layout(given or tuple(map(_column, _known_query(line))), delimiter)
+    def header_or_given(line: str) -> Layout | None:
+        header = find_header(line)
+        return (
+            header._replace(columns=given) if header and given and not _is_own(header) else header
+        )
 
-    return Trace(Rows(lines, find_layout, _REMEDY), interval_s)
+    head, lines = peek(lines)
+    rows, layout = [line for line in head if is_row(line, need_unit=False)], None
+    if rows and not any(map(find_header, head)):
+        ((delimiter, _),) = Counter(_cells(row)[1] for row in rows).most_common(1)
+        layout = Layout(given or _known_query(rows), delimiter)
+    return Trace(Rows(lines, layout, header_or_given, _REMEDY), interval_s)

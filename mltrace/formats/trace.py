@@ -74,6 +74,14 @@ def _rows_in_a_sample(head: Sequence[Row]) -> int | None:
     return 1 if len(head) == 1 else None
 
 
+def _check_index(head: Sequence[Row]) -> None:
+    """Under a hand-written `gpu` there may be anything, but indices come round in turn."""
+    if any(column.role == "index" and not column.standard for column in head[0].layout.columns):
+        counts = Counter(_text(row, "index") for row in head).values()
+        if max(counts) > 1.1 * min(counts) + 1 or len(counts) > _MAX_IN_A_SAMPLE:
+            raise FormatError("its GPU column holds no indices; name its columns with --columns")
+
+
 class Trace:
     """Iterate once for its samples, in the file's order. Either step may raise FormatError.
 
@@ -91,6 +99,8 @@ class Trace:
         self._rows = itertools.chain(head, remaining)
         good = [row for row in head if row.values is not None]
         self._identity = next((role for role in _IDENTITIES if _text(good[0], role)), None)
+        if self._identity == "index":
+            _check_index(good)
         self._in_a_sample = 1 if self._identity else self._count_gpus(head)
         stamp = _stamp(good[0])
         self._first_time = to_time(stamp)

@@ -20,6 +20,7 @@ _SCALES: dict[str, dict[str, float]] = {
 }
 # Larger values are of another column or unit.
 _MOST = {"%": 100, "W": 10_000, "°C": 200, "MiB": 1 << 22}
+_MOST_GIB = 200
 _MISSING = re.compile(r"\[.*\]|#?n/?a|nan|null|none|-*|not supported|err!|unknown error")
 _QUANTITY = re.compile(r"\+?(\d[\d.,]{0,24}(?:e[-+]?\d\d?)?)\s*(\D*)")
 _GROUP_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
@@ -68,7 +69,7 @@ def _digits(text: str, column: Column, whole: bool, delimiter: str) -> float:
         text = grouped[1].replace(grouped[2], "") + grouped[3]
     elif whole and (grouped := _THREE_DIGITS.fullmatch(text)):
         # NVIDIA's tools write these as whole numbers, so the mark is a spreadsheet's grouping.
-        if column.standard or grouped[1] == delimiter:
+        if grouped[1] == delimiter or (column.standard and delimiter != ","):
             text = text.replace(grouped[1], "")
         elif delimiter != ",":
             raise ValueError("its mark may be a decimal or a thousands one")
@@ -91,6 +92,8 @@ def _value(cell: str, column: Column, delimiter: str) -> float | None:
         raise ValueError(f"it is in {written}, not {unit}")
     whole = scale == 1 and unit in ("MiB", "MHz", "count")
     value = scale * _digits(quantity[1], column, whole, delimiter)
+    if unit == "MiB" and not written and value % 1 and value < _MOST_GIB:
+        raise ValueError("it has no unit, and looks like GiB")
     if value > _MOST.get(unit, 1e18):
         raise ValueError(f"that is too many {unit}")
     return value

@@ -1,10 +1,11 @@
 """Pick the rows of a GPU trace out of whatever else its file holds."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from itertools import chain, islice
 from typing import NamedTuple
 
-from mltrace.formats.delimited import split_row, trimmed
+from mltrace.formats.delimited import MAX_PREAMBLE, split_row, trimmed
 from mltrace.formats.text import FormatError
 from mltrace.formats.trace_cells import Layout, Numbers, is_missing
 
@@ -12,9 +13,8 @@ from mltrace.formats.trace_cells import Layout, Numbers, is_missing
 SPACES = " "
 # As many damaged rows as this, and more than good ones, end the reading at once.
 _HOPELESS_ROWS = 1000
-
-# Given a line that is no row and the layout so far: the layout from there on, if the line sets it.
-FindLayout = Callable[[str, Layout | None], Layout | None]
+_CUT_SHORT = "The last row is cut short, and was left out."
+_DIGIT = re.compile(r"\d")
 
 
 class Row(NamedTuple):
@@ -25,6 +25,13 @@ class Row(NamedTuple):
     after_header: bool
 
 
+def peek(lines: Iterable[str]) -> tuple[list[str], Iterator[str]]:
+    """The first lines that are not blank, and all the lines."""
+    remaining = iter(lines)
+    head = list(islice(remaining, MAX_PREAMBLE))
+    return [line for line in head if line.strip()], chain(head, remaining)
+
+
 def split(line: str, delimiter: str) -> list[str]:
     return line.split() if delimiter == SPACES else split_row(line, delimiter)
 
@@ -33,7 +40,7 @@ class _Parser:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._width = len(layout.columns)
-        self._index = layout.position("index")
+        self._index, self._time = layout.position("index"), layout.position("time")
         self._numbers = [
             (column.role, at, Numbers(column, layout.delimiter))
             for at, column in enumerate(layout.columns)
@@ -52,7 +59,10 @@ class _Parser:
         for role, at, numbers in self._numbers:
             if (value := numbers[cells[at]]) is not None:
                 values[role] = value
-        if not values and not any(cells[at].strip() for _, at, _ in self._numbers):
+        # A spreadsheet's row of totals or of units.
+        if self._time is not None and not _DIGIT.search(cells[self._time]):
+            raise ValueError(f"'{cells[self._time].strip()[:40]}' as its time")
+        if not values and not _DIGIT.search(text := "".join(cells)) and "N/A" not in text:
             raise ValueError("no values")
         return values
 
@@ -75,51 +85,58 @@ def _is_data(cells: list[str], width: int) -> bool:
 
 
 class Rows:
-    """Iterate once. `notes` is complete afterwards."""
+    """Iterate once. `notes` is complete afterwards. `layout` holds until the first header."""
 
-    def __init__(self, lines: Iterable[str], find_layout: FindLayout, remedy: str) -> None:
+    def __init__(
+        self,
+        lines: Iterable[str],
+        layout: Layout | None,
+        find_header: Callable[[str], Layout | None],
+        remedy: str,
+    ) -> None:
         self.notes: list[str] = []
-        self._lines, self._find_layout, self._remedy = lines, find_layout, remedy
+        self._lines, self._layout = enumerate(lines, 1), layout
+        self._find_header, self._remedy = find_header, remedy
         self._good = self._damaged = 0
         self._first_damage = ""
 
-    def __iter__(self) -> Iterator[Row]:
-        parser: _Parser | None = None
+    def _first_header(self) -> Layout:
         before: list[str] = []
-        after_header = False
-        for number, line in enumerate(self._lines, 1):
-            values = current = None
-            if parser:
-                current = parser.layout
-                cells = split(line, current.delimiter)
-                try:
-                    values = parser.values(cells)
-                except ValueError as error:
-                    problem = str(error)
-            if values is None and (layout := self._find_layout(line, current)):
-                if parser is None or layout != current:
-                    parser, before = _Parser(layout), []
-                cells, after_header = split(line, layout.delimiter), True
-                # Without a header, it is the first row that settles the layout.
-                with suppress(ValueError):
-                    values = parser.values(cells)
-                if values is None:
-                    continue
-            if parser is None:
+        for _, line in self._lines:
+            if layout := self._find_header(line):
+                width = len(layout.columns)
+                if count := sum(_is_data(split(x, layout.delimiter), width) for x in before):
+                    self.notes.append(f"Left out, as no header is above them: {count} of its rows.")
+                return layout
+            before += [line] * (len(before) < MAX_PREAMBLE)
+        raise FormatError(f"it has no header; {self._remedy}")
+
+    def __iter__(self) -> Iterator[Row]:
+        layout = self._layout or self._first_header()
+        parser, after_header = _Parser(layout), True
+        before: list[str] = []
+        for number, line in self._lines:
+            cells, ended = split(line, layout.delimiter), line[-1:] in "\r\n"
+            try:
+                values = parser.values(cells)
+            except ValueError as error:
+                if header := self._find_header(line):
+                    if header != layout:
+                        layout, parser, before = header, _Parser(header), []
+                    after_header = True
+                elif not ended and before and line.lstrip(' "')[:1].isdecimal():
+                    self.notes.append(_CUT_SHORT)
+                elif _is_data(cells, len(layout.columns)):
+                    self._damage(f"line {number} has {error}")
+                    yield Row(layout, cells, None, after_header)
+                    after_header = False
                 continue
-            if line[-1:] not in "\r\n" and (
-                parser.is_cut_short(cells, before)
-                if values is not None
-                else before and line.lstrip(' "')[:1].isdecimal()
-            ):
-                self.notes.append("The last row is cut short, and was left out.")
-            elif values is not None or _is_data(cells, len(parser.layout.columns)):
-                if values is None:
-                    self._damage(f"line {number} has {problem}")
-                else:
-                    self._good, before = self._good + 1, cells
-                yield Row(parser.layout, cells, values, after_header)
-                after_header = False
+            if not ended and parser.is_cut_short(cells, before):
+                self.notes.append(_CUT_SHORT)
+            else:
+                self._good += 1
+                yield Row(layout, cells, values, after_header)
+                before, after_header = cells, False
         self._close()
 
     def _damage(self, problem: str) -> None:
@@ -133,7 +150,7 @@ class Rows:
         if self._damaged > max(1, self._good // 100) or (self._damaged and not self._good):
             raise FormatError(f"{self._first_damage}; {self._remedy}")
         if not self._good:
-            raise FormatError(f"it has no rows of GPU samples; if it should, {self._remedy}")
+            raise FormatError("it has no rows of GPU samples; check that the monitor ran")
         if self._damaged:
             count = f"{self._damaged} of its rows"
             self.notes.append(f"Left out as damaged: {count} ({self._first_damage}).")

@@ -55,7 +55,7 @@ class TrainLog:
     def reported(self) -> dict[str, float]:
         """The program's own closing figures."""
         ended = self.frameworks.ended or self._lightning.ended
-        steps = {"reported/steps": float(self._step)} if ended and self._step else {}
+        steps = {"reported/completed_steps": float(self._step)} if ended and self._step else {}
         return steps | self._tagged.reported | self.trainer.reported
 
     @property
@@ -133,7 +133,7 @@ class TrainLog:
         if _FOR_SERVER.search(text):
             yield from self.server.read(line)
         if self.failures.in_traceback or _FOR_FAILURES.search(text):
-            self.failures.read(text)
+            self.failures.read(text.rstrip())
 
     def _accept(self, observations: Iterable[Observation]) -> Iterator[Observation]:
         """Give steps to readings that lack one, and keep one value of a series for each step."""

@@ -51,7 +51,8 @@ class _Pieces:
                     self.tables += text.count(TABLE_TITLE)
                 elif self.table:
                     self.table += text[: _TABLE_CHARS - len(self.table)]
-                yield text.encode(), None
+                # Text copied from a web page has no-break spaces.
+                yield text.replace("\xa0", " ").encode(), None
 
 
 def _last_values(series: _Series, overflowed: bool) -> dict[str, float]:

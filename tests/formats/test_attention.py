@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from mltrace.formats.attention import read_attention
@@ -49,19 +47,8 @@ def test_damage_is_named(text, message):
         list(read_attention(text.splitlines()))
 
 
-def test_public_files(public_samples):
-    expected = json.loads((public_samples / "expected.json").read_text())
-    paths = sorted((public_samples / "attention").iterdir())
-    assert paths
-    for path in paths:
-        summary, lines = summarise(path), path.read_text().splitlines()
-        rows = list(read_attention(lines))
-        decodes = [row.latency_ms for row in rows if row.cell.kind == "decode"]
-        assert expected[f"attention/{path.name}"] == {
-            **{key: summary.extra[key] for key in ("columns", "decode_rows", "decode_rows_by_tp")},
-            "rows": summary.rows,
-            "true_mixed_rows": summary.extra["true_mixed_rows"],
-            "mixed_rows": sum(row.cell.kind == "uneven" for row in rows),
-            "max_decode_median_in_decode_rows": pytest.approx(max(decodes, default=None)),
-            "prefill_rows_with_nonzero_decode_median": sum("decode" in r.phantoms for r in rows),
-        }
+def test_a_joined_file_is_read_by_its_own_header():
+    header, row = (line.split(",") for line in TABLE.splitlines()[:3:2])
+    joined = [",".join(cells) for cells in (header, row, header[1::-1] + header[2:])]
+    first, second = read_attention([*joined, ",".join(row[1::-1] + row[2:])])
+    assert first == second

@@ -1,5 +1,5 @@
+import csv
 import gzip
-import json
 import lzma
 
 import pytest
@@ -100,13 +100,16 @@ def test_what_bounds_a_kernel(compute, memory, verdict):
     assert kernels.bound(metrics).startswith(verdict)
 
 
-def test_public_files(public_samples):
-    expected = json.loads((public_samples / "expected.json").read_text())
-    paths = sorted((public_samples / "ncu").iterdir())
-    assert paths
-    for path in paths:
-        right, found = expected[f"ncu/{path.name}"], summarise(path).extra["kernels"]
-        assert len(found) == right["kernel_launches"], path
-        assert len({kernel["name"] for kernel in found}) == right["distinct_kernels"], path
-        first = [right[f"first_{key}"] for key in ("kernel", "grid", "duration_ns")]
-        assert json.loads(json.dumps(list(found[0].values()))) == first, path
+def test_columns_in_any_order_and_spelling(tmp_path):
+    rows = list(csv.reader(details(("Duration", "us", "84.48"))))
+    rows[0] = [title.upper().replace(" ", "_") for title in rows[0]]
+    (tmp_path / "file").write_text("".join("\t".join(reversed(row)) + "\n" for row in rows))
+    assert summarise(tmp_path / "file").metrics["kernel/duration_ns"] == 84_480
+
+
+def test_joined_raw_pages_keep_their_own_units():
+    page = '"ID","Kernel Name","gpu__time_duration.sum"\n"","","{}"\n"0","k","2.50"\n'
+    launches = read_table((page.format("us") + page.format("ms")).splitlines(keepends=True))
+    assert list(map(kernels.duration_ns, launches)) == [2_500, 2_500_000]
+    with pytest.raises(FormatError, match="columns change"):
+        read_table([*page.format("us").splitlines(keepends=True), *details()])

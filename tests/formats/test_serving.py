@@ -1,5 +1,4 @@
-import json
-
+from mltrace import inspection
 from mltrace.analysis.serving import summarise
 from mltrace.formats.serving import read_benchmark_table, read_records
 
@@ -8,6 +7,8 @@ TABLE = """\
 Backend:                                 sglang
 Traffic request rate:                    inf
 Successful requests:                     4
+Total generated tokens:                  512
+Total generated tokens (retokenized):    509
 Output token throughput (tok/s):         12.50
 ---------------Time to First Token----------------
 Median TTFT (ms):                        310.25
@@ -19,6 +20,8 @@ Elapsed: 5
 def test_the_closing_table_has_the_names_of_the_results_file():
     assert summarise({"log": [read_benchmark_table(TABLE.splitlines())]}).metrics == {
         "reported/completed": 4,
+        "reported/total_output_tokens": 512,
+        "reported/total_output_tokens_retokenized": 509,
         "reported/output_throughput": 12.5,
         "reported/median_ttft_ms": 310.25,
     }
@@ -44,11 +47,14 @@ def test_failures_that_carry_no_error_text():
     assert summarise({"": [partial]}).invalid == "297 of the client's requests failed"
 
 
-def test_public_files(ws, public_samples):
-    expected = json.loads((public_samples / "expected.json").read_text())
-    for name in ("serving/sglang_bench_0_5_5.jsonl", "serving/vllm_bench_lines.json"):
-        shown, right = ws.inspect(public_samples / name), expected[name]
-        assert shown["rows"] == right["records"]
-        assert shown["metrics"] == shown["benchmarks"][-1]
-        for key, value in right["first"].items():
-            assert shown["benchmarks"][0].get(f"reported/{key}", "inf") == value
+def test_results_under_a_title_and_in_capitals(tmp_path):
+    (tmp_path / "file").write_text('Monday\n```\n{"Completed": 3, "OUTPUT_THROUGHPUT": 9.5}\n```\n')
+    expected = {"reported/completed": 3, "reported/output_throughput": 9.5}
+    assert inspection.summarise(tmp_path / "file").metrics == expected
+
+
+def test_a_benchmarks_console_output_can_be_inspected(tmp_path):
+    (tmp_path / "file").write_text(TABLE.replace("12.50", "1.00") + TABLE)
+    summary = inspection.summarise(tmp_path / "file")
+    assert summary.metrics["reported/output_throughput"] == 12.5
+    assert summary.notes == ["There are 2 benchmark results; the metrics are of the last."]

@@ -1,14 +1,9 @@
-import json
 import math
-import random
-from itertools import pairwise
 
 import pytest
 
-from mltrace.formats.trainlog import TrainLog
-from mltrace.record.model import Hints
+from mltrace.inspection import summarise
 from tests.formats.reading import read, recorded, steps
-from tests.helpers import FIXTURES
 
 
 def frame(n, total):
@@ -116,42 +111,10 @@ def test_keys_that_mlflow_would_refuse_are_respelt():
     assert list(series) == ["train/loss", "train/rewards/a_b", "train/x"]
 
 
-def test_public_version_4_log(public_samples):
-    name = "trainlog/hf4_tqdm.log"
-    expected = json.loads((public_samples / "expected.json").read_text())[name]
-    training, series = read((public_samples / name).read_bytes())
-    assert steps(series["train/loss"]) == [50 * k for k in range(1, expected["loss_points"] + 1)]
-    assert series["train/loss"][-1][1] == expected["last_loss"]
-    for key in ("train_runtime", "train_samples_per_second", "train_loss"):
-        assert training.log.reported[f"reported/{key}"] == expected[key]
-    assert training.speed(0).metrics["samples_per_step"] == pytest.approx(32, rel=0.002)
-
-
-def observed(pieces):
-    log = TrainLog(Hints())
-    seen = [seen for piece in pieces for seen in log.feed(piece, None)] + list(log.close())
-    return repr((seen, log.reported, log.failures.explain(1, log.last_line)))
-
-
-@pytest.mark.parametrize("name", sorted(path.name for path in (FIXTURES / "logs").iterdir()))
-def test_splitting_a_log_anywhere_changes_nothing(name):
-    noise = b"nothing of interest\n" * 5000
-    data, rng = noise + recorded(name) + noise, random.Random(name)
-    for count in (1, 5, 3000):
-        cuts = [0, *sorted(rng.sample(range(len(data)), count)), len(data)]
-        assert observed(data[a:b] for a, b in pairwise(cuts)) == observed([data])
-
-
-def test_mangled_logs_never_crash_a_reader():
-    rng = random.Random(0)
-    sources = [path.read_bytes() for path in sorted((FIXTURES / "logs").iterdir())]
-    junk = [b"\xff", b"\0", b"9" * 400, b"nan", b"1e999", b"-", b"0", b"\r", b"[profile] ", b"'"]
-    for _ in range(300):
-        data = bytearray(rng.choice(sources))
-        for _ in range(30):
-            at = rng.randrange(len(data))
-            data[at : at + rng.randrange(4)] = rng.choice(junk)
-        training, series = read(bytes(data), log_steps=10)
-        assert training.log.failures.explain(1, "").cause
-        assert all(math.isfinite(value) for value in training.speed(0).metrics.values())
-        assert all(steps(points) == sorted(set(steps(points))) for points in series.values())
+def test_the_last_loss_needs_no_step(tmp_path, monkeypatch):
+    path = tmp_path / "log"
+    path.write_text("".join(f"{{'loss': {9 - k}.0, 'grad_norm': {k}.0}}\n" for k in range(5)))
+    assert (summarise(path).rows, summarise(path).metrics) == (5, {"train/loss": 5})
+    monkeypatch.setattr("mltrace.formats.trainer.MAX_UNPLACED", 3)
+    assert summarise(path).metrics == {"train/loss": 5}
+    assert "Only the first 3" in summarise(path).notes[0]

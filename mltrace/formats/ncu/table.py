@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from mltrace.formats.delimited import DELIMITERS, split_row
+from mltrace.formats.delimited import DELIMITERS, split_row, trimmed
 from mltrace.formats.ncu.launch import Advice, Launch, Measure, in_base_units, to_grid
 from mltrace.formats.text import FormatError
 
@@ -132,20 +132,28 @@ def _details(rows: list[Row]) -> list[Launch]:
 
 def _raw(header: list[str], rows: list[Row]) -> list[Launch]:
     names = [n for n in header if n and _key(n) not in _ABOUT_THE_LAUNCH and ":Domain:" not in n]
-    units = next((row for row in rows if not row.get("id")), None)
-    if units is None:
-        raise FormatError("its row of units is missing; export the report again")
-    rows = [row for row in rows if _launch_id(row) is not None]
-    # Dotted versions and addresses are among the attributes, and say nothing of the locale.
-    counters = [_key(name) for name in names if not name.startswith("device__")]
-    mark = _decimal_mark(row.get(name, "") for row in rows for name in counters)
-    launches = []
+    keys = {name: _key(name) for name in names}
+    units: Row | None = None
+    # Exports that were joined can differ in their units.
+    with_units: list[tuple[Row, Row]] = []
     for row in rows:
+        if not (row.get("id") or row.get("kernel name")):
+            is_totals = any(_NUMBER.fullmatch(text) for text in row.values())
+            units = units if is_totals else row
+        elif _launch_id(row) is not None:
+            if units is None:
+                raise FormatError("its row of units is missing; export the report again")
+            with_units.append((row, units))
+    # Dotted versions and addresses are among the attributes, and say nothing of the locale.
+    counters = [key for key in keys.values() if not key.startswith("device__")]
+    mark = _decimal_mark(row.get(key, "") for row, _ in with_units for key in counters)
+    launches = []
+    for row, units in with_units:
         launch = _new_launch(_launch_id(row) or 0, row)
         launch.measures = [
-            _measure("", "", name, units.get(_key(name), ""), _number(text, mark))
-            for name in names
-            if (text := row.get(_key(name)))
+            _measure("", "", name, units.get(key, ""), _number(text, mark))
+            for name, key in keys.items()
+            if (text := row.get(key))
         ]
         launch.find_dimensions()
         launches.append(launch)
@@ -166,6 +174,8 @@ def read_table(lines: Iterable[str], max_cells: float = math.inf) -> list[Launch
         header, cells = _rows(_complete(lines))
         keys = list(map(_key, header))
         for row in filter(any, cells):
+            if "Kernel Name" in row and trimmed(list(map(_key, row))) != trimmed(keys):
+                raise FormatError("its columns change part of the way; split it at the new header")
             # Metric rows are shorter than the header, and repeat most of their cells.
             rows.append(dict(zip(keys, map(sys.intern, row), strict=False)))
             if len(rows) * len(keys) > max_cells:

@@ -69,14 +69,15 @@ class Coverage:
     unexpected: list[Cell]
 
     @classmethod
-    def of(cls, grid: Grid, rows: Sequence[Row]) -> "Coverage":
-        wanted, skipped = expected(grid)
+    def of(cls, grid: Grid | None, rows: Sequence[Row]) -> "Coverage":
+        """Without a grid, the shapes that have a row are those wanted."""
+        wanted, skipped = expected(grid) if grid else (list({row.cell: 0 for row in rows}), {})
         seen, known = Counter(row.cell for row in rows), set(wanted)
         return cls(
             wanted,
             skipped,
             [cell for cell in wanted if cell not in seen],
-            [cell for cell in wanted if seen[cell] > 1],
+            [cell for cell in wanted if grid and seen[cell] > 1],
             {
                 row.cell: row.problem or "its row has no time"
                 for row in rows

@@ -6,7 +6,7 @@ from mltrace.analysis.training import Training
 from mltrace.formats.lines import file_lines
 from mltrace.formats.trainlog import TrainLog
 from mltrace.record.journal import Ended
-from mltrace.record.model import Hints, Outcome
+from mltrace.record.model import Hints, Imported, Outcome
 from mltrace.record.rundir import RunDir
 
 
@@ -22,7 +22,36 @@ def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
             Outcome.INTERRUPTED if "KeyboardInterrupt" in failure.cause else Outcome.FAILED,
             failure.cause,
         )
-    return Outcome.OK if training.log.reported else None, None
+    # A line such as `Steps: 100` is as likely a setting, printed before the first of them.
+    return Outcome.OK if training.log.reported.keys() - {"reported/steps"} else None, None
+
+
+def _of_client(run: RunDir) -> TrainLog:
+    log = TrainLog(Hints())
+    for line in file_lines(run.client_log, last_bytes=1 << 20):
+        deque(log.feed(f"{line}\n".encode(), None), maxlen=0)
+    return log
+
+
+def judge_imported(run: RunDir, told: Imported, training: Training) -> tuple[Outcome, str | None]:
+    """No exit status is known: it takes evidence in the log or in the other files."""
+    stated = Outcome(told.outcome) if told.outcome else None
+    logged, cause = judge_log(training)
+    # A server is stopped by a signal however well it did, and says so in its log.
+    serves = run.header.kind == "serve"
+    if stated == Outcome.OK and (serves or run.header.kind == "attention"):
+        return stated, None
+    if logged == Outcome.OOM:
+        return logged, f"server: {cause}" if serves else cause
+    if run.client_log.exists() and (failure := _of_client(run).failures.explain(None, "")):
+        return Outcome.FAILED, f"the client failed: {failure.cause}"
+    if logged in (Outcome.FAILED, Outcome.DIVERGED):
+        return logged, cause
+    if stated:
+        return stated, told.cause
+    if logged and not serves:
+        return logged, cause
+    return Outcome.LOST, told.cause or "its files do not say how the job ended"
 
 
 def _of_serving(run: RunDir, ended: Ended, server: TrainLog) -> tuple[Outcome, str | None]:
@@ -32,11 +61,7 @@ def _of_serving(run: RunDir, ended: Ended, server: TrainLog) -> tuple[Outcome, s
     evidence = server.failures.explain(None, "")
     if evidence and evidence.oom:
         return Outcome.OOM, f"server: {evidence.cause}"
-    log = server
-    if ended.part == "client":
-        log = TrainLog(Hints())
-        for line in file_lines(run.client_log, last_bytes=1 << 20):
-            deque(log.feed(f"{line}\n".encode(), None), maxlen=0)
+    log = _of_client(run) if ended.part == "client" else server
     failure = log.failures.explain(ended.exit_code, log.last_line.strip())
     assert failure is not None
     what = f"the server ended {ended.detail}" if ended.part == "server" else "the client failed"

@@ -1,5 +1,6 @@
 """The gpu/ and host/ summary metrics. A figure that any of the job's GPUs lacks is absent."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -26,6 +27,8 @@ def own_gpus(
 
 def _energy_j(gpu: DeviceStats) -> float | None:
     seconds = gpu.last_time - gpu.first_time
+    if not math.isfinite(seconds):
+        return None  # The samples have no times.
     counter, power = gpu.fields.get("energy_j"), gpu.fields.get("power_w")
     # The counter is read once a second, and may have failed part of the way.
     spanned = gpu.energy_span[1] - gpu.energy_span[0] >= seconds - 1.5

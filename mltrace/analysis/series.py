@@ -143,6 +143,8 @@ class TimeSeries:
 
 
 def time_series(run: RunDir, history: History) -> list[TimeSeries]:
+    if (imported := run.header.hints.imported) and not imported.timed_samples:
+        return []
     return [
         TimeSeries(run.gpu_samples, GPU_FIELDS, history),
         TimeSeries(run.host_samples, HOST_FIELDS, history),

@@ -76,7 +76,7 @@ def _tables(path: Path, started: float) -> Iterator[pa.Table]:
             if rows := block[: block.rfind(b"\n") + 1]:
                 table = pyarrow.csv.read_csv(io.BytesIO(header + rows), convert_options=convert)
                 elapsed = (table["time"].to_numpy() - started).round(3)
-                yield table.set_column(1, "elapsed_s", pa.array(elapsed))
+                yield table.set_column(1, "elapsed_s", pa.array(elapsed, from_pandas=True))
             if len(rows) < len(block):
                 return
 

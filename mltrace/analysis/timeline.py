@@ -16,14 +16,18 @@ LOSS = "train/loss"
 
 
 def _gpu_series(run: RunDir, seconds: float) -> dict[str, list[list[float]]]:
+    file = pyarrow.parquet.ParquetFile(run.artifacts.telemetry)
+    if run.header.hints.imported:
+        # Its end may not be known, but only how long its samples go on.
+        for batch in file.iter_batches(columns=["elapsed_s"]):
+            seconds = np.nanmax(batch.column(0).to_numpy(zero_copy_only=False), initial=seconds)
     width_s = max(seconds / _POINTS, 0.1)
     totals, counts = np.zeros((2, len(_FIELDS), _POINTS + 1))
-    file = pyarrow.parquet.ParquetFile(run.artifacts.telemetry)
     for batch in file.iter_batches(columns=["elapsed_s", *_FIELDS]):
         times, *columns = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
-        buckets = np.clip(times / width_s, 0, _POINTS).astype(int)
+        buckets = np.clip(np.nan_to_num(times) / width_s, 0, _POINTS).astype(int)
         for n, values in enumerate(columns):
-            measured = ~np.isnan(values)
+            measured = ~(np.isnan(values) | np.isnan(times))
             merge = np.maximum if _FIELDS[n] == "memory_mib" else np.add
             merge.at(totals[n], buckets[measured], values[measured])
             counts[n] += np.bincount(buckets[measured], minlength=_POINTS + 1)

@@ -24,10 +24,11 @@ class Outcome(StrEnum):
 class Capture:
     """What ncu was asked for, and so what its report must hold."""
 
+    # Empty in an imported run, whose ncu is on another machine.
     ncu: str
     kernel: str
     grid: list[int] | None
-    # "cold" or "warm".
+    # "cold" or "warm"; empty if that is not known.
     cache: str
     survey: bool
     every_launch: bool
@@ -54,10 +55,26 @@ class Grid:
 class Attention:
     """What an attention engine was asked for, and so what its tables must hold."""
 
+    # Empty if that is not known.
     engine: str
     # Of its tables, within @OUT@.
     folder: str
-    grid: Grid
+    # None if that is not known.
+    grid: Grid | None
+
+
+@dataclass(frozen=True)
+class Imported:
+    """What the files of an old run can support. Its log has no arrival times."""
+
+    # How the files other than the log say that the job ended, and the evidence.
+    outcome: str | None = None
+    cause: str | None = None
+    # False if the samples have no times.
+    timed_samples: bool = True
+    # Prefixes of metrics that would mislead; and of those that would unless the job ended well.
+    withheld: list[str] = field(default_factory=list)
+    withheld_on_failure: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,7 @@ class Hints:
     gpus_assigned: bool = True
     capture: Capture | None = None
     attention: Attention | None = None
+    imported: Imported | None = None
     # For the comparison that ends a sweep.
     metric: str | None = None
     min_effect_pct: float = MIN_EFFECT_PCT
@@ -85,7 +103,10 @@ class Hints:
         if capture := fields.get("capture"):
             parts["capture"] = Capture(**capture)
         if attention := fields.get("attention"):
-            parts["attention"] = Attention(**attention | {"grid": Grid(**attention["grid"])})
+            grid = attention["grid"] and Grid(**attention["grid"])
+            parts["attention"] = Attention(**attention | {"grid": grid})
+        if imported := fields.get("imported"):
+            parts["imported"] = Imported(**imported)
         return cls(**fields | parts)
 
 

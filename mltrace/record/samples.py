@@ -15,10 +15,11 @@ class SampleFile(LineFile):
         self._names = [field.name for field in fields]
         self.append(",".join(["time", "device", *self._names]) + "\n")
 
-    def write(self, rows: Iterable[tuple[float, str, Mapping[str, float]]]) -> None:
+    def write(self, rows: Iterable[tuple[float | None, str, Mapping[str, float]]]) -> None:
         self.append(
             "".join(
-                f"{time:.3f},{device},{','.join([str(row.get(n, '')) for n in self._names])}\n"
+                f"{'' if time is None else f'{time:.3f}'},{device},"
+                f"{','.join([str(row.get(n, '')) for n in self._names])}\n"
                 for time, device, row in rows
             )
         )

@@ -51,7 +51,10 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
     rows = standard + mixed
     covered = Coverage.of(asked.grid, rows)
     faults += filter(None, [covered.gap()])
-    if not faults and Counter(row.cell for row in combined) != Counter(row.cell for row in rows):
+    if not faults and not rows:
+        faults.append("the tables hold no row")
+    repeated = Counter(row.cell for row in combined) == Counter(row.cell for row in rows)
+    if not faults and not repeated and (asked.grid or combined):
         faults.append(
             f"{ATTENTION_TABLES[2]} has {len(combined)} rows, not the others' {len(rows)}"
         )
@@ -67,13 +70,15 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
     metrics, notes = attention.cross_check(rows)
     metrics |= attention.headline(rows, covered.lacking)
     metrics["attention/shapes"] = len(covered.wanted) - len(covered.lacking)
-    metrics["attention/coverage_pct"] = 100 * metrics["attention/shapes"] / len(covered.wanted)
+    if asked.grid:
+        metrics["attention/coverage_pct"] = 100 * metrics["attention/shapes"] / len(covered.wanted)
     with suppress(OSError, ValueError):
         engine = json.loads(run.attention_engine.read_bytes())
         metrics |= {f"attention/{key}": value for key, value in engine.items()}
     for rule, count in Counter(covered.skipped.values()).items():
         notes.append(f"{count} shapes were skipped: {rule}.")
-    tags = {"mltrace.kv_pages": "shared" if asked.engine == "frontier" else "distinct"}
+    pages = "shared" if asked.engine == "frontier" else "distinct"
+    tags = {"mltrace.kv_pages": pages} if asked.engine else {}
     if asked.engine == "frontier":
         notes.append(_SHARED_PAGES)
     decodes = (cell.decode[0].cached for cell in covered.wanted if cell.kind == "decode")

@@ -1,10 +1,14 @@
 """Finalize an ncu capture: export the report, validate it, and keep what it says."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from mltrace.analysis import kernels
 from mltrace.analysis.part import Part
 from mltrace.formats.lines import file_lines
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.formats.ncu.messages import Messages, read_messages, short_name
+from mltrace.formats.ncu.report import read_report
 from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError
 from mltrace.probes import ncu
@@ -24,43 +28,93 @@ def _why_no_report(messages: Messages, capture: Capture) -> str:
     return f"ncu wrote no report{f': {messages.errors[0]}' if messages.errors else ''}"
 
 
-def _exported(run: RunDir, capture: Capture, redactor: Redactor) -> list[Launch]:
+def _pages(run: RunDir) -> dict[str, Path]:
+    return {"raw": run.artifacts.ncu_raw, "details": run.artifacts.ncu_details}
+
+
+def _read_pages(run: RunDir, texts: dict[str, str], redactor: Redactor) -> list[Launch]:
     """The raw page's exact metrics, with the details page's advice."""
-    # A report holds the command line.
-    with replacing(run.artifacts.ncu_report) as scratch:
-        scratch.write_bytes(redactor.keeping_length(run.ncu_report.read_bytes()))
     pages = []
-    for page, path in (("raw", run.artifacts.ncu_raw), ("details", run.artifacts.ncu_details)):
-        text = ncu.export(capture.ncu, run.ncu_report, page)
-        write_text(path, redactor.text(text))
+    for page, text in texts.items():
+        write_text(_pages(run)[page], redactor.text(text))
         pages.append(read_table(text.splitlines(keepends=True)))
-    advice = {launch.id: launch.advice for launch in pages[1]}
+    advice = {launch.id: launch.advice for launch in pages[-1]}
     for launch in pages[0]:
         launch.advice = advice.get(launch.id, [])
     return pages[0]
 
 
+def _exported(run: RunDir, program: str, redactor: Redactor) -> list[Launch]:
+    texts = {page: ncu.export(program, run.ncu_report, page) for page in _pages(run)}
+    return _read_pages(run, texts, redactor)
+
+
+def _as_found(run: RunDir, found: dict[str, Path], redactor: Redactor) -> tuple[list[Launch], bool]:
+    """Of an imported run, and whether from its report, which is exact where an export rounds."""
+    failure = FormatError("reading its report needs ncu on PATH, or `pip install ncu-report`")
+    if run.ncu_report.exists():
+        try:
+            if program := ncu.find():
+                return _exported(run, program, redactor), True
+        except FormatError as error:
+            failure = error
+        try:
+            launches = read_report(run.ncu_report)
+        except FormatError as error:
+            failure = error
+        except ImportError:
+            pass
+        else:
+            for page, path in found.items():
+                write_text(_pages(run)[page], redactor.text(path.read_text()))
+            return launches, True
+    if not found:
+        raise failure
+    return _read_pages(run, {page: p.read_text() for page, p in found.items()}, redactor), False
+
+
 def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
-    tags = {"mltrace.timed_under": "ncu", "mltrace.ncu": ncu.version(capture.ncu) or "unknown"}
-    messages = read_messages(file_lines(run.log))
-    if not run.ncu_report.exists():
+    tags = {"mltrace.timed_under": "ncu"}
+    found = {}
+    if capture.ncu:
+        tags["mltrace.ncu"] = ncu.version(capture.ncu) or "unknown"
+    else:
+        brought = {page: run.out / path.name for page, path in _pages(run).items()}
+        found = {page: path for page, path in brought.items() if path.exists()}
+    messages = read_messages(file_lines(run.log) if run.log.exists() else ())
+    if run.ncu_report.exists():
+        # A report holds the command line.
+        with replacing(run.artifacts.ncu_report) as scratch:
+            scratch.write_bytes(redactor.keeping_length(run.ncu_report.read_bytes()))
+    elif not found:
         return Part(tags=tags, invalid=_why_no_report(messages, capture))
     try:
-        launches = _exported(run, capture, redactor)
+        if capture.ncu:
+            launches, exact = _exported(run, capture.ncu, redactor), True
+        else:
+            launches, exact = _as_found(run, found, redactor)
     except FormatError as error:
         return Part(tags=tags, invalid=str(error))
+    part = _validated(run, capture, launches, messages, redactor)
+    rounded = ["kernel/ is from ncu's CSV, which may round to three digits."] * (not exact)
+    return replace(part, tags=tags | part.tags, notes=part.notes + rounded)
+
+
+def _validated(
+    run: RunDir, capture: Capture, launches: list[Launch], messages: Messages, redactor: Redactor
+) -> Part:
     shapes = kernels.shapes(launches)
     write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
     write_text(run.artifacts.ncu_shapes, report.shape_table(shapes, capture.every_launch) + "\n")
     if len(launches) < messages.profiled:
         held = f"it holds {len(launches)} of the {messages.profiled} launches profiled"
-        return Part(tags=tags, invalid=f"the report is truncated: {held}")
+        return Part(invalid=f"the report is truncated: {held}")
     grid = tuple(capture.grid) if capture.grid else None
     shape = kernels.select(shapes, grid)
     if shape is None:
         cause = kernels.wrong_grid(shapes, grid) if shapes else "the report holds no launch"
-        return Part(tags=tags, invalid=cause)
-    notes = []
+        return Part(invalid=cause)
+    tags, notes = {}, []
     if capture.every_launch:
         first = shape.launches[0].id
         tags["mltrace.launch_skip"] = str(first)
@@ -68,15 +122,17 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     if capture.survey:
         return Part(tags=tags, notes=notes)
     launch = shape.typical
-    if shape.duration_ns is None:
+    # Of a loose export it is not known whether a duration was asked for.
+    if shape.duration_ns is None and capture.cache:
         incomplete = f"launch {launch.id} has no duration; the report is incomplete"
-        return Part(tags=tags, invalid=incomplete)
+        return Part(invalid=incomplete)
     metrics = kernels.headline(launch)
     tags |= {
         "mltrace.kernel": short_name(launch.name),
         "mltrace.kernel_grid": grid_text(launch.grid),
-        "mltrace.kernel_cache": capture.cache,
     }
+    if capture.cache:
+        tags["mltrace.kernel_cache"] = capture.cache
     if bound := kernels.bound(metrics):
         tags["mltrace.kernel_bound"] = bound
     if launch.advice:

@@ -1,7 +1,7 @@
 """Derive a run's series, summary and artifacts from its evidence, and mark it final.
 
-This serves finished runs and dead ones alike, and may be killed and repeated at any point. It is
-a process of its own, so that its libraries never weigh on the one that measures.
+This serves finished, dead and imported runs alike, and may be killed and repeated at any point. It
+is a process of its own, so that its libraries never weigh on the one that measures.
 """
 
 import csv
@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from mltrace.analysis import imported
 from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.analysis.summary import presentable, summarise
@@ -42,7 +43,8 @@ def finalize(run: RunDir) -> Result:
                 history.started = Started(run.header.created)
                 journal.write(history.started)
             _derive_series(run, history, training, journal)
-            result = summarise(run, history, training, run.artifacts.telemetry)
+            summary = imported.summarise if run.header.hints.imported else summarise
+            result = summary(run, history, training, run.artifacts.telemetry)
             for part in _parts(run, result.outcome, redactor):
                 result = part.added_to(result)
                 _add_curves(part, result.ended, history, journal)
@@ -108,7 +110,7 @@ def _parts(run: RunDir, outcome: Outcome, redactor: Redactor) -> Iterator[Part]:
         yield results.examine(run, redactor, outcome == Outcome.OK)
     if hints.attention:
         yield attention.examine(run, hints.attention, redactor)
-    if hints.capture and run.log.exists():
+    if hints.capture and (hints.imported or run.log.exists()):
         yield capture.examine(run, hints.capture, redactor)
 
 

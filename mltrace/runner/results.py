@@ -32,12 +32,13 @@ def examine(run: RunDir, redactor: Redactor, succeeded: bool) -> Part:
             damaged = f"{name} cannot be read: {error}"
         else:
             notes += [f"The last record of {name} is cut short, and was left out."] * cut_short
-    if not run.client_log.exists():
+    logged = run.client_log.exists()
+    if not logged and not run.header.hints.imported:
         return Part(notes=notes, invalid=damaged)
     has_summary = any(is_summary(record) for records in files.values() for record in records)
-    if not has_summary and (table := read_benchmark_table(file_lines(run.client_log))):
+    if logged and not has_summary and (table := read_benchmark_table(file_lines(run.client_log))):
         files["client.log"] = [table]
-    if not files and not notes and not damaged and succeeded:
+    if not files and not notes and not damaged and succeeded and not run.header.hints.imported:
         notes.append(
             f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
         )

@@ -1,0 +1,1 @@
+"""An old folder of results becomes run directories."""

@@ -1,0 +1,1 @@
+"""The folders that the replaced scripts wrote. Each finder looks at one folder of a Tree."""

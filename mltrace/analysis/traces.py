@@ -12,7 +12,7 @@ from mltrace.analysis.telemetry import DeviceStats, Stats
 from mltrace.formats.trace import Sample, Trace
 from mltrace.record.catalogue import GPU_FIELDS
 
-_SAMPLES_AT_ONCE = 20_000
+_SAMPLES_AT_ONCE = 2000
 # A pause in the sampling is this many usual gaps long, and this share of the whole.
 _PAUSE_GAPS, _PAUSE_SHARE = 5, 0.01
 # dmon's times are whole seconds.

@@ -18,6 +18,8 @@ from mltrace.record.redact import Redactor
 
 # Under fp16 a step whose gradients overflow is skipped, and a few in a row are normal.
 _OVERFLOWS_IN_A_ROW = 3
+# Each progress bar is one, and a log can hold millions.
+_MAX_SOURCES = 5000
 _LOSSES = ("train/loss", "by_line/loss")
 _INPUT_WAIT = re.compile(r"profile/(data|dataload(er|ing)?|data_(load(ing)?|time|wait))_(ms|s)")
 
@@ -85,6 +87,7 @@ class Training:
     def _observe(self, seen: Observation) -> Observation:
         if isinstance(seen, Tick):
             if seen.source not in self._progress:
+                self._forget_closed_bars()
                 self._progress[seen.source] = _Progress()
             self._progress[seen.source].add(seen)
         elif isinstance(seen, Evaluation) and seen.time is not None:
@@ -101,6 +104,11 @@ class Training:
                 first, count = self._not_finite.get(seen.key, (seen, 0))
                 self._not_finite[seen.key] = first, count + 1
         return seen
+
+    def _forget_closed_bars(self) -> None:
+        if len(self._progress) >= _MAX_SOURCES:
+            kept = self.log.trainer.open_bars.union(self.log.step_sources)
+            self._progress = {name: p for name, p in self._progress.items() if name in kept}
 
     def divergence(self) -> str | None:
         """The evidence, if the training ended without a finite loss or gradient."""

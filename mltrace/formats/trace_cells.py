@@ -1,7 +1,6 @@
 """The columns of a GPU trace, and the numbers and times in their cells."""
 
 import re
-from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
@@ -33,6 +32,7 @@ _CLOCK = re.compile(
     r"(?:(\d{4})[-/]?(\d\d)[-/]?(\d\d)[ T_]+|(\d\d?)\.(\d\d?)\.(\d{4}) +)?"
     r"(\d\d?):(\d\d):(\d\d(?:[.,]\d{1,9})?) ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?"
 )
+_SECOND = re.compile(r"\d\d(?:\.\d{1,9})?\s*")
 DAY_S = 86_400
 
 
@@ -135,7 +135,10 @@ def _seconds(text: str) -> float | None:
         return None
 
 
-_minute: Callable[[str], float | None] = lru_cache(maxsize=64)(_seconds)
+@lru_cache(maxsize=64)
+def _minute(text: str) -> float | None:
+    """Most rows share theirs with the row before. With a zone's `+01`, this is no minute."""
+    return _seconds(f"{text.strip()}:00") if text.count(":") == 1 else None
 
 
 def to_time(cell: str) -> float | None:
@@ -143,9 +146,7 @@ def to_time(cell: str) -> float | None:
 
     A date such as 01/02/2026 could be either of two, and gives None.
     """
-    text = cell.strip()
-    head, _, second = text.rpartition(":")
-    if second.replace(".", "", 1).isdecimal() and head[-3:-2] == ":" and head[-6:-5] in " T":
-        start = _minute(head + ":00")
-        return None if start is None else start + float(second[:12])
-    return _seconds(text)
+    minute, _, second = cell.rpartition(":")
+    if (start := _minute(minute)) is not None and _SECOND.fullmatch(second):
+        return start + float(second)
+    return _seconds(cell.strip())

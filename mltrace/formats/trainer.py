@@ -87,6 +87,11 @@ class TrainerReader:
         return bar.source if bar else None
 
     @property
+    def open_bars(self) -> set[str]:
+        """The sources of the bars that may yet turn out to count training steps."""
+        return {bar.source for bar in self._bars.values()}
+
+    @property
     def bar_is_certain(self) -> bool:
         return self._training_bar is not None
 

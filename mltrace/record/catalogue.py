@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 
@@ -61,6 +62,20 @@ SUMMARY = (
     Metric("gpu/ecc_errors", "errors", "lower", "Uncorrected memory errors during the run"),
     Metric("host/mean_cpu_pct", "%", None, "The job's processes together; 100 is one core"),
     Metric("host/peak_rss_mib", "MiB", "lower", "The job's processes together"),
+)
+
+# The series are by the number of their line. The figures of a whole log are `inspect`'s.
+SERVER = (
+    Metric("server/gen_throughput", "tokens/s", "higher", "Since the decode line before"),
+    Metric("server/running_requests", "requests", None, "In the decode batch"),
+    Metric("server/queued_requests", "requests", "lower", "Waiting, at a decode line"),
+    Metric("server/token_usage", "share", None, "Of the KV cache, from 0 to 1"),
+    Metric("server/accept_length", "tokens", "higher", "Accepted for each speculative step"),
+    Metric("server/input_throughput", "tokens/s", "higher", "Since the prefill line before"),
+    Metric("server/new_tokens", "tokens", None, "Computed in a prefill batch"),
+    Metric("server/cached_tokens", "tokens", None, "Taken from the cache in a prefill batch"),
+    Metric("server/decode_lines", "lines", None, "Decode lines in the log"),
+    Metric("server/prefill_lines", "lines", None, "Prefill lines in the log"),
 )
 
 GPU_FIELDS = (
@@ -181,7 +196,7 @@ STALL_PREFIX = "kernel/stall/"
 
 def better_direction(name: str) -> str | None:
     """ "higher" or "lower". For a program's own figure, as far as its name tells."""
-    for metric in (*SUMMARY, *KERNEL):
+    for metric in (*SUMMARY, *SERVER, *KERNEL):
         if metric.name == name:
             return metric.better
     if re.search(r"throughput|_per_s(ec|econd)?$|accuracy|roofline", name):
@@ -189,6 +204,7 @@ def better_direction(name: str) -> str | None:
     return "lower" if re.search(r"_[num]?s$|loss$|runtime$|duration$|sec_per_step$", name) else None
 
 
+@lru_cache(maxsize=1024)
 def key_part(text: str) -> str:
     """A program's name for a value, spelt so that MLflow takes it in a metric key."""
     parts = (re.sub(r"[^\w.\-]+", "_", part, flags=re.ASCII) for part in text.split("/"))

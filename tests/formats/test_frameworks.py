@@ -4,8 +4,9 @@ import pytest
 
 from mltrace.analysis.outcome import judge_log
 from mltrace.inspection import summarise
+from mltrace.record.catalogue import SERVER
 from tests.formats.reading import read, recorded
-from tests.helpers import FIXTURES, OFFLINE, PYTHON, journal_points, wait_for
+from tests.helpers import FIXTURES, OFFLINE, PYTHON, ROOT, journal_points, wait_for
 
 
 def test_torchtitan():
@@ -82,6 +83,13 @@ def test_an_llm_servers_batches():
     expected = {"decode_lines": 3, "prefill_lines": 1, "gen_throughput": 90, "new_tokens": 96}
     expected |= {"peak_gen_throughput": 812.25, "peak_token_usage": 0.75}
     assert {name: summary.metrics[f"server/{name}"] for name in expected} == expected
+
+
+def test_the_catalogue_and_the_docs_have_the_servers_metrics():
+    names = summarise(FIXTURES / "logs" / "sglang_llm.log").metrics
+    assert {name.replace("peak_", "") for name in names} <= {metric.name for metric in SERVER}
+    docs = (ROOT / "docs" / "metrics.md").read_text()
+    assert all(f"| `{m.name}` | {m.unit} | {m.meaning} |" in docs for m in SERVER)
 
 
 def test_a_diffusion_servers_stages():

@@ -106,6 +106,12 @@ def test_a_second_training_is_not_mixed_into_the_first():
     assert "more than one training" in training.log.notes[0]
 
 
+def test_thousands_of_other_bars_do_not_hide_the_training_bar():
+    others = (frame(0, 3) + frame(3, 3)) * 6000
+    training, _ = read(frame(0, 20) + frame(7, 20) + others, steps=20)
+    assert training.speed(0).metrics["steps"] == 7
+
+
 def test_keys_that_mlflow_would_refuse_are_respelt():
     _, series = read("{'loss': 1.0, 'rewards/a (b)': 2.0, '../x': 3.0, 'step': 4}")
     assert list(series) == ["train/loss", "train/rewards/a_b", "train/x"]

@@ -27,7 +27,7 @@ _OF_THE_WHOLE_JOB = ["wall_s", "gpu/mean_", "gpu/energy_j"]
 
 
 def _imported(source: Source, times: Times | None, has_wall: bool) -> Imported:
-    monitor = source.monitor if times not in (None, Times.UNREAD) else None
+    monitor = source.monitor if times not in (None, Times.UNREAD, Times.EMPTY) else None
     withheld = [] if has_wall else ["wall_s"]
     withheld += ["gpu/energy_j"] * bool(monitor and monitor.partial)
     return Imported(
@@ -88,6 +88,10 @@ class Builder:
     def _samples(self, source: Source, target: Path, origin: float) -> Converted | None:
         if source.monitor is None:
             return None
+        if not source.monitor.path.stat().st_size:
+            return Converted(
+                Times.EMPTY, [f"No gpu/ figures: {source.monitor.path.name} is empty."]
+            )
         try:
             return traces.convert(source.monitor, target, origin, self.options)
         except FormatError as error:

@@ -24,6 +24,7 @@ class Times(StrEnum):
     INTERVAL = "interval"
     NONE = "none"
     UNREAD = "unread"
+    EMPTY = "empty"
 
 
 @dataclass(frozen=True)

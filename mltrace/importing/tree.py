@@ -10,6 +10,7 @@ from mltrace.importing.source import Skipped
 from mltrace.record.rundir import RunDir
 
 _HEAD_CHARACTERS = 1 << 20
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 def plain_name(path: Path) -> str:
@@ -18,11 +19,12 @@ def plain_name(path: Path) -> str:
 
 
 def head(path: Path | None) -> str:
-    """The start of a text file, which is all of a small one."""
+    """The start of a text file, which is all of a small one, without colours or odd spaces."""
     if path is None:
         return ""
     with open_text(path) as file:
-        return file.read(_HEAD_CHARACTERS).replace("\r\n", "\n")
+        text = _COLOUR.sub("", file.read(_HEAD_CHARACTERS))
+    return "\n".join(text.replace("\xa0", " ").splitlines())
 
 
 def _why_not_entered(folder: Path) -> str | None:

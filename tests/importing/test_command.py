@@ -93,7 +93,8 @@ def test_all_five_layouts_land_and_compare_with_a_new_run(ws, store, old, comman
     assert warm.data.params["profiler.launch_skip"] == "3734"
     assert (warm.data.params["args.log-requests"], warm.data.params["gpus"]) == ("[]", "2")
     assert warm.data.tags["mltrace.kernel_grid"] == "(327, 1, 28)"
-    assert warm.data.tags["mltrace.ncu"] == "2025.3.1"
+    machine = [warm.data.tags[f"mltrace.{key}"] for key in ("ncu", "gpu", "driver")]
+    assert machine == ["2025.3.1", "NVIDIA H100 80GB HBM3", "580.178.04"]
     assert warm.data.metrics["client/mean_latency_s"] == 7
     assert warm.data.metrics["gpu/peak_power_w"] > 500
     assert metrics["F3_cold"]["gpu/peak_power_w"] == 77

@@ -111,6 +111,12 @@ def test_an_unclear_trace_costs_only_its_figures_until_its_columns_are_named(ws,
     assert ws.run.result().metrics["gpu/peak_memory_mib"] == 1300
 
 
+def test_an_empty_trace_is_no_failure(ws, old, offline):
+    put(folders.smoke(old) / "logs" / "gpu_trace.csv", "")
+    assert "gpu_trace.csv is empty" in offline(old)
+    assert ws.run.result().outcome == "ok"
+
+
 def test_a_large_file_is_read_but_not_kept(ws, old, offline, monkeypatch):
     monkeypatch.setattr(evidence, "MAX_KEPT_BYTES", 100)
     assert "gpu_trace.csv was not kept" in offline(folders.smoke(old))
@@ -168,7 +174,8 @@ def test_a_failed_session_blames_only_the_replica_that_it_names(ws, old, offline
 def test_loose_files_become_runs_of_their_kind(ws, old, offline):
     put(old / "nightly.out", "2026-03-01 12:00:00Z start\n" + folders.TRAINED.read_text())
     put(old / "server.log", "Decode batch. #running-req: 4, gen throughput (token/s): 80.5\n")
-    put(old / "client.log", "=== Serving Benchmark Result ===\nSuccessful requests:  8\n===\n")
+    figures = "Successful requests:  8\nRequest throughput (req/s):  2.5\n"
+    put(old / "client.log", f"=== Serving Benchmark Result ===\n{figures}===\n")
     put(old / "dmon.txt", folders.OLD / "nvidia-dmon.log")
     for name in (
         "flash_327_warm.raw.csv.xz",

@@ -1,8 +1,8 @@
 """Replicas of a server under ncu, with their clients' results: serve_under_ncu.sh."""
 
-import csv
 import re
 import shlex
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +10,9 @@ from datetime import datetime, tzinfo
 from itertools import pairwise
 from pathlib import Path
 
+from mltrace.formats.detect import open_trace
+from mltrace.formats.text import FormatError
+from mltrace.formats.trace import Gpu
 from mltrace.importing.source import Find, Monitor, Source
 from mltrace.importing.tree import Tree, head, plain_name
 from mltrace.record.model import Capture, Outcome
@@ -21,6 +24,7 @@ _LOGGED = re.compile(r"^\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)\] (.*)$", re.MULTILIN
 # The script keeps a copy of itself, which says what it checks. These are for a folder without.
 _BLOCKS = {"F3": "327", "RVA_EMBEDDED": "638"}
 _GRID_TAIL = ("1", "28")
+_DRIVER = re.compile(r"(?<![\w.:])\d{3}\.\d{2,3}(?:\.\d\d)?(?![\w.])")
 _PROFILER_FLAGS = ("launch-skip", "launch-count", "cache-control", "clock-control", "set")
 _SERVER_FLAGS = {
     "host": "server.host",
@@ -40,8 +44,8 @@ class _Session:
     began: datetime | None
     done: bool
     script: str
-    # The rows of gpus.csv by their index.
-    gpus: dict[int, dict[str, str]]
+    gpus: dict[int, Gpu]
+    driver: str | None
     ncu_version: str | None
     dmon: Path | None
     artifacts: dict[Path, Path]
@@ -52,6 +56,14 @@ class _Session:
 
     def time_of(self, start: str) -> float | None:
         return next((time for time, text in self.events if text.startswith(start)), None)
+
+
+def _inventory(path: Path | None) -> dict[int, Gpu]:
+    if path:
+        with suppress(FormatError), open_trace(path) as trace:
+            deque(trace, maxlen=0)
+            return trace.gpus
+    return {}
 
 
 def _session(tree: Tree, root: Path) -> _Session:
@@ -65,9 +77,7 @@ def _session(tree: Tree, root: Path) -> _Session:
         with suppress(ValueError):
             time = datetime.fromisoformat(stamp).replace(tzinfo=began.tzinfo if began else None)
             events.append((time.timestamp(), text))
-    rows = csv.DictReader(
-        head(metadata("gpus.csv")).splitlines(), skipinitialspace=True, restval=""
-    )
+    driver = _DRIVER.search(head(metadata("gpus.csv")))
     version = re.search(r"Version (\d+\.\d+\.\d+)", head(metadata("ncu-version.txt")))
     scripts = [path for path, _ in tree.matching(root / "metadata", r".*\.(ba)?sh")]
     published = {
@@ -80,7 +90,8 @@ def _session(tree: Tree, root: Path) -> _Session:
         began,
         tree.named(root, "DONE") is not None,
         "".join(map(head, scripts)),
-        {int(row["index"]): row for row in rows if row.get("index", "").isdecimal()},
+        _inventory(metadata("gpus.csv")),
+        driver[0] if driver else None,
         version[1] if version else None,
         tree.named(root / "system", "nvidia-dmon.log"),
         {name: path for name, path in published.items() if path},
@@ -154,11 +165,10 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
     params = {"replica": str(number), "scenario": scenario, "profiler.cache_control": cache}
     params |= {"profiler.grid": f"[{','.join(map(str, grid))}]"} if grid else {}
     params |= {"gpus": str(len(gpus))} if gpus else {}
-    cards = [session.gpus.get(index, {}) for index in gpus or ()]
-    sizes = (re.match(r"\d+", card.get("memory.total [MiB]", "")) for card in cards)
+    cards = [session.gpus[index] for index in gpus or () if index in session.gpus]
     tags = {
-        "mltrace.gpu": ", ".join(sorted({card.get("name", "") for card in cards} - {""})),
-        "mltrace.driver": cards[0].get("driver_version") if cards else None,
+        "mltrace.gpu": ", ".join(sorted({card.name for card in cards if card.name})),
+        "mltrace.driver": session.driver,
         "mltrace.ncu": session.ncu_version,
     }
     params |= _command_params(words)
@@ -173,6 +183,7 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
         number,
         params,
         {name: value for name, value in tags.items() if value},
+        ["No gpu/ figures: no file says which GPUs it had."] * (dmon != session.dmon),
         log=tree.named(folder, "server.log"),
         client_log=tree.named(folder, "client.log"),
         monitor=Monitor(dmon, partial=True, gpus=gpus, zone=session.zone) if dmon else None,
@@ -180,7 +191,7 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
         artifacts=session.artifacts | ({NAMES.command: command} if command else {}),
         rest=[path for path, _ in tree.matching(folder / "ncu", r"export\.log")],
         capture=Capture("", params.get("profiler.kernel", ".*"), grid, _CACHE[cache], False, False),
-        gpu_memory_mib={f"gpu{n}": float(size[0]) for n, size in enumerate(sizes) if size},
+        gpu_memory_mib={f"gpu{n}": card.capacity_mib for n, card in enumerate(cards)},
         started=session.time_of(start) or began,
         ended=session.events[-1][0] if session.events else None,
         outcome=outcome,

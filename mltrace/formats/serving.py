@@ -14,6 +14,8 @@ Record = dict[str, Any]
 
 TABLE_TITLE = "Serving Benchmark Result"
 JSON_START = re.compile(r'^[ \t]*[\[{][\[{\s]{0,200}"[^"\n]*"\s*:', re.MULTILINE)
+# Text above the first record is a title, unless it is the start of a list or a damaged record.
+_NO_TITLE = re.compile(r"[{}]|^\s*\[")
 # What can stand between records, with the end of a code fence.
 _SPACE = re.compile(r"[\s,`]*")
 _TABLE_ROW = re.compile(r"([A-Z][\w \-]*?)(?: \((\S+)\))?: +(\S+)\s*$")
@@ -37,9 +39,9 @@ def _in_usual_case(record: Record) -> Record:
 def read_records(text: str) -> tuple[list[Record], bool]:
     """The objects of a document, a list or JSON lines; and whether a last one was cut short."""
     records: list[Record] = []
-    # There may be a title above.
-    start = None if text.lstrip()[:1] in "[{" else JSON_START.search(text)
-    decoder, at = json.JSONDecoder(), start.start() if start else 0
+    decoder, at = json.JSONDecoder(), 0
+    if (start := JSON_START.search(text)) and not _NO_TITLE.search(text, 0, start.start()):
+        at = start.start()
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
         try:
             value, at = decoder.raw_decode(text, at)

@@ -17,7 +17,8 @@ from mltrace.probes import ncu
 from mltrace.report.kernels import shape_table
 
 # Each keeps its reader under 1 GiB.
-MAX_NCU_CELLS = 4_000_000
+MAX_NCU_ROWS = 250_000
+MAX_NCU_CELLS = 2_000_000
 MAX_ATTENTION_ROWS = 200_000
 MAX_JSON_CHARS = 64 << 20
 MAX_JSON_OBJECTS = 1_000_000
@@ -58,7 +59,8 @@ def of_ncu_report(path: Path) -> Summary:
 
 def of_ncu_table(path: Path) -> Summary:
     with open_text(path) as file:
-        return _of_launches(Format.NCU_CSV, table.read_table(table_lines(file), MAX_NCU_CELLS))
+        launches = table.read_table(table_lines(file), MAX_NCU_ROWS, MAX_NCU_CELLS)
+    return _of_launches(Format.NCU_CSV, launches)
 
 
 def of_results(path: Path) -> Summary:

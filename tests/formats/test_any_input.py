@@ -103,7 +103,8 @@ def test_as_people_save_it(tmp_path, name):
 @pytest.mark.parametrize(
     ("limit", "text"),
     [
-        ("MAX_NCU_CELLS", NCU),
+        ("MAX_NCU_ROWS", NCU),
+        ("MAX_NCU_CELLS", RAW),
         ("MAX_ATTENTION_ROWS", ATTENTION),
         ("MAX_JSON_CHARS", RESULTS),
         ("MAX_JSON_OBJECTS", RESULTS),

@@ -1,6 +1,9 @@
+import pytest
+
 from mltrace import inspection
 from mltrace.analysis.serving import summarise
 from mltrace.formats.serving import read_benchmark_table, read_records
+from mltrace.formats.text import FormatError
 
 TABLE = """\
 ============ Serving Benchmark Result ============
@@ -29,6 +32,11 @@ def test_the_closing_table_has_the_names_of_the_results_file():
 
 def test_a_record_cut_short_loses_only_itself():
     assert read_records('{"a": 1}\n{"a": 2}\n{"a": 3') == ([{"a": 1}, {"a": 2}], True)
+
+
+def test_a_damaged_first_record_is_not_taken_for_a_title():
+    with pytest.raises(FormatError, match="not valid JSON"):
+        read_records('a": 1}\n{"a": 2}\n')
 
 
 def test_warm_ups_and_failed_requests_stay_out_of_the_latency():

@@ -168,24 +168,29 @@ def _complete(lines: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def read_table(lines: Iterable[str], max_cells: float = math.inf) -> list[Launch]:
+def read_table(
+    lines: Iterable[str], max_rows: float = math.inf, max_cells: float = math.inf
+) -> list[Launch]:
+    """`max_cells` is for the raw page, where each cell is a value."""
     rows: list[Row] = []
     try:
         header, cells = _rows(_complete(lines))
         keys = list(map(_key, header))
+        is_raw = "metric name" not in keys
         for row in filter(any, cells):
             if "Kernel Name" in row and trimmed(list(map(_key, row))) != trimmed(keys):
                 raise FormatError("its columns change part of the way; split it at the new header")
             # Metric rows are shorter than the header, and repeat most of their cells.
             rows.append(dict(zip(keys, map(sys.intern, row), strict=False)))
-            if len(rows) * len(keys) > max_cells:
+            if len(rows) > max_rows or (is_raw and len(rows) * len(keys) > max_cells):
+                limit = f"{max_rows:,} rows" if len(rows) > max_rows else f"{max_cells:,} cells"
                 raise FormatError(
-                    f"it has over {max_cells:,} cells; export fewer launches, with ncu's "
-                    "--launch-count or --kernel-name"
+                    f"it has over {limit}; export fewer launches, with ncu's --launch-count or "
+                    "--kernel-name"
                 )
     except csv.Error as error:
         raise FormatError(f"it is not valid CSV ({error}); export it again") from error
-    if "metric name" not in keys:
+    if is_raw:
         return _raw(header, rows)
     if not {"metric unit", "metric value"} <= set(keys):
         raise FormatError("it lacks the Metric Unit or Metric Value column; export it again")

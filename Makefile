@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup sweep test lint
+.PHONY: setup sweep test test-services lint
 
 setup: .venv/.installed
 
@@ -16,7 +16,11 @@ sweep: setup
 # The tests start mltrace hundreds of times. Where Python keeps no bytecode, each would compile it.
 test: setup
 	$(BIN)/python -m compileall -q mltrace
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/services
+
+# Needs Debian's slurmctld, slurmd, munge and postgresql. The tests start and stop them.
+test-services: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/services
 
 lint: setup
 	$(BIN)/ruff check .

@@ -18,7 +18,8 @@ stop:
 repeats: 1              # run each point this often, interleaved; verdicts need 2 or more
 allow: []               # outcomes that do not fail the exit status, such as [oom]
 dry_run: false          # print the command and run nothing
-parallel: false         # only false in this release
+parallel: false         # run points side by side, each on `gpus` free GPUs of its own
+resume: false           # go on with the last such sweep: run only the points that lack a result
 compare:                # at the end of a sweep
   metric: null          # by default the job's speed
   min_effect_pct: 2     # a smaller difference wins nothing

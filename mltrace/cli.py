@@ -1,6 +1,7 @@
 """The `mltrace` command. Each command imports only what it needs, so that jobs start at once."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ _JOBS = {
     "attention": "time attention kernels over a grid of shapes",
     "run": "track any command: mltrace run -- COMMAND",
 }
+_REPRODUCE = "run a stored run again, on its own code and config"
 
 
 def _share(text: str) -> float:
@@ -26,6 +28,23 @@ def _share(text: str) -> float:
     if not (text.endswith("%") and 0 <= percent < 1e6):
         raise argparse.ArgumentTypeError(f"'{text}' is no percentage; write it as 5%")
     return percent / 100
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < 1e6:
+        raise argparse.ArgumentTypeError(f"'{text}' is no number of seconds above 0")
+    return seconds
+
+
+def _trace_arguments(command: argparse.ArgumentParser) -> None:
+    columns = "of an nvidia-smi trace without a header, as given to --query-gpu"
+    command.add_argument("--columns", metavar="A,B,...", help=columns)
+    interval = "between the samples of a GPU trace without times"
+    command.add_argument("--interval", type=_seconds, metavar="SECONDS", help=interval)
 
 
 def _compare_arguments(command: argparse.ArgumentParser) -> None:
@@ -48,13 +67,28 @@ def _compare_arguments(command: argparse.ArgumentParser) -> None:
     command.set_defaults(form="text")
 
 
+def _reproduce_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mltrace reproduce", description=_REPRODUCE.capitalize() + ".")
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the id of a run or a sweep, or a run directory")
+    add("settings", nargs="*", metavar="KEY=VALUE", help="changes to the stored config")
+    add("--uri", help="the store (default: the run's own, else the usual one)")
+    add("--repo", metavar="URL", help="default: the recorded folder, this one, then the remote")
+    link = "also link this from the recorded folder, such as data that git ignores"
+    add("--link", action="append", default=[], metavar="PATH", help=link)
+    add("--strict", action="store_true", help="run nothing if anything has drifted")
+    add("--dry-run", action="store_true", help="show the command and the drift, and stop")
+    add("--keep", action="store_true", help="keep the checkout, with what the job wrote there")
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "mltrace", description="Run GPU jobs from Hydra configs, and land what they did in MLflow."
     )
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, about in _JOBS.items():
+    for name, about in {**_JOBS, "reproduce": _REPRODUCE}.items():
         commands.add_parser(name, help=about)
 
     def add(name: str, about: str, store: str) -> argparse.ArgumentParser:
@@ -66,17 +100,29 @@ def _parser() -> argparse.ArgumentParser:
     sync = add("sync", "close dead runs, and upload what is not uploaded yet", "each run's own")
     sync.add_argument("folder", nargs="?", type=Path, help="one run, or many (default: outputs)")
     sync.add_argument("--again", action="store_true", help="for a store that has lost runs")
+    sync.add_argument("--dead", action="store_true", help="also close the open runs of other hosts")
     _compare_arguments(add("compare", "say which arm is better, and whether that is real", usual))
     verify = add("verify", "check a run's artifacts against their hashes", usual)
     verify.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
     ui = add("ui", "serve the store's web pages on loopback", usual)
     ui.add_argument("--port", type=int, default=5000, help="default: %(default)s, as in the links")
-    about = "summarise an ncu report, an attention CSV, serving results or a training log"
+    importing = add("import", "log an old folder of results as runs", usual)
+    importing.add_argument("folder", metavar="DIR", type=Path, help="it is never changed")
+    importing.add_argument("--experiment", default="mltrace", help="default: %(default)s")
+    importing.add_argument("--dry-run", action="store_true", help="only list what would be done")
+    _trace_arguments(importing)
+    about = "summarise one log, GPU trace, ncu report, attention CSV or serving result"
     inspect = commands.add_parser("inspect", help=about, description=about.capitalize() + ".")
     inspect.add_argument("file", metavar="FILE", type=Path)
     inspect.add_argument("--json", action="store_true", help="print JSON")
+    _trace_arguments(inspect)
     add("doctor", "say what this machine can measure", usual)
     return parser
+
+
+def _with_uri_flag(words: list[str]) -> list[str]:
+    """The store may be spelt the same way as for a job."""
+    return [re.sub(r"^tracking\.uri=", "--uri=", word) for word in words]
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -84,9 +130,14 @@ def _dispatch(argv: list[str]) -> int:
         from mltrace.launch.job import launch
 
         return launch(argv[0], argv[1:])
+    if argv and argv[0] == "reproduce":
+        from mltrace.launch.arguments import unpacked
+        from mltrace.reproducing import command as reproduce
+
+        words = _with_uri_flag(unpacked(argv[1:]))
+        return reproduce.run(_reproduce_parser().parse_intermixed_args(words))
     parser = _parser()
-    # The store is spelt the same way here as for a job.
-    args = parser.parse_args([word.replace("tracking.uri=", "--uri=", 1) for word in argv])
+    args = parser.parse_args(_with_uri_flag(argv))
     if args.version:
         from mltrace.probes.provenance import own_version
 
@@ -95,7 +146,7 @@ def _dispatch(argv: list[str]) -> int:
     if args.command == "sync":
         from mltrace.runner.recover import sync
 
-        return sync(args.folder, args.uri, args.again)
+        return sync(args.folder, args.uri, args.again, args.dead)
     if args.command == "compare":
         from mltrace import comparing
 
@@ -107,7 +158,11 @@ def _dispatch(argv: list[str]) -> int:
     if args.command == "inspect":
         from mltrace.inspection import inspect
 
-        return inspect(args.file, args.json)
+        return inspect(args.file, args.json, args.columns, args.interval)
+    if args.command == "import":
+        from mltrace.importing import command
+
+        return command.run(args)
     if args.command == "ui":
         from mltrace.tracking.ui import serve
 

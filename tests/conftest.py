@@ -6,10 +6,19 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.helpers import PYTHON, Workspace, end_tree, free_port, listening, wait_for
+from tests.helpers import (
+    PYTHON,
+    ROOT,
+    Workspace,
+    commit_all,
+    end_tree,
+    free_port,
+    listening,
+    wait_for,
+)
 from tests.standins.proxy import Proxy
 
-for name in [name for name in os.environ if name.startswith(("MLFLOW_", "MLTRACE_RUN"))]:
+for name in [name for name in os.environ if name.startswith(("MLFLOW_", "MLTRACE_RUN", "SLURM"))]:
     del os.environ[name]
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -97,3 +106,15 @@ def public_samples():
     if not os.environ.get("MLTRACE_SAMPLES"):
         pytest.skip("MLTRACE_SAMPLES is not set")
     return Path(os.environ["MLTRACE_SAMPLES"])
+
+
+@pytest.fixture
+def source(tmp_path_factory):
+    """A git repository of the project as it stands."""
+    copy = tmp_path_factory.mktemp("source")
+    for name in ("mltrace", "conf", "entrypoints"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in (".gitignore", "pyproject.toml", "README.md", "MLproject", "python_env.yaml"):
+        shutil.copy(ROOT / name, copy)
+    commit_all(copy)
+    return copy

@@ -77,6 +77,17 @@ def child_running(process, module):
     return None
 
 
+def git(folder, *args):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    return subprocess.check_output(["git", *identity, *args], cwd=folder, text=True).strip()
+
+
+def commit_all(folder):
+    git(folder, "init", "-q")
+    git(folder, "add", ".")
+    git(folder, "commit", "-qm", "all")
+
+
 def journal_points(run):
     """{key: [(step, value), ...]}, as the journal has them."""
     series = {}

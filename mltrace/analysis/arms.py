@@ -8,11 +8,12 @@ from functools import cached_property
 from statistics import fmean
 
 from mltrace.record.model import Outcome
-from mltrace.record.run import Run
+from mltrace.record.run import REPLACES_TAG, Run
 
 # These keys do not change what a job does.
 _INCIDENTAL = re.compile(
-    r"(name|repeats|allow|dry_run|replicas?|first_gpu|(tracking|tags|compare|ports)\..*)"
+    r"name|repeats|allow|dry_run|resume|overrides|replicas?|first_gpu|nodes\.(rank|master|port)"
+    r"|(tracking|tags|compare|ports)\..*"
 )
 # What else a result depends on, by its tag. Runs that differ in one are never averaged.
 SETTING = {
@@ -25,6 +26,16 @@ SETTING = {
     "mltrace.power_limit_w": "power limit",
 }
 _MAX_IN_NAME = 3
+
+
+def essential(params: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in params.items() if not _INCIDENTAL.fullmatch(key)}
+
+
+def current(runs: Sequence[Run]) -> list[Run]:
+    """Without those that a resumed sweep has run again."""
+    replaced = {old for run in runs for old in run.tags.get(REPLACES_TAG, "").split(",")}
+    return [run for run in runs if run.id not in replaced]
 
 
 def short(text: str) -> str:
@@ -91,8 +102,8 @@ def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
     """In order of appearance. Runs of different selections are never one arm."""
     found: dict[object, tuple[list[Run], dict[str, str], dict[str, str], int]] = {}
     for number, runs in enumerate(selections):
-        for run in runs:
-            config = {k: v for k, v in run.params.items() if not _INCIDENTAL.fullmatch(k)}
+        for run in current(runs):
+            config = essential(run.params)
             setting = {label: run.tags[tag] for tag, label in SETTING.items() if tag in run.tags}
             key = (number, run.kind, run.name, frozenset(config.items()), tuple(setting.items()))
             found.setdefault(key, ([], config, setting, number))[0].append(run)

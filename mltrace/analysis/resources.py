@@ -14,7 +14,7 @@ def own_gpus(
     devices: Mapping[str, DeviceStats], assigned: bool
 ) -> tuple[dict[str, DeviceStats], list[str]]:
     """A job that was free to choose has the GPUs on which its processes were seen."""
-    gpus = {name: device for name, device in devices.items() if name != "host"}
+    gpus = {name: device for name, device in devices.items() if not name.endswith("host")}
     used = {
         name: gpu
         for name, gpu in gpus.items()

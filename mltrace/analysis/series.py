@@ -146,6 +146,6 @@ def time_series(run: RunDir, history: History) -> list[TimeSeries]:
     if (imported := run.header.hints.imported) and not imported.timed_samples:
         return []
     return [
-        TimeSeries(run.gpu_samples, GPU_FIELDS, history),
-        TimeSeries(run.host_samples, HOST_FIELDS, history),
+        TimeSeries(path, HOST_FIELDS if path.stem.endswith("host") else GPU_FIELDS, history)
+        for path in run.sample_files()
     ]

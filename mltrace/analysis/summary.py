@@ -16,11 +16,6 @@ from mltrace.record.rundir import RunDir
 _MAX_CAUSE = 300
 
 
-def _last_sign_of_life(run: RunDir) -> float:
-    files = (run.journal, run.log, run.gpu_samples, run.host_samples)
-    return max([run.header.created, *(path.stat().st_mtime for path in files if path.exists())])
-
-
 def _one_line(text: str) -> str:
     line = "".join(c for c in " ".join(text.split()) if c.isprintable())
     return line if len(line) <= _MAX_CAUSE else line[: _MAX_CAUSE - 3] + "..."
@@ -54,7 +49,7 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
     verdict, cause = outcome.judge(run, ended, training)
     result = Result(
         verdict,
-        ended.time if ended else _last_sign_of_life(run),
+        ended.time if ended else run.last_sign_of_life(),
         cause,
         ended.exit_code if ended else None,
         notes=history.notes,

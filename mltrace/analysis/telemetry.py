@@ -128,7 +128,7 @@ def convert(
         replacing(target) as scratch,
         pyarrow.parquet.ParquetWriter(scratch, SCHEMA, compression="zstd") as writer,
     ):
-        for path in (run.gpu_samples, run.host_samples):
+        for path in run.sample_files():
             for table in _tables(path, started):
                 writer.write_table(table)
                 _add(devices, table, steady)

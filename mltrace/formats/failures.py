@@ -21,6 +21,7 @@ _PEER_DIED = re.compile(
     r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe|ncclRemoteError"
     r"|Connection was likely closed"
 )
+_NODE_DIED = re.compile(r"Dist(?:Network|Store)Error|Rendezvous\w+Error|Watchdog caught collective")
 _CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
 _LAUNCHER = ("ChildFailedError", "SignalException")
 _MAX_RANKS = 4096
@@ -37,6 +38,11 @@ class Failure(NamedTuple):
 class _Worker:
     rank: int
     exit_code: int = 1
+
+
+def is_echo(cause: str) -> bool:
+    """Whether it is only what a job says when another of its nodes has failed."""
+    return bool(_PEER_DIED.search(cause) or _NODE_DIED.search(cause))
 
 
 def describe_exit(code: int) -> str:

@@ -79,6 +79,7 @@ class JobConfig:
     patterns: dict[str, str]
     gpus: Any
     parallel: bool
+    resume: bool
     cwd: str | None
     python: str | None
     timeout_s: float | None
@@ -155,10 +156,6 @@ def check(config: JobConfig) -> None:
         raise UsageError(
             f"compare.metric={metric} has no known direction. Leave it out, and afterwards run "
             "`mltrace compare --metric NAME --better higher`."
-        )
-    if config.parallel:
-        raise UsageError(
-            "This release runs a sweep's points one after another. Drop parallel=true."
         )
     if reserved := [name for name in config.tags if name.startswith("mltrace")]:
         raise UsageError(f"tags.{reserved[0]} is among mltrace's own tags. Choose another name.")

@@ -2,12 +2,12 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common, profiler
+from mltrace.jobs import common, nodes, profiler
 from mltrace.jobs.common import SteppedConfig, text_of
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
@@ -36,6 +36,7 @@ class TrainConfig(SteppedConfig):
     lr: float | None
     nproc: int | None
     compile: Any
+    nodes: nodes.NodesConfig
     torchrun: dict[str, Any]
 
 
@@ -141,20 +142,26 @@ def plan(config: TrainConfig) -> Plan:
     flags = _script_flags(config)
     if clash := {"nproc_per_node", "nproc-per-node"} & set(config.torchrun):
         raise UsageError(f"torchrun.{clash.pop()} would contradict nproc. Set nproc instead.")
+    # Whoever gives torchrun's own flags for several nodes has arranged the rendezvous.
+    if "nnodes" in config.torchrun and config.nodes.count not in (None, 1):
+        raise UsageError("torchrun.nnodes would contradict nodes.count. Leave it out.")
+    place = None if "nnodes" in config.torchrun else nodes.place(config.nodes)
+    launcher = config.torchrun | (nodes.torchrun_flags(place) if place else {})
     # The module is what the `torchrun` command runs, and is sure to be this interpreter's.
-    argv = [python, "-m", "torch.distributed.run", *common.flags(config.torchrun)]
+    argv = [python, "-m", "torch.distributed.run", *common.flags(launcher)]
     argv += [f"--nproc_per_node={nproc}", str(Path(config.script or script).expanduser())]
     training = Plan(
         kind="train",
         default_name=script.stem,
         command=common.command(config, argv + common.flags(flags), gpus),
         gpus=gpus,
-        hints=_hints(config, flags, nproc),
+        hints=_hints(config, flags, nproc * (place.count if place else 1)),
         telemetry_hz=config.telemetry.hz,
         allow=common.allowed(config),
         python=python,
         script=script,
         code_dir=script.parent if config.script else common.working_dir(config),
-        settled={"nproc": nproc},
+        settled={"nproc": nproc, "nodes": asdict(config.nodes) | {"count": place and place.count}},
+        place=place,
     )
     return profiler.wrap(training, config, profiler.chosen(config))

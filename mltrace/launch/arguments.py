@@ -1,6 +1,7 @@
 """The command line of a job."""
 
 import argparse
+import re
 import shlex
 import textwrap
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ _ABOUT = {
     "run": "Run any command, given after `--`.",
 }
 
+_OWN_FLAGS = ("--multirun", "--config-dir", "--cfg", "--resolve", "--help")
+_LIST = re.compile(r"[\w.+\-]+(,[\w.+\-]+)+")
+
 
 @dataclass(frozen=True)
 class Arguments:
@@ -32,8 +36,38 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+def _split(text: str, what: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"{what}: {error}. Check its quotes.") from None
+
+
+def unpacked(argv: Sequence[str]) -> list[str]:
+    """`mlflow run` passes `--overrides=TEXT`, and then `--KEY VALUE` for each other -P."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    at = next((n for n in range(end) if argv[n].partition("=")[0] == "--overrides"), None)
+    if at is None:
+        return list(argv)
+    rest = list(argv[at + 1 : end])
+    text = argv[at].partition("=")[2] if "=" in argv[at] or not rest else rest.pop(0)
+    inner = [*_split(text, "--overrides"), "--"]
+    words, command = [*argv[:at], *inner[: inner.index("--")]], inner[inner.index("--") + 1 : -1]
+    while rest:
+        word = rest.pop(0)
+        if not (word.startswith("--") and rest) or word.partition("=")[0] in _OWN_FLAGS:
+            words.append(word)
+        elif word == "--command":
+            command += _split(rest.pop(0), "command")
+        else:
+            # Last, so that it wins: MLflow has logged it as a param already.
+            words += ["-m"] * bool(_LIST.fullmatch(rest[0])) + [f"{word[2:]}={rest.pop(0)}"]
+    command += argv[end + 1 :]
+    return words + (["--", *command] if command else [])
+
+
 def parse(job: str, argv: Sequence[str], conf: Path) -> Arguments:
-    words, command = list(argv), []
+    words, command = unpacked(argv), []
     if "--" in words:
         if job != "run":
             raise UsageError("Only `mltrace run` takes a command. Pass flags as args.NAME=VALUE.")
@@ -65,14 +99,6 @@ def parse(job: str, argv: Sequence[str], conf: Path) -> Arguments:
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--overrides", metavar="TEXT", help="all the arguments as one string")
     parsed = parser.parse_intermixed_args(words)
-    if parsed.overrides is not None:
-        try:
-            spliced = shlex.split(parsed.overrides)
-        except ValueError as error:
-            parser.error(f"--overrides: {error}")
-        at = next(n for n, word in enumerate(words) if word.startswith("--overrides"))
-        rest = words[:at] + words[at + (1 if "=" in words[at] else 2) :]
-        return parse(job, [*rest, *spliced, *(["--", *command] if command else [])], conf)
     for folder in parsed.config_dir:
         if not folder.is_dir():
             parser.error(f"--config-dir {folder} is not a folder")

@@ -4,6 +4,7 @@ import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mltrace.formats.lines import file_lines
 from mltrace.launch.points import Point
@@ -12,13 +13,20 @@ from mltrace.record.journal import Ended
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say, show
+from mltrace.report.progress import Board
+from mltrace.runner import nodes
 from mltrace.runner.execute import Execution
 from mltrace.runner.serving import Lineup
 from mltrace.runner.signals import Interrupts
 from mltrace.runner.uploader import Uploader
 
 _TAIL_LINES = 30
-_SIGNAL_LATENCY_S = 1.0
+SIGNAL_LATENCY_S = 1.0
+
+
+class Member(NamedTuple):
+    point: Point
+    run: RunDir
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ def finalize(run: RunDir, uploader: Uploader) -> Result | None:
     return run.result()
 
 
-def _report(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
+def report(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
     if point.plan.service and result.outcome in (Outcome.FAILED, Outcome.OOM, Outcome.TIMEOUT):
         # These logs are not copied to the terminal, as those of several replicas would mingle.
         log = run.client_log if ended.part == "client" else run.log
@@ -67,26 +75,36 @@ def _report(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
 
 
 def run_together(
-    members: Sequence[tuple[Point, RunDir]], interrupts: Interrupts, uploader: Uploader
+    members: Sequence[Member],
+    interrupts: Interrupts,
+    uploader: Uploader,
+    board: Board | None = None,
 ) -> list[Done]:
+    """With a board, output is labelled and shown there."""
     lineup = Lineup(len(members))
 
     def run_one(point: Point, run: RunDir) -> Done:
         try:
-            execution = Execution(point.plan, run, point.redactor, interrupts, lineup)
+            gpus = ",".join(str(gpu.index) for gpu in point.plan.gpus.gpus)
+            row = board.row(point.name, gpus, point.hints.steps) if board else None
+            execution = Execution(point.plan, run, point.redactor, interrupts, lineup, row)
             ended = execution.run(uploader.start)
         finally:
             lineup.arrive(run)
+        if point.plan.place and not point.plan.node_rank:
+            nodes.await_others(run, lambda: interrupts.first is not None)
         result = finalize(run, uploader)
         # The run is safe by now, however slow the terminal is.
         execution.drain_output()
+        if row:
+            row.close(result.outcome if result else "no result")
         if result:
-            _report(point, run, ended, result)
+            report(point, run, ended, result)
         return Done(point, ended, result, run)
 
-    with ThreadPoolExecutor(len(members)) as pool:
+    with ThreadPoolExecutor(len(members) or 1) as pool:
         futures = [pool.submit(run_one, *member) for member in members]
         # A signal that another thread happened to receive is handled only when this one wakes.
-        while wait(futures, _SIGNAL_LATENCY_S).not_done:
+        while wait(futures, SIGNAL_LATENCY_S).not_done:
             pass
         return [future.result() for future in futures]

@@ -1,21 +1,29 @@
 """A sweep's points: each config with its Plan, its name and what MLflow may know of it."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from mltrace.analysis.arms import essential
 from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig, text_of
-from mltrace.launch.compose import Composed
+from mltrace.launch.drafts import Draft
+from mltrace.launch.kinds import plan_here
 from mltrace.record import clock
 from mltrace.record.model import Header, Hints
 from mltrace.record.redact import Redactor, find_secrets
 from mltrace.runner.plan import Plan
 from mltrace.tracking import address
+
+# The same for two runs of one point.
+POINT_TAG = "mltrace.point"
+Planner = Callable[[str, JobConfig], Plan]
 
 
 @dataclass(frozen=True)
@@ -23,10 +31,18 @@ class Point:
     name: str
     plan: Plan
     config: JobConfig
-    # The resolved config, without its secrets.
-    public: dict[str, Any]
     redactor: Redactor
     store: str | None
+    draft: Draft
+    # mltrace's own.
+    tags: dict[str, str] = field(default_factory=dict)
+    # Of its run directory, once its turn is fixed.
+    id: str = ""
+
+    @property
+    def public(self) -> dict[str, Any]:
+        """The resolved config, without its secrets."""
+        return dict(self.redactor.tree(asdict(self.config) | self.plan.settled))
 
     @property
     def yaml(self) -> str:
@@ -38,23 +54,27 @@ class Point:
 
     def commands(self, out: Path | None = None) -> str:
         """As shell lines: the job's, or a server's and then its client's."""
-        service = self.plan.service
-        commands = [self.plan.command, *([service.client] if service else [])]
-        return "\n".join((c.filled(out) if out else c).as_shell(self.redactor) for c in commands)
+        commands = (c.filled(out) if out else c for c in self.plan.commands)
+        return "\n".join(command.as_shell(self.redactor) for command in commands)
 
-    def header(self, run_id: str, sweep: str | None) -> Header:
+    def header(self, sweep: str | None) -> Header:
+        public = self.public
         return Header(
-            id=run_id,
+            id=self.id,
             kind=self.plan.kind,
             name=self.name,
             created=clock.now(),
             experiment=self.config.tracking.experiment,
             store=self.store and address.public(self.store),
             sweep=sweep,
-            params=dict(_dotted(self.public)),
-            tags=dict(_dotted(self.public["tags"])),
+            params=dict(_dotted(public)),
+            tags=dict(_dotted(public["tags"])) | self.plan.tags | self.tags,
             hints=self.hints,
         )
+
+
+# What runs at once: the replicas of a serve job, or one job.
+Group = list[Point]
 
 
 def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -65,19 +85,22 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield f"{prefix}{key}", text_of(value)
 
 
-def _name(composed: Composed, plan: Plan, names: Sequence[str | None], redactor: Redactor) -> str:
+def _name(point: Point, replica: str | None, names: Sequence[str | None]) -> str:
     """By what differs in the sweep, unless the config's own name tells the points apart."""
-    name = composed.config.name
+    name, redactor = point.config.name, point.redactor
     if name and names.count(name) == 1:
         return redactor.text(name)
     # The arms of a series name themselves.
-    swept = [(k, v) for k, v in composed.swept if k != "name" and not (k == "arm" and v == name)]
-    words = [
-        name,
-        *(f"{key}={redactor.tree(value, key)}" for key, value in swept),
-        composed.replica,
-    ]
-    return redactor.text(" ".join(filter(None, words)) or plan.default_name)
+    swept = [(k, v) for k, v in point.draft.swept if k != "name" and (k, v) != ("arm", name)]
+    words = [name, *(f"{key}={redactor.tree(value, key)}" for key, value in swept), replica]
+    return redactor.text(" ".join(filter(None, words)) or point.plan.default_name)
+
+
+def _identity(config: JobConfig, redactor: Redactor) -> str:
+    """Of the config as it was given, which unlike the params is the same on every machine."""
+    params = dict(_dotted(redactor.tree(asdict(config))))
+    facts = [essential(params), config.name, params.get("replica")]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _check_ports(group: Sequence[Point]) -> None:
@@ -92,22 +115,33 @@ def _check_ports(group: Sequence[Point]) -> None:
 
 
 def prepare(
-    composed: Sequence[Sequence[Composed]], make_plan: Callable[[Any], Plan]
-) -> list[list[Point]]:
-    """Groups that run at once, in their order. Repeats interleave, so drift hits all alike."""
-    configs = [one.config for group in composed for one in group]
+    resolved: Mapping[Draft, Mapping[str | None, JobConfig]],
+    planner: Planner = plan_here,
+    names_suffice: bool = True,
+) -> list[Group]:
+    """In their order. Repeats interleave, so drift hits all alike."""
+    configs = [config for group in resolved.values() for config in group.values()]
     # One point's secret can show in another's log or diff.
     redactor = Redactor(find_secrets([dict(os.environ), *map(asdict, configs)]))
-    names = [config.name for config in configs]
+    names = [config.name for config in configs if names_suffice]
 
-    def point(one: Composed) -> Point:
-        plan = make_plan(one.config)
-        public = redactor.tree(asdict(one.config) | plan.settled)
-        store = address.configured(one.config.tracking.uri)
-        return Point(_name(one, plan, names, redactor), plan, one.config, public, redactor, store)
+    def point(draft: Draft, replica: str | None, config: JobConfig) -> Point:
+        plan, store = planner(draft.job, config), address.configured(config.tracking.uri)
+        tags = {POINT_TAG: _identity(config, redactor)}
+        unnamed = Point("", plan, config, redactor, store, draft, tags)
+        return replace(unnamed, name=_name(unnamed, replica, names))
 
-    groups = [list(map(point, group)) for group in composed]
+    groups = [[point(draft, *one) for one in group.items()] for draft, group in resolved.items()]
     for group in groups:
         _check_ports(group)
     rounds = range(max(config.repeats for config in configs))
     return [group for n in rounds for group in groups if n < group[0].config.repeats]
+
+
+def placed(group: Group, changes: Mapping[str, object]) -> Group:
+    """Planned anew with the GPUs or ports that fell to it. Its params stay as they were."""
+    configs = group[0].draft.resolve(changes).values()
+    return [
+        replace(point, plan=plan_here(point.draft.job, config))
+        for point, config in zip(group, configs, strict=True)
+    ]

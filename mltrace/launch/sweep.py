@@ -1,182 +1,174 @@
-"""Run points one after another, each into its own run directory, and report on them."""
+"""One invocation, from its first point to its table, its link and its exit status."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from mltrace.analysis.compare import as_configured
-from mltrace.errors import UsageError
-from mltrace.launch.group import Done, finalize, run_together
-from mltrace.launch.points import Point
-from mltrace.probes.nvml import Gpu
+from mltrace.launch.desk import Desk, Runner
+from mltrace.launch.group import Done
+from mltrace.launch.points import POINT_TAG, Group, Point, placed
+from mltrace.launch.project import Project
 from mltrace.record import clock
-from mltrace.record.files import write_text
-from mltrace.record.journal import Ended, Journal
+from mltrace.record.journal import Ended
 from mltrace.record.model import Header, Hints, Outcome
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
 from mltrace.report import forms
 from mltrace.report.console import say, show
-from mltrace.runner import gpus
-from mltrace.runner.faults import describe
-from mltrace.runner.signals import Interrupts
-from mltrace.runner.uploader import Uploader, report_rejected
+from mltrace.runner.uploader import report_rejected
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 
 
-class Sweep:
-    """One invocation. A single job is a sweep of one point, without a run for the sweep itself."""
+def _shared(maps: list[dict[str, str]]) -> dict[str, str]:
+    return {k: v for k, v in maps[0].items() if all(other.get(k) == v for other in maps)}
 
-    def __init__(self, groups: Sequence[Sequence[Point]], is_sweep: bool) -> None:
-        self._groups = groups
-        self._points = [point for group in groups for point in group]
+
+class Sweep(ExitStack):
+    """A single job is a sweep of one point, without a run for the sweep itself.
+
+    Within its block: `open` or `reopen`, `run` as often as needed, then `close_up`.
+    """
+
+    def __init__(self, runner: Runner, project: Project | None = None) -> None:
+        super().__init__()
+        self._runner = runner
         self._id = new_id()
-        self._sweep_id = self._id if is_sweep else None
-        self._interrupts = Interrupts()
-        self._uploader = Uploader()
-        self._shipped: list[tuple[RunDir, str]] = []
-        self._done: list[Done] = []
-        self._memory_before: dict[Gpu, float] = {}
+        self._numbered = 0
+        self._own: RunDir | None = None
+        self.desk = Desk(project.outputs if project else Path(OUTPUTS), None, project)
+        self.done: list[Done] = []
+        self.desk.interrupts.install()
 
-    def run(self) -> int:
-        """Returns the exit status."""
-        first = self._points[0]
-        self._interrupts.install()
-        for problem in {point.plan.gpus.problem for point in self._points} - {None, "gpus=0"}:
-            say(f"No GPU metrics: {problem}.")
-        with ExitStack() as owning:
-            own = self._create(self._own_header(), first, owning) if self._sweep_id else None
-            for group in self._groups:
-                self._await_gpus(group)
-                if self._interrupts.first:
-                    left = len(self._points) - len(self._done)
-                    say(f"Interrupted: {left} points were not started.")
-                    break
-                self._done += self._run_group(group)
-            if own:
-                self._close_own(own)
-            self._show_table(own)
-        signals = self._interrupts.count
-        wait_s = first.config.tracking.wait_s
-        self._uploader.finish(wait_s, lambda: self._interrupts.count > signals)
+    def open(
+        self, points: list[Point], is_sweep: bool, params: dict[str, str] | None = None
+    ) -> None:
+        """The sweep's params are those that its points share, unless they are given."""
+        self._first = first = points[0]
+        if is_sweep and not first.plan.node_rank:
+            self.desk.sweep_id = self._id
+            headers = [point.header(self._id) for point in points]
+            tags = _shared([header.tags for header in headers])
+            own = Header(
+                self._id,
+                "sweep",
+                f"sweep {self._id}",
+                clock.now(),
+                headers[0].experiment,
+                headers[0].store,
+                self._id,
+                params or _shared([header.params for header in headers]),
+                {k: v for k, v in tags.items() if k != POINT_TAG and k not in first.plan.tags},
+                Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
+            )
+            self._own = self.desk.create(own, first, self)
+
+    def reopen(self, own: RunDir, first: Point) -> None:
+        """Go on with an earlier sweep, whose owner's lock the caller holds."""
+        self._first, self._own = first, own
+        self.desk.sweep_id = self._id = own.header.id
+        earlier = own.points()
+        self._numbered = max(int(run.path.suffix[1:]) for run in earlier) + 1
+        own.reopen(first.redactor)
+        for cursor in Cursor.all_of(own):
+            replace(cursor, done=False, journal_offset=0, reopened=True).save(own)
+        for run in (own, *earlier):
+            self.desk.ship(run, first)
+
+    def run(self, groups: list[Group]) -> list[Done]:
+        self.desk.total = max(self.desk.total, self.desk.begun + sum(map(len, groups)))
+        done = self._runner(list(map(self._with_ids, groups)), self.desk)
+        self.done += done
+        return done
+
+    def _with_ids(self, group: Group) -> Group:
+        if place := group[0].plan.place:
+            # A node that is ahead must not meet the others while they are at the last point.
+            group = placed(group, {"nodes.port": place.port + self._numbered})
+        numbers = range(self._numbered, self._numbered + len(group))
+        self._numbered = numbers.stop
+        ids = [f"{self._id}.{n:03}" if self._own else new_id() for n in numbers]
+        return [replace(point, id=run_id) for point, run_id in zip(group, ids, strict=True)]
+
+    def close_up(self, table: Callable[[], None] | None = None) -> int:
+        """Returns the exit status. `table` shows the results in place of the usual one."""
+        interrupts = self.desk.interrupts
+        if self.desk.detached:
+            return 128 + (interrupts.first or 0)
+        if interrupts.first and (left := self.desk.total - len(self.done)):
+            again = " Add resume=true to go on." if self._own else ""
+            say(f"Interrupted: {left} points were not started.{again}")
+        if self._own:
+            self.desk.close(self._own, self._ended())
+        if not self._first.plan.node_rank:
+            (table or self._show_table)()
+            self._name_report()
+        self.close()
+        signals = interrupts.count
+        self.desk.uploader.finish(
+            self._first.config.tracking.wait_s, lambda: interrupts.count > signals
+        )
         self._report_upload()
         return self._exit_status()
 
-    def _own_header(self) -> Header:
-        headers = [point.header(self._id, self._id) for point in self._points]
-        first = headers[0]
-
-        def shared(maps: list[dict[str, str]]) -> dict[str, str]:
-            return {k: v for k, v in maps[0].items() if all(m.get(k) == v for m in maps)}
-
-        params, tags = shared([h.params for h in headers]), shared([h.tags for h in headers])
-        name = f"sweep {self._id}"
-        hints = Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct)
-        return replace(first, kind="sweep", name=name, params=params, tags=tags, hints=hints)
-
-    def _create(self, header: Header, point: Point, owning: ExitStack) -> RunDir:
-        run = RunDir(Path(OUTPUTS) / header.id)
-        try:
-            owning.callback(run.create(header, point.redactor).release)
-            if header.kind != "sweep":
-                write_text(run.artifacts.config, point.yaml)
-                write_text(run.artifacts.command, point.commands(run.out) + "\n")
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write {run.path} ({describe(error)}). Make room, or work elsewhere."
-            ) from error
-        if point.store != address.OFFLINE:
-            uri = point.store or address.default(run.working_dir)
-            self._shipped.append((run, uri))
-            self._uploader.add(run, uri)
-        return run
-
-    def _await_gpus(self, group: Sequence[Point]) -> None:
-        wanted = tuple({gpu for point in group for gpu in point.plan.gpus.gpus})
-        # A GPU that cannot be read is reported by the run itself.
-        with suppress(Exception):
-            before = {gpu: mib for gpu, mib in self._memory_before.items() if gpu in wanted}
-            gpus.await_release(before, lambda: self._interrupts.first is not None)
-            self._memory_before |= gpus.memory_in_use(wanted)
-
-    def _run_group(self, group: Sequence[Point]) -> list[Done]:
-        members, skipped = [], []
-        with ExitStack() as owning:
-            for number, point in enumerate(group, len(self._done)):
-                run_id = f"{self._id}.{number:03}" if self._sweep_id else self._id
-                try:
-                    # Hours may have passed since the first check, and a port been taken.
-                    for check in point.plan.checks if self._done else ():
-                        check()
-                    members.append(
-                        (point, self._create(point.header(run_id, self._sweep_id), point, owning))
-                    )
-                except UsageError as error:
-                    if not self._sweep_id:
-                        raise
-                    say(f"{point.name} was not run. {error}")
-                    skipped.append(Done(point))
-                else:
-                    place = f"[{number + 1}/{len(self._points)}] " if self._sweep_id else ""
-                    say(f"{place}{point.name} -> {OUTPUTS}/{run_id}")
-            ran = run_together(members, self._interrupts, self._uploader) if members else []
-        return ran + skipped
-
-    def _close_own(self, run: RunDir) -> None:
+    def _ended(self) -> Ended:
+        if self.desk.interrupts.first:
+            detail = f"stopped after {len(self.done)} of {self.desk.total} points"
+            return Ended(clock.now(), None, Outcome.INTERRUPTED, detail)
         bad = [
             f"{done.point.name}: {done.result.outcome if done.result else 'no result'}"
-            for done in self._done
+            for done in self.done
             if not done.acceptable
         ]
-        ended = Ended(clock.now(), None, "error", ", ".join(bad)) if bad else Ended(clock.now(), 0)
-        if self._interrupts.first:
-            detail = f"stopped after {len(self._done)} of {len(self._points)} points"
-            ended = Ended(clock.now(), None, Outcome.INTERRUPTED, detail)
-        try:
-            with closing(Journal(run.journal)) as journal:
-                journal.write(ended)
-        except OSError as error:
-            say(f"Cannot record the sweep's end ({describe(error)}).")
-        finalize(run, self._uploader)
+        return Ended(clock.now(), None, "error", ", ".join(bad)) if bad else Ended(clock.now(), 0)
 
-    def _show_table(self, own: RunDir | None) -> None:
+    def _show_table(self) -> None:
+        own = self._own
         if own and own.artifacts.comparison.exists():
             show("\n" + own.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
-        elif runs := [Run.of(done.run, done.result) for done in self._done if done.run]:
-            show("\n" + forms.as_text(as_configured(runs, self._points[0].hints)))
-        last = own or next((done.run for done in self._done), None)
+        elif runs := [Run.of(done.run, done.result) for done in self.done if done.run]:
+            show("\n" + forms.as_text(as_configured(runs, self._first.hints)))
+
+    def _name_report(self) -> None:
+        last = self._own or next((done.run for done in self.done), None)
         if last and last.artifacts.report.exists():
             say(f"The report: {OUTPUTS}/{last.header.id}/artifacts/{last.artifacts.report.name}")
 
     def _report_upload(self) -> None:
-        cursors = [(run, Cursor.load(run, uri)) for run, uri in self._shipped]
+        cursors = [(run, Cursor.load(run, uri)) for run, uri in self.desk.shipped]
         links: dict[tuple[str, str], str] = {}
         for run, cursor in cursors:
             report_rejected(run, cursor)
             if cursor.done and cursor.experiment_id and cursor.run_id:
                 where = (cursor.store, cursor.experiment_id)
-                if self._sweep_id:
+                if self._own:
                     # The sweep's own run comes first, and has the view.
-                    links.setdefault(where, address.sweep_link(*where, self._sweep_id, cursor.view))
+                    links.setdefault(where, address.sweep_link(*where, self._id, cursor.view))
                 else:
                     links[where] = address.run_link(*where, cursor.run_id)
         for (store, _), link in links.items():
             show(f"\nIn MLflow{address.how_to_serve(store)}:\n{link}")
+        shipped = {run.path for run, _ in cursors}
         if not all(cursor.done for _, cursor in cursors):
-            reason = self._uploader.problem or "the upload was cut short"
+            reason = self.desk.uploader.problem or "the upload was cut short"
             say(f"Not all is uploaded: {reason}. It is kept in {OUTPUTS}/: run `mltrace sync`.")
-        elif any(point.store == address.OFFLINE for point in self._points):
-            say(f"Recorded in {OUTPUTS}/ only. To upload, run `mltrace sync`.")
+        elif self._first.plan.node_rank:
+            for done in (done for done in self.done if done.result):
+                say(f"{done.point.name} on this node: {done.result and done.result.outcome}")
+            say("Node 0 adds this node's log and samples to its run.")
+        elif any(done.run and done.run.path not in shipped for done in self.done):
+            place = "" if self._first.store == address.OFFLINE else " on the login node"
+            say(f"Recorded in {OUTPUTS}/ only. To upload, run `mltrace sync`{place}.")
 
     def _exit_status(self) -> int:
-        if self._interrupts.first:
-            return 128 + self._interrupts.first
-        if all(done.acceptable for done in self._done):
+        if self.desk.interrupts.first:
+            return 128 + self.desk.interrupts.first
+        if all(done.acceptable for done in self.done):
             return 0
-        ended = self._done[0].ended
-        passes_on = self._points[0].plan.kind == "run" and not self._sweep_id
+        ended = self.done[0].ended
+        passes_on = self._first.plan.kind == "run" and not self._own
         if passes_on and ended and ended.exit_code and not ended.stopped:
             return ended.exit_code if ended.exit_code > 0 else 128 - ended.exit_code
         return 1

@@ -61,6 +61,11 @@ def _visible(machine: Inventory, ordered: list[Gpu], env: Mapping[str, str]) -> 
     return visible
 
 
+def named(machine: Inventory, env: Mapping[str, str]) -> dict[Gpu, str]:
+    """Each visible GPU, with the name by which CUDA_VISIBLE_DEVICES would choose it."""
+    return _visible(machine, _cuda_order(machine.cards, env), env)
+
+
 def select(
     machine: Inventory, env: Mapping[str, str], wanted: int | Sequence[str] | None, skip: int = 0
 ) -> Selection:

@@ -3,6 +3,7 @@
 import os
 import select
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,8 @@ _STDOUT = 1
 
 
 class Echo:
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, write: Callable[[bytes], None] | None = None) -> None:
+        self._write = write or _write
         self._log = log
         self._ending = Latch()
         self._abandoned = False
@@ -37,14 +39,14 @@ class Echo:
             while not self._abandoned:
                 last = self._ending.is_set
                 if data := log.read(_PIECE_BYTES):
-                    _write(data)
+                    self._write(data)
                     line_open = not data.endswith(b"\n")
                 if len(data) < _PIECE_BYTES:
                     if last:
                         break
                     self._ending.sleep(_POLL_S)
             if line_open:
-                _write(b"\n")
+                self._write(b"\n")
 
 
 def _write(data: bytes) -> None:

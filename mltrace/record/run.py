@@ -13,6 +13,8 @@ from mltrace.record.rundir import Artifacts, RunDir
 # The outcome of a run that has none yet.
 UNFINISHED = "no result"
 FINDING_TAG = "mltrace.finding."
+# The id of the run that this one reproduces; and those of the runs that it was resumed in place of.
+REPRODUCES_TAG, REPLACES_TAG = "mltrace.reproduces", "mltrace.replaces"
 # Where each artifact lies, relative to a run's.
 NAMES = Artifacts(Path())
 _NO_FIGURES = re.compile(r"system/|by_line/|attention/.*/us_by_")

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import BaseFileLock, FileLock
 
 from mltrace.errors import UsageError
+from mltrace.record import owner
 from mltrace.record.files import PARTIAL_SUFFIX, write_json
 from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
 from mltrace.record.redact import Redactor
@@ -37,6 +38,8 @@ class Artifacts:
         self.root = root
         self.client_log = root / "client.log"
         self.results = root / "results"
+        # The files that an imported run was made from.
+        self.imported = root / "imported"
         self.ncu_report = root / "ncu" / "report.ncu-rep"
         self.ncu_raw = root / "ncu" / "raw.csv"
         self.ncu_details = root / "ncu" / "details.csv"
@@ -61,6 +64,10 @@ class Artifacts:
         self.packages = root / "provenance" / "packages.txt"
         self.topology = root / "provenance" / "topology.txt"
         self.script_copies = root / "provenance" / "script"
+        self.untracked = root / "provenance" / "untracked"
+
+    def of_node(self, rank: int) -> "Artifacts":
+        return Artifacts(self.root / f"node{rank}")
 
     def log(self, kind: str) -> Path:
         return self.root / ("server.log" if kind == "serve" else "job.log")
@@ -91,6 +98,11 @@ class RunDir:
         # Stand-ins for the final artifacts, uploaded while the job runs.
         self.preview = Artifacts(self.path / "preview")
         self.cursors = self.path / "sync"
+        self.owner = self.path / "owner.json"
+        # Of a sweep on a cluster: submitit's scripts and logs.
+        self.submitted = self.path / "submitit"
+        # In the directory of a node other than 0: the id of the run that has taken it in.
+        self.joined = self.path / "joined"
         self.rejected = self.path / "rejected.jsonl"
         self._header = self.path / _HEADER
         self._result = self.path / "result.json"
@@ -117,8 +129,16 @@ class RunDir:
         self.reserve.write_bytes(secrets.token_bytes(_RESERVE_BYTES))
         # Whoever finalizes the run after a crash must know what to hide in its log.
         write_json(self._secrets, sorted(redactor.values), mode=0o600)
+        owner.claim(self.owner)
         write_json(self._header, asdict(header))
         return lock
+
+    def reopen(self, redactor: Redactor) -> None:
+        """For a sweep's own run, which holds nothing that is not derived from its points."""
+        self._result.unlink(missing_ok=True)
+        self.journal.unlink(missing_ok=True)
+        write_json(self._secrets, sorted(redactor.values), mode=0o600)
+        owner.claim(self.owner)
 
     @staticmethod
     def arrivals_of(log: Path) -> Path:
@@ -137,6 +157,17 @@ class RunDir:
             for path in sorted(self.out.glob(pattern))
             if path.is_file()
         ]
+
+    def samples_of_node(self, rank: int, own: Path) -> Path:
+        """Where another node's copy of one of the sample files lies."""
+        return self.raw / f"node{rank}.{own.name}"
+
+    def sample_files(self) -> list[Path]:
+        return [self.gpu_samples, self.host_samples, *sorted(self.raw.glob("node*.*.csv"))]
+
+    def last_sign_of_life(self) -> float:
+        files = (self.journal, self.log, self.gpu_samples, self.host_samples)
+        return max([self.header.created, *(p.stat().st_mtime for p in files if p.exists())])
 
     def lock(self, purpose: str) -> BaseFileLock:
         return FileLock(self.path / f".{purpose}.lock")

@@ -1,21 +1,22 @@
 """Run a Plan's command into its run directory, measuring it."""
 
-import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
-from mltrace.probes import provenance
+from mltrace.probes import provenance, slurm
 from mltrace.probes.nvml import Device
 from mltrace.probes.sampler import Sampler
 from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
-from mltrace.record import clock
+from mltrace.record import clock, owner
 from mltrace.record.journal import Ended, Journal, Started, Tags
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
+from mltrace.report.progress import Row
 from mltrace.runner.faults import Recorder
 from mltrace.runner.gpus import Snapshots
 from mltrace.runner.live import LiveSeries
@@ -24,14 +25,22 @@ from mltrace.runner.serving import Lineup, Serving
 from mltrace.runner.signals import Interrupts
 
 _LIVE_EVERY_S = 2.0
+_SLURM_SIGNAL_S = 0.3
 
 
 class Execution:
     """Once the command has started, nothing here raises, and nothing here holds it up."""
 
     def __init__(
-        self, plan: Plan, run: RunDir, redactor: Redactor, interrupts: Interrupts, lineup: Lineup
+        self,
+        plan: Plan,
+        run: RunDir,
+        redactor: Redactor,
+        interrupts: Interrupts,
+        lineup: Lineup,
+        row: Row | None = None,
     ) -> None:
+        self._row = row
         self._plan = plan
         self._lineup = lineup
         self._live: LiveSeries | None = None
@@ -82,7 +91,7 @@ class Execution:
         sampler, service = None, self._plan.service
         with recorder.guard("starting to measure"):
             if service is None:
-                self._echo = Echo(self._run.log)
+                self._echo = Echo(self._run.log, self._row.write if self._row else None)
             recorder.write(started)
             hz = self._plan.telemetry_hz
             sampler = Sampler(self._run, devices, job.keeper_pid, hz, recorder.fault)
@@ -100,16 +109,29 @@ class Execution:
             recorder.note(note)
         if ended.stopped == "timeout" and not ended.detail:
             return replace(ended, detail=f"stopped at timeout_s={self._plan.command.timeout_s:g}")
+        if owner.slurm_job() and (by_slurm := self._stopped_by_slurm(ended)):
+            return by_slurm
         if ended.stopped == "interrupted":
             name = signal.Signals(self._interrupts.first or signal.SIGTERM).name
             return replace(ended, detail=f"stopped by {name}")
         return ended
+
+    def _stopped_by_slurm(self, ended: Ended) -> Ended | None:
+        """Slurm signals every process at once, so the job can be gone before mltrace hears."""
+        if not self._interrupts.first:
+            time.sleep(_SLURM_SIGNAL_S)
+        if self._interrupts.first != signal.SIGTERM or ended.stopped in ("timeout", "error"):
+            return None
+        stopped, detail = slurm.why_signalled()
+        return replace(ended, stopped=stopped, detail=detail, part=None)
 
     def _wait(self, job: Supervised, timeout_s: float) -> Ended | None:
         ended = job.wait(timeout_s)
         if ended is None and self._live and clock.now() >= self._live_due:
             self._live_due = clock.now() + _LIVE_EVERY_S / 2
             self._live.advance()
+            if self._row:
+                self._row.progress = self._live.loss
         return ended
 
     def _snapshot(self, moment: str) -> None:
@@ -118,17 +140,5 @@ class Execution:
                 self._snapshots.take(moment)
 
     def _describe(self) -> None:
-        plan, command = self._plan, self._plan.command
         with self._recorder.guard("recording provenance"):
-            subject = provenance.Subject(
-                plan.code_dir,
-                plan.script,
-                plan.python,
-                command.cwd,
-                command.environment(os.environ),
-                list(command.env),
-                plan.gpus.gpus,
-                plan.sources,
-            )
-            tags = provenance.record(subject, self._run)
-            self._recorder.write(Tags(tags))
+            self._recorder.write(Tags(provenance.record(self._plan.subject, self._run)))

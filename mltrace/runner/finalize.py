@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from mltrace.analysis import imported
+from mltrace.analysis.outcome import judge
 from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.analysis.summary import presentable, summarise
@@ -23,10 +24,12 @@ from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
 from mltrace.record.journal import History, Journal, Point, Started, read_history
 from mltrace.record.model import Outcome, Result
+from mltrace.record.nodes import Place
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.runner import attention, capture, reports, results
 from mltrace.runner.faults import describe
+from mltrace.runner.nodes import Others
 
 
 def finalize(run: RunDir) -> Result:
@@ -35,16 +38,9 @@ def finalize(run: RunDir) -> Result:
             run.forget_secrets()
             return result
         redactor = run.redactor()
-        training = Training(run.header.hints, redactor)
         with closing(Journal(run.journal)) as journal:
             history = read_history(run.journal)
-            if history.started is None and run.log.exists() and run.log.stat().st_size:
-                # mltrace died in the moment between starting the job and noting that.
-                history.started = Started(run.header.created)
-                journal.write(history.started)
-            _derive_series(run, history, training, journal)
-            summary = imported.summarise if run.header.hints.imported else summarise
-            result = summary(run, history, training, run.artifacts.telemetry)
+            result = _summarise(run, history, journal, redactor)
             for part in _parts(run, result.outcome, redactor):
                 result = part.added_to(result)
                 _add_curves(part, result.ended, history, journal)
@@ -62,11 +58,35 @@ def finalize(run: RunDir) -> Result:
         return result
 
 
-def _derive_series(run: RunDir, history: History, training: Training, journal: Journal) -> None:
+def _summarise(run: RunDir, history: History, journal: Journal, redactor: Redactor) -> Result:
+    if history.started is None and run.log.exists() and run.log.stat().st_size:
+        # mltrace died in the moment between starting the job and noting that.
+        history.started = Started(run.header.created)
+        journal.write(history.started)
+    place, logged, training = Place.of(run.header.tags), run, Training(run.header.hints, redactor)
+    if others := (Others(run, place) if place and place.rank == 0 else None):
+        others.take_in(history)
+        own = Training(run.header.hints, redactor)
+        observations = own.read(TimedLog(run.log, run.arrivals).read_rest())
+        if not sum(isinstance(seen, Reading) for seen in observations):
+            logged = others.with_steps() or run
+    _derive_series(run, logged, history, training, journal)
+    summary = imported.summarise if run.header.hints.imported else summarise
+    result = summary(run, history, training, run.artifacts.telemetry)
+    if others:
+        outcome, cause = judge(run, history.ended, own)
+        result = others.conclude(replace(result, outcome=outcome, cause=cause))
+    return result
+
+
+def _derive_series(
+    run: RunDir, logged: RunDir, history: History, training: Training, journal: Journal
+) -> None:
+    """`logged` has the log that reports on the training."""
     if history.started is None:
         return
     steps = StepSeries(history, history.started.time)
-    observations = training.read(TimedLog(run.log, run.arrivals).read_rest())
+    observations = training.read(TimedLog(logged.log, logged.arrivals).read_rest())
     sources = [in_batches(steps.points(_kept(observations, run.artifacts)))]
     sources.append(in_batches(steps.close()))
     for series in time_series(run, history):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 
 from mltrace.probes.nvml import Device, Gpu, Sample
@@ -12,6 +13,8 @@ from mltrace.report.console import say
 
 RELEASE_WAIT_S = 30.0
 _SLACK_MIB = 64
+# More than an old driver reserves for itself.
+_IDLE_MIB = 1024
 
 
 class Snapshots:
@@ -33,6 +36,17 @@ class Snapshots:
 def memory_in_use(gpus: tuple[Gpu, ...]) -> dict[Gpu, float]:
     samples = {gpu: Device(gpu).cheap() for gpu in gpus}
     return {gpu: sample["memory_mib"] for gpu, sample in samples.items() if "memory_mib" in sample}
+
+
+def occupant(gpu: Gpu) -> str | None:
+    """What shows that somebody uses the GPU. A container may not see other people's processes."""
+    try:
+        with closing(Device(gpu)) as device:
+            sample = device.cheap() | device.dear(clock.now())
+    except Exception as error:
+        return f"it cannot be read: {error}"
+    mib, processes = sample.get("memory_mib", 0), sample.get("processes", 0)
+    return f"{mib:,.0f} MiB in use" if processes or mib > _IDLE_MIB else None
 
 
 def await_release(before: dict[Gpu, float], cancelled: Callable[[], bool]) -> None:

@@ -20,6 +20,8 @@ class LiveSeries:
     ) -> None:
         history = History(started)
         self._recorder = recorder
+        # The latest step that has a loss, and that loss.
+        self.loss: tuple[int, float] | None = None
         self._pieces = TimedLog(run.log, run.arrivals)
         self._log = TrainLog(run.header.hints, redactor.text)
         self._steps = StepSeries(history, started.time)
@@ -33,6 +35,8 @@ class LiveSeries:
             try:
                 for event in source():
                     self._recorder.write(event)
+                    for point in (p for p in event.points if p.key == "train/loss"):
+                        self.loss = point.step, point.value
             except Exception as error:
                 # Going on would leave a gap, which finalizing could not see.
                 self._sources.remove(source)

@@ -1,12 +1,15 @@
 """A Plan: everything that executing one job needs, settled before anything starts."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mltrace.probes.provenance import Subject
 from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
 from mltrace.record.model import Hints, Outcome
+from mltrace.record.nodes import Place
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,34 @@ class Plan:
     service: Service | None = None
     # Run before anything starts, but not in a dry run. Each gives warnings, or raises UsageError.
     checks: tuple[Callable[[], list[str]], ...] = ()
+    # In a job of several nodes.
+    place: Place | None = None
+    # In a reproduction: the temporary checkout, and the folder that it stands for.
+    stands_for: tuple[Path, Path] | None = None
+
+    @property
+    def commands(self) -> list[Command]:
+        return [self.command, *([self.service.client] if self.service else [])]
+
+    @property
+    def node_rank(self) -> int:
+        return self.place.rank if self.place else 0
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return self.place.tags if self.place else {}
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(
+            self.code_dir,
+            self.script,
+            self.python,
+            self.command.cwd,
+            self.command.environment(os.environ),
+            list(self.command.env),
+            self.gpus.gpus,
+            self.sources,
+            [word for command in self.commands for word in command.argv],
+            self.stands_for,
+        )

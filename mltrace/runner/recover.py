@@ -1,13 +1,14 @@
 """`mltrace sync`: close the runs whose mltrace has died, and upload what is not uploaded yet."""
 
+from contextlib import closing
 from pathlib import Path
 
-from filelock import Timeout
-
 from mltrace.errors import UsageError
-from mltrace.process.supervised import await_abandoned
+from mltrace.record.journal import Journal
+from mltrace.record.nodes import Place
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
+from mltrace.runner import liveness, nodes
 from mltrace.runner.faults import describe
 from mltrace.runner.finalize import finalize
 from mltrace.runner.uploader import report_rejected
@@ -20,29 +21,42 @@ from mltrace.tracking.sync import Shipment
 
 
 class _Sync:
-    def __init__(self, uri: str | None, again: bool) -> None:
+    def __init__(self, uri: str | None, again: bool, dead: bool) -> None:
         self._uri = uri
         self._again = again
+        self._dead = dead
         self._stores: dict[str, Store] = {}
         # After a failure, each further run would wait for the same time-out.
         self._failures: dict[str, list[StoreError]] = {}
+        self._alive: set[Path] = set()
         self.uploaded = 0
 
     def one(self, run: RunDir) -> None:
+        if run.joined.exists() or any(p.path in self._alive for _, p in nodes.peers(run)):
+            return
         if run.result() is None:
             try:
-                with run.lock("owner").acquire(timeout=0):
-                    await_abandoned(run)
-                    show(f"{run.header.id}: closed as {finalize(run).outcome}")
-            except Timeout:
-                show(f"{run.header.id}: still running; left alone")
+                self._close(run)
+            except liveness.AliveError as error:
+                show(f"{run.header.id}: {error}; left alone")
+                self._alive.add(run.path)
                 return
         run.forget_secrets()
         uri = store_of(run, self._uri)
         if self._again:
-            Cursor(address.public(uri)).save(run)
+            old = Cursor.load(run, uri)
+            Cursor(old.store, project_experiment=old.project_experiment).save(run)
         if not Cursor.load(run, uri).done:
             self._ship(run, uri)
+
+    def _close(self, run: RunDir) -> None:
+        with liveness.abandoned(run, self._dead):
+            if run.header.kind == "sweep" and any(p.path in self._alive for p in run.points()):
+                raise liveness.AliveError("waiting for its points")
+            if ended := liveness.slurm_ending(run):
+                with closing(Journal(run.journal)) as journal:
+                    journal.write(ended)
+            show(f"{run.header.id}: closed as {finalize(run).outcome}")
 
     def _ship(self, run: RunDir, uri: str) -> None:
         failures = self._failures.setdefault(uri, [])
@@ -64,7 +78,16 @@ class _Sync:
         report_rejected(run, shipment.cursor)
 
 
-def sync(folder: Path | None, uri: str | None, again: bool) -> int:
+def _turn(run: RunDir) -> int:
+    """Node 0 takes in the other nodes, and a sweep compares its points."""
+    try:
+        place = Place.of(run.header.tags)
+    except UsageError:
+        return 0
+    return 2 if run.header.kind == "sweep" else 1 if place and place.rank else 0
+
+
+def sync(folder: Path | None, uri: str | None, again: bool, dead: bool = False) -> int:
     """Returns the exit status."""
     if uri == address.OFFLINE:
         raise UsageError(
@@ -73,9 +96,8 @@ def sync(folder: Path | None, uri: str | None, again: bool) -> int:
     if folder and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder. Name a run directory, or a folder of them.")
     folder = folder or Path(OUTPUTS)
-    # A sweep's id has no dot. It comes last, as it compares its points.
-    runs = sorted(RunDir.all_under(folder), key=lambda run: "." not in run.path.name)
-    syncing, failed = _Sync(uri and address.configured(uri), again), 0
+    runs = sorted(RunDir.all_under(folder), key=_turn)
+    syncing, failed = _Sync(uri and address.configured(uri), again, dead), 0
     for run in runs:
         try:
             syncing.one(run)

@@ -14,13 +14,17 @@ from mltrace.tracking.faults import StoreError
 from mltrace.tracking.search import Reader
 
 
+def _stands_alone(run: RunDir) -> bool:
+    return run.header.kind != "sweep" and not run.joined.exists()
+
+
 def _on_disk(folder: Path) -> tuple[list[Run], bool]:
     """And whether they are a sweep's, or a folder's."""
     found = RunDir.all_under(folder)
     is_one = [run.path for run in found] == [folder.resolve()]
     if is_one and found[0].header.kind == "sweep":
         found, is_one = found[0].points(), False
-    runs = [Run.of(run, run.result()) for run in found if run.header.kind != "sweep"]
+    runs = [Run.of(run, run.result()) for run in found if _stands_alone(run)]
     if not runs:
         raise UsageError(f"{folder} holds no run. Name a run directory, or a folder of them.")
     return runs, not is_one

@@ -25,6 +25,11 @@ class Cursor:
     rejected: int = 0
     # Of a sweep: the key of its saved view.
     view: str | None = None
+    # What `mlflow run` made, to be used in place of a new run and the configured experiment.
+    project_experiment: str | None = None
+    project_run: str | None = None
+    # Of a resumed sweep, which may have a cause from its first end.
+    reopened: bool = False
     done: bool = False
 
     @classmethod

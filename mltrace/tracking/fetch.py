@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mltrace.errors import UsageError
 from mltrace.tracking import address
-from mltrace.tracking.store import Store
+from mltrace.tracking.store import Store, if_known
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,11 @@ class StoredRun:
 
 def find(store: Store, name: str) -> StoredRun:
     """`name` is MLflow's run id, or a run directory's id."""
-    from mlflow.exceptions import MlflowException
-
     database = address.sqlite_path(store.uri)
     runs = []
     if re.fullmatch(r"[\w.\-]+", name) and (database is None or database.exists()):
         with store.session() as client:
-            try:
-                runs = [client.get_run(name)]
-            except MlflowException as error:
-                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                    raise
+            runs = list(filter(None, [if_known(client.get_run, name)]))
             experiments = [] if runs else [e.experiment_id for e in client.search_experiments()]
         runs = runs or store.runs_tagged(experiments, name)
     if not runs:

@@ -1,6 +1,7 @@
 """Read runs from a store. An artifact is downloaded only when it is asked for."""
 
 import re
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,8 +43,11 @@ class Reader:
                 listed = client.list_artifacts(run_id, None if parent == "." else parent)
                 if name.as_posix() not in (entry.path for entry in listed):
                     return None
-                folder.mkdir(exist_ok=True)
-                client.download_artifacts(run_id, name.as_posix(), str(folder))
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                # Where in the folder it lands depends on the kind of artifact store.
+                with tempfile.TemporaryDirectory(dir=folder) as landing:
+                    landed = client.download_artifacts(run_id, name.as_posix(), landing)
+                    Path(landed).rename(folder / name)
         return folder / name
 
     def _run(self, stored: "MlflowRun") -> Run:

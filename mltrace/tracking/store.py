@@ -3,10 +3,10 @@
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
@@ -42,6 +42,17 @@ def _create_database(database: Path) -> None:
     if not (database.exists() and database.stat().st_size):
         scratch.replace(database)
     scratch.unlink(missing_ok=True)
+
+
+def if_known(fetch: Callable[[str], Any], identifier: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return fetch(identifier)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+    return None
 
 
 class Store:

@@ -14,7 +14,7 @@ from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, Point, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
-from mltrace.tracking import view
+from mltrace.tracking import project, view
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import RejectedError, StoreError
 from mltrace.tracking.store import Store
@@ -25,6 +25,7 @@ _STATUS = {
     Outcome.INTERRUPTED: "KILLED",
     Outcome.LOST: "KILLED",
 }
+_TRACE_TIMES = "mltrace.trace_times"
 _MAX_TEXTS = 100
 _MAX_TEXT_LENGTH = 6000
 
@@ -61,8 +62,10 @@ class Shipment:
         header = self._run.header
         if self.cursor.run_id is None:
             self._create()
+        if self.cursor.done:
+            return
         if not self.cursor.described:
-            self._send(_texts("param", header.params) + _texts("tag", header.tags))
+            self._send(_texts("param", self._params()) + _texts("tag", header.tags))
             self.cursor.described = True
             self._save()
         self._ship_journal()
@@ -82,19 +85,41 @@ class Shipment:
         assert self.cursor.run_id is not None
         return self.cursor.run_id
 
+    def _experiment_id(self) -> str:
+        chosen = self.cursor.project_experiment
+        if chosen and project.has_experiment(self._store, chosen):
+            return chosen
+        return self._store.experiment_id(self._run.header.experiment)
+
+    def _params(self) -> dict[str, str]:
+        """`mlflow run` has logged its own as they were typed, and a param cannot change."""
+        params = self._run.header.params
+        if not self.cursor.project_experiment:
+            return params
+        with self._store.session() as client:
+            logged = client.get_run(self._run_id).data.params
+        return {key: value for key, value in params.items() if key not in logged}
+
     def _create(self) -> None:
         header = self._run.header
-        experiment_id = self.cursor.experiment_id = self._store.experiment_id(header.experiment)
+        experiment_id = self.cursor.experiment_id = self._experiment_id()
         # The reply to an earlier attempt may have been lost, and a client cannot choose the id.
         existing = self._store.runs_tagged([experiment_id], header.id)
+        tags = {"mltrace.id": header.id, "mltrace.kind": header.kind}
+        if header.sweep:
+            tags["mltrace.sweep"] = header.sweep
         if existing:
             self.cursor.run_id = existing[0].info.run_id
+            # A copy of the same files was imported before, perhaps with other times.
+            known = existing[0].data.tags
+            same = known.get(_TRACE_TIMES) == header.tags.get(_TRACE_TIMES)
+            closed = existing[0].info.status != "RUNNING"
+            self.cursor.done = bool(header.hints.imported) and closed and same
+        elif project.adopt(self._store, self.cursor.project_run, tags, header.name[:250]):
+            self.cursor.run_id = self.cursor.project_run
         else:
             self.cursor.creations += 1
             self.cursor.save(self._run)
-            tags = {"mltrace.id": header.id, "mltrace.kind": header.kind}
-            if header.sweep:
-                tags["mltrace.sweep"] = header.sweep
             with self._store.session() as client:
                 start_ms = int(header.created * 1000)
                 created = client.create_run(experiment_id, start_ms, tags, header.name[:250])
@@ -161,6 +186,9 @@ class Shipment:
             where = (self._store, self.cursor.experiment_id, self._run.header.id)
             self.cursor.view = view.save(*where, json.loads(comparison.read_bytes()), result.ended)
         with self._store.session() as client:
+            stale = self.cursor.reopened and not result.cause
+            if stale and "mltrace.cause" in client.get_run(self._run_id).data.tags:
+                client.delete_tag(self._run_id, "mltrace.cause")
             status = _STATUS.get(result.outcome, "FAILED")
             client.set_terminated(self._run_id, status, int(result.ended * 1000))
         self.cursor.done = True

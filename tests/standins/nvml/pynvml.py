@@ -6,6 +6,8 @@ gpus         how many copies of the card; copy N uses 1,000 N MiB more, to tell 
 errors       {answer's name: NVML error code}; "crash" raises what NVML never does
 mig          card 0 has two MIG slices
 job_on       the cards that list every process of this machine as theirs
+idle         the cards stay at the first frame, with 10 N MiB more, unless they are listed as busy
+busy         the cards that another user's job keeps at the recording's fullest frame
 held_while   a path; 5,000 MiB more are in use until the Unix time written in it
 """
 
@@ -35,12 +37,16 @@ _began = []
 _NOT_SUPPORTED, _NOT_FOUND = 3, 6
 
 
-def _answer(name):
+def _answer(name, gpu=None):
     error = _options.get("errors", {}).get(name)
     if error:
         raise ZeroDivisionError(name) if error == "crash" else _Error(error)
     if name in _static:
         return _static[name]
+    if gpu and gpu.index in _options.get("busy", []):
+        return max(_frames, key=lambda frame: frame["memory"]["used"])[name]
+    if _options.get("idle"):
+        return _frames[0][name]
     _began.append(_began.pop() if _began else time.monotonic())
     return _frames[max(0, bisect.bisect(_times, time.monotonic() - _began[0]) - 1)][name]
 
@@ -64,8 +70,8 @@ def _mig_slot(_gpu, slot):
 
 
 def _memory(gpu, version=None):
-    answer = _answer("memory" if version else "memory_v1")
-    extra_mib = 1000 * gpu.index
+    answer = _answer("memory" if version else "memory_v1", gpu)
+    extra_mib = (10 if _options.get("idle") else 1000) * gpu.index
     held = Path(_options.get("held_while", "/nonexistent"))
     if held.exists() and time.time() < float(held.read_text() or "inf"):
         extra_mib += 5000

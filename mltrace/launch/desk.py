@@ -1,0 +1,112 @@
+"""What all points of one invocation share, however they are run."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mltrace.errors import UsageError
+from mltrace.launch.group import Done, Member, finalize
+from mltrace.launch.points import Group, Point
+from mltrace.launch.project import Project
+from mltrace.probes import slurm
+from mltrace.record import clock
+from mltrace.record.files import write_text
+from mltrace.record.journal import Ended, Journal
+from mltrace.record.model import Header, Result
+from mltrace.record.rundir import OUTPUTS, RunDir
+from mltrace.report.console import say
+from mltrace.runner.faults import describe
+from mltrace.runner.signals import Interrupts
+from mltrace.runner.uploader import Uploader
+from mltrace.tracking import address
+
+
+@dataclass
+class Desk:
+    outputs: Path
+    sweep_id: str | None
+    project: Project | None = None
+    # False where another process ships the runs.
+    uploads: bool = True
+    interrupts: Interrupts = field(default_factory=Interrupts)
+    uploader: Uploader = field(default_factory=Uploader)
+    shipped: list[tuple[RunDir, str]] = field(default_factory=list)
+    # True once the points are left to go on without this process.
+    detached: bool = False
+    # How many points have begun, and how many there are.
+    begun: int = 0
+    total: int = 0
+
+    def create(self, header: Header, point: Point, owning: ExitStack) -> RunDir:
+        run = RunDir(self.outputs / header.id)
+        try:
+            owning.callback(run.create(header, point.redactor).release)
+            if header.kind != "sweep":
+                write_text(run.artifacts.config, point.yaml)
+                write_text(run.artifacts.command, point.commands(run.out) + "\n")
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write {run.path} ({describe(error)}). Make room, or work elsewhere."
+            ) from error
+        self.ship(run, point)
+        return run
+
+    def ship(self, run: RunDir, point: Point) -> None:
+        uri = point.store or address.default(run.working_dir)
+        # SQLite's locks do not hold between the nodes of a cluster.
+        unsafe = address.sqlite_path(uri) and slurm.on_compute_node()
+        if self.uploads and uri != address.OFFLINE and not unsafe and not point.plan.node_rank:
+            if self.project and uri == self.project.store:
+                self.project.claim(run)
+            self.shipped.append((run, uri))
+            self.uploader.add(run, uri)
+
+    def announce(self, point: Point) -> None:
+        self.begun += 1
+        place = f"[{self.begun}/{self.total}] " if self.sweep_id else ""
+        say(f"{place}{point.name} -> {OUTPUTS}/{point.id}")
+
+    def open(self, group: Group, owning: ExitStack) -> tuple[list[Member], list[Done]]:
+        """The points that can start, each with its directory; and those that cannot."""
+        members, refused, is_first = [], [], not self.begun
+        for point in group:
+            try:
+                # Hours may have passed since the first check, and a port been taken.
+                for check in () if is_first else point.plan.checks:
+                    check()
+                members.append(
+                    Member(point, self.create(point.header(self.sweep_id), point, owning))
+                )
+                self.announce(point)
+            except UsageError as error:
+                if not self.sweep_id:
+                    raise
+                refused.append(self.refuse(point, str(error)))
+        return members, refused
+
+    def refuse(self, point: Point, why: str, stopped: str = "error") -> Done:
+        """A point that could not start still gets a run, so that the comparison shows it."""
+        self.begun += 1
+        say(f"{point.name} was not run. {why}")
+        ended = Ended(clock.now(), None, stopped, point.redactor.text(f"not run: {why}"))
+        try:
+            with ExitStack() as owning:
+                run = self.create(point.header(self.sweep_id), point, owning)
+                return Done(point, ended, self.close(run, ended), run)
+        except UsageError:
+            return Done(point)
+
+    def close(self, run: RunDir, ended: Ended | None) -> Result | None:
+        """Finalize a run that no job of this process has ended."""
+        try:
+            if ended:
+                with closing(Journal(run.journal)) as journal:
+                    journal.write(ended)
+        except OSError as error:
+            say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
+        return finalize(run, self.uploader)
+
+
+# Runs groups, and gives what became of those that it got to.
+Runner = Callable[[list[Group], Desk], list[Done]]

@@ -1,0 +1,97 @@
+"""`resume=true`: find the sweep to go on with, and the points that it still lacks."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from mltrace.errors import UsageError
+from mltrace.launch.desk import Desk
+from mltrace.launch.points import POINT_TAG, Group, Point
+from mltrace.probes.provenance import CODE_TAG
+from mltrace.record.model import Outcome
+from mltrace.record.run import REPLACES_TAG, Run
+from mltrace.record.rundir import RunDir
+from mltrace.report.console import say
+from mltrace.runner import liveness
+from mltrace.runner.survey import surveyed
+
+# These follow from the config and the code. The others may be the machine's doing.
+_SETTLED = (Outcome.OK, Outcome.OOM, Outcome.DIVERGED)
+
+
+class Resumption:
+    def __init__(self, groups: list[Group]) -> None:
+        self._groups = groups
+        self._points = {point.tags[POINT_TAG]: point for group in groups for point in group}
+        self._code: dict[object, str | None] = {}
+
+    def _code_of(self, point: Point) -> str | None:
+        key = (point.plan.code_dir, point.plan.script, point.plan.sources)
+        if key not in self._code:
+            with surveyed(replace(point.plan, python=None), point.redactor) as (tags, _):
+                self._code[key] = tags.get(CODE_TAG)
+        return self._code[key]
+
+    def _matching(self, sweep: RunDir) -> list[Run]:
+        """Its runs of these points and this code. One that never started has no code."""
+        own = (run for run in sweep.points() if run.header.tags.get(POINT_TAG) in self._points)
+        runs = [Run.of(run, run.result()) for run in own]
+        return [
+            run
+            for run in runs
+            if run.tags.get(CODE_TAG) == self._code_of(self._points[run.tags[POINT_TAG]])
+            or (CODE_TAG not in run.tags and run.outcome not in _SETTLED)
+        ]
+
+    def find(self, outputs: Path) -> RunDir | None:
+        """The latest sweep that has any of the points."""
+        sweeps = [run for run in RunDir.all_under(outputs) if not run.path.suffix]
+        for sweep in sorted(sweeps, key=lambda run: -run.header.created):
+            if sweep.header.kind == "sweep" and self._matching(sweep):
+                return sweep
+        say(f"No sweep in {outputs}/ has these points with this code, so a new one begins.")
+        return None
+
+    def take_over(self, sweep: RunDir, desk: Desk, owning: ExitStack) -> list[Group]:
+        """Close what was left open, and return the groups that have yet to run."""
+        try:
+            owning.enter_context(liveness.abandoned(sweep))
+            for run in sweep.points():
+                if run.result() is None:
+                    with liveness.abandoned(run):
+                        desk.close(run, liveness.slurm_ending(run))
+        except liveness.AliveError as error:
+            raise UsageError(
+                f"Sweep {sweep.header.id} is {error}. Wait for it, or drop resume=true."
+            ) from None
+        left = self._lacking(self._matching(sweep))
+        skipped = sum(map(len, self._groups)) - sum(map(len, left))
+        say(f"Resuming sweep {sweep.header.id}: {skipped} points have a result already.")
+        return left
+
+    def _lacking(self, runs: list[Run]) -> list[Group]:
+        results: Counter[str] = Counter()
+        failures: dict[str, list[str]] = {}
+        names = {run.tags[POINT_TAG]: run.name for run in runs}
+        for run in runs:
+            key = run.tags[POINT_TAG]
+            if run.outcome in (*_SETTLED, *self._points[key].plan.allow):
+                results[key] += 1
+            else:
+                failures.setdefault(key, []).append(run.id)
+
+        def again(point: Point) -> Point:
+            key, tags = point.tags[POINT_TAG], dict(point.tags)
+            if key in failures:
+                tags[REPLACES_TAG] = ",".join(failures.pop(key))
+            return replace(point, name=names.get(key, point.name), tags=tags)
+
+        left = []
+        for group in self._groups:
+            keys = [point.tags[POINT_TAG] for point in group]
+            # Replicas bear on each other, so they run again together.
+            if not all(results[key] > 0 for key in keys):
+                left.append(list(map(again, group)))
+            results.subtract(keys)
+        return left

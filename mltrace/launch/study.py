@@ -1,0 +1,136 @@
+"""Hydra's optuna sweeper chooses the points, and mltrace runs them."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext
+from omegaconf import OmegaConf
+
+from mltrace.errors import UsageError
+from mltrace.launch import overrides
+from mltrace.launch.compose import Composer
+from mltrace.launch.drafts import Draft
+from mltrace.launch.group import Done
+from mltrace.launch.points import Group
+from mltrace.launch.sweep import Sweep
+from mltrace.record.catalogue import better_direction
+from mltrace.record.model import Outcome
+from mltrace.record.run import Run
+from mltrace.record.rundir import RunDir
+from mltrace.report.console import say
+
+
+class _InterruptedError(Exception):
+    """Leaves the sweeper's loop."""
+
+
+def _lowest(override: Override) -> str:
+    value = override.value()
+    if isinstance(value, IntervalSweep):
+        return f"{override.get_key_element()}={value.start}"
+    return overrides.values(override)[0]
+
+
+class Study:
+    def __init__(self, composer: Composer, prepare: Callable[[list[Draft]], list[Group]]) -> None:
+        if "optuna" not in (composer.plugin("sweeper") or ""):
+            raise UsageError("Of Hydra's sweepers, mltrace can use optuna. Choose that, or none.")
+        self._composer, self._prepare = composer, prepare
+        self._space = {k: one for k, one in composer.given.items() if one.is_sweep_override()}
+        if not (composer.is_sweep and self._space):
+            raise UsageError("A study needs -m and keys to vary, such as 'bs=range(8,257,8)'.")
+        # One trial's points, by which the config is checked before the study begins.
+        self.sample = prepare([composer.draft({k: _lowest(v) for k, v in self._space.items()})])
+        config = self.sample[0][0].config
+        if not config.compare.metric:
+            raise UsageError(
+                "A study needs a figure to optimise. Add compare.metric=samples_per_s."
+            )
+        if config.resume:
+            raise UsageError("A study goes on from hydra.sweeper.storage. Drop resume=true.")
+        self._metric = config.compare.metric
+        self._maximise = better_direction(self._metric) == "higher"
+        self._values: dict[str, float] = {}
+
+    def run(self, sweep: Sweep) -> int:
+        """Returns the exit status."""
+        self._sweep, hydra = sweep, self._composer.hydra
+        space = [str(one.input_line) for one in self._space.values()]
+        params = {key: str(one.input_line).partition("=")[2] for key, one in self._space.items()}
+        first = self.sample[0][0]
+        sweep.open([first], True, first.redactor.tree(params | {"compare.metric": self._metric}))
+        sweep.desk.total = hydra.sweeper.n_trials * sum(map(len, self.sample))
+        hydra.sweep.dir = str(RunDir(sweep.desk.outputs / str(sweep.desk.sweep_id)).raw)
+        hydra.sweeper.params = None
+        hydra.sweeper.direction = "maximize" if self._maximise else "minimize"
+        try:
+            self._sweep_over(space)
+        except _InterruptedError:
+            pass
+        except Exception as error:
+            say(f"The sweeper gave up: {type(error).__name__}: {error}")
+            return sweep.close_up() or 1
+        status = sweep.close_up()
+        if not self._values:
+            say(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
+            return status or 1
+        best = (max if self._maximise else min)(self._values, key=self._values.__getitem__)
+        say(f"The best trial: {best}, with a {self._metric} of {self._values[best]:.6g}.")
+        return status
+
+    def _sweep_over(self, space: list[str]) -> None:
+        import optuna
+
+        optuna.logging.set_verbosity(logging.ERROR)
+        config = OmegaConf.create({"hydra": self._composer.hydra})
+        context = HydraContext(GlobalHydra.instance().config_loader(), None)  # type: ignore[arg-type]
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=context, task_function=print, config=config
+        )
+        # A launcher would make Hydra's own folder for each trial, and end at the first failure.
+        sweeper.sweeper.launcher = self  # type: ignore[attr-defined]
+        sweeper.sweep(space)
+
+    def launch(self, trials: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
+        """As a launcher of Hydra's."""
+        groups, drafts = [], list[Draft | None]()
+        for words in trials:
+            chosen = {key: str(one.input_line) for key, one in overrides.parse(words).items()}
+            try:
+                own = self._prepare([draft := self._composer.draft(chosen)])
+            except UsageError as error:
+                say(f"{' '.join(words)} was not run. {error}")
+                drafts.append(None)
+            else:
+                drafts.append(draft)
+                groups += own
+        # To find where memory ends is part of the search.
+        done = self._sweep.run(list(map(_allowing_oom, groups)))
+        if self._sweep.desk.interrupts.first:
+            raise _InterruptedError
+        returns = []
+        for made in drafts:
+            answer = JobReturn(status=JobStatus.COMPLETED)
+            answer.return_value = self._value([one for one in done if one.point.draft is made])
+            returns.append(answer)
+        return returns
+
+    def _value(self, done: list[Done]) -> float:
+        """A trial that is not ok counts as the worst, so that the sampler keeps away from it."""
+        runs = [Run.of(one.run, one.result) for one in done if one.run]
+        values = [run.metrics.get(self._metric) for run in runs if run.outcome == Outcome.OK]
+        if not values or len(values) < len(done) or None in values:
+            return -math.inf if self._maximise else math.inf
+        self._values[runs[0].name] = fmean(value for value in values if value is not None)
+        return self._values[runs[0].name]
+
+
+def _allowing_oom(group: Group) -> Group:
+    return [replace(p, plan=replace(p.plan, allow=p.plan.allow | {Outcome.OOM})) for p in group]

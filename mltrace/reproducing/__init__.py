@@ -1,0 +1,1 @@
+"""A stored run becomes the same job again."""

@@ -1,0 +1,80 @@
+"""How the world differs now from the one that a run recorded."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mltrace.analysis.kernels import listing
+from mltrace.launch.points import Point
+from mltrace.record.redact import MASK
+from mltrace.record.run import NAMES
+from mltrace.reproducing.stored import Stored, read_facts
+from mltrace.runner.survey import surveyed
+
+_HARDWARE = {
+    "mltrace.gpu": "GPU",
+    "mltrace.driver": "driver",
+    "mltrace.power_limit_w": "power limit",
+}
+# These say where things are, and differ from shell to shell.
+_PLACES = re.compile(
+    r"(SLURM|CONDA|LD)_|VIRTUAL_ENV|.*(PATH|HOME|DIR|VISIBLE_DEVICES|MASTER_PORT)$"
+)
+
+
+def _versions(path: Path | None) -> dict[str, str]:
+    first, *lines = path.read_text().splitlines() if path and path.exists() else [""]
+    python = {"Python": first.split()[2]} if first.startswith("# Python ") else {}
+    return python | dict(line.partition("==")[::2] for line in lines)
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key} {before.get(key, '(none)')} is now {now.get(key, '(none)')}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+
+
+def _of_environment(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
+    for name in (name for name, value in before.items() if MASK in value and name not in now):
+        yield f"secret: set the variable {name} again"
+    kept = (
+        {k: v for k, v in env.items() if not (_PLACES.match(k) or MASK in v)}
+        for env in (before, now)
+    )
+    if changes := _changes(*kept):
+        yield f"environment: {listing(changes)}"
+
+
+def _of_inputs(before: Mapping[str, str], now: Mapping[str, str], point: Point) -> Iterator[str]:
+    words = " ".join(point.plan.subject.words)
+    if point.plan.stands_for:
+        checkout, root = point.plan.stands_for
+        words = words.replace(str(checkout), str(root))
+    # One that a new setting has replaced is no longer an input.
+    for name in (name for name in before if name in words and before[name] != now.get(name)):
+        yield f"input: {name} {'has changed' if name in now else 'is missing'}"
+
+
+def drift(stored: Stored, point: Point) -> list[str]:
+    with surveyed(point.plan, point.redactor) as (tags, artifacts):
+        now, packages = read_facts(artifacts.provenance), _versions(artifacts.packages)
+    before, found = stored.facts, []
+    hashes = [
+        [one and one["sha256"] for one in (f["script"], *f["sources"])] for f in (before, now)
+    ]
+    if hashes[0] != hashes[1]:
+        found.append("code: the script is not the one that ran")
+    if changes := _changes(_versions(stored.run.artifact(NAMES.packages)), packages):
+        found.append(f"packages: {listing(changes)}")
+    for tag, label in _HARDWARE.items():
+        if (old := stored.run.tags.get(tag, "none")) != tags.get(tag, "none"):
+            found.append(f"{label}: {old} is now {tags.get(tag, 'none')}")
+    if len(before["gpus"]) != len(now["gpus"]) and before["gpus"] and now["gpus"]:
+        found.append(f"GPU: {len(before['gpus'])} are now {len(now['gpus'])}")
+    found += _of_inputs(before.get("inputs", {}), now["inputs"], point)
+    inherited = {k: v for k, v in before["env"].items() if k not in point.config.env}
+    current = {k: v for k, v in now["env"].items() if k not in point.config.env}
+    return [*found, *_of_environment(inherited, current)]

@@ -1,0 +1,142 @@
+"""`mltrace reproduce`."""
+
+import shutil
+
+import pytest
+
+from tests.helpers import (
+    FIXTURES,
+    OFFLINE,
+    PYTHON,
+    ROOT,
+    Workspace,
+    assert_landed,
+    commit_all,
+    free_ports,
+    git,
+    journal_points,
+)
+
+SECRET = "s3cr3t-Value-91"
+
+
+@pytest.fixture
+def elsewhere(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("elsewhere"))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_dirty_tree_gives_the_same_losses_from_the_store_alone(ws, store, elsewhere):
+    code = ws.path / "code"
+    trainer = (ROOT / "mltrace" / "workloads" / "train_lm.py").read_text()
+    ws.write("code/train.py", trainer)
+    ws.write("code/.gitignore", "data/\n__pycache__/")
+    ws.write("code/settings.py", "LR = '0.001'\n")
+    commit_all(code)
+    ws.write("code/data/text.txt", "to be or not to be, " * 500)
+    ws.write("code/settings.py", "LR = '0.02'\n")
+    ws.write("code/new.py", "import sys, settings\nsys.argv += ['--lr', settings.LR]\n")
+    ws.write("code/train.py", trainer.replace("import argparse", "import new, argparse", 1))
+    settings = ("cwd=code", "script=train.py", "args.text=data/text.txt", "steps=12", "log_steps=2")
+    ws.mltrace("train", *settings)
+    old = ws.run
+    losses, stored = journal_points(old)["train/loss"], assert_landed(store, old)
+    assert f"mltrace reproduce {old.header.id}" in stored.data.tags["mlflow.note.content"]
+    shutil.rmtree(ws.path / "outputs")
+    for name in ("settings.py", "new.py", "train.py"):
+        ws.write(f"code/{name}", "raise SystemExit('the code of today')")
+    commit_all(code)
+    before = snapshot(code)
+
+    asked = ("reproduce", stored.info.run_id, "--uri", store.tracking_uri, "--strict")
+    output = elsewhere.mltrace(*asked).stdout
+    assert "Drift: none found" in output
+    assert "The losses are identical at all 6 steps" in output
+    assert journal_points(elsewhere.run)["train/loss"] == losses
+    again = assert_landed(store, elsewhere.run).data
+    assert again.tags["mltrace.reproduces"] == old.header.id
+    assert again.tags["mltrace.code_sha256"] == stored.data.tags["mltrace.code_sha256"]
+    assert snapshot(code) == before
+
+    ws.write("code/data/text.txt", "something else " * 500)
+    asked = ("reproduce", elsewhere.run.header.id)
+    refused = elsewhere.mltrace(*asked, "--strict", status=1)
+    assert "Drift:\n- input: data/text.txt has changed\n" in refused.stdout
+    assert "--batch_size 3 " in elsewhere.mltrace(*asked, "bs=3", "--dry-run").stdout
+    assert len(elsewhere.runs()) == 1
+
+
+def test_the_built_in_trainer_outside_any_repository(ws):
+    ws.mltrace("train", OFFLINE, "steps=10", "log_steps=5")
+    output = ws.mltrace("reproduce", ws.run.path, "--strict").stdout
+    assert "The losses are identical at all 2 steps" in output
+
+
+def test_drift_and_secrets_are_named_and_outputs_stay_out_of_the_users_folder(ws):
+    ws.write("job.sh", 'echo "token:${#HF_TOKEN} ${1}"; echo new > "$3/result"')
+    commit_all(ws.path)
+    result = ws.write("results/result", "")
+    ws.replay_gpus(gpus=1)
+    ws.env["NCCL_ALGO"] = "ring"
+    command = ("sh", "job.sh", "${kept}", "--output", result.parent)
+    ws.mltrace("run", OFFLINE, f"env.HF_TOKEN={SECRET}", "--", *command)
+    old = ws.run
+    result.write_text("mine")
+    old.artifacts.packages.write_text(old.artifacts.packages.read_text() + "gone==1.0\n")
+    del ws.env["PYTHONPATH"], ws.env["NCCL_ALGO"]
+
+    output = ws.mltrace("reproduce", old.header.id, "--dry-run").stdout
+    for line in (
+        "packages: gone 1.0 is now (none)",
+        "GPU: NVIDIA H100 80GB HBM3 is now none",
+        "driver: 580.178.04 is now none",
+        "environment: NCCL_ALGO ring is now (none)",
+        "secret: give env.HF_TOKEN=VALUE again",
+    ):
+        assert f"\n- {line}\n" in output
+    done = ws.mltrace("reproduce", old.header.id, f"env.HF_TOKEN={SECRET}")
+    assert "secret:" not in done.stdout
+    new = ws.runs()[1]
+    assert new.log.read_text() == f"token:{len(SECRET)} ${{kept}}\n"
+    assert result.read_text() == "mine"
+    assert not any(SECRET.encode() in data for data in snapshot(new.path).values())
+
+
+def test_a_sweep_whose_folder_is_gone_needs_a_repository(ws, elsewhere):
+    ws.write("code/job.py", "import os; print('[train] step=1 loss=' + os.environ['L'])")
+    commit_all(ws.path / "code")
+    ws.mltrace("run", OFFLINE, "cwd=code", "-m", "env.L=1,2", "--", PYTHON, "job.py")
+    (sweep,) = ws.runs(sweeps=True)
+    git(ws.path, "clone", "-q", "--bare", "code", "kept.git")
+    shutil.rmtree(ws.path / "code")
+    assert "with --repo" in elsewhere.mltrace("reproduce", sweep.path, status=2).stderr
+    output = elsewhere.mltrace("reproduce", sweep.path, "--repo", ws.path / "kept.git").stdout
+    assert "Each arm against its namesake" in output
+    assert "env.L=2: The losses are identical" in output
+    assert [run.header.name for run in elsewhere.runs()] == ["env.L=1", "env.L=2"]
+
+
+def test_replicas_and_attention_come_back_with_their_configs(ws):
+    server = f"server.command={PYTHON} -m http.server ${{ports.http}} --bind 127.0.0.1"
+    ports = f"ports.http={free_ports(11)}"
+    ws.mltrace(
+        "serve", OFFLINE, server, ports, "server.health=/", "client.command=true", "replicas=2"
+    )
+    ws.mltrace("reproduce", ws.runs(sweeps=True)[0].path, "--strict")
+    params = [run.header.params for run in ws.runs()]
+    assert params[:2] == params[2:]
+    small = ("tp=8", "grid.prefill_lengths=8", "grid.mixed.decode_batches=[]")
+    ws.mltrace("attention", OFFLINE, *small)
+    old = ws.runs()[-1]
+    output = ws.mltrace("reproduce", old.path, "--strict", "--dry-run").stdout
+    assert old.artifacts.command.read_text().partition("--device")[2] in output
+
+
+def test_runs_of_format_1_can_be_reproduced(ws):
+    for run in sorted((FIXTURES / "format_1").glob("*/artifacts/provenance")):
+        done = ws.mltrace("reproduce", run.parents[1], "--dry-run", status=None)
+        assert done.returncode == 0, done.stderr
+        assert "Drift:" in done.stdout

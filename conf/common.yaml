@@ -29,3 +29,6 @@ tracking:
   uri: null             # else MLFLOW_TRACKING_URI, else mlflow.db here; or offline
   experiment: mltrace   # the MLflow experiment
   wait_s: 20            # at exit, give up on a server after this long without progress
+
+# hydra/launcher=slurm submits the points as jobs: hydra.launcher.partition, .timeout_min,
+# .cpus_per_task, .mem_gb and so on. hydra/sweeper=optuna searches: hydra.sweeper.n_trials.

@@ -19,6 +19,10 @@ _JOBS = {
 _REPRODUCE = "run a stored run again, on its own code and config"
 
 
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
 def _share(text: str) -> float:
     try:
         percent = float(text.removesuffix("%"))
@@ -68,7 +72,7 @@ def _compare_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def _reproduce_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mltrace reproduce", description=_REPRODUCE.capitalize() + ".")
+    parser = argparse.ArgumentParser("mltrace reproduce", description=_sentence(_REPRODUCE))
     add = parser.add_argument
     add("run", metavar="RUN", help="the id of a run or a sweep, or a run directory")
     add("settings", nargs="*", metavar="KEY=VALUE", help="changes to the stored config")
@@ -92,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=about)
 
     def add(name: str, about: str, store: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=about, description=about.capitalize() + ".")
+        command = commands.add_parser(name, help=about, description=_sentence(about))
         command.add_argument("--uri", help=f"the store (default: {store})")
         return command
 
@@ -112,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     importing.add_argument("--dry-run", action="store_true", help="only list what would be done")
     _trace_arguments(importing)
     about = "summarise one log, GPU trace, ncu report, attention CSV or serving result"
-    inspect = commands.add_parser("inspect", help=about, description=about.capitalize() + ".")
+    inspect = commands.add_parser("inspect", help=about, description=_sentence(about))
     inspect.add_argument("file", metavar="FILE", type=Path)
     inspect.add_argument("--json", action="store_true", help="print JSON")
     _trace_arguments(inspect)

@@ -105,6 +105,39 @@ def test_drift_and_secrets_are_named_and_outputs_stay_out_of_the_users_folder(ws
     assert not any(SECRET.encode() in data for data in snapshot(new.path).values())
 
 
+def test_the_job_reads_the_old_code_and_inputs_and_cannot_write_to_the_users_files(ws):
+    ws.write("lib/version.py", "print('old')")
+    ws.write("data/.gitkeep", "")
+    ws.write(".gitignore", "data/*\n!.gitkeep\nckpt\n*.txt")
+    (ws.path / "linked").symlink_to(ws.path / "lib")
+    commit_all(ws.path)
+    ws.write("data/train/x", "data")
+    ws.write("ckpt/model", "start")
+    ws.env["PYTHONPATH"] = str(ws.path / "lib")
+    line = f"{PYTHON} -m version; {PYTHON} linked/version.py; cat data/*/x; date > made.txt; "
+    ws.mltrace("run", OFFLINE, "--", "sh", "-c", line + 'echo 1 > "$1/model"', "-", "ckpt")
+    del ws.env["PYTHONPATH"]
+    for name in ("lib/version.py", "ckpt/model", "made.txt"):
+        ws.write(name, "mine")
+    old = ws.run
+    output = ws.mltrace("reproduce", old.path).stdout
+    assert "Drift:\n- input: ckpt has changed\nold\nold\ndata\n" in output
+    assert {(ws.path / name).read_text() for name in ("ckpt/model", "made.txt")} == {"mine"}
+    ws.write("data/train/x", "other")
+    assert "input: data has changed" in ws.mltrace("reproduce", old.path, "--dry-run").stdout
+
+
+def test_what_cannot_be_restored_is_said(ws):
+    ws.write("job.sh", f"cat {ws.path}/settings.yaml")
+    commit_all(ws.path)
+    ws.write("settings.yaml", "")
+    ws.mltrace("run", OFFLINE, "--", "sh", "job.sh", "--password", SECRET)
+    done = ws.mltrace("reproduce", ws.run.path, status=2)
+    assert "git did not hold settings.yaml" in done.stdout
+    assert "whose files are those of today" in done.stdout
+    assert "masked secret" in done.stderr
+
+
 def test_a_sweep_whose_folder_is_gone_needs_a_repository(ws, elsewhere):
     ws.write("code/job.py", "import os; print('[train] step=1 loss=' + os.environ['L'])")
     commit_all(ws.path / "code")

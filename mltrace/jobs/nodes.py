@@ -36,6 +36,13 @@ def place(config: NodesConfig) -> Place | None:
     return Place(count, rank, f"{master}:{port}")
 
 
+def warn_of_copies() -> list[str]:
+    """For a job on one node."""
+    if (slurm.step_tasks() or 1) > 1:
+        return ["Each of srun's tasks trains alone. For one training, start one task on each node."]
+    return []
+
+
 def torchrun_flags(where: Place) -> dict[str, object]:
     """The static rendezvous, in which a node's rank is the one that it was given."""
     master, _, port = where.rendezvous.rpartition(":")

@@ -163,5 +163,6 @@ def plan(config: TrainConfig) -> Plan:
         code_dir=script.parent if config.script else common.working_dir(config),
         settled={"nproc": nproc, "nodes": asdict(config.nodes) | {"count": place and place.count}},
         place=place,
+        checks=() if place or "nnodes" in config.torchrun else (nodes.warn_of_copies,),
     )
     return profiler.wrap(training, config, profiler.chosen(config))

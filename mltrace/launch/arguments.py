@@ -43,6 +43,13 @@ def _split(text: str, what: str) -> list[str]:
         raise UsageError(f"{what}: {error}. Check its quotes.") from None
 
 
+def _setting(key: str, value: str) -> list[str]:
+    """A,B sweeps, except in a variable, where it is as likely a list of devices."""
+    if not _LIST.fullmatch(value):
+        return [f"{key}={value}"]
+    return [f"{key}='{value}'"] if key.startswith("env.") else ["-m", f"{key}={value}"]
+
+
 def unpacked(argv: Sequence[str]) -> list[str]:
     """`mlflow run` passes `--overrides=TEXT`, and then `--KEY VALUE` for each other -P."""
     end = argv.index("--") if "--" in argv else len(argv)
@@ -61,7 +68,7 @@ def unpacked(argv: Sequence[str]) -> list[str]:
             command += _split(rest.pop(0), "command")
         else:
             # Last, so that it wins: MLflow has logged it as a param already.
-            words += ["-m"] * bool(_LIST.fullmatch(rest[0])) + [f"{word[2:]}={rest.pop(0)}"]
+            words += _setting(word[2:], rest.pop(0))
     command += argv[end + 1 :]
     return words + (["--", *command] if command else [])
 

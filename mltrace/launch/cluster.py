@@ -4,64 +4,28 @@ The launcher's own loop is not used: it needs Slurm's accounting to notice a can
 no job ids to cancel, and requeues a job that has hit its time limit.
 """
 
-import shutil
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
-from mltrace.errors import UsageError
-from mltrace.jobs.common import JobConfig
-from mltrace.jobs.train import TrainConfig
+from mltrace.launch import requests
 from mltrace.launch.desk import Desk
 from mltrace.launch.group import Done, report
-from mltrace.launch.in_turn import InTurn
-from mltrace.launch.kinds import plan_here
-from mltrace.launch.points import Group, Point
+from mltrace.launch.points import POINT_TAG, Group, Point
+from mltrace.launch.worker import work
 from mltrace.probes import slurm
 from mltrace.record import owner
 from mltrace.record.journal import read_history
-from mltrace.record.rundir import RunDir, new_id
+from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner import liveness
 
 _POLL_S = 0.5
 # Questions to Slurm's controller grow rarer as the sweep grows older.
 _ASK_EVERY_S = (2.0, 60.0)
-_GPU_KEYS = ("gpus_per_node", "gpus_per_task", "gres")
-
-
-def _work(group: Group, outputs: Path, sweep_id: str) -> None:
-    """On the compute node, which plans the points for its own GPUs and only records."""
-    desk = Desk(outputs, sweep_id, uploads=False, total=len(group))
-    desk.interrupts.install()
-    try:
-        planned = [
-            replace(point, config=config, plan=plan_here(point.draft.job, config))
-            for point, config in zip(group, group[0].draft.resolve().values(), strict=True)
-        ]
-        for check in (check for point in planned for check in point.plan.checks):
-            check()
-    except UsageError as error:
-        for point in () if slurm.task_rank() else group:
-            desk.refuse(point, str(error))
-        return
-    if planned[0].plan.node_rank:
-        desk.sweep_id, planned = None, [replace(planned[0], id=new_id())]
-    InTurn()([planned], desk)
-
-
-def _gpus_of(config: JobConfig) -> int:
-    if config.gpus is None:
-        return (config.nproc if isinstance(config, TrainConfig) else None) or 1
-    if type(config.gpus) is not int:
-        raise UsageError("Slurm chooses the GPUs. Give gpus as a count.")
-    return config.gpus
 
 
 @dataclass
@@ -72,79 +36,44 @@ class _Submitted:
 
 
 class Cluster:
-    def __init__(self, launcher: DictConfig, groups: Sequence[Group]) -> None:
-        if "submitit" not in launcher._target_:
-            raise UsageError(
-                "Of Hydra's launchers, mltrace can use submitit's. On one node, use parallel=true."
-            )
-        self._launcher = launcher
-        self._on_slurm = launcher._target_.endswith("SlurmLauncher")
-        if self._on_slurm and not shutil.which("sbatch"):
-            raise UsageError("There is no sbatch on PATH. Submit from a login node.")
-        if launcher.tasks_per_node != 1:
-            raise UsageError("torchrun starts a node's processes. Set nproc, not tasks_per_node.")
-        for group in groups:
-            self._resources(group)
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._on_slurm = requests.on_slurm(groups[0])
+        for warning in dict.fromkeys(w for group in groups for w in requests.check(group)):
+            say(warning)
 
-    def _resources(self, group: Group) -> tuple[tuple[str, int], ...]:
-        """What a point asks for, where the launcher's keys leave it open."""
-        config, asked = group[0].config, {}
-        gpus = sum(_gpus_of(point.config) for point in group)
-        if gpus and all(self._launcher.get(key) is None for key in _GPU_KEYS):
-            asked["gpus_per_node"] = gpus
-        if isinstance(config, TrainConfig):
-            asked["nodes"] = config.nodes.count or self._launcher.nodes
-        elif self._launcher.nodes != 1:
-            raise UsageError("Only `mltrace train` spans nodes. Drop hydra.launcher.nodes.")
-        return tuple(asked.items())
-
-    def _executor(self, folder: Path, resources: dict[str, int]) -> Any:
+    def _submit(self, alike: list[Group], desk: Desk) -> list[Any]:
         import submitit
         from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
-        unused = ("_target_", "submitit_folder", "max_num_timeout", "signal_delay_s")
-        kept = OmegaConf.masked_copy(
-            self._launcher, [str(k) for k in self._launcher if k not in unused]
-        )
-        kept._set_parent(self._launcher._get_parent())
-        settings: Any = OmegaConf.to_container(kept, resolve=True)
-        settings |= resources
-        if self._on_slurm:
-            # submitit's warning signal would kill the job's processes; this one does nothing.
-            own = {"signal": "CONT@1", "no-requeue": True}
-            settings["additional_parameters"] = own | settings["additional_parameters"]
-        general = vars(BaseQueueConf())
-        executor = submitit.AutoExecutor(folder, cluster="slurm" if self._on_slurm else "local")
-        executor.update_parameters(
-            **{k if k in general else f"slurm_{k}": v for k, v in settings.items()}
-        )
-        return executor
+        asked, general = requests.request(alike[0]), vars(BaseQueueConf())
+        executor = submitit.AutoExecutor(desk.own.submitted, "slurm" if self._on_slurm else "local")
+        executor.update_parameters(**{k if k in general else f"slurm_{k}": asked[k] for k in asked})
+        where = (desk.outputs.resolve(), desk.own.header.id, asked["nodes"])
+        with executor.batch():
+            return [executor.submit(work, group, *where) for group in alike]
 
     def __call__(self, groups: list[Group], desk: Desk) -> list[Done]:
-        own = RunDir(desk.outputs / str(desk.sweep_id))
         # submitit's files hold the configs, secrets and all.
-        own.submitted.mkdir(mode=0o700, exist_ok=True)
+        desk.own.submitted.mkdir(mode=0o700, exist_ok=True)
+        arrays: dict[str, list[Group]] = {}
+        for group in groups:
+            arrays.setdefault(repr(requests.request(group)), []).append(group)
         waiting, done = list[_Submitted](), list[Done]()
-        for resources in dict.fromkeys(map(self._resources, groups)):
-            alike = [group for group in groups if self._resources(group) == resources]
+        for alike in arrays.values():
+            points = [point for group in alike for point in group]
             try:
-                executor = self._executor(own.submitted, dict(resources))
-                with executor.batch():
-                    where = (desk.outputs.resolve(), desk.sweep_id)
-                    jobs = [executor.submit(_work, group, *where) for group in alike]
+                jobs = self._submit(alike, desk)
             except Exception as error:
-                why = f"Slurm refused it: {slurm.complaint(str(error))}. Check hydra.launcher.*."
-                done += [desk.refuse(point, why) for group in alike for point in group]
+                why = f"Submitting failed: {slurm.complaint(str(error))}. Check hydra.launcher.*."
+                done += [desk.refuse(point, why) for point in points]
                 continue
             waiting += map(_Submitted, alike, jobs)
             ids = [job.job_id for job in jobs]
-            say(f"Submitted {len(ids)} points as job {ids[0].partition('_')[0]}.")
+            say(f"Submitted job {ids[0].partition('_')[0]}, for {len(points)} of the points.")
             if self._on_slurm:
-                owner.add_jobs(own.owner, ids, slurm.cluster(), [p.id for g in alike for p in g])
-        done += self._follow(waiting, desk)
-        for pickle in () if desk.detached else own.submitted.glob("*.pkl"):
-            pickle.unlink()
-        return sorted(done, key=lambda one: (len(one.point.id), one.point.id))
+                identities = {point.id: point.tags[POINT_TAG] for point in points}
+                owner.add_jobs(desk.own.owner, ids, slurm.cluster(), identities, desk.total)
+        return done + self._follow(waiting, desk)
 
     def _follow(self, waiting: list[_Submitted], desk: Desk) -> list[Done]:
         done: list[Done] = []

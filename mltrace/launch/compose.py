@@ -4,6 +4,7 @@ All points are composed before the first starts, so that a slip in the last cost
 """
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from mltrace.errors import UsageError
 from mltrace.launch import overrides
@@ -58,6 +59,9 @@ class Composer:
             first = self._config([overrides.values(one)[0] for one in listed])
         self.hydra: DictConfig = first.hydra
         self.is_sweep = arguments.multirun or self.hydra.mode == RunMode.MULTIRUN
+        for key, one in self.given.items():
+            if one.is_sweep_override() and re.match(r"hydra(?!\.launcher\.)[./]", key):
+                raise UsageError(f"{key} holds for the whole sweep. Give it one value.")
         if self.is_sweep:
             params = self.hydra.sweeper.get("params") or {}
             with self._explained():
@@ -74,6 +78,11 @@ class Composer:
             with warnings.catch_warnings(), explained(KINDS[self._job].schema):
                 warnings.simplefilter("ignore")
                 yield
+        except AttributeError as error:
+            # How OmegaConf answers a map that is added to a key that is null.
+            if not (key := re.search(r"full_key: (\S+)", str(error))):
+                raise
+            raise UsageError(f"Hydra cannot add to {key[1]} here. Set it in a recipe.") from error
         except AssertionError as error:
             # How OmegaConf answers a key under one that is null.
             words = self._arguments.overrides
@@ -95,7 +104,11 @@ class Composer:
         with self._explained():
             self._config(words)
             config = self._composed.pop(tuple(words))
-            return Draft(self._job, config, swept, self._arguments.command)
+            launcher: Any = {}
+            if self.plugin("launcher"):
+                config.hydra.job.name, config.hydra.sweep.dir = f"mltrace-{self._job}", ""
+                launcher = OmegaConf.to_container(config.hydra.launcher, resolve=True)
+            return Draft(self._job, config, swept, self._arguments.command, launcher)
 
     def grid(self) -> list[Draft]:
         """Every combination of the swept keys' values."""
@@ -131,4 +144,6 @@ def restore(job: str, config: Mapping[str, Any], settings: Sequence[str]) -> Dra
     ConfigStore.instance().store("stored", dict(config), group="arm", package="_global_")
     groups = ["arm=stored", f"profiler={'ncu' if config.get('profiler') else 'none'}"]
     with session(job, Arguments([*groups, *settings], False, [], False, [])) as composer:
-        return composer.grid()[0]
+        if any(one.is_sweep_override() for one in composer.given.values()):
+            raise UsageError("A reproduction takes one value for each key. Run it once for each.")
+        return composer.draft({})

@@ -9,7 +9,6 @@ from mltrace.errors import UsageError
 from mltrace.launch.group import Done, Member, finalize
 from mltrace.launch.points import Group, Point
 from mltrace.launch.project import Project
-from mltrace.probes import slurm
 from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, Journal
@@ -18,7 +17,7 @@ from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say
 from mltrace.runner.faults import describe
 from mltrace.runner.signals import Interrupts
-from mltrace.runner.uploader import Uploader
+from mltrace.runner.uploader import Uploader, may_write
 from mltrace.tracking import address
 
 
@@ -54,13 +53,17 @@ class Desk:
 
     def ship(self, run: RunDir, point: Point) -> None:
         uri = point.store or address.default(run.working_dir)
-        # SQLite's locks do not hold between the nodes of a cluster.
-        unsafe = address.sqlite_path(uri) and slurm.on_compute_node()
-        if self.uploads and uri != address.OFFLINE and not unsafe and not point.plan.node_rank:
+        if self.uploads and uri != address.OFFLINE and may_write(uri) and not point.plan.node_rank:
             if self.project and uri == self.project.store:
                 self.project.claim(run)
             self.shipped.append((run, uri))
             self.uploader.add(run, uri)
+
+    @property
+    def own(self) -> RunDir:
+        """The sweep's own run."""
+        assert self.sweep_id
+        return RunDir(self.outputs / self.sweep_id)
 
     def announce(self, point: Point) -> None:
         self.begun += 1
@@ -80,10 +83,14 @@ class Desk:
                 )
                 self.announce(point)
             except UsageError as error:
-                if not self.sweep_id:
-                    raise
-                refused.append(self.refuse(point, str(error)))
+                refused += self.turn_down([point], error)
         return members, refused
+
+    def turn_down(self, group: Group, error: UsageError) -> list[Done]:
+        """A sweep goes on without it."""
+        if not self.sweep_id:
+            raise error
+        return [self.refuse(point, str(error)) for point in group]
 
     def refuse(self, point: Point, why: str, stopped: str = "error") -> Done:
         """A point that could not start still gets a run, so that the comparison shows it."""
@@ -93,6 +100,7 @@ class Desk:
         try:
             with ExitStack() as owning:
                 run = self.create(point.header(self.sweep_id), point, owning)
+                run.artifacts.command.unlink()
                 return Done(point, ended, self.close(run, ended), run)
         except UsageError:
             return Done(point)

@@ -40,6 +40,8 @@ class Draft:
     swept: list[tuple[str, str]]
     # The words after `--`.
     command: list[str]
+    # hydra.launcher, resolved.
+    launcher: dict[str, Any]
 
     def __post_init__(self) -> None:
         known = [field.name for field in fields(KINDS[self.job].schema)]

@@ -17,11 +17,10 @@ from mltrace.report.progress import Board
 from mltrace.runner import nodes
 from mltrace.runner.execute import Execution
 from mltrace.runner.serving import Lineup
-from mltrace.runner.signals import Interrupts
+from mltrace.runner.signals import SIGNAL_LATENCY_S, Interrupts
 from mltrace.runner.uploader import Uploader
 
 _TAIL_LINES = 30
-SIGNAL_LATENCY_S = 1.0
 
 
 class Member(NamedTuple):
@@ -104,7 +103,6 @@ def run_together(
 
     with ThreadPoolExecutor(len(members) or 1) as pool:
         futures = [pool.submit(run_one, *member) for member in members]
-        # A signal that another thread happened to receive is handled only when this one wakes.
         while wait(futures, SIGNAL_LATENCY_S).not_done:
             pass
         return [future.result() for future in futures]

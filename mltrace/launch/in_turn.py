@@ -2,15 +2,18 @@
 
 from contextlib import ExitStack, suppress
 
+from mltrace.errors import UsageError
 from mltrace.launch.desk import Desk
 from mltrace.launch.group import Done, run_together
+from mltrace.launch.placing import claim_ports
 from mltrace.launch.points import Group
 from mltrace.probes.nvml import Gpu
 from mltrace.runner import gpus
 
 
 class InTurn:
-    def __init__(self) -> None:
+    def __init__(self, claims_ports: bool = True) -> None:
+        self._claims_ports = claims_ports
         self._memory_before: dict[Gpu, float] = {}
 
     def __call__(self, groups: list[Group], desk: Desk) -> list[Done]:
@@ -20,6 +23,11 @@ class InTurn:
             if desk.interrupts.first:
                 break
             with ExitStack() as owning:
+                try:
+                    claim_ports(group if self._claims_ports else [], owning)
+                except UsageError as error:
+                    done += desk.turn_down(group, error)
+                    continue
                 members, refused = desk.open(group, owning)
                 done += run_together(members, desk.interrupts, desk.uploader) + refused
         return done

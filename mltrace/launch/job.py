@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mltrace.errors import UsageError
-from mltrace.launch import arguments, compose
+from mltrace.launch import arguments, compose, requests
 from mltrace.launch.desk import Runner
 from mltrace.launch.drafts import Draft
 from mltrace.launch.in_turn import InTurn
@@ -27,7 +27,7 @@ def _runner(composer: compose.Composer, groups: Sequence[Group]) -> Runner:
     if composer.plugin("launcher"):
         from mltrace.launch.cluster import Cluster
 
-        return Cluster(composer.hydra.launcher, groups)
+        return Cluster(groups)
     if any(group[0].config.parallel for group in groups):
         from mltrace.launch.side_by_side import SideBySide
 
@@ -49,7 +49,8 @@ def _without_dry_runs(groups: list[Group], is_sweep: bool) -> list[Group]:
             real.append(group)
             continue
         for point in group:
-            show((f"# {' '.join(point.name.split())}\n" if is_sweep else "") + point.commands())
+            text = requests.described(group) if point.draft.launcher else point.commands()
+            show((f"# {' '.join(point.name.split())}\n" if is_sweep else "") + text)
     return real
 
 

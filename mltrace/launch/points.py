@@ -96,10 +96,11 @@ def _name(point: Point, replica: str | None, names: Sequence[str | None]) -> str
     return redactor.text(" ".join(filter(None, words)) or point.plan.default_name)
 
 
-def _identity(config: JobConfig, redactor: Redactor) -> str:
+def _identity(config: JobConfig, draft: Draft, redactor: Redactor) -> str:
     """Of the config as it was given, which unlike the params is the same on every machine."""
     params = dict(_dotted(redactor.tree(asdict(config))))
-    facts = [essential(params), config.name, params.get("replica")]
+    resources = [pair for pair in draft.swept if pair[0].startswith("hydra.")]
+    facts = [essential(params), config.name, params.get("replica"), resources]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -127,7 +128,7 @@ def prepare(
 
     def point(draft: Draft, replica: str | None, config: JobConfig) -> Point:
         plan, store = planner(draft.job, config), address.configured(config.tracking.uri)
-        tags = {POINT_TAG: _identity(config, redactor)}
+        tags = {POINT_TAG: _identity(config, draft, redactor)}
         unnamed = Point("", plan, config, redactor, store, draft, tags)
         return replace(unnamed, name=_name(unnamed, replica, names))
 
@@ -136,12 +137,3 @@ def prepare(
         _check_ports(group)
     rounds = range(max(config.repeats for config in configs))
     return [group for n in rounds for group in groups if n < group[0].config.repeats]
-
-
-def placed(group: Group, changes: Mapping[str, object]) -> Group:
-    """Planned anew with the GPUs or ports that fell to it. Its params stay as they were."""
-    configs = group[0].draft.resolve(changes).values()
-    return [
-        replace(point, plan=plan_here(point.draft.job, config))
-        for point, config in zip(group, configs, strict=True)
-    ]

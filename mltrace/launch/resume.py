@@ -1,16 +1,21 @@
 """`resume=true`: find the sweep to go on with, and the points that it still lacks."""
 
+import json
+import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from mltrace.analysis.arms import current
 from mltrace.errors import UsageError
 from mltrace.launch.desk import Desk
 from mltrace.launch.points import POINT_TAG, Group, Point
+from mltrace.probes import inputs, provenance
 from mltrace.probes.provenance import CODE_TAG
+from mltrace.record import owner
 from mltrace.record.model import Outcome
-from mltrace.record.run import REPLACES_TAG, Run
+from mltrace.record.run import NAMES, REPLACES_TAG, Run
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner import liveness
@@ -24,6 +29,7 @@ class Resumption:
     def __init__(self, groups: list[Group]) -> None:
         self._groups = groups
         self._points = {point.tags[POINT_TAG]: point for group in groups for point in group}
+        self._said: set[str] = set()
         self._code: dict[object, str | None] = {}
 
     def _code_of(self, point: Point) -> str | None:
@@ -44,12 +50,19 @@ class Resumption:
             or (CODE_TAG not in run.tags and run.outcome not in _SETTLED)
         ]
 
+    def _overlap(self, sweep: RunDir) -> int:
+        """How many of the points it has, be they only submitted."""
+        queued = () if sweep.result() else owner.read(sweep.owner).points.values()
+        return len(
+            self._points.keys() & {*queued, *(r.tags[POINT_TAG] for r in self._matching(sweep))}
+        )
+
     def find(self, outputs: Path) -> RunDir | None:
-        """The latest sweep that has any of the points."""
-        sweeps = [run for run in RunDir.all_under(outputs) if not run.path.suffix]
-        for sweep in sorted(sweeps, key=lambda run: -run.header.created):
-            if sweep.header.kind == "sweep" and self._matching(sweep):
-                return sweep
+        """The sweep that has the most of the points; of those, the latest."""
+        sweeps = [r for r in RunDir.all_under(outputs) if not r.path.suffix and r.header.sweep]
+        ranks = {sweep: (self._overlap(sweep), sweep.header.created) for sweep in sweeps}
+        if (best := max(ranks, key=ranks.__getitem__, default=None)) and ranks[best][0]:
+            return best
         say(f"No sweep in {outputs}/ has these points with this code, so a new one begins.")
         return None
 
@@ -67,16 +80,33 @@ class Resumption:
             ) from None
         left = self._lacking(self._matching(sweep))
         skipped = sum(map(len, self._groups)) - sum(map(len, left))
-        say(f"Resuming sweep {sweep.header.id}: {skipped} points have a result already.")
+        say(f"Resuming sweep {sweep.header.id}: {skipped} of its points can be skipped.")
         return left
+
+    def _holds(self, run: Run) -> bool:
+        """Not if an input has changed since. Another environment only draws a warning."""
+        if not (path := run.artifact(NAMES.provenance)):
+            return False
+        facts, point = json.loads(path.read_bytes()), self._points[run.tags[POINT_TAG]]
+        now = inputs.fingerprints(list(facts["inputs"]), Path(facts["cwd"]), math.inf)
+        if changed := [name for name, old in facts["inputs"].items() if now.get(name) != old]:
+            say(f"{run.name} runs again, as {changed[0]} has changed.")
+            return False
+        # A compute node's variables are not known here.
+        if not point.draft.launcher:
+            for change in provenance.environment_changes(facts["env"], point.plan.subject.env):
+                if change not in self._said:
+                    self._said.add(change)
+                    say(f"Take care: since {run.name} ran, {change}.")
+        return True
 
     def _lacking(self, runs: list[Run]) -> list[Group]:
         results: Counter[str] = Counter()
         failures: dict[str, list[str]] = {}
         names = {run.tags[POINT_TAG]: run.name for run in runs}
-        for run in runs:
+        for run in current(runs):
             key = run.tags[POINT_TAG]
-            if run.outcome in (*_SETTLED, *self._points[key].plan.allow):
+            if run.outcome in (*_SETTLED, *self._points[key].plan.allow) and self._holds(run):
                 results[key] += 1
             else:
                 failures.setdefault(key, []).append(run.id)

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import fmean
 
 from hydra.core.global_hydra import GlobalHydra
@@ -23,7 +22,6 @@ from mltrace.launch.sweep import Sweep
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Outcome
 from mltrace.record.run import Run
-from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 
 
@@ -53,11 +51,13 @@ class Study:
             raise UsageError(
                 "A study needs a figure to optimise. Add compare.metric=samples_per_s."
             )
+        if self.sample[0][0].plan.place:
+            raise UsageError("Each node would choose other trials. Use hydra/launcher=slurm.")
         if config.resume:
             raise UsageError("A study goes on from hydra.sweeper.storage. Drop resume=true.")
         self._metric = config.compare.metric
         self._maximise = better_direction(self._metric) == "higher"
-        self._values: dict[str, float] = {}
+        self._values: dict[str, list[float]] = {}
 
     def run(self, sweep: Sweep) -> int:
         """Returns the exit status."""
@@ -67,7 +67,7 @@ class Study:
         first = self.sample[0][0]
         sweep.open([first], True, first.redactor.tree(params | {"compare.metric": self._metric}))
         sweep.desk.total = hydra.sweeper.n_trials * sum(map(len, self.sample))
-        hydra.sweep.dir = str(RunDir(sweep.desk.outputs / str(sweep.desk.sweep_id)).raw)
+        hydra.sweep.dir = str(sweep.desk.own.raw)
         hydra.sweeper.params = None
         hydra.sweeper.direction = "maximize" if self._maximise else "minimize"
         try:
@@ -79,10 +79,12 @@ class Study:
             return sweep.close_up() or 1
         status = sweep.close_up()
         if not self._values:
-            say(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
+            if not sweep.desk.interrupts.first:
+                say(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
             return status or 1
-        best = (max if self._maximise else min)(self._values, key=self._values.__getitem__)
-        say(f"The best trial: {best}, with a {self._metric} of {self._values[best]:.6g}.")
+        means = {name: fmean(values) for name, values in self._values.items()}
+        best = (max if self._maximise else min)(means, key=means.__getitem__)
+        say(f"The best trial: {best}, with a {self._metric} of {means[best]:.6g}.")
         return status
 
     def _sweep_over(self, space: list[str]) -> None:
@@ -104,15 +106,14 @@ class Study:
         for words in trials:
             chosen = {key: str(one.input_line) for key, one in overrides.parse(words).items()}
             try:
-                own = self._prepare([draft := self._composer.draft(chosen)])
+                own = self._prepare([draft := _allowing_oom(self._composer.draft(chosen))])
             except UsageError as error:
                 say(f"{' '.join(words)} was not run. {error}")
                 drafts.append(None)
             else:
                 drafts.append(draft)
                 groups += own
-        # To find where memory ends is part of the search.
-        done = self._sweep.run(list(map(_allowing_oom, groups)))
+        done = self._sweep.run(groups)
         if self._sweep.desk.interrupts.first:
             raise _InterruptedError
         returns = []
@@ -128,9 +129,15 @@ class Study:
         values = [run.metrics.get(self._metric) for run in runs if run.outcome == Outcome.OK]
         if not values or len(values) < len(done) or None in values:
             return -math.inf if self._maximise else math.inf
-        self._values[runs[0].name] = fmean(value for value in values if value is not None)
-        return self._values[runs[0].name]
+        measured = [value for value in values if value is not None]
+        self._values.setdefault(runs[0].name, []).extend(measured)
+        return fmean(measured)
 
 
-def _allowing_oom(group: Group) -> Group:
-    return [replace(p, plan=replace(p.plan, allow=p.plan.allow | {Outcome.OOM})) for p in group]
+def _allowing_oom(draft: Draft) -> Draft:
+    """To find where memory ends is part of the search."""
+    allow = draft.config.allow
+    draft.config.allow = list(
+        dict.fromkeys([*([allow] if isinstance(allow, str) else allow or ()), "oom"])
+    )
+    return draft

@@ -8,15 +8,17 @@ from pathlib import Path
 from mltrace.analysis.compare import as_configured
 from mltrace.launch.desk import Desk, Runner
 from mltrace.launch.group import Done
-from mltrace.launch.points import POINT_TAG, Group, Point, placed
+from mltrace.launch.placing import placed
+from mltrace.launch.points import POINT_TAG, Group, Point
 from mltrace.launch.project import Project
 from mltrace.record import clock
 from mltrace.record.journal import Ended
-from mltrace.record.model import Header, Hints, Outcome
+from mltrace.record.model import Header, Hints
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
 from mltrace.report import forms
 from mltrace.report.console import say, show
+from mltrace.runner.liveness import sweep_ending
 from mltrace.runner.uploader import report_rejected
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
@@ -37,6 +39,7 @@ class Sweep(ExitStack):
         self._runner = runner
         self._id = new_id()
         self._numbered = 0
+        self._resumable = True
         self._own: RunDir | None = None
         self.desk = Desk(project.outputs if project else Path(OUTPUTS), None, project)
         self.done: list[Done] = []
@@ -47,6 +50,7 @@ class Sweep(ExitStack):
     ) -> None:
         """The sweep's params are those that its points share, unless they are given."""
         self._first = first = points[0]
+        self._resumable = params is None
         if is_sweep and not first.plan.node_rank:
             self.desk.sweep_id = self._id
             headers = [point.header(self._id) for point in points]
@@ -70,7 +74,7 @@ class Sweep(ExitStack):
         self._first, self._own = first, own
         self.desk.sweep_id = self._id = own.header.id
         earlier = own.points()
-        self._numbered = max(int(run.path.suffix[1:]) for run in earlier) + 1
+        self._numbered = max((int(run.path.suffix[1:]) + 1 for run in earlier), default=0)
         own.reopen(first.redactor)
         for cursor in Cursor.all_of(own):
             replace(cursor, done=False, journal_offset=0, reopened=True).save(own)
@@ -80,6 +84,7 @@ class Sweep(ExitStack):
     def run(self, groups: list[Group]) -> list[Done]:
         self.desk.total = max(self.desk.total, self.desk.begun + sum(map(len, groups)))
         done = self._runner(list(map(self._with_ids, groups)), self.desk)
+        done.sort(key=lambda one: (len(one.point.id), one.point.id))
         self.done += done
         return done
 
@@ -98,8 +103,8 @@ class Sweep(ExitStack):
         if self.desk.detached:
             return 128 + (interrupts.first or 0)
         if interrupts.first and (left := self.desk.total - len(self.done)):
-            again = " Add resume=true to go on." if self._own else ""
-            say(f"Interrupted: {left} points were not started.{again}")
+            again = " Add resume=true to go on." if self._own and self._resumable else ""
+            say(f"Interrupted: {left} of the points did not start.{again}")
         if self._own:
             self.desk.close(self._own, self._ended())
         if not self._first.plan.node_rank:
@@ -114,15 +119,13 @@ class Sweep(ExitStack):
         return self._exit_status()
 
     def _ended(self) -> Ended:
-        if self.desk.interrupts.first:
-            detail = f"stopped after {len(self.done)} of {self.desk.total} points"
-            return Ended(clock.now(), None, Outcome.INTERRUPTED, detail)
         bad = [
             f"{done.point.name}: {done.result.outcome if done.result else 'no result'}"
             for done in self.done
             if not done.acceptable
         ]
-        return Ended(clock.now(), None, "error", ", ".join(bad)) if bad else Ended(clock.now(), 0)
+        counts = (len(self.done), self.desk.total) if self.desk.interrupts.first else None
+        return sweep_ending(clock.now(), bad, counts)
 
     def _show_table(self) -> None:
         own = self._own

@@ -1,5 +1,6 @@
 """The user's code: its commit, what differs from that, and the script."""
 
+import hashlib
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -84,6 +85,10 @@ def repository(folder: Path, run: RunDir) -> dict[str, Any] | None:
     code = _untracked_code(Path(root), run)
     untracked = (_git(folder, *_OTHERS, "--directory", "--", ":/") or "").split("\0")[:-1]
     remote = (_git(folder, "remote", "get-url", "origin") or "").strip()
+    # What has changed inside submodules is not kept, but it does make the code another.
+    nested = (
+        diff and "Subproject commit" in diff and _git(folder, "diff", "--submodule=diff", "HEAD")
+    )
     return {
         "root": root,
         "commit": commit,
@@ -93,6 +98,7 @@ def repository(folder: Path, run: RunDir) -> dict[str, Any] | None:
         "diff_stored": run.artifacts.diff.exists(),
         "untracked": untracked[:_MAX_UNTRACKED],
         "untracked_code": None if code is None else list(code),
+        "submodules": hashlib.sha256(os.fsencode(nested)).hexdigest() if nested else None,
         "masked": masked + [name for name, was_masked in (code or {}).items() if was_masked],
     }
 

@@ -3,7 +3,7 @@
 import errno
 import http.client
 import socket
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -38,12 +38,9 @@ def require_free(host: str, ports: Mapping[int, str]) -> list[str]:
     return []
 
 
-def free(taken: Container[int]) -> int:
-    """A port that nothing listens on, and that is not among those promised to others."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            if (port := int(probe.getsockname()[1])) not in taken:
-                return port
+def free() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def unhealthy(health_url: str) -> str | None:

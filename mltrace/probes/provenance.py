@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mltrace.probes import code, inputs, nvml
 from mltrace.record.files import write_json, write_text
+from mltrace.record.redact import MASK, Redactor
 from mltrace.record.rundir import RunDir
 
 # The same for two runs of the same code.
@@ -19,6 +20,10 @@ _RELEVANT = re.compile(
     r"(CUDA|CUBLAS|CUDNN|NVIDIA|NVTE|NCCL|GLOO|UCX|FI|(PY)?TORCH\w*?|TRITON|XLA|OMP|MKL|OPENBLAS"
     r"|NUMEXPR|HF|TRANSFORMERS|TOKENIZERS|ACCELERATE|SGLANG|VLLM|FLASHINFER|SLURM|CONDA|LD)_"
     r"|PYTHON|PATH$|VIRTUAL_ENV$"
+)
+# These say where things are, and differ from shell to shell.
+_PLACES = re.compile(
+    r"(SLURM|CONDA|LD)_|VIRTUAL_ENV|.*(PATH|HOME|DIR|VISIBLE_DEVICES|MASTER_PORT)$"
 )
 # Runs in the job's interpreter, which may be old and may have no pip.
 _LIST_PACKAGES = """
@@ -59,6 +64,27 @@ def _digest(path: Path, skip_lines: int = 0) -> str | None:
     return hashlib.sha256(path.read_bytes().split(b"\n", skip_lines)[-1]).hexdigest()
 
 
+def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [
+        f"{key} {before.get(key, '(none)')} is now {now.get(key, '(none)')}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+
+
+def environment_changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Of the variables that bear on performance. Secrets are left out."""
+    now = Redactor().tree(dict(now))
+    names = [
+        name
+        for name in {**before, **now}
+        if _RELEVANT.match(name)
+        and not _PLACES.match(name)
+        and MASK not in before.get(name, "") + now.get(name, "")
+    ]
+    return changes(*({name: env[name] for name in names if name in env} for env in (before, now)))
+
+
 def own_version() -> str:
     try:
         return metadata.version("mltrace-gpu")
@@ -71,11 +97,11 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
     # The code comes first, as people go on editing it once a job is under way.
     script = code.script(subject.script, run) if subject.script else None
     sources = [code.script(path, run) for path in subject.sources]
-    git = code.repository(subject.code_dir, run)
+    git = code.repository(subject.code_dir, run) or code.repository(subject.cwd, run)
     artifacts, redactor = run.artifacts, run.redactor()
     machine = nvml.inventory()
-    code_files = {subject.cwd / word for word in subject.words} & {subject.script, *subject.sources}
-    words = [word for word in subject.words if subject.cwd / word not in code_files]
+    found = inputs.fingerprints(subject.words, subject.cwd, run.header.created)
+    own = (subject.script, *subject.sources)
     env = {
         name: value
         for name, value in sorted(subject.env.items())
@@ -94,12 +120,7 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
             "sources": sources,
             "git": git,
             "stands_for": subject.stands_for and list(map(str, subject.stands_for)),
-            "inputs": {
-                redactor.text(word): fingerprint
-                for word, fingerprint in inputs.fingerprints(
-                    words, subject.cwd, run.header.created
-                ).items()
-            },
+            "inputs": {redactor.text(w): v for w, v in found.items() if subject.cwd / w not in own},
             "driver": machine.driver,
             "cuda_driver": machine.cuda,
             "gpus": [asdict(gpu) for gpu in subject.gpus],
@@ -114,7 +135,10 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
         write_text(artifacts.topology, re.sub(r"\x1b\[\d*m", "", topology))
     limits = {gpu.power_limit_w for gpu in subject.gpus if gpu.power_limit_w}
     untracked = sorted(path for path in artifacts.untracked.rglob("*") if path.is_file())
-    parts = [git and git["commit"], *map(_digest, (artifacts.diff, *untracked))]
+    parts = [
+        git and [git[k] for k in ("commit", "untracked_code", "submodules")],
+        *map(_digest, (artifacts.diff, *untracked)),
+    ]
     parts += [one["sha256"] for one in (script, *sources) if one]
     tags = {
         CODE_TAG: hashlib.sha256(repr(parts).encode()).hexdigest(),

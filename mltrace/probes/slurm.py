@@ -16,6 +16,7 @@ ENDINGS = {
     "DEADLINE": ("timeout", "its Slurm job reached its deadline"),
     "OUT_OF_MEMORY": ("error", "its Slurm job ran out of host memory"),
 }
+_TRIES = 4
 _OVER = {*ENDINGS, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
 
 
@@ -29,15 +30,19 @@ def on_compute_node() -> bool:
     return bool(slurm_job()) and submitted_on != socket.gethostname().partition(".")[0]
 
 
+def step_tasks() -> int | None:
+    return _number("STEP_NUM_TASKS")
+
+
 def task_rank() -> int | None:
     """Within a step of srun's."""
-    return _number("PROCID") if _number("STEP_NUM_TASKS") else None
+    return _number("PROCID") if step_tasks() else None
 
 
 def one_task_a_node() -> int | None:
     """The number of nodes, if srun started one task on each."""
     nodes = _number("STEP_NUM_NODES")
-    return nodes if nodes == _number("STEP_NUM_TASKS") else None
+    return nodes if nodes == step_tasks() else None
 
 
 def first_host() -> str | None:
@@ -58,9 +63,13 @@ def _ask(*command: str) -> tuple[bool, str]:
     """Whether it succeeded, and its output or else its complaint."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=15, env=env, start_new_session=True
-        )
+        for _ in range(_TRIES):
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=15, env=env, start_new_session=True
+            )
+            # A job that is ending gets several rounds of signals, which also hit this command.
+            if done.returncode >= 0:
+                break
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
     return not done.returncode, done.stderr if done.returncode else done.stdout

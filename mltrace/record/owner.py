@@ -15,9 +15,13 @@ class Owner:
     # The Slurm job that it runs in, and that job's cluster.
     job: str | None = None
     cluster: str | None = None
-    # Of a sweep: the Slurm jobs that it submitted, and the runs that they are to make.
+    # How often Slurm had requeued that job.
+    restarts: str | None = None
+    # Of a sweep: the Slurm jobs that it submitted, the point of each run that they are to make, and
+    # how many runs it has in all.
     submitted: list[str] = field(default_factory=list)
-    points: list[str] = field(default_factory=list)
+    points: dict[str, str] = field(default_factory=dict)
+    total: int = 0
 
     @property
     def is_here(self) -> bool:
@@ -29,9 +33,13 @@ def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID") if "SLURMD_NODENAME" in os.environ else None
 
 
+def current() -> Owner:
+    facts = map(os.environ.get, ("SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT"))
+    return Owner(socket.gethostname(), slurm_job(), next(facts), next(facts))
+
+
 def claim(path: Path) -> None:
-    owner = Owner(socket.gethostname(), slurm_job(), os.environ.get("SLURM_CLUSTER_NAME"))
-    write_json(path, asdict(owner))
+    write_json(path, asdict(current()))
 
 
 def read(path: Path) -> Owner:
@@ -42,8 +50,10 @@ def read(path: Path) -> Owner:
         return Owner(socket.gethostname())
 
 
-def add_jobs(path: Path, jobs: list[str], cluster: str | None, points: list[str]) -> None:
+def add_jobs(
+    path: Path, jobs: list[str], cluster: str | None, points: dict[str, str], total: int
+) -> None:
     owner = read(path)
-    owner.submitted, owner.points = owner.submitted + jobs, owner.points + points
-    owner.cluster = cluster
+    owner.submitted, owner.points = owner.submitted + jobs, owner.points | points
+    owner.cluster, owner.total = cluster, total
     write_json(path, asdict(owner))

@@ -208,6 +208,9 @@ class RunDir:
 
     def forget_secrets(self) -> None:
         self._secrets.unlink(missing_ok=True)
+        # These hold the points' configs.
+        for pickle in self.submitted.glob("*.pkl"):
+            pickle.unlink(missing_ok=True)
 
     @staticmethod
     def _read(path: Path) -> dict[str, Any]:

@@ -6,10 +6,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from mltrace.analysis.kernels import listing
 from mltrace.errors import UsageError
+from mltrace.probes import inputs
 from mltrace.record import manifest
 from mltrace.record.run import NAMES
+from mltrace.record.rundir import OUTPUTS
 from mltrace.reproducing.stored import Stored
+
+_MAY_BE_READ = re.compile(r"(/|\.(py|sh|cuh?|cpp|so|ya?ml|json|toml|ini|cfg|env))$")
 
 
 def _git(folder: Path, *args: str, given: bytes = b"") -> str | None:
@@ -37,12 +42,16 @@ class Checkout:
         self.drift: list[str] = []
         # What is taken from the original folder, as the repository does not hold it.
         self.links: list[str] = []
+        self.copies: list[str] = []
+        # Folders elsewhere, to which the job seems to write.
+        self.outside: list[str] = []
         self._stored = stored
         path.mkdir(parents=True)
         if stored.git:
             self._fetch(repository)
             self._apply_diff()
             self._add_untracked()
+            self._keep_to_itself()
         self.script = self._restore_script()
 
     def moved(self, path: Path) -> Path:
@@ -50,15 +59,49 @@ class Checkout:
         path = Path(os.path.normpath(path))
         return self.path / path.relative_to(self.root) if path.is_relative_to(self.root) else path
 
-    def link(self, path: Path) -> None:
-        """Make a path of the original folder readable here, by its first part that is missing."""
+    def bring(self, path: Path, copy: bool = False) -> None:
+        """Copy or link what is missing here of a file or folder in the original one."""
         here = self.moved(path)
-        if here.is_relative_to(self.path) and os.path.exists(path):  # noqa: PTH110
-            missing = [p for p in (here, *here.parents) if not os.path.lexists(p)]
-            if missing:
-                name = missing[-1].relative_to(self.path)
-                missing[-1].symlink_to(self.root / name)
-                self.links.append(str(name))
+        if not (here.is_relative_to(self.path) and here.parent.resolve().is_relative_to(self.path)):
+            return
+        if here.is_symlink() and path.is_symlink() and not here.exists():
+            self.bring(path.resolve(), copy)
+        elif here.is_dir() and path.is_dir() and not here.is_symlink():
+            for child in path.iterdir():
+                if child.name not in (".git", "__pycache__", OUTPUTS):
+                    self.bring(child, copy)
+        elif path.exists() and not os.path.lexists(here):
+            here.parent.mkdir(parents=True, exist_ok=True)
+            if not copy:
+                here.symlink_to(path)
+            elif path.is_dir():
+                shutil.copytree(path, here, ignore_dangling_symlinks=True)
+            else:
+                shutil.copy(path, here)
+            (self.copies if copy else self.links).append(str(here.relative_to(self.path)))
+
+    def lacking(self) -> list[str]:
+        """Drift: what was untracked, may have been read, and is not here."""
+        names = [
+            name
+            for name in self._stored.git.get("untracked", ())
+            if _MAY_BE_READ.search(name) and not os.path.lexists(self.path / name)
+            if not (name.endswith("__pycache__/") or inputs.names_an_output(name))
+        ]
+        text = f"code: git did not hold {listing(names)}; if the job reads any, pass --link"
+        return [text] if names else []
+
+    def _keep_to_itself(self) -> None:
+        """A link, or a path in the code, could lead back to the files of today."""
+        for folder, folders, files in os.walk(self.path):
+            folders[:] = [name for name in folders if name != ".git"]
+            for link in filter(Path.is_symlink, (Path(folder, n) for n in (*folders, *files))):
+                if (target := link.readlink()).is_absolute() and self.moved(target) != target:
+                    link.unlink()
+                    link.symlink_to(self.moved(target))
+        search = ("grep", "--quiet", "--untracked", "-I", "-F", "-e", f"{self.root}/", "--")
+        if not _git(self.path, *search, "*.py", "*.sh", "*.yaml", "*.yml", "*.json", "*.toml"):
+            self.drift.append(f"code: it names {self.root}/, whose files are those of today")
 
     def _fetch(self, repository: str | None) -> None:
         git, run_id = self._stored.git, self._stored.run.id
@@ -111,11 +154,7 @@ class Checkout:
             )
 
     def _add_untracked(self) -> None:
-        git = self._stored.git
-        names = git.get("untracked_code")
-        if names is None and git["untracked"]:
-            self.drift.append(f"code: untracked files were not kept, such as {git['untracked'][0]}")
-        for name in names or ():
+        for name in self._stored.git.get("untracked_code") or ():
             target = self.moved(self.root / name)
             inside = target.resolve().is_relative_to(self.path)
             if inside and (copy := self._stored.run.artifact(NAMES.untracked / name)):

@@ -20,7 +20,9 @@ from mltrace.launch.job import preflight
 from mltrace.launch.points import POINT_TAG, Group, Point, prepare
 from mltrace.launch.project import Project
 from mltrace.launch.sweep import Sweep
+from mltrace.probes import inputs
 from mltrace.probes.provenance import CODE_TAG
+from mltrace.record.redact import MASK
 from mltrace.record.run import NAMES, REPRODUCES_TAG, Run
 from mltrace.report import forms
 from mltrace.report.console import say, show
@@ -52,7 +54,7 @@ class _Preparation:
             for name in self._args.link:
                 if not (stored.root / name).exists():
                     raise UsageError(f"--link {name} is not in {stored.root}. Correct it.")
-                checkout.link(stored.root / name)
+                checkout.bring(stored.root / name)
         return self.checkouts[key]
 
     def _store(self, stored: Stored) -> str:
@@ -79,7 +81,7 @@ class _Preparation:
         point = self._named(repeats[0], run)
         if point.tags[POINT_TAG] not in self._surveyed:
             self._surveyed.add(point.tags[POINT_TAG])
-            self.drift += [*checkout.drift, *drift(stored, point)]
+            self.drift += [*checkout.drift, *checkout.lacking(), *drift(stored, point)]
             lacking = relocate.lacking_secrets(config)
             self.drift += [f"secret: give {key}=VALUE again" for key in lacking]
         if with_its_sweep and stored.config.get("replica") and self.groups:
@@ -89,7 +91,7 @@ class _Preparation:
             self.groups += [[point] for _ in repeats]
 
     def _named(self, point: Point, run: Run) -> Point:
-        changed = [s for s in point.redactor.tree(self._args.settings) if "***" not in s]
+        changed = [s for s in point.redactor.tree(self._args.settings) if MASK not in s]
         own = any(setting.startswith("name=") for setting in changed)
         name = point.name if own else " ".join([run.name, *changed])
         return replace(point, name=name, tags=point.tags | {REPRODUCES_TAG: run.id})
@@ -101,8 +103,17 @@ def _preview(first: Stored, preparation: _Preparation) -> None:
     if git.get("dirty") or git.get("untracked_code"):
         code += " with its uncommitted changes"
     show(f"Code: {code}, in a temporary checkout")
-    if links := [name for checkout in preparation.checkouts.values() for name in checkout.links]:
-        show(f"Linked from {first.root}: {listing(links)}")
+    for checkout in preparation.checkouts.values():
+        for words, names in {
+            f"Copied from {checkout.root}": checkout.copies,
+            f"Linked, and so not safe from the job, in {checkout.root}": checkout.links,
+            "The job may write where the original did": list(dict.fromkeys(checkout.outside)),
+        }.items():
+            if names:
+                show(f"{words}: {listing(names)}")
+    recorded = first.facts.get("inputs", {})
+    if unchecked := [name for name, value in recorded.items() if value == inputs.UNCHECKED]:
+        show(f"Too large to check for changes: {listing(unchecked)}")
     points = (point for group in preparation.groups for point in group)
     for text in dict.fromkeys(f"# {' '.join(p.name.split())}\n{p.commands()}" for p in points):
         show(text)
@@ -123,7 +134,9 @@ def _agreement(old: Run, new: Run) -> str | None:
         return None
     unequal = [step for step in steps if before[step] != after[step]]
     if not unequal:
-        return f"The losses are identical at all {len(steps)} steps that both runs logged."
+        if len(steps) < len(before):
+            return f"Only {len(steps)} of the {len(before)} losses were logged again; those agree."
+        return f"The losses are identical at all {len(steps)} steps that the original logged."
     first = unequal[0]
     return (
         f"The losses differ at {len(unequal)} of {len(steps)} steps, from step {first} on: "
@@ -160,6 +173,8 @@ def _reproduce(
         return 1
     if args.dry_run or points[0].config.dry_run:
         return 0
+    if any(MASK in word for point in points for c in point.plan.commands for word in c.argv):
+        raise UsageError("The command holds a masked secret. Give the key that the drift names.")
     preflight(preparation.groups)
 
     def table() -> None:

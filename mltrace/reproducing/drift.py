@@ -1,12 +1,11 @@
 """How the world differs now from the one that a run recorded."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from mltrace.analysis.kernels import listing
 from mltrace.launch.points import Point
+from mltrace.probes import provenance
 from mltrace.record.redact import MASK
 from mltrace.record.run import NAMES
 from mltrace.reproducing.stored import Stored, read_facts
@@ -17,10 +16,6 @@ _HARDWARE = {
     "mltrace.driver": "driver",
     "mltrace.power_limit_w": "power limit",
 }
-# These say where things are, and differ from shell to shell.
-_PLACES = re.compile(
-    r"(SLURM|CONDA|LD)_|VIRTUAL_ENV|.*(PATH|HOME|DIR|VISIBLE_DEVICES|MASTER_PORT)$"
-)
 
 
 def _versions(path: Path | None) -> dict[str, str]:
@@ -29,22 +24,10 @@ def _versions(path: Path | None) -> dict[str, str]:
     return python | dict(line.partition("==")[::2] for line in lines)
 
 
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key} {before.get(key, '(none)')} is now {now.get(key, '(none)')}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-    ]
-
-
 def _of_environment(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
     for name in (name for name, value in before.items() if MASK in value and name not in now):
         yield f"secret: set the variable {name} again"
-    kept = (
-        {k: v for k, v in env.items() if not (_PLACES.match(k) or MASK in v)}
-        for env in (before, now)
-    )
-    if changes := _changes(*kept):
+    if changes := provenance.environment_changes(before, now):
         yield f"environment: {listing(changes)}"
 
 
@@ -67,7 +50,7 @@ def drift(stored: Stored, point: Point) -> list[str]:
     ]
     if hashes[0] != hashes[1]:
         found.append("code: the script is not the one that ran")
-    if changes := _changes(_versions(stored.run.artifact(NAMES.packages)), packages):
+    if changes := provenance.changes(_versions(stored.run.artifact(NAMES.packages)), packages):
         found.append(f"packages: {listing(changes)}")
     for tag, label in _HARDWARE.items():
         if (old := stored.run.tags.get(tag, "none")) != tags.get(tag, "none"):

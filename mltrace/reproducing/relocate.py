@@ -2,21 +2,23 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from mltrace.jobs import common
 from mltrace.jobs.common import JobConfig
 from mltrace.launch.kinds import plan_here
-from mltrace.probes import code, inputs
+from mltrace.probes import code
+from mltrace.process.command import Command
 from mltrace.record.redact import MASK
 from mltrace.reproducing.checkout import Checkout
 from mltrace.reproducing.stored import Stored, with_texts
+from mltrace.reproducing.supplies import supply
 from mltrace.runner.plan import Plan
 
 _NO_PATHS = re.compile(r"(name|cwd|scenario|(tags|tracking|patterns|compare|stop)\..*)")
-_BETWEEN_PATHS = re.compile(r"[\s:,;'\"]+")
 _WORKLOADS = ("mltrace", "workloads")
 # Runs in the job's interpreter.
 _LIST_EDITABLE = """
@@ -28,20 +30,20 @@ for d in m.distributions():
 """
 
 
-def _texts(config: JobConfig) -> dict[str, list[str]]:
+def _texts(config: dict[str, Any]) -> dict[str, list[str]]:
+    """Of the keys that may hold paths or secrets."""
     found: dict[str, list[str]] = {}
-    with_texts(asdict(config), lambda key, text: found.setdefault(key, []).append(text))
-    return found
+    with_texts(config, lambda key, text: found.setdefault(key, []).append(text))
+    return {key: texts for key, texts in found.items() if not _NO_PATHS.fullmatch(key)}
 
 
 def lacking_secrets(config: JobConfig) -> list[str]:
     """The keys that are masked, other than variables that the environment has."""
     return [
         key
-        for key, texts in _texts(config).items()
+        for key, texts in _texts(asdict(config)).items()
         if any(MASK in text for text in texts)
         and not (".env." in f".{key}" and key.rpartition(".")[2] in os.environ)
-        and not _NO_PATHS.fullmatch(key)
     ]
 
 
@@ -52,38 +54,27 @@ def _unmasked(key: str, text: str) -> str | None:
     return None if text == MASK and ".args." in f".{key}" else text
 
 
-def _link_inputs(config: JobConfig, cwd: Path, checkout: Checkout) -> None:
-    named = []
-    for key, texts in _texts(config).items():
-        words = [*texts, *(word for text in texts for word in _BETWEEN_PATHS.split(text))]
-        for flag, word in () if _NO_PATHS.fullmatch(key) else inputs.named(words):
-            if word and len(word) < 256 and "\0" not in word:
-                named.append((inputs.names_an_output(flag or key), cwd / word))
-    outputs = {path for is_output, path in named if is_output}
-    for path in outputs:
-        # With its folders in place, no link further up can lead an output to the user's.
-        if (here := checkout.moved(path)).parent.is_relative_to(checkout.path):
-            with suppress(OSError):
-                (here if path.is_dir() else here.parent).mkdir(parents=True, exist_ok=True)
-    for path in (path for _, path in named if path not in outputs):
-        checkout.link(path)
-
-
-def _import_path(plan: Plan, stored: Stored, checkout: Checkout) -> list[str]:
+def _with_import_path(
+    command: Command, python: str | None, stored: Stored, checkout: Checkout
+) -> Command:
     """An editable install, or PYTHONPATH, would import the user's files as they are now."""
-    env = plan.command.environment(os.environ)
-    listed = plan.python and code.output([plan.python, "-c", _LIST_EDITABLE], checkout.path, env)
+    env = command.environment(os.environ)
+    listed = python and code.output([python, "-c", _LIST_EDITABLE], checkout.path, env)
     projects = (Path(unquote(urlsplit(url).path)) for url in (listed or "").splitlines())
     own = [checkout.moved(p) for p in projects if p.is_relative_to(checkout.root) and stored.git]
-    folders = [folder / "src" if (folder / "src").is_dir() else folder for folder in own]
-    given = [Path(entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    for entry in given:
-        checkout.link(entry)
-    if not stored.git and (script := stored.facts["script"]) and not _is_built_in(script["path"]):
-        given.append(Path(script["path"]).parent)
+    inherited = "" if "PYTHONPATH" in command.env else stored.facts["env"].get("PYTHONPATH", "")
+    entries = f"{inherited}{os.pathsep}{env.get('PYTHONPATH', '')}".split(os.pathsep)
+    folders = [Path(entry) for entry in entries if entry]
+    if stored.git:
+        for folder in (folder for folder in folders if not checkout.moved(folder).exists()):
+            checkout.bring(folder)
+        folders = list(map(checkout.moved, folders))
+        folders += [folder / "src" if (folder / "src").is_dir() else folder for folder in own]
+    elif (script := stored.facts["script"]) and not _is_built_in(script["path"]):
+        folders.append(Path(script["path"]).parent)
         checkout.drift.append("code: it was in no git repository, so only its script was kept")
-        return list(map(str, given))
-    return list(map(str, [*map(checkout.moved, given), *folders]))
+    path = os.pathsep.join(dict.fromkeys(map(str, folders)))
+    return replace(command, env={**command.env, "PYTHONPATH": path}) if path else command
 
 
 def _is_built_in(script: str | Path) -> bool:
@@ -103,13 +94,17 @@ def _with_old_workload(plan: Plan, stored: Stored, checkout: Checkout) -> Plan:
 def plan(job: str, config: JobConfig, stored: Stored, checkout: Checkout) -> Plan:
     cwd = Path(stored.facts["cwd"])
     if config.cwd != stored.config["cwd"]:
-        cwd = Path(config.cwd or ".").absolute()
+        cwd = common.working_dir(config)
     config = with_texts(config, _unmasked)
     here = checkout.moved(cwd)
     if not here.is_dir():
         here = here if here.is_relative_to(checkout.path) else checkout.path
         here.mkdir(parents=True, exist_ok=True)
-    _link_inputs(config, cwd, checkout)
+    # A recipe's own variables name only what its other keys use.
+    texts = {
+        k: v for k, v in _texts(asdict(config)).items() if not k.startswith(("paths.", "vars."))
+    }
+    supply(texts, _texts(stored.config), cwd, stored, checkout)
     in_root = re.compile(rf"(?<![\w./\-]){re.escape(str(checkout.root))}(?![\w.\-])")
     script = stored.facts["script"] and Path(stored.facts["script"]["path"])
 
@@ -127,7 +122,7 @@ def plan(job: str, config: JobConfig, stored: Stored, checkout: Checkout) -> Pla
 
     planned = plan_here(job, replace(with_texts(config, moved), cwd=str(here)))
     planned = _with_old_workload(planned, stored, checkout)
-    if folders := _import_path(planned, stored, checkout):
-        env = {**planned.command.env, "PYTHONPATH": os.pathsep.join(folders)}
-        planned = replace(planned, command=replace(planned.command, env=env))
-    return replace(planned, stands_for=(checkout.path, checkout.root))
+    commands = [_with_import_path(c, planned.python, stored, checkout) for c in planned.commands]
+    service = planned.service and replace(planned.service, client=commands[-1])
+    stands_for = (checkout.path, checkout.root)
+    return replace(planned, command=commands[0], service=service, stands_for=stands_for)

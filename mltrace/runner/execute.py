@@ -22,10 +22,10 @@ from mltrace.runner.gpus import Snapshots
 from mltrace.runner.live import LiveSeries
 from mltrace.runner.plan import Plan
 from mltrace.runner.serving import Lineup, Serving
-from mltrace.runner.signals import Interrupts
+from mltrace.runner.signals import SIGNAL_LATENCY_S, Interrupts
 
 _LIVE_EVERY_S = 2.0
-_SLURM_SIGNAL_S = 0.3
+_SLURM_SIGNAL_S = SIGNAL_LATENCY_S + 0.2
 
 
 class Execution:
@@ -120,7 +120,8 @@ class Execution:
         """Slurm signals every process at once, so the job can be gone before mltrace hears."""
         if not self._interrupts.first:
             time.sleep(_SLURM_SIGNAL_S)
-        if self._interrupts.first != signal.SIGTERM or ended.stopped in ("timeout", "error"):
+        heard = self._interrupts.first or (signal.SIGTERM if ended.stopped else None)
+        if heard != signal.SIGTERM or ended.stopped in ("timeout", "error"):
             return None
         stopped, detail = slurm.why_signalled()
         return replace(ended, stopped=stopped, detail=detail, part=None)

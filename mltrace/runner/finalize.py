@@ -64,7 +64,7 @@ def _summarise(run: RunDir, history: History, journal: Journal, redactor: Redact
         history.started = Started(run.header.created)
         journal.write(history.started)
     place, logged, training = Place.of(run.header.tags), run, Training(run.header.hints, redactor)
-    if others := (Others(run, place) if place and place.rank == 0 else None):
+    if others := (Others(run, place) if place and place.rank == 0 and history.started else None):
         others.take_in(history)
         own = Training(run.header.hints, redactor)
         observations = own.read(TimedLog(run.log, run.arrivals).read_rest())

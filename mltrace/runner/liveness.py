@@ -9,6 +9,8 @@ from mltrace.probes import slurm
 from mltrace.process.supervised import await_abandoned
 from mltrace.record import owner
 from mltrace.record.journal import Ended, read_history
+from mltrace.record.model import Outcome
+from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir
 
 
@@ -25,7 +27,12 @@ def _ended_jobs(record: owner.Owner, jobs: list[str]) -> dict[str, str]:
 def _check_elsewhere(run: RunDir) -> None:
     """A lock proves nothing between hosts: many shared file systems keep it to each one."""
     record = owner.read(run.owner)
-    if not (record.is_here or _ended_jobs(record, [record.job] if record.job else [])):
+    me = owner.current()
+    requeued = (me.job, me.cluster) == (
+        record.job,
+        record.cluster,
+    ) and me.restarts != record.restarts
+    if not (record.is_here or requeued or _ended_jobs(record, [record.job] if record.job else [])):
         raise AliveError(f"perhaps still running on {record.host} (if not: `mltrace sync --dead`)")
     points = run.points() if run.header.kind == "sweep" else []
     finished = {point.header.id for point in points if point.result()}
@@ -57,7 +64,7 @@ def slurm_ending(run: RunDir, state: str | None = None) -> Ended | None:
         return None
     record = owner.read(run.owner)
     if record.submitted:
-        return _of_submitted(run, record.points)
+        return _of_submitted(run, record)
     if state is None and record.job:
         state = _ended_jobs(record, [record.job]).get(record.job)
     if state not in slurm.ENDINGS:
@@ -65,16 +72,16 @@ def slurm_ending(run: RunDir, state: str | None = None) -> Ended | None:
     return Ended(run.last_sign_of_life(), None, *slurm.ENDINGS[state])
 
 
-def _of_submitted(sweep: RunDir, expected: list[str]) -> Ended:
+def _of_submitted(sweep: RunDir, record: owner.Owner) -> Ended:
     """A sweep needs its submitter for nothing but its upload."""
-    results = {point.header.id: (point.header, point.result()) for point in sweep.points()}
-    bad, times = [], [sweep.header.created]
-    for run_id in expected:
-        header, result = results.get(run_id, (None, None))
-        if not (header and result):
-            bad.append(f"{run_id}: no result")
-            continue
-        times.append(result.ended)
-        if result.outcome != "ok" and result.outcome not in header.params["allow"]:
-            bad.append(f"{header.name}: {result.outcome}")
-    return Ended(max(times), None, "error", ", ".join(bad)) if bad else Ended(max(times), 0)
+    runs = [Run.of(run, run.result()) for run in sweep.points() if run.header.id in record.points]
+    time = max(run.last_sign_of_life() for run in (sweep, *sweep.points()))
+    bad = [f"{r.name}: {r.outcome}" for r in runs if r.outcome not in f"ok {r.params['allow']}"]
+    return sweep_ending(time, bad, (len(runs), record.total) if len(runs) < record.total else None)
+
+
+def sweep_ending(time: float, bad: list[str], stopped_after: tuple[int, int] | None) -> Ended:
+    if stopped_after:
+        detail = "stopped after {} of {} points".format(*stopped_after)
+        return Ended(time, None, Outcome.INTERRUPTED, detail)
+    return Ended(time, None, "error", ", ".join(bad)) if bad else Ended(time, 0)

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
 from mltrace.formats.failures import is_echo
 from mltrace.record import owner
@@ -16,9 +18,12 @@ from mltrace.record.nodes import Place
 from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 
+_T = TypeVar("_T")
 _WAIT_S, _WAIT_WHEN_STOPPED_S = 120.0, 15.0
 # Covers a difference between the nodes' clocks, and the pause between two samples.
 _SLACK_S = 3.0
+# The figures of node 0 hold for all only if these do.
+_SAME_ON_ALL = ("bs", "nproc", "steps", "lr", "compile", "nodes.count")
 
 
 def peers(run: RunDir) -> list[tuple[Place, RunDir]]:
@@ -34,12 +39,16 @@ def peers(run: RunDir) -> list[tuple[Place, RunDir]]:
     return sorted(found, key=lambda peer: peer[1].header.created)
 
 
+def _unlike(run: RunDir, other: RunDir) -> list[str]:
+    return [k for k in _SAME_ON_ALL if run.header.params.get(k) != other.header.params.get(k)]
+
+
 def _others(run: RunDir) -> dict[int, RunDir]:
-    """By rank. Another run of node 0's may have one of them already."""
+    """By rank: its first attempt, unless another run of node 0's has that."""
     found: dict[int, RunDir] = {}
-    for place, other in peers(run):
+    for place, other in sorted(peers(run), key=lambda peer: bool(_unlike(run, peer[1]))):
         if not other.joined.exists() or other.joined.read_text() == run.header.id:
-            found[place.rank] = other
+            found.setdefault(place.rank, other)
     return dict(sorted(found.items()))
 
 
@@ -73,6 +82,10 @@ def _copy_artifacts(run: RunDir, rank: int, other: RunDir) -> None:
         # It is final, and has forgotten its secrets; or it never started.
         with suppress(FileNotFoundError):
             shutil.copyfile(theirs.log(run.header.kind), log)
+
+
+def _without(values: dict[str, _T], *prefixes: str) -> dict[str, _T]:
+    return {key: value for key, value in values.items() if not key.startswith(prefixes)}
 
 
 @dataclass(frozen=True)
@@ -125,6 +138,12 @@ class Others:
             first = min(failures, key=lambda end: (is_echo(end.cause), end.time))
             cause = f"node {first.rank} ({first.host}): {first.cause}"
             result = replace(result, outcome=first.outcome, cause=cause)
+        for rank, other in self._others.items():
+            if keys := ", ".join(_unlike(self._run, other)):
+                result = Part(invalid=f"node {rank} has another {keys}").added_to(result)
+                result = replace(
+                    result, metrics=_without(result.metrics, "samples_per", "gpu/joules")
+                )
         whole = {rank for rank, other in self._others.items() if read_history(other.journal).ended}
         if not (lacking := [str(n) for n in range(1, self._place.count) if n not in whole]):
             return result
@@ -134,7 +153,7 @@ class Others:
         )
         return replace(
             result,
-            metrics={k: v for k, v in result.metrics.items() if not k.startswith("gpu/")},
-            tags={k: v for k, v in result.tags.items() if not k.startswith(FINDING_TAG)},
+            metrics=_without(result.metrics, "gpu/"),
+            tags=_without(result.tags, FINDING_TAG),
             notes=[*result.notes, note],
         )

@@ -1,6 +1,7 @@
 """A Plan: everything that executing one job needs, settled before anything starts."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,13 @@ from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
 from mltrace.record.model import Hints, Outcome
 from mltrace.record.nodes import Place
+
+_SEARCH_PATH = re.compile(r"(PYTHON)?PATH|LD_.*")
+
+
+def _paths_set(command: Command) -> list[str]:
+    """Search paths lead to code and programs, and not to inputs."""
+    return [f"{k}={v}" for k, v in command.env.items() if v and not _SEARCH_PATH.fullmatch(k)]
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,6 @@ class Plan:
             list(self.command.env),
             self.gpus.gpus,
             self.sources,
-            [word for command in self.commands for word in command.argv],
+            [word for command in self.commands for word in (*command.argv, *_paths_set(command))],
             self.stands_for,
         )

@@ -11,7 +11,7 @@ from mltrace.report.console import say, show
 from mltrace.runner import liveness, nodes
 from mltrace.runner.faults import describe
 from mltrace.runner.finalize import finalize
-from mltrace.runner.uploader import report_rejected
+from mltrace.runner.uploader import may_write, report_rejected
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import StoreError
@@ -43,6 +43,8 @@ class _Sync:
                 return
         run.forget_secrets()
         uri = store_of(run, self._uri)
+        if not (self._uri or may_write(uri)):
+            raise UsageError("a compute node writes no SQLite store; sync on the login node")
         if self._again:
             old = Cursor.load(run, uri)
             Cursor(old.store, project_experiment=old.project_experiment).save(run)

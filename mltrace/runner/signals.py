@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+# A signal that another thread happened to receive is handled only when the main one wakes.
+SIGNAL_LATENCY_S = 1.0
+
 
 class Interrupts:
     def __init__(self) -> None:

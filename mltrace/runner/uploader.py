@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from mltrace.probes import slurm
 from mltrace.process.supervised import own_environment, own_module
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
@@ -103,6 +104,11 @@ class Uploader:
             if self.problem is None and {"finish": True} not in self._told:
                 say(f"Cannot upload for now: {problem}. The job goes on, and nothing is lost.")
             self.problem = problem
+
+
+def may_write(uri: str) -> bool:
+    """SQLite's locks do not hold between the nodes of a cluster."""
+    return not (address.sqlite_path(uri) and slurm.on_compute_node())
 
 
 def report_rejected(run: RunDir, cursor: Cursor) -> None:

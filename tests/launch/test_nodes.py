@@ -52,6 +52,18 @@ def test_a_sweep_on_two_nodes_gives_one_run_for_each_point(ws, store):
     assert [arm["runs"] for arm in arms] == [1, 1]
 
 
+def test_nodes_that_disagree_give_no_throughput(ws):
+    ws.write("train.py", "print('[train] step=1 loss=1')")
+    nodes = ("nodes.count=2", "nodes.master=127.0.0.1", f"nodes.port={free_ports(1)}")
+    job = ("train", OFFLINE, "script=train.py", *nodes)
+    other = ws.start(*job, "nodes.rank=1", "bs=2")
+    ws.mltrace(*job, "nodes.rank=0", "bs=4", status=1)
+    ws.finish(other)
+    (result,) = (run.result() for run in ws.runs() if not run.joined.exists())
+    assert (result.outcome, result.cause) == ("invalid", "node 1 has another bs")
+    assert "samples_per_step" not in result.metrics
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -80,4 +92,5 @@ def test_sync_leaves_the_open_run_of_another_host_alone(ws, store):
 def test_a_compute_node_writes_no_sqlite_file(ws):
     ws.env |= {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "gpu07", "SLURM_SUBMIT_HOST": "login1"}
     assert "run `mltrace sync` on the login node" in ws.mltrace("run", "--", "true").stderr
+    assert "sync on the login node" in ws.mltrace("sync", status=1).stderr
     assert not (ws.path / "mlflow.db").exists()

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import secrets
 import signal
 from collections import Counter
 from contextlib import suppress
@@ -28,12 +29,16 @@ def sweep(ws, *settings, together):
     return ("run", OFFLINE, "parallel=true", "-m", *settings, "--", PYTHON, "job.py", together)
 
 
+def own_gpus(ws, **options):
+    ws.replay_gpus(idle=True, serial=secrets.token_hex(4), **options)
+
+
 def cards(run):
     return [gpu["index"] for gpu in json.loads(run.artifacts.snapshots.read_text())["gpus"]]
 
 
 def test_points_get_free_gpus_of_their_own_and_repeats_rotate(ws):
-    ws.replay_gpus(gpus=8, idle=True, busy=[2, 5])
+    own_gpus(ws, gpus=8, busy=[2, 5])
     done = ws.mltrace(*sweep(ws, "env.ARM=a,b,c", "gpus=2", "repeats=2", together=3))
     assert "Left alone, as they are busy: GPU 2" in done.stderr
     runs, uses, spans = ws.runs(), Counter(), {}
@@ -58,7 +63,7 @@ def test_points_get_free_gpus_of_their_own_and_repeats_rotate(ws):
 
 
 def test_servers_get_ports_of_their_own(ws):
-    ws.replay_gpus(gpus=8, idle=True)
+    own_gpus(ws, gpus=8)
     first = free_ports(11)
     server = f"server.command={PYTHON} -m http.server ${{ports.http}} --bind 127.0.0.1"
     settings = (f"ports.http={first}", "server.health=/", "client.command=echo ${ports.http}")
@@ -68,7 +73,7 @@ def test_servers_get_ports_of_their_own(ws):
 
 
 def test_a_terminal_shows_the_progress_and_ctrl_c_stops_all(ws):
-    ws.replay_gpus(gpus=2, idle=True)
+    own_gpus(ws, gpus=2)
     ws.env["TERM"] = "xterm"
     ours, theirs = pty.openpty()
     process = ws.start(
@@ -85,14 +90,28 @@ def test_a_terminal_shows_the_progress_and_ctrl_c_stops_all(ws):
 
     wait_for(lambda: shows(b"3/9", 2) and shows(b"0 of 3 points done"), "both points' progress")
     process.send_signal(signal.SIGINT)
-    wait_for(lambda: shows(b"1 points were not started"), "the end")
+    wait_for(lambda: shows(b"1 of the points did not start"), "the end")
     wait_for(lambda: shows(b"mltrace sync"), "the table")
     ws.finish(process, 130)
     assert [run.result().outcome for run in ws.runs()] == ["interrupted"] * 2
 
 
 def test_what_cannot_be_shared_out_is_refused(ws):
-    ws.replay_gpus(gpus=2, idle=True, busy=[1])
+    own_gpus(ws, gpus=2, busy=[1])
     for setting, message in (("gpus=2", "these are busy: GPU 1"), ("gpus=[0]", "is the count")):
         assert message in ws.mltrace(*sweep(ws, setting, together=1), status=2).stderr
     assert not ws.runs()
+
+
+def test_another_sweep_keeps_off_a_gpu_that_is_not_in_use_yet_and_resuming_rotates(ws):
+    own_gpus(ws, gpus=3)
+    first = ws.start(*sweep(ws, "env.ARM=a", together=2))
+    ws.await_log("gpus 0")
+    assert "another mltrace has it" in ws.mltrace(*sweep(ws, "env.ARM=b", together=2)).stderr
+    ws.finish(first)
+    ws.mltrace(*sweep(ws, "env.ARM=a", "repeats=2", "resume=true", together=2))
+    assert [(run.header.params["env.ARM"], *cards(run)) for run in ws.runs()] == [
+        ("a", 0),
+        ("a", 1),
+        ("b", 1),
+    ]

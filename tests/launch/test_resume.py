@@ -46,7 +46,7 @@ def test_a_killed_sweep_goes_on_where_it_stopped(ws, store):
     assert started(ws) == "aofh"
 
     obstacles[0].unlink()
-    assert "2 points have a result already" in ws.mltrace(*resume, status=1).stderr
+    assert "2 of its points can be skipped" in ws.mltrace(*resume, status=1).stderr
     assert started(ws) == "fhz"
     obstacles[1].unlink()
     ws.mltrace(*resume)
@@ -68,11 +68,16 @@ def test_more_repeats_are_added_and_other_code_begins_anew(ws):
     project(ws)
 
     def resume(*settings):
-        ws.mltrace("run", OFFLINE, "resume=true", "env.ARM=a", *settings, "--", PYTHON, "job.py")
+        ws.mltrace(
+            "run", OFFLINE, "resume=true", "env.ARM=a", *settings, "--", PYTHON, "job.py", "in.txt"
+        )
         return started(ws), len(ws.runs(sweeps=True))
 
+    ws.write("in.txt", "1")
     assert resume() == ("a", 1)
     assert resume() == ("", 1)
     assert resume("repeats=2") == ("a", 1)
+    ws.write("in.txt", "2")
+    assert resume() == ("a", 1)
     ws.write("helper.py", "changed = True")
     assert resume() == ("a", 2)

@@ -34,3 +34,20 @@ def test_a_study_goes_on_after_running_out_of_memory(ws):
 def test_a_study_needs_a_metric(ws):
     done = ws.mltrace(*STUDY, "args.size=1,2", "--", "true", status=2)
     assert "Add compare.metric=" in done.stderr
+
+
+def test_a_study_on_submitits_local_launcher_with_its_space_in_the_config(ws):
+    ws.write("job.py", JOB)
+    recipe = "# @package _global_\nhydra: {sweeper: {params: {args.size: 'choice(10,20)'}}}"
+    ws.write("conf/experiment/search.yaml", recipe)
+    settings = (
+        "hydra/launcher=submitit_local",
+        "hydra.sweeper.n_trials=2",
+        "+args={size:1,rate:0}",
+    )
+    ws.mltrace(
+        *STUDY, "experiment=search", *settings, f"compare.metric={PACE}", "--", PYTHON, "job.py"
+    )
+    for run in ws.runs():
+        assert run.result().metrics[PACE] == 100 / int(run.header.params["args.size"])
+    assert len(ws.runs()) == 2

@@ -118,7 +118,7 @@ def test_a_second_ctrl_c_hurries_and_the_sweep_still_prints_its_table(ws):
     process.send_signal(signal.SIGINT)
     done = ws.finish(process, 130)
     assert "env.X=1  interrupted" in done.stdout
-    assert "2 points were not started" in done.stderr
+    assert "2 of the points did not start" in done.stderr
     assert ws.run.result().outcome == ws.runs(sweeps=True)[0].result().outcome == "interrupted"
 
 

@@ -3,7 +3,7 @@
 import json
 import signal
 
-from tests.helpers import OFFLINE, PYTHON, assert_landed, wait_for
+from tests.helpers import OFFLINE, PYTHON, assert_landed, free_ports, wait_for
 from tests.launch.test_nodes import SCRIPT
 
 SLURM = ("-m", "hydra/launcher=slurm")
@@ -75,7 +75,7 @@ def test_ctrl_c_cancels_the_jobs(ws, slurm):
     process = ws.start(*held(ws, "ab", OFFLINE, "hydra.launcher.array_parallelism=1"))
     ws.await_log("up a")
     process.send_signal(signal.SIGINT)
-    assert "1 points were not started" in ws.finish(process, 130).stderr
+    assert "1 of the points did not start" in ws.finish(process, 130).stderr
     assert ws.run.result().outcome == "interrupted"
 
 
@@ -116,5 +116,50 @@ def test_what_slurm_or_the_node_refuses_is_said(ws, slurm):
     job = ("run", OFFLINE, *SLURM)
     done = ws.mltrace(*job, "hydra.launcher.partition=none", "--", "true", status=1)
     assert "invalid partition specified: none" in done.stderr
+    assert "gpus_per_node=2" in ws.mltrace(*job, "gpus=2", "dry_run=true", "--", "true").stdout
     done = ws.mltrace(*job, "gpus=1", "--", "true", status=1)
     assert "gpus=1, but 0 are visible" in done.stdout
+
+
+def test_servers_on_one_node_get_their_own_ports_and_launcher_keys_can_be_swept(ws, slurm):
+    """The client asks its server who it is; each server waits until both have started."""
+    ws.write(
+        "server.sh",
+        f"""
+        mkdir $SLURM_JOB_NAME && cd $SLURM_JOB_NAME && echo $SLURM_JOB_NAME > who
+        until [ -d ../a ] && [ -d ../b ]; do sleep 0.1; done
+        exec {PYTHON} -m http.server $1 --bind 127.0.0.1
+        """,
+    )
+    ws.write("client.py", "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read())")
+    ws.mltrace(
+        *("serve", OFFLINE, "-m", "hydra/launcher=submitit_slurm", "hydra.launcher.name=a,b"),
+        *("gpus=0", "server.health=/", f"ports.http={free_ports(11)}", "tags.at=${now:%S%f}"),
+        "server.command=sh server.sh ${ports.http}",
+        f"client.command={PYTHON} client.py http://127.0.0.1:${{ports.http}}/who",
+    )
+    assert [run.client_log.read_text()[2] for run in ws.runs()] == ["a", "b"]
+
+
+def test_a_node_that_cannot_start_is_named(ws, slurm):
+    ws.write("n1/train.py", "")
+    job = ("train", OFFLINE, "script=train.py", "gpus=0", "cwd=${oc.env:SLURMD_NODENAME,n1}")
+    ws.mltrace(*job, *SLURM, "nodes.count=2", status=1)
+    assert ws.run.result().cause.startswith("not run: node 1: cwd=n2 is not a folder")
+
+
+def test_a_queued_sweep_is_not_submitted_twice_and_keeps_no_secret(ws, store, slurm):
+    sweep = held(ws, "ab", "+hydra.launcher.additional_parameters.hold=true")
+    process = ws.start(*sweep)
+    wait_for(lambda: any(b"_1" in p.read_bytes() for p in ws.path.glob("*/*/owner.json")), "ids")
+    process.send_signal(signal.SIGHUP)
+    ws.finish(process, 129)
+    assert "in Slurm's hands" in ws.mltrace(sweep[0], "resume=true", *sweep[1:], status=2).stderr
+    slurm("scancel", array(slurm))
+    ws.mltrace("sync")
+    (own,) = ws.runs(sweeps=True)
+    assert (own.result().outcome, own.result().cause) == (
+        "interrupted",
+        "stopped after 0 of 2 points",
+    )
+    assert not list(own.submitted.glob("*.pkl"))

@@ -8,6 +8,7 @@ mig          card 0 has two MIG slices
 job_on       the cards that list every process of this machine as theirs
 idle         the cards stay at the first frame, with 10 N MiB more, unless they are listed as busy
 busy         the cards that another user's job keeps at the recording's fullest frame
+serial       the last 8 digits of the UUIDs, for cards that no other test may claim
 held_while   a path; 5,000 MiB more are in use until the Unix time written in it
 """
 
@@ -34,6 +35,7 @@ _recording = json.loads((_here.parents[1] / "fixtures" / "h100_nvml.json").read_
 _static, _frames = _recording["static"], _recording["frames"]
 _times = [frame["t"] for frame in _frames]
 _began = []
+_uuid_tail = _static["uuid"][5:-8] + _options.get("serial", _static["uuid"][-8:])
 _NOT_SUPPORTED, _NOT_FOUND = 3, 6
 
 
@@ -52,7 +54,7 @@ def _answer(name, gpu=None):
 
 
 def _card(index):
-    return SimpleNamespace(index=index, uuid=f"GPU-{index}{_static['uuid'][5:]}", mig=False)
+    return SimpleNamespace(index=index, uuid=f"GPU-{index}{_uuid_tail}", mig=False)
 
 
 def _slice(slot):

@@ -10,6 +10,11 @@ from mltrace.record.model import Hints, Imported, Outcome
 from mltrace.record.rundir import RunDir
 
 
+def shows_end(training: Training) -> bool:
+    # A line such as `Steps: 100` is as likely a setting, printed before the first of them.
+    return bool(training.log.reported.keys() - {"reported/steps"})
+
+
 def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
     """From a log alone. None if it shows neither a failure nor an end."""
     failure = training.log.failures.explain(None, "")
@@ -22,8 +27,7 @@ def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
             Outcome.INTERRUPTED if "KeyboardInterrupt" in failure.cause else Outcome.FAILED,
             failure.cause,
         )
-    # A line such as `Steps: 100` is as likely a setting, printed before the first of them.
-    return Outcome.OK if training.log.reported.keys() - {"reported/steps"} else None, None
+    return Outcome.OK if shows_end(training) else None, None
 
 
 def _of_client(run: RunDir) -> TrainLog:

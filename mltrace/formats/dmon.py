@@ -12,6 +12,7 @@ from mltrace.formats.trace_rows import SPACES, Rows, peek, split
 _ROLES = {
     "date": "date",
     "time": "time",
+    **dict.fromkeys(("host", "hostname", "node"), "host"),
     "gpu": "index",
     "pwr": "power_w",
     "temp": "temperature_c",

@@ -5,6 +5,8 @@ import signal
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mltrace.formats.attempts import End
+
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,9})\]: ?")
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(:.*)?$")
 _NAMED_LIKE_ONE = re.compile(r"[\w.]{1,200}(Error|Exception): ")
@@ -16,6 +18,10 @@ _GPU_OOM = re.compile(
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure 2 'out of memory'"
     r"|RESOURCE_EXHAUSTED: Out of memory"
 )
+_SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (GiB|MiB|KiB|bytes)"
+_CAPACITY = re.compile(rf"total capaci?ty of {_SIZE}|{_SIZE} total capacity")
+_FREE = re.compile(rf"{_SIZE} (?:is )?free")
+_MIB = {"GiB": 1024, "MiB": 1, "KiB": 2**-10, "bytes": 2**-20}
 # What the surviving ranks say after another one has died.
 _PEER_DIED = re.compile(
     r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe|ncclRemoteError"
@@ -43,6 +49,13 @@ class _Worker:
 def is_echo(cause: str) -> bool:
     """Whether it is only what a job says when another of its nodes has failed."""
     return bool(_PEER_DIED.search(cause) or _NODE_DIED.search(cause))
+
+
+def memory_in_use_mib(cause: str) -> float | None:
+    """Of the GPU, as torch's message on running out of memory gives it."""
+    found = [size for pattern in (_CAPACITY, _FREE) if (size := pattern.search(cause))]
+    sizes = [float(n) * _MIB[unit] for n, unit in (filter(None, one.groups()) for one in found)]
+    return sizes[0] - sizes[1] if len(sizes) == 2 else None
 
 
 def describe_exit(code: int) -> str:
@@ -89,7 +102,8 @@ class FailureReader:
             self._oom_line = None
             self._exceptions.pop(None, None)
 
-    def read(self, text: str) -> None:
+    def read(self, text: str) -> End | None:
+        """Returns the end that the line may be."""
         rank = None
         if prefixes := list(_RANK.finditer(text)):
             rank, text = int(prefixes[-1][1]) % _MAX_RANKS, text[prefixes[-1].end() :]
@@ -98,10 +112,12 @@ class FailureReader:
         elif (rank in self._tracing and _EXCEPTION.match(text)) or _NAMED_LIKE_ONE.match(text):
             self._tracing.discard(rank)
             self._exception(rank, text.strip())
+            return End.DOUBTFUL if rank is None else End.OF_A_RANK
         elif text.startswith(_CHAINED):
             self._chained.add(rank)
         elif abort := _ABORT.search(text):
             self._aborts.setdefault(int(abort[1]) if abort[1] else rank, abort[2] or abort[3])
+            return End.OF_A_RANK
         elif text.startswith("terminate called without"):
             self._aborts.setdefault(rank, text.strip())
         elif text.startswith("Root Cause"):
@@ -115,8 +131,11 @@ class FailureReader:
         elif (code := _EXIT_CODE.match(text)) and self._workers:
             self._workers[0 if self._at_root else -1].exit_code = int(code[1])
             self._has_root, self._at_root = self._has_root or self._at_root, False
+            return End.SURE
         elif _GPU_OOM.search(text):
             self._oom_line, self._progress = text.strip(), 0
+            return End.DOUBTFUL
+        return None
 
     def _exception(self, rank: int | None, text: str) -> None:
         if text.partition(":")[0].endswith(_LAUNCHER):

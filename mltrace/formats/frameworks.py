@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 
+from mltrace.formats.attempts import Attempts
 from mltrace.formats.observations import (
     VALUE,
     Evaluation,
@@ -76,8 +77,9 @@ class FrameworkReader:
     # Its iterations are numbered from 0 to max_iters, which it calls their count.
     NANOGPT = "nanogpt"
 
-    def __init__(self, redact: Callable[[str], str]) -> None:
+    def __init__(self, redact: Callable[[str], str], attempts: Attempts) -> None:
         self.ended = False
+        self._attempts = attempts
         self._redact = redact
         self._has_steps = False
         self._batch_range = math.inf, 0.0
@@ -114,6 +116,7 @@ class FrameworkReader:
             self._saw_batch(int(found[1]))
         elif self._has_steps and any(end in text for end in _ENDS):
             self.ended = True
+            self._attempts.finished(line.end)
 
     def _saw_batch(self, size: float | None) -> None:
         if size and 0 < size < math.inf:
@@ -124,6 +127,7 @@ class FrameworkReader:
     ) -> Iterator[Observation]:
         if training:
             self._has_steps = True
+            self._attempts.progress(source, step, line.end)
             yield Tick(source, step, line.last_byte, with_values=True)
         else:
             yield Evaluation(line.last_byte)

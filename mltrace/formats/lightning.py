@@ -7,6 +7,7 @@ the values of the step before, so values are taken from a step's last frame.
 import re
 from collections.abc import Callable, Iterator
 
+from mltrace.formats.attempts import Attempts
 from mltrace.formats.lines import MAX_LINE_BYTES
 from mltrace.formats.observations import (
     MAX_STEP,
@@ -47,8 +48,9 @@ class LightningReader:
     MARKERS = ("Epoch ", "Training: ", _END)
     SOURCE = "lightning"
 
-    def __init__(self, redact: Callable[[str], str]) -> None:
+    def __init__(self, redact: Callable[[str], str], attempts: Attempts) -> None:
         self.notes: list[str] = []
+        self._attempts = attempts
         # Once it is, the reader wants every line.
         self.recognised = False
         self.ended = False
@@ -62,16 +64,23 @@ class LightningReader:
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
-        self.ended |= _END in text
+        if _END in text:
+            self.ended = True
+            self._attempts.finished(line.end)
         if self._wraps and text.startswith(_WRAPPED):
             self._values = f"{self._values} {text.strip()}"[:MAX_LINE_BYTES]
             return
         rich = _RICH.search(text) if "•" in text else None
         self._wraps = bool(rich)
         self.recognised = self.recognised or bool(rich or _SIGN.search(text))
-        if not self.recognised or self._restarted:
+        if not self.recognised:
             return
-        if frame := rich or _TQDM.search(text):
+        if (frame := rich or _TQDM.search(text)) and (batch := int(frame["n"])):
+            count = int(frame["epoch"]) * int(frame["total"] or 0) + batch
+            self._attempts.progress(self.SOURCE, count, line.end, may_wrap=not frame["total"])
+        if self._restarted:
+            return
+        if frame:
             yield from self._frame(frame, line)
         elif self._epoch is not None and (frame := _VALIDATION.search(text)):
             self._validating, self._validated = frame["total"] not in (None, frame["n"]), True

@@ -12,9 +12,9 @@ MAX_LINE_BYTES = 16384
 _ESCAPE = re.compile(r"\x1b\[(?!A)[0-9;?]*[A-Za-z]")
 
 
-def _line(data: bytes, first: float | None, last: float | None) -> Line:
+def _line(data: bytes, first: float | None, last: float | None, end: int = 0) -> Line:
     text = data[:MAX_LINE_BYTES].decode(errors="replace")
-    return Line(_ESCAPE.sub("", text) if "\x1b" in text else text, first, last)
+    return Line(_ESCAPE.sub("", text) if "\x1b" in text else text, first, last, end)
 
 
 def has_text(data: bytes) -> bool:
@@ -24,6 +24,8 @@ def has_text(data: bytes) -> bool:
 
 class LineSplitter:
     def __init__(self) -> None:
+        # Whoever leaves bytes out adds their number.
+        self.offset = 0
         self._open = b""
         self._first: float | None = None
         self._last: float | None = None
@@ -34,15 +36,21 @@ class LineSplitter:
         self._extend(head, time)
         if lines:
             yield from self.close()
-            self._extend(lines.pop(), time)
-            yield from (_line(line, time, time) for line in lines if line)
+            rest = lines.pop()
+            for line in lines:
+                self.offset += len(line) + 1
+                if line:
+                    yield _line(line, time, time, self.offset)
+            self.offset += 1
+            self._extend(rest, time)
 
     def close(self) -> Iterator[Line]:
         data, self._open = self._open, b""
         if data:
-            yield _line(data, self._first, self._last)
+            yield _line(data, self._first, self._last, self.offset)
 
     def _extend(self, data: bytes, time: float | None) -> None:
+        self.offset += len(data)
         if data:
             if not self._open:
                 self._first = time

@@ -19,6 +19,8 @@ class Line(NamedTuple):
     text: str
     first_byte: float | None
     last_byte: float | None
+    # The offset in the log just past it.
+    end: int = 0
 
 
 class Reading(NamedTuple):

@@ -33,6 +33,7 @@ _ROLES = {name: role for role, names in _STANDARD.items() for name in names.spli
 # Only names that leave no doubt: `memory` or `mem_util` could each be one of several columns.
 _MADE_UP = {
     "date": "date",
+    "host": "(host|node|machine|server|instance|pod)(_?(name|id))?",
     "time": "time|date_?time|ts|epoch|unix_?time|time(stamp)?_(utc|iso|unix)",
     "index": "gpu|(gpu_?)?(idx|index)|gpu_?id",
     CAPACITY: "(gpu_|fb_)?((mem(ory)?|vram)_?total|total_?(mem(ory)?|vram))",

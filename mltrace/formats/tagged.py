@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
+from mltrace.formats.attempts import Attempts
 from mltrace.formats.observations import (
     NO_STEP,
     NUMBER,
@@ -81,7 +82,8 @@ def read_pairs(
 class TaggedReader:
     MARKERS = ("[train]", "[eval]", "[profile]", _REPORT, "sec/step:", "Steps:", "Elapsed:")
 
-    def __init__(self, redact: Redact) -> None:
+    def __init__(self, redact: Redact, attempts: Attempts) -> None:
+        self._attempts = attempts
         self._redact = redact
         self.reported: dict[str, float] = {}
         self._report_lines = 0
@@ -96,10 +98,14 @@ class TaggedReader:
         for key, figure in _FIGURES.items():
             if (match := figure.search(text)) and (value := to_number(match[1])) is not None:
                 self.reported[key] = value
+                self._attempts.trails(line.end)
         if tag := _TAG.search(text):
             if tag[1] == "profile":
                 yield ProfileLine(self._redact(text[tag.start() :]))
-            yield from _series(tag[1], text[tag.end() :], line.last_byte, self._redact)
+            for seen in _series(tag[1], text[tag.end() :], line.last_byte, self._redact):
+                if isinstance(seen, Tick) and seen.source == "train":
+                    self._attempts.progress(seen.source, seen.step, line.end, may_wrap=True)
+                yield seen
         elif _REPORT in text:
             self._report_lines, self._report = _REPORT_LINES, {}
             yield ProfileLine(self._redact(text[text.index(_REPORT) :]))
@@ -109,6 +115,7 @@ class TaggedReader:
                 self._report_lines = 0
             else:
                 self._report_lines -= 1
+                self._attempts.trails(line.end)
                 yield ProfileLine(self._redact(text))
                 self._read_report(text)
 

@@ -26,14 +26,20 @@ def _encoding(head: bytes) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Line ends are left as they are."""
+def open_bytes(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+    """Unpacked, if it is gzipped."""
     with path.open("rb") as file:
-        data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         try:
-            yield io.TextIOWrapper(data, _encoding(data.peek(256)[:256]), "replace", newline="")
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise FormatError(f"its compression is damaged ({error}); copy it again") from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Line ends are left as they are."""
+    with open_bytes(path) as data:
+        yield io.TextIOWrapper(data, _encoding(data.peek(256)[:256]), "replace", newline="")
 
 
 def table_lines(file: TextIO) -> Iterator[str]:

@@ -16,6 +16,7 @@ _LOOK_AHEAD_ROWS = 2000
 # The rows of one sample are written within this time of each other.
 _SAME_SAMPLE_S = 0.04
 _IDENTITIES = ("index", "uuid", "bus")
+_RENUMBERED = "GPUs of different hosts or UUIDs share an index, so they were numbered as they came."
 
 
 class Sample(NamedTuple):
@@ -31,6 +32,7 @@ class Gpu(NamedTuple):
     name: str | None
     uuid: str | None
     capacity_mib: float | None
+    host: str | None
 
 
 def _text(row: Row, role: str) -> str | None:
@@ -86,7 +88,8 @@ class Trace:
     """Iterate once for its samples, in the file's order. Either step may raise FormatError.
 
     `timed` and `dated` are known at once; `gpus` and `notes` are complete after the last sample.
-    GPUs are numbered by the file's index column, or else from 0 in the order of their rows.
+    GPUs are numbered by the file's index column, or else from 0 in the order of their rows. One
+    whose number another machine's GPU has taken gets the next free one.
     The file's own times win over `interval_s`.
     """
 
@@ -94,6 +97,8 @@ class Trace:
         self.gpus: dict[int, Gpu] = {}
         self.notes = rows.notes
         self._interval_s = interval_s
+        # By the number in the file, the host and the UUID.
+        self._numbers: dict[tuple[int, str | None, str | None], int] = {}
         remaining = iter(rows)
         head = list(itertools.islice(remaining, _LOOK_AHEAD_ROWS))
         self._rows = itertools.chain(head, remaining)
@@ -121,6 +126,7 @@ class Trace:
     def __iter__(self) -> Iterator[Sample]:
         layout: Layout | None = None
         numbers: dict[str, int] = {}
+        told_apart: dict[tuple[object, ...], int] = {}
         counts: Counter[int] = Counter()
         position, latest, days_s = -1, 0.0, 0
         for row in self._rows:
@@ -131,15 +137,22 @@ class Trace:
             if row.layout is not layout:
                 layout = row.layout
                 identity, date_at, time_at = self._positions(layout)
+                roles = ("host", "uuid") if self._identity == "index" else ("host",)
+                further = [at for role in roles if (at := layout.position(role)) is not None]
             if identity is None:
                 gpu = position
             elif self._identity == "index":
                 gpu = int(cells[identity][:20])
             else:
                 gpu = numbers.setdefault(cells[identity].strip().lower(), len(numbers))
+            if further:
+                if (key := (gpu, *(cells[at] for at in further))) not in told_apart:
+                    told_apart[key] = self._number(gpu, row)
+                gpu = told_apart[key]
             capacity_mib = values.pop(CAPACITY, None)
             if gpu not in self.gpus:
-                self._add(gpu, Gpu(_text(row, "name"), _text(row, "uuid"), capacity_mib))
+                name, uuid, host = (_text(row, role) for role in ("name", "uuid", "host"))
+                self._add(gpu, Gpu(name, uuid, capacity_mib, host))
             time = None
             if time_at is not None and self._first_time is not None:
                 text = cells[time_at] if date_at is None else _stamp(row)
@@ -152,6 +165,19 @@ class Trace:
                 time = counts[gpu] * self._interval_s
                 counts[gpu] += 1
             yield Sample(time, gpu, values)
+
+    def _number(self, own: int, row: Row) -> int:
+        """Each machine counts its GPUs from 0."""
+        host, uuid = _text(row, "host"), _text(row, "uuid")
+        for (index, its_host, its_uuid), number in self._numbers.items():
+            # A GPU that has failed no longer tells its UUID.
+            if (index, its_host) == (own, host) and (uuid == its_uuid or None in (uuid, its_uuid)):
+                return number
+        number = max(self.gpus) + 1 if own in self.gpus else own
+        if number != own and _RENUMBERED not in self.notes:
+            self.notes.append(_RENUMBERED)
+        self._numbers[own, host, uuid] = number
+        return number
 
     def _positions(self, layout: Layout) -> tuple[int | None, int | None, int | None]:
         identity = layout.position(self._identity) if self._identity else None

@@ -37,7 +37,7 @@ DAY_S = 86_400
 
 
 class Column(NamedTuple):
-    """`role` is a name in GPU_FIELDS, CAPACITY, index, uuid, bus, name, date, time or ""."""
+    """`role` is a name in GPU_FIELDS, CAPACITY, index, uuid, bus, host, name, date, time or ""."""
 
     role: str
     # As the header gives it, if it does.

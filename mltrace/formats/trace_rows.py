@@ -14,6 +14,11 @@ SPACES = " "
 # As many damaged rows as this, and more than good ones, end the reading at once.
 _HOPELESS_ROWS = 1000
 _CUT_SHORT = "The last row is cut short, and was left out."
+# A monitor that was left running writes on at its old place when the next one empties the file.
+_TWO_WRITERS = (
+    "it has zero bytes between its rows, as when two monitors write one file; delete them and all "
+    "that follows"
+)
 _DIGIT = re.compile(r"\d")
 
 
@@ -120,6 +125,8 @@ class Rows:
             try:
                 values = parser.values(cells)
             except ValueError as error:
+                if self._good and "\0" in line.rstrip("\0\r\n"):
+                    raise FormatError(_TWO_WRITERS) from None
                 if header := self._find_header(line):
                     if header != layout:
                         layout, parser, before = header, _Parser(header), []

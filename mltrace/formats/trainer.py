@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from mltrace.formats import placement
+from mltrace.formats.attempts import Attempts
 from mltrace.formats.observations import (
     Evaluation,
     Line,
@@ -57,13 +58,17 @@ class _Log:
 class _Bar:
     source: str
     n: int
+    has_logs: bool = False
+    # The offset of its latest frame's end.
+    drawn: int = 0
 
 
 class TrainerReader:
     MARKERS = ("%|", "{'", " " * 10)
     SOURCE = "trainer"
 
-    def __init__(self, steps: int | None, log_steps: int | None) -> None:
+    def __init__(self, steps: int | None, log_steps: int | None, attempts: Attempts) -> None:
+        self._attempts = attempts
         self.reported: dict[str, float] = {}
         self.notes: list[str] = []
         self.overflowed = False
@@ -101,15 +106,17 @@ class TrainerReader:
         for match in sorted(found, key=re.Match.start):
             if match.re is _FRAME:
                 if not (match["nested"] or _CHORE.search(text[: match.start()][-80:])):
-                    yield from self._frame(int(match["n"]), int(match["total"]), line.first_byte)
+                    yield from self._frame(int(match["n"]), int(match["total"]), line)
             else:
                 self._blanked |= bool(_BLANKED.search(text[: match.start()][-40:]))
-                yield from self._dict(match[0], line.last_byte)
+                yield from self._dict(match[0], line)
         if not found and _BLANKED.search(text[-40:]):
             self._blanked = True
 
-    def _frame(self, n: int, total: int, time: float | None) -> Iterator[Observation]:
+    def _frame(self, n: int, total: int, line: Line) -> Iterator[Observation]:
         bar = self._bars.get(total)
+        if bar and n < bar.n and bar.has_logs:
+            self._attempts.bar_began_again(bar.drawn)
         if bar is None or n < bar.n:
             if len(self._bars) >= _MAX_BARS:
                 del self._bars[next(t for t, b in self._bars.items() if b != self._training_bar)]
@@ -117,7 +124,8 @@ class TrainerReader:
             bar = self._bars[total] = _Bar(f"bar{self._bars_seen}", n)
             if total == self._steps and self._likely_bar is None:
                 self._likely_bar = bar
-        bar.n = n
+        bar.n, bar.drawn = n, line.end
+        bar.has_logs |= self._pending is not None
         log, self._pending, self._blanked = self._pending, None, False
         if log and self._training_bar is None:
             self._training_bar = bar
@@ -129,9 +137,10 @@ class TrainerReader:
         elif log:
             self._note("The log holds more than one training; only the first was read.")
         if self._training_bar in (None, bar):
-            yield Tick(bar.source, n, time)
+            yield Tick(bar.source, n, line.first_byte)
 
-    def _dict(self, text: str, time: float | None) -> Iterator[Observation]:
+    def _dict(self, text: str, line: Line) -> Iterator[Observation]:
+        time = line.last_byte
         items = [(key, quote, to_number(value)) for key, quote, value in _ITEM.findall(text)]
         values = {key: value for key, _, value in items if value is not None}
         evaluation = any(key.startswith("eval_") for key in values)
@@ -144,6 +153,10 @@ class TrainerReader:
             values["loss"] = math.nan
         if evaluation:
             yield Evaluation(time)
+        if closing:
+            self._attempts.finished(line.end)
+        elif log.is_training and (count := values.get("step", values.get("epoch"))) is not None:
+            self._attempts.progress(self.SOURCE, count, line.end)
         if closing and self._closing is None:
             self._closing = log
             self.reported = {f"reported/{key_part(key)}": value for key, value in values.items()}

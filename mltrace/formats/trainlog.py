@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from mltrace.formats.attempts import Attempts
 from mltrace.formats.failures import FailureReader
 from mltrace.formats.frameworks import FrameworkReader
 from mltrace.formats.lightning import LightningReader
@@ -38,13 +39,14 @@ _FOR_SERVER = _any_of(ServerReader.MARKERS)
 
 class TrainLog:
     def __init__(self, hints: Hints, redact: Callable[[str], str] = str) -> None:
-        self.trainer = TrainerReader(hints.steps, hints.log_steps)
+        self.attempts = Attempts()
+        self.trainer = TrainerReader(hints.steps, hints.log_steps, self.attempts)
         self.failures = FailureReader()
-        self.frameworks = FrameworkReader(redact)
+        self.frameworks = FrameworkReader(redact, self.attempts)
         self.server = ServerReader(redact)
         self.last_line = ""
-        self._lightning = LightningReader(redact)
-        self._tagged = TaggedReader(redact)
+        self._lightning = LightningReader(redact, self.attempts)
+        self._tagged = TaggedReader(redact, self.attempts)
         self._patterns = PatternReader(hints.patterns)
         self._lines = LineSplitter()
         self._step: int | None = None
@@ -92,6 +94,7 @@ class TrainLog:
     def close(self) -> Iterator[Observation]:
         for line in self._lines.close():
             yield from self._accept(self._read(line))
+        self.attempts.close()
         yield from self._accept(self.trainer.close())
         yield from self._accept(self._lightning.close())
 
@@ -107,6 +110,7 @@ class TrainLog:
                     stop = data.find(b"\n", min(at + _STRIDE_BYTES, start - 1)) + 1
                     yield data[at:stop]
                     at = stop
+                self._lines.offset += start - at
                 yield data[start:end]
                 at = end
         yield data[at:]
@@ -132,8 +136,9 @@ class TrainLog:
             yield from self._lightning.read(line)
         if _FOR_SERVER.search(text):
             yield from self.server.read(line)
-        if self.failures.in_traceback or _FOR_FAILURES.search(text):
-            self.failures.read(text.rstrip())
+        suspect = self.failures.in_traceback or _FOR_FAILURES.search(text)
+        if suspect and (end := self.failures.read(text.rstrip())) is not None:
+            self.attempts.failed(end, line.end)
 
     def _accept(self, observations: Iterable[Observation]) -> Iterator[Observation]:
         """Give steps to readings that lack one, and keep one value of a series for each step."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mltrace.formats.text import FormatError
 from mltrace.importing import evidence, traces
-from mltrace.importing.source import Find, Source
+from mltrace.importing.source import Find, Source, sweep_of
 from mltrace.importing.traces import Converted, Options, Times
 from mltrace.record.journal import Ended, Event, Journal, Note, Started
 from mltrace.record.model import Header, Hints, Imported, Outcome
@@ -26,10 +26,11 @@ ID_PARAM = "import_id"
 _OF_THE_WHOLE_JOB = ["wall_s", "gpu/mean_", "gpu/energy_j"]
 
 
-def _imported(source: Source, times: Times | None, has_wall: bool) -> Imported:
+def _imported(source: Source, times: Times | None, has_wall: bool, retried: bool) -> Imported:
     monitor = source.monitor if times not in (None, Times.UNREAD, Times.EMPTY) else None
     withheld = [] if has_wall else ["wall_s"]
     withheld += ["gpu/energy_j"] * bool(monitor and monitor.partial)
+    withheld += ["gpu/", "wall_s"] * bool(monitor and retried)
     return Imported(
         source.outcome,
         source.cause,
@@ -80,8 +81,8 @@ class Builder:
             created,
             self.experiment,
             self.store,
-            self.find_id if self.find.is_sweep else None,
-            {ID_PARAM: self.find_id},
+            sweep_of(run_id) if self.find.is_sweep else None,
+            {ID_PARAM: sweep_of(run_id)},
             {SOURCE_TAG: self.redactor.text(str(path)), LAYOUT_TAG: self.find.layout},
         )
 
@@ -124,7 +125,11 @@ class Builder:
             header = self._header(run_id, source.kind, source.name, started, source.path)
             tags = {"mltrace.gpu": converted.gpu_names} if converted and converted.gpu_names else {}
             tags |= source.tags | ({traces.TAG: converted.times} if converted else {})
-            imported = _imported(source, converted.times if converted else None, has_wall)
+            start = evidence.last_attempt(source)
+            times = converted.times if converted else None
+            imported = _imported(source, times, has_wall, retried=start > 0)
+            if "gpu/" in imported.withheld:
+                notes.append("No gpu/ figures or wall_s: the trace may be of several attempts.")
             header = replace(
                 header,
                 params=self.redactor.tree(source.params) | header.params,
@@ -134,7 +139,7 @@ class Builder:
             run.create(header, self.redactor).release()
             if samples.exists():
                 samples.rename(run.gpu_samples)
-            notes += evidence.bring(source, self.find, run, self.redactor)
+            notes += evidence.bring(source, self.find, run, self.redactor, start)
             sizes = source.gpu_memory_mib | (converted.gpu_memory_mib if converted else {})
             texts = map(self.redactor.text, notes)
             _write(

@@ -13,7 +13,7 @@ from mltrace.importing import evidence, traces
 from mltrace.importing.build import Builder
 from mltrace.importing.destination import Destination, Stored
 from mltrace.importing.scan import scan
-from mltrace.importing.source import Find, Skipped
+from mltrace.importing.source import ID_PREFIX, Find, Skipped
 from mltrace.importing.traces import Options, Times
 from mltrace.record.model import Result
 from mltrace.record.rundir import OUTPUTS, RunDir
@@ -48,8 +48,11 @@ class _Import:
     def _local(self, run_id: str) -> RunDir | None:
         return next(iter(RunDir.all_under(self._outputs / run_id)), None)
 
+    def _local_id(self, end: str) -> str | None:
+        return min((path.name for path in self._outputs.glob(f"{ID_PREFIX}*{end}")), default=None)
+
     def preview(self, find: Find) -> None:
-        own, ids = find.ids()
+        own, ids = find.ids(self._local_id)
         state = " (already in outputs/)" if all(map(self._local, [own, *ids])) else ""
         names = ", ".join(source.name for source in find.sources)
         show(f"Would import {self._title(find)}: {names}{state}")
@@ -73,7 +76,7 @@ class _Import:
         return bool(sweep and max(changes, default=0) > sweep.journal.stat().st_mtime)
 
     def one(self, find: Find) -> None:
-        own, ids = find.ids()
+        own, ids = find.ids(lambda end: self._local_id(end) or self.store.id_ending_in(end))
         stored = {run_id: self.store.lookup(run_id) for run_id in dict.fromkeys([*ids, own])}
         due = [run_id for run_id in stored if self._is_due(run_id, stored[run_id])]
         self.known += len(set(ids) - set(due))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mltrace.importing import traces
+from mltrace.importing.source import ID_PREFIX
 from mltrace.importing.traces import Times
 from mltrace.record.rundir import RunDir
 from mltrace.runner.recover import sync
@@ -12,6 +13,9 @@ from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
+
+# MLflow's ViewType.ALL.
+_DELETED_TOO = 3
 
 
 class Stored(NamedTuple):
@@ -43,13 +47,30 @@ class Destination:
     def _is_open(self) -> bool:
         return self.uri != address.OFFLINE and self.problem is None
 
+    def _connect(self) -> tuple[Store, str]:
+        self._store = self._store or Store(self.uri)
+        self._experiment_id = self._experiment_id or self._store.experiment_id(self._experiment)
+        return self._store, self._experiment_id
+
+    def id_ending_in(self, end: str) -> str | None:
+        if not self._is_open:
+            return None
+        search = f"tags.`mltrace.id` LIKE '{ID_PREFIX}%{end}'"
+        try:
+            store, experiment_id = self._connect()
+            with store.session() as client:
+                runs = client.search_runs([experiment_id], search, _DELETED_TOO)
+        except StoreError as error:
+            self.problem = str(error)
+            return None
+        return min((str(run.data.tags["mltrace.id"]) for run in runs), default=None)
+
     def lookup(self, run_id: str) -> Stored | None:
         if not self._is_open:
             return None
         try:
-            store = self._store = self._store or Store(self.uri)
-            self._experiment_id = self._experiment_id or store.experiment_id(self._experiment)
-            runs = store.runs_tagged([self._experiment_id], run_id)
+            store, experiment_id = self._connect()
+            runs = store.runs_tagged([experiment_id], run_id)
         except StoreError as error:
             self.problem = str(error)
             return None
@@ -60,7 +81,7 @@ class Destination:
             info.start_time / 1000,
             runs[0].data.tags.get(traces.TAG),
             info.status != "RUNNING" or info.lifecycle_stage != "active",
-            Cursor(store.name, self._experiment_id, info.run_id, done=True),
+            Cursor(store.name, experiment_id, info.run_id, done=True),
         )
 
     def upload(self, runs: Sequence[RunDir], twins: Mapping[str, Stored | None]) -> None:

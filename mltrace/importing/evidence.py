@@ -3,20 +3,24 @@
 import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mltrace.formats.text import FormatError, open_text
+from mltrace.formats import attempts
+from mltrace.formats.text import FormatError, open_bytes, open_text
+from mltrace.formats.trainlog import TrainLog
+from mltrace.importing.content import is_report, pieces
 from mltrace.importing.source import Find, Source
 from mltrace.importing.tree import plain_name
 from mltrace.record.files import write_text
+from mltrace.record.model import Hints
 from mltrace.record.redact import Redactor, find_secrets, secrets_in_file
 from mltrace.record.rundir import ATTENTION_TABLES, RunDir
 
 MAX_KEPT_BYTES = 64 << 20
 # Reports, tables and results are taken into memory whole.
 MAX_READ_BYTES = 1 << 30
-_PIECE_CHARS = 1 << 20
 # Finding secrets by their names is slow, so it is done only around these.
 _SUSPECT = re.compile(
     # `#token: 123456`, in most lines of a server's log, is a count.
@@ -26,16 +30,6 @@ _SUSPECT = re.compile(
 _CONTEXT_CHARS = 2000
 # In a file as small as a command or a script, even a short secret is hidden beside its name.
 _SMALL_CHARS = 1 << 16
-
-
-def pieces(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        while piece := file.read(_PIECE_CHARS) + file.readline(_PIECE_CHARS):
-            yield piece
-
-
-def _is_report(path: Path) -> bool:
-    return path.suffix.startswith(".ncu-rep")
 
 
 def _secrets(path: Path) -> Iterator[str]:
@@ -55,24 +49,37 @@ def redactor_for(paths: Iterable[Path]) -> Redactor:
     values = set(find_secrets(dict(os.environ)))
     for path in dict.fromkeys(paths):
         try:
-            values.update(() if _is_report(path) else _secrets(path))
+            values.update(() if is_report(path) else _secrets(path))
         except (FormatError, OSError):
             continue  # Whoever copies the file says so.
     return Redactor(values)
 
 
-def _decode(path: Path, target: Path, attempt_mark: str | None = None) -> bool:
-    """As plain UTF-8, from the last line that begins with the mark. True if that left some out."""
+def last_attempt(source: Source) -> int:
+    """Where it begins in the log, as UTF-8. 0 if there is no other."""
+    if source.log is None or source.kind == "serve" or source.capture:
+        return 0
+    data = (piece.encode() for piece in pieces(source.log))
+    if source.attempt_mark:
+        start = offset = 0
+        for piece in data:
+            # A killed attempt leaves its last line open, so the mark need not begin one.
+            if (at := piece.rfind(source.attempt_mark.encode())) >= 0:
+                start = offset + at
+            offset += len(piece)
+        return start
+    log = TrainLog(Hints())
+    for piece in data:
+        deque(log.feed(piece, None), maxlen=0)
+    deque(log.close(), maxlen=0)
+    return log.attempts.start
+
+
+def _decode(path: Path, target: Path, start: int = 0) -> None:
+    """As plain UTF-8, from that offset."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    cut = False
-    with target.open("w", encoding="utf-8", newline="") as file:
-        for piece in pieces(path):
-            at = f"\n{piece}".rfind(f"\n{attempt_mark}") if attempt_mark else -1
-            if at >= 0 and (at or file.tell()):
-                cut = True
-                file.truncate(file.seek(0))
-            file.write(piece[max(at, 0) :])
-    return cut
+    with target.open("wb") as file:
+        file.writelines(attempts.skipping((piece.encode() for piece in pieces(path)), start))
 
 
 def _small_text(path: Path) -> str | None:
@@ -109,12 +116,17 @@ def as_imported(paths: Iterable[Path], folder: Path, run: RunDir) -> dict[Path, 
     }
 
 
-def bring(source: Source, find: Find, run: RunDir, redactor: Redactor) -> list[str]:
-    """Returns notes. What finalize publishes under its usual name is not kept a second time."""
+def bring(source: Source, find: Find, run: RunDir, redactor: Redactor, start: int) -> list[str]:
+    """Returns notes. What finalize publishes under its usual name is not kept a second time.
+
+    `start` is that of the last attempt.
+    """
     notes, rest = [], list(source.rest)
-    if source.log and _decode(source.log, run.log, source.attempt_mark):
-        notes.append(f"Only the last attempt in {source.log.name} was read.")
-        rest.append(source.log)
+    if source.log:
+        _decode(source.log, run.log, start)
+        if start:
+            notes.append(attempts.SEVERAL)
+            rest.append(source.log)
     if source.client_log:
         _decode(source.client_log, run.client_log)
     if source.monitor and source.monitor.path not in find.shared:
@@ -125,7 +137,8 @@ def bring(source: Source, find: Find, run: RunDir, redactor: Redactor) -> list[s
         if path.stat().st_size > MAX_READ_BYTES:
             notes.append(f"{path} was not read: it is over {MAX_READ_BYTES >> 30} GiB.")
         elif target == run.ncu_report:
-            shutil.copyfile(path, target)
+            with open_bytes(path) as packed, target.open("wb") as report:
+                shutil.copyfileobj(packed, report)
         else:
             _decode(path, target)
             if name in ATTENTION_TABLES:

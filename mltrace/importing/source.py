@@ -1,15 +1,21 @@
 """What a layout says of one old run: its files by their role, and what they state."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from pathlib import Path
 
-from mltrace.record import manifest
+from mltrace.importing import content
 from mltrace.record.model import Attention, Capture, Outcome
 
 # A script whose job failed leaves its monitor running, so a trace may still be growing.
-_TRACE_HEAD_BYTES = 4096
+_TRACE_HEAD_CHARS = 4096
+ID_PREFIX = "imported-"
+
+
+def sweep_of(run_id: str) -> str:
+    return run_id.partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Source:
     tags: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     log: Path | None = None
-    # Where attempts were appended to one log: how the first line of each begins.
+    # Where attempts were appended to one log: the word that each begins with.
     attempt_mark: str | None = None
     client_log: Path | None = None
     monitor: Monitor | None = None
@@ -78,14 +84,11 @@ class Source:
         return list(dict.fromkeys([*self.evidence, *self.artifacts.values(), *self.rest]))
 
     def digest(self) -> str:
-        """Of its content alone, so that a folder that was moved or copied has the same."""
+        """Of its content alone, so that a folder that was moved or compressed has the same."""
         whole = hashlib.sha256(f"{self.kind} {self.number} {self.params.get('name')}".encode())
         for path in self.evidence:
-            if self.monitor and path == self.monitor.path and self.log:
-                with path.open("rb") as trace:
-                    whole.update(trace.read(_TRACE_HEAD_BYTES))
-            else:
-                whole.update(manifest.digest(path).encode())
+            grows = self.monitor and path == self.monitor.path and self.log
+            whole.update(content.digest(path, _TRACE_HEAD_CHARS if grows else None).encode())
         return whole.hexdigest()
 
 
@@ -105,14 +108,21 @@ class Find:
     def files(self) -> list[Path]:
         return [*self.shared, *(path for source in self.sources for path in source.files)]
 
-    def ids(self) -> tuple[str, list[str]]:
-        """Its own, and its runs'. It goes by the first run, so a series may gain arms later."""
+    def ids(self, ending_in: Callable[[str], str | None]) -> tuple[str, list[str]]:
+        """Its own, and its runs'. `ending_in` finds the id of an earlier import by its end.
+
+        A run that was imported before keeps its id, and the others join its sweep. So a series
+        may gain or lose any of its arms.
+        """
         digests = [source.digest() for source in self.sources]
-        own = f"imported-{digests[0][:16]}"
+        own = f"{ID_PREFIX}{digests[0][:16]}"
         if not self.is_sweep:
             return own, [own]
         numbered = zip(self.sources, digests, strict=True)
-        return own, [f"{own}.{source.number:03}-{digest[:8]}" for source, digest in numbered]
+        ends = [f".{source.number:03}-{digest[:12]}" for source, digest in numbered]
+        earlier = list(map(ending_in, ends))
+        own = sweep_of(next(filter(None, earlier), own))
+        return own, [known or own + end for known, end in zip(earlier, ends, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A monitor's output becomes a run's samples."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
@@ -97,7 +98,7 @@ def _convert(monitor: Monitor, target: Path, origin: float, options: Options) ->
     def device(index: int) -> str | None:
         return own.get(index) if own else f"gpu{index}"
 
-    first = last = None
+    first, last = math.inf, -math.inf
     with (
         open_trace(monitor.path, columns, options.interval_s) as trace,
         closing(SampleFile(target, GPU_FIELDS)) as file,
@@ -113,7 +114,8 @@ def _convert(monitor: Monitor, target: Path, origin: float, options: Options) ->
         )
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
             file.write(batch)
-            first, last = first or batch[0][0], batch[-1][0]
+            if known := [time for time, _, _ in batch if time is not None]:
+                first, last = min(first, *known), max(last, *known)
     gpus = {name: gpu for index, gpu in trace.gpus.items() if (name := device(index))}
     if missing := [index for index in own if index not in trace.gpus]:
         raise FormatError(f"it has no samples of the job's GPU {missing[0]}")
@@ -122,7 +124,7 @@ def _convert(monitor: Monitor, target: Path, origin: float, options: Options) ->
         [f"{monitor.path.name}: {note}" for note in trace.notes]
         + _note_on_times(times, monitor, options)
         + ["Samples that are seconds apart can miss a peak."] * bool(monitor.sleep_s),
-        (first, last) if trace.dated and first and last else None,
+        (first, last) if trace.dated and first <= last else None,
         {name: gpu.capacity_mib for name, gpu in gpus.items() if gpu.capacity_mib},
         ", ".join(sorted({gpu.name for gpu in gpus.values() if gpu.name})),
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mltrace.formats.text import open_text
+from mltrace.importing import content
 from mltrace.importing.source import Skipped
 from mltrace.record.rundir import RunDir
 
@@ -35,6 +36,15 @@ def _why_not_entered(folder: Path) -> str | None:
     return None
 
 
+def _is_packed_copy(path: Path) -> bool:
+    """As `gzip --keep` leaves it."""
+    plain = path.with_name(plain_name(path) or path.name)
+    try:
+        return plain != path and plain.is_file() and content.digest(plain) == content.digest(path)
+    except OSError:
+        return False
+
+
 class Tree:
     def __init__(self, root: Path) -> None:
         self.skipped: list[Skipped] = []
@@ -62,10 +72,12 @@ class Tree:
             self._children[folder] = list(map(folder.joinpath, inner))
             self._free[folder] = []
             for path in sorted(map(folder.joinpath, names)):
-                if path.is_file():
-                    self._free[folder].append(path)
-                else:
+                if not path.is_file():
                     self.skipped.append(Skipped(path, "not a regular file"))
+                elif _is_packed_copy(path):
+                    self.skipped.append(Skipped(path, "a compressed copy of the file beside it"))
+                else:
+                    self._free[folder].append(path)
 
     @property
     def folders(self) -> list[Path]:

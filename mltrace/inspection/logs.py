@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mltrace.analysis import serving
 from mltrace.analysis.outcome import judge_log
 from mltrace.analysis.training import Training
+from mltrace.formats import attempts
 from mltrace.formats.observations import Reading
 from mltrace.formats.server import PREFIX
 from mltrace.formats.serving import TABLE_TITLE, read_benchmark_table
@@ -43,7 +44,8 @@ class _Pieces:
         self.table, self.tables = "", 0
         self._path = path
 
-    def __iter__(self) -> Iterator[tuple[bytes, None]]:
+    def __iter__(self) -> Iterator[bytes]:
+        self.table, self.tables = "", 0
         with open_text(self._path) as file:
             while text := file.read(_PIECE_CHARS) + file.readline(_TABLE_CHARS):
                 if (at := text.rfind(TABLE_TITLE)) >= 0:
@@ -52,7 +54,7 @@ class _Pieces:
                 elif self.table:
                     self.table += text[: _TABLE_CHARS - len(self.table)]
                 # Text copied from a web page has no-break spaces.
-                yield text.replace("\xa0", " ").encode(), None
+                yield text.replace("\xa0", " ").encode()
 
 
 def _last_values(series: _Series, overflowed: bool) -> dict[str, float]:
@@ -73,17 +75,25 @@ def _of_server(series: _Series, lines: Counter[str]) -> dict[str, float]:
     return metrics | {f"{PREFIX}{kind.lower()}_lines": lines[kind] for kind in kinds}
 
 
-def of_log(path: Path) -> Summary:
-    training, series, pieces = Training(Hints(), Redactor()), _Series(), _Pieces(path)
-    for seen in training.read(pieces):
+def _read(pieces: Iterable[bytes]) -> tuple[Training, _Series]:
+    training, series = Training(Hints(), Redactor()), _Series()
+    for seen in training.read((piece, None) for piece in pieces):
         if isinstance(seen, Reading):
             series.add(seen)
+    return training, series
+
+
+def of_log(path: Path) -> Summary:
+    training, series = _read(pieces := _Pieces(path))
+    if start := training.log.attempts.start:
+        training, series = _read(attempts.skipping(pieces, start))
     log, (outcome, cause) = training.log, judge_log(training)
     table = read_benchmark_table(pieces.table.splitlines())
     speed = training.speed(0)
     metrics = _last_values(series, log.trainer.overflowed) | speed.metrics | log.reported
     metrics |= _of_server(series, log.server.lines)
-    notes = log.remarks
+    notes = [attempts.SEVERAL] * bool(start) + log.remarks
+    notes += [attempts.FAILED_LATE] * log.attempts.failed_after_finishing
     if table:
         metrics |= serving.summarise({"": [table]}).metrics
         notes += [serving.several_results(pieces.tables)] * (pieces.tables > 1)

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import time
 from datetime import datetime
+from unittest import mock
 
 import pytest
 
@@ -25,7 +27,15 @@ def everything(store):
     }
 
 
-def test_all_five_layouts_land_and_compare_with_a_new_run(ws, store, old, command):
+@pytest.fixture
+def utc():
+    with mock.patch.dict(os.environ, TZ="UTC"):
+        time.tzset()
+        yield
+    time.tzset()
+
+
+def test_all_five_layouts_land_and_compare_with_a_new_run(ws, store, old, command, utc):
     logs = folders.series(old / "2026-05" / "bench" / "logs")
     os.utime(logs / "E1_bs16_nocompile.log", (WRITTEN, WRITTEN))
     folders.smoke(old / "2026-05" / "smoke")
@@ -33,8 +43,7 @@ def test_all_five_layouts_land_and_compare_with_a_new_run(ws, store, old, comman
     folders.attention(old / "2026-07" / "t0")
     folders.serving(old / "2026-07" / "h3")
     before = folders.contents(old)
-    ws.env["TZ"] = "UTC"
-    printed = ws.mltrace("import", "old").stdout
+    printed = command("import", "old")
     assert folders.contents(old) == before
     assert "Runs imported: 7." in printed
     assert "outputs/video.mp4: not a log" in printed
@@ -136,6 +145,15 @@ def test_a_killed_import_is_completed_from_a_copy(ws, store, old, command, monke
     monkeypatch.chdir(ws.path)
     assert "Runs imported: 0. Already there: 2." in command("import", "old")
     assert everything(store) == held
+
+
+def test_an_arm_that_only_the_store_has_is_not_doubled_by_an_earlier_one(ws, store, old, command):
+    for path in folders.series(old).glob("E1*"):
+        path.unlink()
+    command("import", old)
+    shutil.rmtree("outputs")
+    assert "Runs imported: 1. Already there: 1." in command("import", folders.series(old))
+    assert len(everything(store)) == 3
 
 
 def test_a_store_that_is_down_loses_nothing(ws, store, old, command):

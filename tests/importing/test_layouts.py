@@ -51,6 +51,37 @@ def test_a_series_gains_an_arm_without_doubling_the_others(ws, old, offline):
     assert "E3_bs16_compile_ro" in sweep.artifacts.comparison.read_text()
 
 
+def test_a_series_gains_and_loses_its_first_arm(ws, old, offline):
+    for path in folders.series(old / "late").glob("E1*"):
+        path.unlink()
+    offline(old / "late")
+    assert "Runs imported: 1. Already there: 1." in offline(folders.series(old / "whole"))
+    (sweep,) = ws.runs(sweeps=True)
+    assert len(sweep.points()) == 2
+    for path in (old / "whole").glob("E5*"):
+        path.unlink()
+    assert "Runs imported: 0. Already there: 2." in offline(old)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_compressing_the_source_adds_nothing(ws, old, offline, keep):
+    folders.series(old / "bench")
+    offline(folders.serving(old / "h3").parent)
+    for path in [path for path in old.rglob("*") if path.is_file()]:
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+        if not keep:
+            path.unlink()
+    assert "Runs imported: 0. Already there: 4." in offline(old)
+
+
+def test_a_compressed_report_is_read(ws, old, offline):
+    report = next(folders.serving(old).rglob("*.ncu-rep"))
+    report.with_name(f"{report.name}.gz").write_bytes(gzip.compress(report.read_bytes(), 1))
+    report.unlink()
+    offline(old)
+    assert results(ws)["F3_cold"].metrics["kernel/duration_ns"] % 1000
+
+
 def test_an_interrupted_copy_leaves_no_run(ws, old, offline, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -73,7 +104,12 @@ def test_runs_of_unknown_settings_are_not_repeats_of_one_another(ws, old, offlin
 
 @pytest.mark.parametrize(
     ("log", "outcome"),
-    [(folders.OUT_OF_MEMORY, "oom"), ("Steps: 100\n[train] step=1 loss=2\n", "lost"), ("", "lost")],
+    [
+        ("RuntimeError: CUDA out of memory\n", "oom"),
+        ("[train] step=1 loss=nan\nValueError: no gradient\n", "diverged"),
+        ("Steps: 100\n[train] step=1 loss=2\n", "lost"),
+        ("", "lost"),
+    ],
 )
 def test_a_monitor_that_outlived_its_job_gives_only_peaks(ws, old, offline, log, outcome):
     offline(folders.profile(old, log))
@@ -90,15 +126,17 @@ def test_idle_neighbours_do_not_lower_the_mean(ws, old, offline):
 
 
 def test_files_saved_by_windows_or_compressed_give_the_same_figures(ws, old, offline):
-    folders.smoke(old / "clean")
+    offline(folders.smoke(old / "clean"))
+    first = ws.run.result().metrics
     logs = folders.smoke(old / "saved") / "logs"
     log, trace = logs / "smoke.log", logs / "gpu_trace.csv"
     log.with_suffix(".log.gz").write_bytes(gzip.compress(log.read_bytes()))
     log.unlink()
     trace.write_text(trace.read_text(), encoding="utf-16", newline="\r\n")
-    offline(old)
-    first, second = (run.result().metrics for run in ws.runs())
-    assert first == second
+    assert "Runs imported: 0. Already there: 1." in offline(old / "saved")
+    shutil.rmtree("outputs")
+    offline(old / "saved")
+    assert ws.run.result().metrics == first
     assert {"gpu/mean_power_w", "step_time_s"} <= first.keys()
 
 
@@ -138,6 +176,13 @@ def test_an_unfinished_attention_profile_is_not_ok(ws, old, offline):
     assert "out of memory" in (ws.run.artifacts.imported / "logs" / "profile.log").read_text()
 
 
+def test_an_attempt_after_a_killed_one_begins_within_a_line(ws, old, offline):
+    log = folders.attention(old, complete=False) / "logs" / "profile.log"
+    put(log, log.read_text().replace("out of memory\n", "out of memory\n 40%|####"))
+    offline(old)
+    assert (ws.run.result().outcome, ws.run.log.read_text()[:4]) == ("lost", "FULL")
+
+
 def test_a_gap_in_the_scripts_grid_is_found(ws, old, offline):
     table = next(folders.attention(old).rglob("attention.csv"))
     put(table, "".join(table.read_text().splitlines(keepends=True)[:-1]))
@@ -169,6 +214,27 @@ def test_replicas_are_held_to_the_grid_in_the_copy_of_their_script(ws, old, offl
 def test_a_failed_session_blames_only_the_replica_that_it_names(ws, old, offline, error, outcomes):
     offline(folders.serving(old, f"ERROR: {error}"))
     assert [result.outcome for result in results(ws).values()] == outcomes
+
+
+def test_a_reused_folder_is_judged_by_its_last_session(ws, old, offline):
+    again = (
+        "DONE: /r\n[2026-12-26 10:00:00] launching four TP2 NCU services\n"
+        "[2026-12-26 10:00:01] start replica=0 scenario=F3\n"
+        "[2026-12-26 10:05:00] ERROR: server failed: /r/instances/replica_0_F3_all/server.log"
+    )
+    put(folders.serving(old, again) / "DONE", "")
+    offline(old)
+    cold = next(run for run in ws.runs() if run.header.name == "F3_cold")
+    assert cold.result().outcome == "failed"
+    assert cold.result().ended - cold.header.created == 299
+    assert not [key for key in cold.result().metrics if key.startswith(("gpu", "kernel", "client"))]
+
+
+def test_an_interrupted_session_leaves_dmon_running(ws, old, offline):
+    offline(folders.serving(old, "starting F3/F3/RVA/RVA clients concurrently"))
+    metrics = results(ws)["F3_warm"].metrics
+    assert "gpu/peak_power_w" in metrics
+    assert "gpu/mean_power_w" not in metrics
 
 
 def test_loose_files_become_runs_of_their_kind(ws, old, offline):

@@ -60,8 +60,8 @@ def _last_attempt(log: Path | None) -> dict[str, str]:
         return said
     with open_text(log) as file:
         for line in iter(lambda: file.readline(_MAX_LINE), ""):
-            if line.startswith(_LAUNCH):
-                said = dict(re.findall(r"(\w+)=(\S+)", line))
+            if _LAUNCH in line:
+                said = dict(re.findall(r"(\w+)=(\S+)", line.partition(_LAUNCH)[2]))
             elif line.startswith(("START_UTC=", "END_UTC=", _COMPLETE)):
                 key, _, value = line.strip().partition("=")
                 said[key] = value

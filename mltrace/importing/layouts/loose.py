@@ -18,7 +18,8 @@ from mltrace.formats.serving import TABLE_TITLE, is_perf_dump, is_summary, read_
 from mltrace.formats.text import FormatError, open_text, table_lines
 from mltrace.formats.trace import MAX_GPUS
 from mltrace.importing import traces
-from mltrace.importing.evidence import MAX_KEPT_BYTES, pieces
+from mltrace.importing.content import pieces
+from mltrace.importing.evidence import MAX_KEPT_BYTES
 from mltrace.importing.layouts.attention import tables_in
 from mltrace.importing.source import Find, Monitor, Skipped, Source
 from mltrace.importing.traces import Options

@@ -5,7 +5,7 @@ import shlex
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +25,7 @@ _LOGGED = re.compile(r"^\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)\] (.*)$", re.MULTILIN
 _BLOCKS = {"F3": "327", "RVA_EMBEDDED": "638"}
 _GRID_TAIL = ("1", "28")
 _DRIVER = re.compile(r"(?<![\w.:])\d{3}\.\d{2,3}(?:\.\d\d)?(?![\w.])")
+_CLIENTS_ENDED = re.compile("clients (completed|failed)")
 _PROFILER_FLAGS = ("launch-skip", "launch-count", "cache-control", "clock-control", "set")
 _SERVER_FLAGS = {
     "host": "server.host",
@@ -39,8 +40,10 @@ _SERVER_FLAGS = {
 class _Session:
     """What the replicas share."""
 
-    # The lines of run.log, with their times.
+    # The last session's lines of run.log, with their times.
     events: list[tuple[float, str]]
+    # The folder was used before, and holds whatever the last session did not write over.
+    reused: bool
     began: datetime | None
     done: bool
     script: str
@@ -53,6 +56,15 @@ class _Session:
     @property
     def zone(self) -> tzinfo | None:
         return self.began.tzinfo if self.began else None
+
+    @property
+    def has_own_results(self) -> bool:
+        return not self.reused or self.time_of("starting ") is not None
+
+    @property
+    def left_monitor(self) -> bool:
+        """The script stops dmon once the clients have ended, but not when it is interrupted."""
+        return not (self.done or any(_CLIENTS_ENDED.search(text) for _, text in self.events))
 
     def time_of(self, start: str) -> float | None:
         return next((time for time, text in self.events if text.startswith(start)), None)
@@ -77,6 +89,10 @@ def _session(tree: Tree, root: Path) -> _Session:
         with suppress(ValueError):
             time = datetime.fromisoformat(stamp).replace(tzinfo=began.tzinfo if began else None)
             events.append((time.timestamp(), text))
+    # The script appends to run.log.
+    start = max(
+        (n for n, (_, text) in enumerate(events) if text.startswith("launching")), default=0
+    )
     driver = _DRIVER.search(head(metadata("gpus.csv")))
     version = re.search(r"Version (\d+\.\d+\.\d+)", head(metadata("ncu-version.txt")))
     scripts = [path for path, _ in tree.matching(root / "metadata", r".*\.(ba)?sh")]
@@ -86,9 +102,10 @@ def _session(tree: Tree, root: Path) -> _Session:
         **{NAMES.script_copies / plain_name(path): path for path in scripts},
     }
     return _Session(
-        events,
+        events[start:],
+        start > 0,
         began,
-        tree.named(root, "DONE") is not None,
+        not start and tree.named(root, "DONE") is not None,
         "".join(map(head, scripts)),
         _inventory(metadata("gpus.csv")),
         driver[0] if driver else None,
@@ -175,7 +192,10 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
     outcome, cause = _ending(session, folder)
     dmon = session.dmon if gpus else None
     began = session.began.timestamp() if session.began else None
-    return Source(
+    monitor, left = None, session.left_monitor
+    if dmon:
+        monitor = Monitor(dmon, outlives_failure=left, partial=True, gpus=gpus, zone=session.zone)
+    source = Source(
         # As the recipe names its replicas.
         f"{scenario.removesuffix('_EMBEDDED')}_{_CACHE[cache]}",
         "serve",
@@ -186,7 +206,7 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
         ["No gpu/ figures: no file says which GPUs it had."] * (dmon != session.dmon),
         log=tree.named(folder, "server.log"),
         client_log=tree.named(folder, "client.log"),
-        monitor=Monitor(dmon, partial=True, gpus=gpus, zone=session.zone) if dmon else None,
+        monitor=monitor,
         out=_written(tree, folder),
         artifacts=session.artifacts | ({NAMES.command: command} if command else {}),
         rest=[path for path, _ in tree.matching(folder / "ncu", r"export\.log")],
@@ -197,6 +217,12 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
         outcome=outcome,
         cause=cause,
     )
+    if session.has_own_results:
+        return source
+    note = "Its clients never started: any results in its folder are an earlier session's."
+    stale = [p for p in (source.client_log, *source.out.values()) if p]
+    rest = source.rest + stale
+    return replace(source, notes=[note], client_log=None, monitor=None, out={}, rest=rest)
 
 
 def replicas(tree: Tree, root: Path) -> Iterator[Find]:

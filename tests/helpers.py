@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 STANDINS = ROOT / "tests" / "standins"
 PYTHON = sys.executable
 OFFLINE = "tracking.uri=offline"
+SAVED_VIEWS = tuple(map(int, version("mlflow").split(".")[:2])) >= (3, 18)
 # A limit for what should take seconds. No test asserts a speed.
 PATIENCE_S = 240
 

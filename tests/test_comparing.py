@@ -13,7 +13,7 @@ from mltrace.analysis.compare import compare
 from mltrace.errors import UsageError
 from mltrace.tracking import search, view
 from mltrace.tracking.store import Store
-from tests.helpers import FIXTURES, OFFLINE, PYTHON, Workspace, assert_landed, made_run
+from tests.helpers import FIXTURES, OFFLINE, PYTHON, SAVED_VIEWS, Workspace, assert_landed, made_run
 
 # Reports its given time, with a little more on each run.
 JOB = """
@@ -33,6 +33,7 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     done = ws.mltrace("run", *settings, "--", PYTHON, "job.py")
     assert [run.header.params["env.PACE"] for run in ws.runs()] == ["1.0", "0.8", "1.2"] * 2
     assert f"env.PACE=0.8 wins: {PACE} is -20.0% against env.PACE=1.0." in done.stdout
+    assert ("viewStateShareKey" in done.stdout) == SAVED_VIEWS
     (sweep,) = ws.runs(sweeps=True)
     assert "wins" in assert_landed(remote, sweep).data.tags["mlflow.note.content"]
     kept = json.loads(sweep.artifacts.comparison.with_suffix(".json").read_text())
@@ -152,6 +153,7 @@ def test_every_page_of_a_search_is_read(ws, store, monkeypatch):
         mltrace.load_runs("x' or name != '", uri=store.tracking_uri)
 
 
+@pytest.mark.skipif(not SAVED_VIEWS, reason="this MLflow gets a plain link")
 def test_hundreds_of_sweeps_leave_few_views_and_spare_the_users_own(store, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     store.set_experiment_tag("0", "mlflow.sharedViewState.mine", "{}")

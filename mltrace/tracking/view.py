@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,8 @@ _TAG = "mlflow.sharedViewState."
 _OURS = "mltrace-"
 # The UI allows an experiment about 50 views. People need room for their own.
 _KEPT = 30
+# A UI that cannot read a view opens on another page altogether.
+_SINCE = (3, 18)
 _MAX_TAG_LENGTH = 5000
 _MAX_PARAMS, _MAX_RUNS = 8, 100
 _GPU_SERIES = ("util_pct", "memory_mib", "power_w")
@@ -80,6 +83,19 @@ def _state(sweep: str, comparison: Mapping[str, Any]) -> dict[str, object]:
     }
 
 
+def _ui_version(store: Store) -> tuple[int, ...]:
+    """The server's; or this installation's, which `mltrace ui` serves."""
+    import mlflow
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    version = mlflow.__version__
+    if address.is_server(store.uri):
+        answer = http_request(get_default_host_creds(store.uri), "/version", "GET")
+        version = answer.text if answer.ok else ""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def save(
     store: Store, experiment_id: str, sweep: str, comparison: Mapping[str, Any], time_s: float
 ) -> str | None:
@@ -90,6 +106,8 @@ def save(
     key = _OURS + sweep
     # A view is a convenience: without it, the link is a plain filter.
     with suppress(StoreError), store.session() as client:
+        if _ui_version(store) < _SINCE:
+            return None
         tags = client.get_experiment(experiment_id).tags
         older = sorted(tag for tag in tags if tag.startswith(_TAG + _OURS) and tag != _TAG + key)
         for tag in older[: max(len(older) + 1 - _KEPT, 0)]:

@@ -12,6 +12,7 @@ from tests.helpers import (
     OFFLINE,
     PYTHON,
     ROOT,
+    SAVED_VIEWS,
     assert_landed,
     free_port,
     journal_points,
@@ -48,6 +49,9 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     for bs in (16, 32, 64):
         expect(page.get_by_role("link", name=f"bs={bs}").first).to_be_visible(timeout=60_000)
     expect(page.get_by_text("stranger")).to_have_count(0)
+    if "viewStateShareKey" not in link:
+        assert not SAVED_VIEWS
+        return
     section = page.get_by_test_id("draggable-chart-cards-grid").first
     for axis in ("Step", "Relative Time"):
         card = section.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=axis)

@@ -83,7 +83,7 @@ def test_every_reply_is_dropped_once_after_the_server_has_stored_the_request(ws,
 
     proxy.fault = drop_first
     done = ws.finish(start(ws, f"tracking.experiment={uuid.uuid4()}"), status=5)
-    assert "mltrace sync" not in done.stderr
+    assert "mltrace sync" not in done.stderr, done.stderr
     assert_landed(remote, ws.run)
     assert sum("runs/create" in path for path in proxy.requests) == 1
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mltrace.launch import requests
+from mltrace.launch import allocation
 from mltrace.launch.desk import Desk
 from mltrace.launch.group import Done, report
 from mltrace.launch.points import POINT_TAG, Group, Point
@@ -37,15 +37,15 @@ class _Submitted:
 
 class Cluster:
     def __init__(self, groups: Sequence[Group]) -> None:
-        self._on_slurm = requests.on_slurm(groups[0])
-        for warning in dict.fromkeys(w for group in groups for w in requests.check(group)):
+        self._on_slurm = allocation.on_slurm(groups[0])
+        for warning in dict.fromkeys(w for group in groups for w in allocation.check(group)):
             say(warning)
 
     def _submit(self, alike: list[Group], desk: Desk) -> list[Any]:
         import submitit
         from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
-        asked, general = requests.request(alike[0]), vars(BaseQueueConf())
+        asked, general = allocation.request(alike[0]), vars(BaseQueueConf())
         executor = submitit.AutoExecutor(desk.own.submitted, "slurm" if self._on_slurm else "local")
         executor.update_parameters(**{k if k in general else f"slurm_{k}": asked[k] for k in asked})
         where = (desk.outputs.resolve(), desk.own.header.id, asked["nodes"])
@@ -57,7 +57,7 @@ class Cluster:
         desk.own.submitted.mkdir(mode=0o700, exist_ok=True)
         arrays: dict[str, list[Group]] = {}
         for group in groups:
-            arrays.setdefault(repr(requests.request(group)), []).append(group)
+            arrays.setdefault(repr(allocation.request(group)), []).append(group)
         waiting, done = list[_Submitted](), list[Done]()
         for alike in arrays.values():
             points = [point for group in alike for point in group]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mltrace.errors import UsageError
-from mltrace.launch import arguments, compose, requests
+from mltrace.launch import allocation, arguments, compose
 from mltrace.launch.desk import Runner
 from mltrace.launch.drafts import Draft
 from mltrace.launch.in_turn import InTurn
@@ -49,7 +49,7 @@ def _without_dry_runs(groups: list[Group], is_sweep: bool) -> list[Group]:
             real.append(group)
             continue
         for point in group:
-            text = requests.described(group) if point.draft.launcher else point.commands()
+            text = allocation.described(group) if point.draft.launcher else point.commands()
             show((f"# {' '.join(point.name.split())}\n" if is_sweep else "") + text)
     return real
 

@@ -66,7 +66,11 @@ def _compare_arguments(command: argparse.ArgumentParser) -> None:
     forms = command.add_mutually_exclusive_group()
     for form in ("json", "markdown", "csv"):
         forms.add_argument(
-            f"--{form}", dest="form", action="store_const", const=form, help="print it in this form"
+            f"--{form}",
+            dest="form",
+            action="store_const",
+            const=form,
+            help=f"print the table as {form}",
         )
     command.set_defaults(form="text")
 

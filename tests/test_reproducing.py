@@ -1,5 +1,7 @@
 """`mltrace reproduce`."""
 
+import json
+import os
 import shutil
 
 import pytest
@@ -125,6 +127,45 @@ def test_the_job_reads_the_old_code_and_inputs_and_cannot_write_to_the_users_fil
     assert {(ws.path / name).read_text() for name in ("ckpt/model", "made.txt")} == {"mine"}
     ws.write("data/train/x", "other")
     assert "input: data has changed" in ws.mltrace("reproduce", old.path, "--dry-run").stdout
+
+
+def test_aliases_patterns_and_large_checkpoints(ws, elsewhere):
+    ws.write(".gitignore", "*.csv\nck\nresult\nloop")
+    commit_all(ws.path)
+    (alias := elsewhere.path / "alias").symlink_to(ws.path)
+    for name in ("a.csv", "b.csv", "loop/x"):
+        ws.write(name, "row\n")
+    (ws.path / "loop" / "self").symlink_to(".")
+    os.mkfifo(ws.path / "loop" / "pipe")
+    os.truncate(ws.write("ck/model", ""), 300 << 20)
+    outside = elsewhere.write("metrics.json", "")
+    line = f"cat *.csv | wc -l; ls loop; echo new > {alias}/result; touch $2/model; echo 1 > $4"
+    ws.mltrace("run", OFFLINE, "--", "sh", "-c", line, "-", "--dir", "ck", "--output", outside)
+    old = ws.run
+    facts = json.loads(old.artifacts.provenance.read_text())
+    assert (sorted(facts["inputs"]), facts["written"]) == (["a.csv", "b.csv", "ck", "loop"], ["ck"])
+    result, stamp = ws.write("result", "mine"), (ws.path / "ck" / "model").stat().st_mtime_ns
+    output = ws.mltrace("reproduce", old.path).stdout
+    assert "ck is large and not as recorded" in output
+    assert f"the job may overwrite {outside}" in output
+    assert "loop has changed" not in output
+    assert ws.runs()[1].log.read_text().split()[:2] == ["2", "x"]
+    assert (result.read_text(), (ws.path / "ck" / "model").stat().st_mtime_ns) == ("mine", stamp)
+
+
+def test_untracked_files_are_kept_only_if_the_code_names_them(ws):
+    ws.write("job.py", "import first")
+    commit_all(ws.path)
+    key = "-----BEGIN PRIVATE KEY-----\n" + "MIIEvQIBADANBgkqhkiG9w0" * 3 + "\n-----END"
+    ws.write("first.py", f'import second\nAPI_KEY = (\n    "{SECRET}")\nPEM = """{key}"""')
+    for name in ("second.py", "login.sh", "pw.txt"):
+        ws.write(name, "")
+    ws.mltrace("run", OFFLINE, f"command={PYTHON} job.py --password-file pw.txt")
+    kept = {path.name: path.read_text() for path in ws.run.artifacts.untracked.iterdir()}
+    assert kept.keys() == {"first.py", "second.py"}
+    assert SECRET not in kept["first.py"]
+    assert "MIIEvQ" not in kept["first.py"]
+    assert json.loads(ws.run.artifacts.provenance.read_text())["inputs"] == {}
 
 
 def test_what_cannot_be_restored_is_said(ws):

@@ -19,7 +19,7 @@ _INCIDENTAL = re.compile(
 SETTING = {
     "mlflow.source.git.commit": "commit",
     "mltrace.diff_sha256": "uncommitted changes",
-    "mltrace.script_sha256": "script",
+    "mltrace.script_sha256": "script hash",
     "mltrace.packages_sha256": "packages",
     "mltrace.gpu": "GPU",
     "mltrace.driver": "driver",

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -114,14 +115,24 @@ def text_of(value: object) -> str:
 
 def flags(values: Mapping[str, object]) -> list[str]:
     """K=V is `--K V`. A list gives each item, so [] is a bare flag. null drops the flag."""
-    words = []
+    found = []
     for name, value in values.items():
         if isinstance(value, dict):
-            words += flags({f"{name}.{part}": item for part, item in value.items()})
+            found += flags({f"{name}.{part}": item for part, item in value.items()})
         elif value is not None:
             items = value if isinstance(value, list) else [value]
-            words += [name if name.startswith("-") else f"--{name}", *map(text_of, items)]
-    return words
+            found += [name if name.startswith("-") else f"--{name}", *map(text_of, items)]
+    return found
+
+
+def words(value: object, key: str) -> list[str]:
+    """A command is a list, or a line that is split as a shell would, without running one."""
+    if value is None or isinstance(value, list):
+        return [text_of(word) for word in value or ()]
+    try:
+        return shlex.split(text_of(value))
+    except ValueError as error:
+        raise UsageError(f"{key} cannot be split into words: {error}. Check its quotes.") from None
 
 
 def require_positive(**values: float | None) -> None:

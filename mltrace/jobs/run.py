@@ -17,7 +17,7 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 
 @dataclass
 class RunConfig(SteppedConfig):
-    command: list[Any]
+    command: Any
 
 
 def _shebang(program: str) -> str | None:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,16 +66,6 @@ class ServeConfig(JobConfig):
     port_stride: int
 
 
-def _words(value: object, key: str) -> list[str]:
-    """A command is a list, or a line that is split as a shell would, without running one."""
-    if value is None or isinstance(value, list):
-        return [text_of(word) for word in value or ()]
-    try:
-        return shlex.split(text_of(value))
-    except ValueError as error:
-        raise UsageError(f"{key} cannot be split into words: {error}. Check its quotes.") from None
-
-
 def _gpus(config: ServeConfig) -> Selection:
     """A count is of each replica, and the replicas take the visible GPUs in turn."""
     shares = config.gpus is None and (config.replicas > 1 or config.server.command is None)
@@ -111,7 +100,7 @@ def _ports(config: ServeConfig) -> dict[int, str]:
 
 def _client(config: ServeConfig, url: str, gpus: Selection) -> Command:
     client = config.client
-    argv = _words(client.command, "client.command")
+    argv = common.words(client.command, "client.command")
     if argv:
         argv, _ = run.resolve(config, argv)
     else:
@@ -157,7 +146,7 @@ def plan(config: ServeConfig) -> Plan:
         }
     )
     cwd, gpus, own_ports = common.working_dir(config), _gpus(config), _ports(config)
-    argv = _words(server.command, "server.command")
+    argv = common.words(server.command, "server.command")
     if not argv:
         argv = [common.torch_interpreter(config), str(_BUILT_IN_SERVER)]
         argv += ["--host", server.host, "--port", str(config.ports["http"])]

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mltrace.errors import UsageError
 from mltrace.jobs.attention import has_gpu
-from mltrace.jobs.common import JobConfig
+from mltrace.jobs.common import JobConfig, words
 from mltrace.jobs.run import RunConfig
 from mltrace.launch import replicas
 from mltrace.launch.kinds import KINDS
@@ -70,5 +70,5 @@ class Draft:
         for one in resolved.values():
             if isinstance(one, RunConfig):
                 # Added after resolving, so that a shell's ${NAME} in it is left to the shell.
-                one.command += self.command
+                one.command = [*words(one.command, "command"), *self.command]
         return resolved

@@ -15,7 +15,7 @@ _PASSED_ON = re.compile(
 )
 _OPEN = re.compile(r"(vars|ports|client\.args\.body)\.")
 # Text that is all brackets, commas and spaces, which Hydra's grammar would claim.
-_VERBATIM = re.compile(r"patterns\..*|profiler\.kernel|(server|client)\.command")
+_VERBATIM = re.compile(r"patterns\..*|profiler\.kernel|((server|client)\.)?command")
 _PLAIN = re.compile(r"(\[?)([\w.+\-]+(?:,[\w.+\-]+)*)(\]?)")
 
 
@@ -25,7 +25,7 @@ def _opened(override: str) -> str:
     if match is None or override.startswith("~"):
         return override
     key, replica, inner, value = match.groups()
-    is_list = inner.endswith(".command") and value.startswith("[")
+    is_list = inner.endswith("command") and value.startswith("[")
     if (
         _VERBATIM.fullmatch(inner)
         and value[:1] not in ("'", '"')

@@ -88,8 +88,13 @@ class Resumption:
         if not (path := run.artifact(NAMES.provenance)):
             return False
         facts, point = json.loads(path.read_bytes()), self._points[run.tags[POINT_TAG]]
-        now = inputs.fingerprints(list(facts["inputs"]), Path(facts["cwd"]), math.inf)
-        if changed := [name for name, old in facts["inputs"].items() if now.get(name) != old]:
+        cwd = Path(facts["cwd"])
+        now = inputs.fingerprints(list(facts["inputs"]), cwd, math.inf)
+        # A folder that the run wrote to is where the sweep keeps its checkpoints or caches.
+        own = {name for name in facts.get("written", ()) if (cwd / name).is_dir()}
+        if changed := [
+            n for n, old in facts["inputs"].items() if now.get(n) != old and n not in own
+        ]:
             say(f"{run.name} runs again, as {changed[0]} has changed.")
             return False
         # A compute node's variables are not known here.

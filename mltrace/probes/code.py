@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,8 @@ _MAX_TEXT_BYTES = 10 << 20
 _MAX_UNTRACKED = 200
 _MAX_UNTRACKED_BYTES = 1 << 20
 # Of untracked files only code is kept: any other may be data, or a file of credentials.
-_CODE = ("py", "sh", "cu", "cuh", "cpp", "c", "h")
+_CODE = ("*.py", "*.sh", "*.cu", "*.cuh", "*.cpp", "*.c", "*.h")
+_PRIVATE = re.compile(r"secret|cred|passw", re.IGNORECASE)
 _OTHERS = (
     *("ls-files", "-z", "--others", "--exclude-standard", "--full-name"),
     *(f"--exclude={name}" for name in (OUTPUTS, "mlruns", "mlflow.db*", ".mlflow.db*")),
@@ -53,25 +55,42 @@ def _git(folder: Path, *args: str) -> str | None:
     return output(["git", "--no-optional-locks", *args], folder, os.environ)
 
 
-def _untracked_code(root: Path, run: RunDir) -> dict[str, bool] | None:
-    """Keep it, and say of each file whether it was masked. None if there is too much."""
+def _untracked_code(root: Path) -> dict[str, str]:
+    """The text of each file, by its name."""
     skipped = ("--exclude=site-packages", "--exclude=__pycache__")
-    listed = _git(root, *_OTHERS, *skipped, "--", *(f"*.{suffix}" for suffix in _CODE)) or ""
-    names = [name for name in listed.split("\0") if name and not (root / name).is_symlink()]
-    if len(names) > _MAX_UNTRACKED:
-        return None
+    listed = _git(root, *_OTHERS, *skipped, "--", *_CODE) or ""
+    paths = {name: root / name for name in listed.split("\0")[:_MAX_UNTRACKED] if name}
     return {
-        name: _keep(run, run.artifacts.untracked / name, _text(root / name))
-        for name in names
-        if (root / name).is_file() and (root / name).stat().st_size <= _MAX_UNTRACKED_BYTES
+        name: _text(path)
+        for name, path in paths.items()
+        if path.is_file() and not path.is_symlink() and path.stat().st_size <= _MAX_UNTRACKED_BYTES
     }
+
+
+def _in_use(root: Path, untracked: Mapping[str, str], command: str) -> list[str]:
+    """Those that the command or other code names. Any other may be a private note."""
+    stems = {
+        name: path.parent.name if path.stem.startswith("__") else path.stem
+        for name in untracked
+        if not _PRIVATE.search((path := Path(name)).name)
+    }
+    patterns = [word for stem in set(stems.values()) if stem for word in ("-e", stem)]
+    search = ("grep", "--no-color", "-h", "-o", "-w", "-F", "-I", *patterns, "--", *_CODE, "*.y*ml")
+    text, used = f"{command} {patterns and _git(root, *search)}", list[str]()
+    while found := [
+        name
+        for name, stem in stems.items()
+        if name not in used and re.search(rf"(?<!\w){re.escape(stem)}(?!\w)", text)
+    ]:
+        used, text = used + found, " ".join(untracked[name] for name in found)
+    return sorted(used)
 
 
 def _text(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 
 
-def repository(folder: Path, run: RunDir) -> dict[str, Any] | None:
+def repository(folder: Path, command: str, run: RunDir) -> dict[str, Any] | None:
     head = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
     if head is None:
         return None
@@ -79,13 +98,17 @@ def repository(folder: Path, run: RunDir) -> dict[str, Any] | None:
     # The user's settings must not change the format. Binary files may be checkpoints: no --binary.
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-relative", "--unified=3")
     diff = _git(folder, "diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD")
-    masked = []
+    code = _untracked_code(Path(root))
+    kept = _in_use(Path(root), code, command)
+    for name, text in (*code.items(), ("diff", diff or "")):
+        run.remember_secrets(secrets_in_file(name, text[:_MAX_TEXT_BYTES]))
+    masked = [name for name in kept if _keep(run, run.artifacts.untracked / name, code[name])]
     if diff and len(diff) <= _MAX_TEXT_BYTES and _keep(run, run.artifacts.diff, diff):
         masked.append("the uncommitted diff")
-    code = _untracked_code(Path(root), run)
     untracked = (_git(folder, *_OTHERS, "--directory", "--", ":/") or "").split("\0")[:-1]
     remote = (_git(folder, "remote", "get-url", "origin") or "").strip()
-    # What has changed inside submodules is not kept, but it does make the code another.
+    # What is not kept, in submodules or untracked files, still makes the code another.
+    left = {name: text for name, text in code.items() if name not in kept}
     nested = (
         diff and "Subproject commit" in diff and _git(folder, "diff", "--submodule=diff", "HEAD")
     )
@@ -97,9 +120,10 @@ def repository(folder: Path, run: RunDir) -> dict[str, Any] | None:
         "dirty": None if diff is None else bool(diff),
         "diff_stored": run.artifacts.diff.exists(),
         "untracked": untracked[:_MAX_UNTRACKED],
-        "untracked_code": None if code is None else list(code),
-        "submodules": hashlib.sha256(os.fsencode(nested)).hexdigest() if nested else None,
-        "masked": masked + [name for name, was_masked in (code or {}).items() if was_masked],
+        "untracked_code": kept,
+        "untracked_left": list(left),
+        "unkept_sha256": hashlib.sha256(ascii([left, nested or None]).encode()).hexdigest(),
+        "masked": masked,
     }
 
 

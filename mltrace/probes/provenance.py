@@ -1,6 +1,7 @@
 """What a run was made of: code, packages, hardware and environment."""
 
 import hashlib
+import json
 import os
 import platform
 import re
@@ -97,7 +98,8 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
     # The code comes first, as people go on editing it once a job is under way.
     script = code.script(subject.script, run) if subject.script else None
     sources = [code.script(path, run) for path in subject.sources]
-    git = code.repository(subject.code_dir, run) or code.repository(subject.cwd, run)
+    text = " ".join(subject.words)
+    git = code.repository(subject.code_dir, text, run) or code.repository(subject.cwd, text, run)
     artifacts, redactor = run.artifacts, run.redactor()
     machine = nvml.inventory()
     found = inputs.fingerprints(subject.words, subject.cwd, run.header.created)
@@ -120,7 +122,11 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
             "sources": sources,
             "git": git,
             "stands_for": subject.stands_for and list(map(str, subject.stands_for)),
-            "inputs": {redactor.text(w): v for w, v in found.items() if subject.cwd / w not in own},
+            "inputs": {
+                w: v
+                for w, v in found.items()
+                if subject.cwd / w not in own and redactor.text(w) == w
+            },
             "driver": machine.driver,
             "cuda_driver": machine.cuda,
             "gpus": [asdict(gpu) for gpu in subject.gpus],
@@ -136,7 +142,7 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
     limits = {gpu.power_limit_w for gpu in subject.gpus if gpu.power_limit_w}
     untracked = sorted(path for path in artifacts.untracked.rglob("*") if path.is_file())
     parts = [
-        git and [git[k] for k in ("commit", "untracked_code", "submodules")],
+        git and [git[k] for k in ("commit", "untracked_code", "unkept_sha256")],
         *map(_digest, (artifacts.diff, *untracked)),
     ]
     parts += [one["sha256"] for one in (script, *sources) if one]
@@ -155,3 +161,15 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
         "mlflow.source.git.commit": git and git["commit"],
     }
     return {name: str(value) for name, value in tags.items() if value}
+
+
+def note_writes(subject: Subject, run: RunDir) -> None:
+    """After the job: which inputs changed while it ran. Those named as outputs were none."""
+    facts = json.loads(run.artifacts.provenance.read_bytes())
+    outputs = {word for key, word in inputs.named(subject.words) if inputs.names_an_output(key)}
+    began = run.header.created
+    if written := [w for w in facts["inputs"] if inputs.changed_since(subject.cwd / w, began)]:
+        facts["written"] = [word for word in written if word not in outputs]
+        for word in outputs.intersection(written):
+            del facts["inputs"][word]
+        write_json(run.artifacts.provenance, facts)

@@ -33,6 +33,8 @@ _SHAPES = [
         (b"github_pat_", rb"\b(github_pat_\w{30,})"),
         (b"AKIA", rb"\b(AKIA[A-Z0-9]{16})\b"),
         (b"uthorization", rb"uthorization['\"]?: ['\"]?(?:Basic|Token) ([\w.~+/\-]{6,}=*)"),
+        (b"wandb login", rb"wandb login (?:--\w+ )*(\w{40,})"),
+        (b"PRIVATE KEY-----", rb"PRIVATE KEY-----([\w+/=\s\\]{20,8192})-----END"),
         (b"Bearer ", rb"Bearer ([\w.~+/\-]{8,}=*)"),
     ]
 ]
@@ -44,7 +46,7 @@ _IN_COMMAND = re.compile(
 # In Python an unquoted value is an expression. This takes `name = "value"`, with or without a type,
 # `"name": "value"` and `("NAME", "value")`.
 _IN_PYTHON = re.compile(
-    rf"""(?=(?<![\w\-])([\w\-]+)(?:["']\]? *[=:,]|(?:: [\w\[\] |.]{{1,40}})? *=) *{_QUOTED}))"""
+    rf"""(?=(?<![\w\-])([\w\-]+)(?:["']\]? *[=:,]|(?:: [\w\[\] |.]{{1,40}})? *=(?: *\(\s*)?) *{_QUOTED}))"""
 )
 _SHELL_DEFAULT = re.compile(r"\$\{(\w+):?[-=]([^}\n]+)\}")
 _FLAG_WITH_VALUE = re.compile(r"(--?[\w\-]+)=(.*)", re.DOTALL)

@@ -43,8 +43,6 @@ class Checkout:
         # What is taken from the original folder, as the repository does not hold it.
         self.links: list[str] = []
         self.copies: list[str] = []
-        # Folders elsewhere, to which the job seems to write.
-        self.outside: list[str] = []
         self._stored = stored
         path.mkdir(parents=True)
         if stored.git:
@@ -70,21 +68,24 @@ class Checkout:
             for child in path.iterdir():
                 if child.name not in (".git", "__pycache__", OUTPUTS):
                     self.bring(child, copy)
-        elif path.exists() and not os.path.lexists(here):
+        elif (path.is_file() or path.is_dir()) and not os.path.lexists(here):
             here.parent.mkdir(parents=True, exist_ok=True)
             if not copy:
                 here.symlink_to(path)
-            elif path.is_dir():
-                shutil.copytree(path, here, ignore_dangling_symlinks=True)
             else:
-                shutil.copy(path, here)
+                for file in inputs.sizes(path) or ():
+                    self.moved(file).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(file, self.moved(file))
+                if path.is_dir():
+                    here.mkdir(exist_ok=True)
             (self.copies if copy else self.links).append(str(here.relative_to(self.path)))
 
     def lacking(self) -> list[str]:
         """Drift: what was untracked, may have been read, and is not here."""
+        git = self._stored.git
         names = [
             name
-            for name in self._stored.git.get("untracked", ())
+            for name in dict.fromkeys([*git.get("untracked", ()), *git.get("untracked_left", ())])
             if _MAY_BE_READ.search(name) and not os.path.lexists(self.path / name)
             if not (name.endswith("__pycache__/") or inputs.names_an_output(name))
         ]

@@ -107,7 +107,6 @@ def _preview(first: Stored, preparation: _Preparation) -> None:
         for words, names in {
             f"Copied from {checkout.root}": checkout.copies,
             f"Linked, and so not safe from the job, in {checkout.root}": checkout.links,
-            "The job may write where the original did": list(dict.fromkeys(checkout.outside)),
         }.items():
             if names:
                 show(f"{words}: {listing(names)}")

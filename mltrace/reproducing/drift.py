@@ -9,6 +9,7 @@ from mltrace.probes import provenance
 from mltrace.record.redact import MASK
 from mltrace.record.run import NAMES
 from mltrace.reproducing.stored import Stored, read_facts
+from mltrace.reproducing.supplies import unaliased
 from mltrace.runner.survey import surveyed
 
 _HARDWARE = {
@@ -36,8 +37,9 @@ def _of_inputs(before: Mapping[str, str], now: Mapping[str, str], point: Point) 
     if point.plan.stands_for:
         checkout, root = point.plan.stands_for
         words = words.replace(str(checkout), str(root))
-    # One that a new setting has replaced is no longer an input.
-    for name in (name for name in before if name in words and before[name] != now.get(name)):
+    # One that a new setting has replaced is no longer an input. A pattern may stand for any.
+    named = (name for name in before if name in words or "*" in words)
+    for name in (name for name in named if before[name] != now.get(name)):
         yield f"input: {name} {'has changed' if name in now else 'is missing'}"
 
 
@@ -57,7 +59,8 @@ def drift(stored: Stored, point: Point) -> list[str]:
             found.append(f"{label}: {old} is now {tags.get(tag, 'none')}")
     if len(before["gpus"]) != len(now["gpus"]) and before["gpus"] and now["gpus"]:
         found.append(f"GPU: {len(before['gpus'])} are now {len(now['gpus'])}")
-    found += _of_inputs(before.get("inputs", {}), now["inputs"], point)
+    recorded = {unaliased(name, stored.root): v for name, v in before.get("inputs", {}).items()}
+    found += _of_inputs(recorded, now["inputs"], point)
     inherited = {k: v for k, v in before["env"].items() if k not in point.config.env}
     current = {k: v for k, v in now["env"].items() if k not in point.config.env}
     return [*found, *_of_environment(inherited, current)]

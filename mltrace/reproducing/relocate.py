@@ -15,7 +15,7 @@ from mltrace.process.command import Command
 from mltrace.record.redact import MASK
 from mltrace.reproducing.checkout import Checkout
 from mltrace.reproducing.stored import Stored, with_texts
-from mltrace.reproducing.supplies import supply
+from mltrace.reproducing.supplies import supply, unaliased
 from mltrace.runner.plan import Plan
 
 _NO_PATHS = re.compile(r"(name|cwd|scenario|(tags|tracking|patterns|compare|stop)\..*)")
@@ -95,7 +95,11 @@ def plan(job: str, config: JobConfig, stored: Stored, checkout: Checkout) -> Pla
     cwd = Path(stored.facts["cwd"])
     if config.cwd != stored.config["cwd"]:
         cwd = common.working_dir(config)
-    config = with_texts(config, _unmasked)
+
+    def spelt(key: str, text: str) -> str:
+        return text if _NO_PATHS.fullmatch(key) else unaliased(text, checkout.root)
+
+    config = with_texts(with_texts(config, _unmasked), spelt)
     here = checkout.moved(cwd)
     if not here.is_dir():
         here = here if here.is_relative_to(checkout.path) else checkout.path
@@ -104,7 +108,7 @@ def plan(job: str, config: JobConfig, stored: Stored, checkout: Checkout) -> Pla
     texts = {
         k: v for k, v in _texts(asdict(config)).items() if not k.startswith(("paths.", "vars."))
     }
-    supply(texts, _texts(stored.config), cwd, stored, checkout)
+    supply(texts, _texts(with_texts(stored.config, spelt)), cwd, stored, checkout)
     in_root = re.compile(rf"(?<![\w./\-]){re.escape(str(checkout.root))}(?![\w.\-])")
     script = stored.facts["script"] and Path(stored.facts["script"]["path"])
 

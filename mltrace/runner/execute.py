@@ -75,6 +75,9 @@ class Execution:
                 recorder.write(replace(ended, detail=self._redactor.text(ended.detail)))
             self._snapshot("after")
             describer.join()
+            if self._run.artifacts.provenance.exists():
+                with recorder.guard("looking at the job's inputs"):
+                    provenance.note_writes(self._plan.subject, self._run)
             return ended
 
     def drain_output(self) -> None:

@@ -1,5 +1,6 @@
 """Whether a run without a result is still alive, here or on another host."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -76,7 +77,11 @@ def _of_submitted(sweep: RunDir, record: owner.Owner) -> Ended:
     """A sweep needs its submitter for nothing but its upload."""
     runs = [Run.of(run, run.result()) for run in sweep.points() if run.header.id in record.points]
     time = max(run.last_sign_of_life() for run in (sweep, *sweep.points()))
-    bad = [f"{r.name}: {r.outcome}" for r in runs if r.outcome not in f"ok {r.params['allow']}"]
+    bad = [
+        f"{r.name}: {r.outcome}"
+        for r in runs
+        if r.outcome not in ("ok", *re.findall(r"\w+", r.params["allow"]))
+    ]
     return sweep_ending(time, bad, (len(runs), record.total) if len(runs) < record.total else None)
 
 

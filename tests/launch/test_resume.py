@@ -69,7 +69,16 @@ def test_more_repeats_are_added_and_other_code_begins_anew(ws):
 
     def resume(*settings):
         ws.mltrace(
-            "run", OFFLINE, "resume=true", "env.ARM=a", *settings, "--", PYTHON, "job.py", "in.txt"
+            "run",
+            OFFLINE,
+            "resume=true",
+            "env.ARM=a",
+            *settings,
+            "--",
+            PYTHON,
+            "job.py",
+            "--no-cache",
+            "in.txt",
         )
         return started(ws), len(ws.runs(sweeps=True))
 

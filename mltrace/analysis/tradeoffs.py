@@ -68,7 +68,9 @@ def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Findi
         steps = f"{1000 * fmean(after):.4g} ms a step against {1000 * fmean(before):.4g}"
         change = difference(before, after, "lower", min_effect)
         if change.verdict not in ("better", None) or change.ratio * (1 + min_effect) > 1:
-            advice = {None: _UNSURE, "inconclusive": "Add repeats."}.get(change.verdict, "Leave it off.")
+            advice = {None: _UNSURE, "inconclusive": "Add repeats."}.get(
+                change.verdict, "Leave it off."
+            )
             yield Finding("compile", f"Compiling shows no gain in {arm.name}: {steps}. {advice}")
             continue
         # A first run often starts slowly for other reasons, such as files that are not cached.

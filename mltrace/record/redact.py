@@ -46,7 +46,8 @@ _IN_COMMAND = re.compile(
 # In Python an unquoted value is an expression. This takes `name = "value"`, with or without a type,
 # `"name": "value"` and `("NAME", "value")`.
 _IN_PYTHON = re.compile(
-    rf"""(?=(?<![\w\-])([\w\-]+)(?:["']\]? *[=:,]|(?:: [\w\[\] |.]{{1,40}})? *=(?: *\(\s*)?) *{_QUOTED}))"""
+    rf"""(?=(?<![\w\-])([\w\-]+)(?:["']\]? *[=:,]|(?:: [\w\[\] |.]{{1,40}})? *="""
+    rf"""(?: *\(\s*)?) *{_QUOTED}))"""
 )
 _SHELL_DEFAULT = re.compile(r"\$\{(\w+):?[-=]([^}\n]+)\}")
 _FLAG_WITH_VALUE = re.compile(r"(--?[\w\-]+)=(.*)", re.DOTALL)

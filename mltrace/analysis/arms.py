@@ -79,6 +79,11 @@ class Arm:
         return found if all(value > 0 for value in found) else []
 
 
+def in_common(maps: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    first, *others = maps
+    return {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
+
+
 def differing(maps: Sequence[Mapping[str, str]]) -> list[str]:
     keys = dict.fromkeys(key for one in maps for key in one)
     return sorted(key for key in keys if len({one.get(key) for one in maps}) > 1)

@@ -6,17 +6,19 @@ A directory is filled out of sight and then moved into outputs/. So a kill leave
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mltrace.analysis.arms import in_common
 from mltrace.formats.text import FormatError
 from mltrace.importing import evidence, traces
 from mltrace.importing.source import Find, Source, sweep_of
 from mltrace.importing.traces import Converted, Options, Times
-from mltrace.record.journal import Ended, Event, Journal, Note, Started
+from mltrace.record.journal import Ended, Note, Started, append_events
 from mltrace.record.model import Header, Hints, Imported, Outcome
 from mltrace.record.redact import Redactor
+from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
 
 SOURCE_TAG = "mltrace.imported"
@@ -38,12 +40,6 @@ def _imported(source: Source, times: Times | None, has_wall: bool, retried: bool
         withheld,
         _OF_THE_WHOLE_JOB if monitor and monitor.outlives_failure else [],
     )
-
-
-def _write(run: RunDir, events: Sequence[Event]) -> None:
-    with closing(Journal(run.journal)) as journal:
-        for event in events:
-            journal.write(event)
 
 
 @dataclass(frozen=True)
@@ -124,7 +120,7 @@ class Builder:
                 notes.append("The gpu/ figures are of the time in which any client ran.")
             header = self._header(run_id, source.kind, source.name, started, source.path)
             tags = {"mltrace.gpu": converted.gpu_names} if converted and converted.gpu_names else {}
-            tags |= source.tags | ({traces.TAG: converted.times} if converted else {})
+            tags |= source.tags | ({TRACE_TIMES_TAG: converted.times} if converted else {})
             start = evidence.last_attempt(source)
             times = converted.times if converted else None
             imported = _imported(source, times, has_wall, retried=start > 0)
@@ -142,8 +138,9 @@ class Builder:
             notes += evidence.bring(source, self.find, run, self.redactor, start)
             sizes = source.gpu_memory_mib | (converted.gpu_memory_mib if converted else {})
             texts = map(self.redactor.text, notes)
-            _write(
-                run, [Started(started, sizes), *map(Note, texts), Ended(max(ended, started), None)]
+            append_events(
+                run.journal,
+                [Started(started, sizes), *map(Note, texts), Ended(max(ended, started), None)],
             )
         return RunDir(self.outputs / run_id)
 
@@ -158,8 +155,7 @@ class Builder:
         ]
         folder, created = self.find.folder, min(header.created for header in headers)
         header = self._header(self.find_id, "sweep", f"sweep {self.find_id}", created, folder)
-        first, *others = (one.params for one in headers)
-        shared = {k: v for k, v in first.items() if all(one.get(k) == v for one in others)}
+        shared = in_common([one.params for one in headers])
         shared.pop("name", None)
         time = max(result.ended for result in results)
         how = Outcome.LOST if all(outcome == Outcome.LOST for _, outcome in bad) else "error"
@@ -168,5 +164,5 @@ class Builder:
         with self._staged(self.find_id) as run:
             run.create(replace(header, params=shared), self.redactor).release()
             files = evidence.as_imported(self.find.shared, folder, run)
-            _write(run, [*map(Note, evidence.keep(files, self.redactor)), ended])
+            append_events(run.journal, [*map(Note, evidence.keep(files, self.redactor)), ended])
         return RunDir(self.outputs / self.find_id)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from mltrace.importing import traces
 from mltrace.importing.source import ID_PREFIX
 from mltrace.importing.traces import Times
+from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.runner.recover import sync
 from mltrace.tracking import address
@@ -30,7 +30,9 @@ class Stored(NamedTuple):
     def covers(self, run: RunDir) -> bool:
         """Whether uploading the run would add nothing."""
         lacks = self.trace_times in (Times.NONE, Times.UNREAD)
-        return self.closed and not (lacks and run.header.tags.get(traces.TAG) != self.trace_times)
+        return self.closed and not (
+            lacks and run.header.tags.get(TRACE_TIMES_TAG) != self.trace_times
+        )
 
 
 class Destination:
@@ -79,7 +81,7 @@ class Destination:
         info = runs[0].info
         return Stored(
             info.start_time / 1000,
-            runs[0].data.tags.get(traces.TAG),
+            runs[0].data.tags.get(TRACE_TIMES_TAG),
             info.status != "RUNNING" or info.lifecycle_stage != "active",
             Cursor(store.name, experiment_id, info.run_id, done=True),
         )

@@ -14,7 +14,6 @@ from mltrace.importing.source import Monitor
 from mltrace.record.catalogue import GPU_FIELDS
 from mltrace.record.samples import SampleFile
 
-TAG = "mltrace.trace_times"
 _ROWS_AT_ONCE = 4096
 
 

@@ -1,7 +1,7 @@
 """What all points of one invocation share, however they are run."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from mltrace.launch.points import Group, Point
 from mltrace.launch.project import Project
 from mltrace.record import clock
 from mltrace.record.files import write_text
-from mltrace.record.journal import Ended, Journal
+from mltrace.record.journal import Ended, append_events
 from mltrace.record.model import Header, Result
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say
@@ -109,8 +109,7 @@ class Desk:
         """Finalize a run that no job of this process has ended."""
         try:
             if ended:
-                with closing(Journal(run.journal)) as journal:
-                    journal.write(ended)
+                append_events(run.journal, [ended])
         except OSError as error:
             say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
         return finalize(run, self.uploader)

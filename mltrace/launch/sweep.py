@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from mltrace.analysis.arms import in_common
 from mltrace.analysis.compare import as_configured
 from mltrace.launch.desk import Desk, Runner
 from mltrace.launch.group import Done
@@ -22,10 +23,6 @@ from mltrace.runner.liveness import sweep_ending
 from mltrace.runner.uploader import report_rejected
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
-
-
-def _shared(maps: list[dict[str, str]]) -> dict[str, str]:
-    return {k: v for k, v in maps[0].items() if all(other.get(k) == v for other in maps)}
 
 
 class Sweep(ExitStack):
@@ -54,7 +51,7 @@ class Sweep(ExitStack):
         if is_sweep and not first.plan.node_rank:
             self.desk.sweep_id = self._id
             headers = [point.header(self._id) for point in points]
-            tags = _shared([header.tags for header in headers])
+            tags = in_common([header.tags for header in headers])
             own = Header(
                 self._id,
                 "sweep",
@@ -63,7 +60,7 @@ class Sweep(ExitStack):
                 headers[0].experiment,
                 headers[0].store,
                 self._id,
-                params or _shared([header.params for header in headers]),
+                params or in_common([header.params for header in headers]),
                 {k: v for k, v in tags.items() if k != POINT_TAG and k not in first.plan.tags},
                 Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
             )

@@ -20,9 +20,9 @@ _TRIES = 4
 _OVER = {*ENDINGS, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
 
 
-def _number(*names: str) -> int | None:
-    values = (os.environ.get(f"SLURM_{name}", "") for name in names)
-    return next((int(value) for value in values if value.isdecimal()), None)
+def _number(name: str) -> int | None:
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else None
 
 
 def on_compute_node() -> bool:

@@ -1,7 +1,8 @@
 """The run's append-only journal: one JSON event a line."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -82,6 +83,12 @@ _NAMES = {kind: name for name, kind in _EVENTS.items()}
 class Journal(LineFile):
     def write(self, event: Event) -> None:
         self.append(json.dumps({"event": _NAMES[type(event)], **vars(event)}) + "\n")
+
+
+def append_events(path: Path, events: Iterable[Event]) -> None:
+    with closing(Journal(path)) as journal:
+        for event in events:
+            journal.write(event)
 
 
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:

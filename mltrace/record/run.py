@@ -15,6 +15,8 @@ UNFINISHED = "no result"
 FINDING_TAG = "mltrace.finding."
 # The id of the run that this one reproduces; and those of the runs that it was resumed in place of.
 REPRODUCES_TAG, REPLACES_TAG = "mltrace.reproduces", "mltrace.replaces"
+# What an import knew of the times in an old GPU trace.
+TRACE_TIMES_TAG = "mltrace.trace_times"
 # Where each artifact lies, relative to a run's.
 NAMES = Artifacts(Path())
 _NO_FIGURES = re.compile(r"system/|by_line/|attention/.*/us_by_")

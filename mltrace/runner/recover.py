@@ -1,10 +1,9 @@
 """`mltrace sync`: close the runs whose mltrace has died, and upload what is not uploaded yet."""
 
-from contextlib import closing
 from pathlib import Path
 
 from mltrace.errors import UsageError
-from mltrace.record.journal import Journal
+from mltrace.record.journal import append_events
 from mltrace.record.nodes import Place
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
@@ -56,8 +55,7 @@ class _Sync:
             if run.header.kind == "sweep" and any(p.path in self._alive for p in run.points()):
                 raise liveness.AliveError("waiting for its points")
             if ended := liveness.slurm_ending(run):
-                with closing(Journal(run.journal)) as journal:
-                    journal.write(ended)
+                append_events(run.journal, [ended])
             show(f"{run.header.id}: closed as {finalize(run).outcome}")
 
     def _ship(self, run: RunDir, uri: str) -> None:

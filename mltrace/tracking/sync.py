@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, Point, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
+from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.tracking import project, view
 from mltrace.tracking.cursor import Cursor
@@ -25,7 +26,6 @@ _STATUS = {
     Outcome.INTERRUPTED: "KILLED",
     Outcome.LOST: "KILLED",
 }
-_TRACE_TIMES = "mltrace.trace_times"
 _MAX_TEXTS = 100
 _MAX_TEXT_LENGTH = 6000
 
@@ -112,7 +112,7 @@ class Shipment:
             self.cursor.run_id = existing[0].info.run_id
             # A copy of the same files was imported before, perhaps with other times.
             known = existing[0].data.tags
-            same = known.get(_TRACE_TIMES) == header.tags.get(_TRACE_TIMES)
+            same = known.get(TRACE_TIMES_TAG) == header.tags.get(TRACE_TIMES_TAG)
             closed = existing[0].info.status != "RUNNING"
             self.cursor.done = bool(header.hints.imported) and closed and same
         elif project.adopt(self._store, self.cursor.project_run, tags, header.name[:250]):

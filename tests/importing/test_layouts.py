@@ -87,7 +87,7 @@ def test_an_interrupted_copy_leaves_no_run(ws, old, offline, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(build, "_write", interrupt)
+        patch.setattr(build, "append_events", interrupt)
         offline(folders.smoke(old), status=130)
     assert ws.runs() == []
     offline(old)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
+from mltrace.analysis import absence, comparability, tradeoffs
 from mltrace.analysis import arms as grouping
-from mltrace.analysis import comparability, tradeoffs
 from mltrace.analysis.arms import Arm
 from mltrace.analysis.attention import latencies_us
+from mltrace.analysis.kernels import listing
 from mltrace.analysis.tradeoffs import Finding
-from mltrace.analysis.verdict import Difference, difference
+from mltrace.analysis.verdict import Difference, are_identical, difference
 from mltrace.errors import UsageError
 from mltrace.formats.attention import Cell, Row, read_attention
 from mltrace.formats.text import FormatError
@@ -55,6 +56,10 @@ class Entry:
     against: Arm | None = None
     # Shapes from the best to the worst, or counters from the largest change on.
     changes: list[Change] = field(default_factory=list)
+    # Its repeats all gave the same value, and so count as one sample.
+    identical_repeats: bool = False
+    # Why it has no value of the metric, where other arms have one.
+    why_no_figure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Comparison:
     entries: list[Entry]
     warnings: list[str]
     findings: list[Finding]
+    # The arm that would have been the baseline, if it had a figure.
+    passed_over: Arm | None = None
 
     @property
     def arms(self) -> list[Arm]:
@@ -152,6 +159,28 @@ def _baseline_first(arms: list[Arm], name: str | None) -> list[Arm]:
     return sorted(arms, key=lambda arm: arm.name != name)
 
 
+def _warnings_on_figures(
+    entries: Sequence[Entry], passed_over: Arm | None, metric: str
+) -> list[str]:
+    """Say which arms have no figure, and which have only one sample despite their repeats."""
+    warnings = []
+    if passed_over:
+        swap = f"{passed_over.name} gives no ratio, so {entries[0].arm.name} is the baseline."
+        warnings.append(f"{swap} {absence.evidence(passed_over, metric)}".strip())
+    for entry in entries:
+        # The table already shows the outcome and the cause of an arm that failed.
+        unexplained = entry.arm.good and metric not in entry.arm.metrics
+        if entry.why_no_figure and unexplained and entry.arm is not passed_over:
+            warnings.append(entry.why_no_figure)
+    identical = [entry.arm.name for entry in entries if entry.identical_repeats]
+    if identical and len(entries) > 1:
+        warnings.append(
+            f"The repeats gave identical values of {metric} in {listing(identical)}. They are "
+            "one sample, which gives no interval and no verdict."
+        )
+    return warnings
+
+
 def compare(
     selections: Sequence[Sequence[Run]],
     min_effect: float,
@@ -173,21 +202,26 @@ def compare(
 
     def entry(arm: Arm) -> Entry:
         against = references[arm]
-        if against is None or arm not in samples or against not in samples:
-            return Entry(arm, None, against)
+        if arm not in samples:
+            why = absence.explanation(arm, metric) if metric and samples else None
+            return Entry(arm, None, against, why_no_figure=why)
+        identical = are_identical(samples[arm].values)
+        if against is None or against not in samples:
+            return Entry(arm, None, against, identical_repeats=identical)
         if against is arm:
-            return Entry(arm, Difference(1.0), arm)
+            return Entry(arm, Difference(1.0), arm, identical_repeats=identical)
         before, after = samples[against], samples[arm]
         found = difference(before.values, after.values, better, min_effect, count)
-        return Entry(arm, found, against, _changes(before, after, metric))
+        return Entry(arm, found, against, _changes(before, after, metric), identical)
 
-    # An arm that died early may have recorded too little to be told from the others.
-    warnings = comparability.warnings([a for a in arms if a.good or a in samples], metric)
-    if first is not arms[0]:
-        warnings.insert(0, f"{arms[0].name} gives no ratio, so {first.name} is the baseline.")
     entries = list(map(entry, sorted(arms, key=lambda arm: arm is not first)))
+    # Where two sweeps are compared arm by arm, the first arm stays the baseline of its own pair.
+    passed_over = None if references[arms[0]] is arms[0] else arms[0]
+    warnings = _warnings_on_figures(entries, passed_over, metric or "")
+    # An arm that died early may have recorded too little to be told from the others.
+    warnings += comparability.warnings([a for a in arms if a.good or a in samples], metric)
     findings = tradeoffs.find(arms, min_effect)
-    return Comparison(metric, better, min_effect, entries, warnings, findings)
+    return Comparison(metric, better, min_effect, entries, warnings, findings, passed_over)
 
 
 def as_configured(runs: Sequence[Run], hints: Hints) -> Comparison:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from mltrace.analysis import absence
 from mltrace.analysis.compare import BY_SHAPE, Change, Comparison, Entry
 from mltrace.analysis.kernels import listing
 from mltrace.report.layout import cell
@@ -52,12 +53,30 @@ def _caveats(comparison: Comparison, winner: Entry) -> str:
     return text
 
 
+def _without_verdict(seen: str, baseline: Entry, best: Entry) -> str:
+    identical = [entry.arm.name for entry in (baseline, best) if entry.identical_repeats]
+    if not identical:
+        return f"{seen}, but one run gives no verdict. Add repeats=5."
+    return (
+        f"{seen}, but there is no verdict: the repeats of {' and '.join(identical)} are "
+        "identical, so they are one sample. Let the job vary between repeats, as by a new seed."
+    )
+
+
 def answer(comparison: Comparison) -> str | None:
     """None where there is one arm, and so no question."""
+    if len(comparison.entries) < 2:
+        return None
+    text, skipped = _result(comparison), comparison.passed_over
+    if skipped is None:
+        return text
+    why = absence.in_short(skipped, comparison.metric or "")
+    return f"{text} The baseline is {comparison.arms[0].name}, because {skipped.name} {why}."
+
+
+def _result(comparison: Comparison) -> str:
     baseline, *others = comparison.entries
     metric, name = comparison.metric, baseline.arm.name
-    if not others:
-        return None
     if comparison.paired:
         return _of_pairs(comparison)
     others = sorted((e for e in others if e.difference), key=lambda e: comparison.loss(_ratio(e)))
@@ -79,7 +98,7 @@ def answer(comparison: Comparison) -> str | None:
     best = next(entry for entry in others if _verdict(entry) in (None, "inconclusive"))
     seen = f"{metric} is {percent(_ratio(best))} in {best.arm.name} against {name}"
     if _verdict(best) is None:
-        return f"{seen}, but one run gives no verdict. Add repeats=5."
+        return _without_verdict(seen, baseline, best)
     return f"No winner: {seen}, which may be noise or too small to matter. Add repeats."
 
 

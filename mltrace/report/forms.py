@@ -84,6 +84,8 @@ def _arm(entry: Entry) -> dict[str, object]:
         "against": entry.against and entry.against.name,
         "ids": [run.id for run in arm.runs],
         "changes": [change._asdict() for change in entry.changes],
+        "identical_repeats": entry.identical_repeats,
+        "why_no_figure": entry.why_no_figure,
     }
 
 
@@ -92,6 +94,7 @@ def as_json(comparison: Comparison) -> str:
         "metric": comparison.metric,
         "better": comparison.better,
         "answer": answer.answer(comparison),
+        "passed_over_baseline": comparison.passed_over and comparison.passed_over.name,
         "arms": list(map(_arm, comparison.entries)),
         "differing_params": differing([arm.config for arm in comparison.arms]),
         "columns": _columns(comparison),

@@ -68,6 +68,8 @@ def _outcome(arm: Arm) -> str:
 
 def _verdict_cells(entry: Entry) -> list[str]:
     found, runs = entry.difference, str(len(entry.arm.runs))
+    if entry.identical_repeats:
+        runs += " (identical)"
     if found is None or entry.against is entry.arm:
         return [runs, "baseline" if found else "-", "-", "-"]
     interval = " to ".join(map(percent, found.interval)) if found.interval else "-"
@@ -79,7 +81,7 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     columns, entries = layout(comparison), comparison.entries
     compared = sum(entry.difference is not None for entry in entries) > 1
     repeated = any(len(entry.arm.runs) > 1 for entry in entries)
-    wanted = {"runs": repeated, "change": compared}
+    wanted = {"runs": repeated, "change": compared or comparison.passed_over is not None}
     wanted |= dict.fromkeys(("95% interval", "verdict"), compared and repeated)
     rows = [
         [

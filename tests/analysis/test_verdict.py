@@ -52,7 +52,8 @@ def test_the_interval_is_welchs_on_the_logarithms():
     [
         ([100, 120, 90], 0.002, 5, ["better", "worse"], "arm1 wins: samples_per_s is +"),
         ([100, 120, 120.5], 0.002, 5, ["better"] * 2, "Too close to it to tell"),
-        ([100, 80], 0, 2, ["worse"], "arm0 wins"),
+        ([100, 80], 0.001, 2, ["worse"], "arm0 wins"),
+        ([100, 80], 0, 2, [None], "the repeats of arm0 and arm1 are identical"),
         ([100, 101], 0.001, 5, ["same"], "No arm beats arm0"),
         ([100, 103], 0.2, 3, ["inconclusive"], "No winner"),
         ([100, 150], 0, 1, [None], "+50.0% in arm1 against arm0, but one run gives no verdict"),

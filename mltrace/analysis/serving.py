@@ -9,6 +9,7 @@ from mltrace.analysis.part import Part
 from mltrace.formats import serving
 from mltrace.formats.serving import Record
 from mltrace.record.catalogue import key_part
+from mltrace.record.rundir import OUT
 
 _MAX_FIELDS = 100
 # With fewer requests, a 99th percentile would only be the maximum.
@@ -18,6 +19,22 @@ _STATUSES = ("status", "status_code", "http_status")
 _BAD_STATUS = re.compile(r"[45]\d\d|failed|error|timeout|cancell?ed")
 _TIMING = re.compile(r"latency|duration|elapsed|ttft|e2e|(?<!timeout)_(m?s|sec|seconds|time)$")
 _WARMUP_FILE = re.compile(r"(?<!no)(?<!no[-_])warm[-_]?up", re.IGNORECASE)
+_LATENCY = re.compile(r"(?<![a-z])(ttft|tpot|itl|e2el?|latency)(?![a-z])", re.IGNORECASE)
+
+
+def _measured(record: Record) -> dict[str, float]:
+    """Return a record's numbers, without the latencies that were never measured.
+
+    Benchmarks write 0 for a latency of which they have no sample: for all of them if every request
+    failed, and for TPOT and ITL if each answer had one token. A single statistic can truly be 0,
+    such as the deviation of one request, so a latency is dropped only if none is above 0.
+    """
+    values = dict(serving.numbers(record))
+    latencies = {key: match[1].lower() for key in values if (match := _LATENCY.search(key))}
+    timed = {name for key, name in latencies.items() if values[key] > 0}
+    if values.get("completed") == 0:
+        timed.clear()
+    return {key: v for key, v in values.items() if key not in latencies or latencies[key] in timed}
 
 
 def _is_warmup(record: Record) -> bool:
@@ -54,7 +71,7 @@ def _of_requests(records: Sequence[Record]) -> dict[str, float]:
         "client/requests": len(good),
         "client/failed": len(records) - len(good),
     }
-    for key, values in _columns(map(serving.numbers, good)).items():
+    for key, values in _columns(_measured(record).items() for record in good).items():
         if key not in _NOT_MEASURES and key not in _STATUSES:
             metrics |= {f"client/mean_{key}": fmean(values), f"client/median_{key}": median(values)}
             if len(values) >= _MIN_FOR_P99:
@@ -101,7 +118,12 @@ def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
     if files and not (summaries or dumps or requests):
         notes.append("The client's files hold no measured request, apart from any warm-up.")
     if summaries:
-        metrics |= {f"reported/{key}": value for key, value in serving.numbers(summaries[-1])}
+        metrics |= {f"reported/{key}": value for key, value in _measured(summaries[-1]).items()}
+    if any(record.get("perf_dump_refused") for record in requests):
+        notes.append(
+            "There are no perf/ metrics, as the server writes only under its --output-path. "
+            f"Start it with --output-path {OUT}."
+        )
     if len(summaries) > 1:
         notes.append(several_results(len(summaries)))
     invalid = None

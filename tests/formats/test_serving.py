@@ -66,3 +66,26 @@ def test_a_benchmarks_console_output_can_be_inspected(tmp_path):
     summary = inspection.summarise(tmp_path / "file")
     assert summary.metrics["reported/output_throughput"] == 12.5
     assert summary.notes == ["There are 2 benchmark results; the metrics are of the last."]
+
+
+def test_a_table_of_failed_requests_has_no_latency(tmp_path):
+    table = TABLE.replace("310.25", "0.00").replace("     4\n", "     0\nFailed requests: 64\n")
+    (tmp_path / "file").write_text(table)
+    metrics = inspection.summarise(tmp_path / "file").metrics
+    assert (metrics["reported/completed"], metrics["reported/failed"]) == (0, 64)
+    assert "reported/median_ttft_ms" not in metrics
+
+
+def test_only_latencies_without_a_sample_are_dropped():
+    measured = {"mean_ttft_ms": 12, "std_ttft_ms": 0, "mean_itl_ms": 3, "median_itl_ms": 0}
+    unmeasured = {"mean_tpot_ms": 0, "p99_tpot_ms": 0, "mean_e2e_latency_ms": 0}
+    record = {"completed": 1, "failed": 0, "request_throughput": 2, **measured}
+    metrics = summarise({"": [record | unmeasured]}).metrics
+    assert metrics == {f"reported/{key}": value for key, value in record.items()}
+    failed = summarise({"": [record | {"completed": 0}]}).metrics
+    assert not [key for key in failed if key.endswith("_ms")]
+
+
+def test_a_request_of_one_token_does_not_lower_the_time_per_token():
+    records = [{"latency_ms": 9, "tpot_ms": 0}, {"latency_ms": 90, "tpot_ms": 8}]
+    assert summarise({"": records}).metrics["client/mean_tpot_ms"] == 8

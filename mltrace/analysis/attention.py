@@ -7,6 +7,10 @@ from mltrace.formats.attention import Cell, Row
 
 # do_bench agrees if it is within either.
 _AGREES_PCT, _AGREES_US = 5, 1
+# The ceilings are measured, so a kernel can pass them a little: an H100's memory is rated 11% above
+# what a copy reaches.
+MAX_ROOFLINE_PCT = 115
+ROOFLINE_TAG = "mltrace.roofline"
 
 
 def latencies_us(rows: Iterable[Row]) -> dict[Cell, float]:
@@ -24,6 +28,26 @@ def roofline_pct(timing: dict[str, float]) -> float | None:
     return max(shares, default=None)
 
 
+def impossible_rates(rows: Sequence[Row]) -> str | None:
+    """Return a warning if any call beats its ceiling. No share of the roofline then holds.
+
+    All calls are held against the same two ceilings, so the plausible shares are in doubt too.
+    """
+    calls = [(row.cell, timing) for row in rows for timing in row.timings.values()]
+    beyond = [call for call in calls if (roofline_pct(call[1]) or 0) > MAX_ROOFLINE_PCT]
+    if not beyond:
+        return None
+    cell, worst = max(beyond, key=lambda call: roofline_pct(call[1]) or 0)
+    advice = "Run it again on an idle machine."
+    if all(timing.get("flops_pct", 0) <= MAX_ROOFLINE_PCT for _, timing in beyond):
+        advice += " Set timing.cache=cold if it was warm, as a cache is faster than the memory."
+    return (
+        f"Impossible rates: {len(beyond)} of {len(calls)} calls beat the roofline, and {cell} "
+        f"reaches {roofline_pct(worst):,.0f}% of it. The timing or the ceiling is wrong, so the "
+        f"roofline is withheld and the times are in doubt. {advice}"
+    )
+
+
 def headline(rows: Sequence[Row], lacking: Collection[Cell] = ()) -> dict[str, float]:
     """A part of the grid with a gap gets no figures: they would look comparable, and not be."""
     parts: dict[str, list[Row]] = {}
@@ -38,13 +62,15 @@ def headline(rows: Sequence[Row], lacking: Collection[Cell] = ()) -> dict[str, f
             if name not in spoilt:
                 parts.setdefault(name, []).append(row)
     metrics = {}
+    has_roofline = impossible_rates(rows) is None
     for name, part in sorted(parts.items()):
         metrics[f"{name}/geomean_us"] = geometric_mean(latencies_us(part).values())
         timings = [timing for row in part for timing in row.timings.values()]
         for rate in ("gb_per_s", "tflop_per_s"):
             if rates := [timing[rate] for timing in timings if rate in timing]:
                 metrics[f"{name}/peak_{rate}"] = max(rates)
-        if shares := list(filter(None, map(roofline_pct, timings))):
+        shares = list(filter(None, map(roofline_pct, timings)))
+        if shares and has_roofline:
             metrics[f"{name}/median_roofline_pct"] = median(shares)
     return metrics
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mltrace.analysis.arms import Arm, differing, short
+from mltrace.analysis.attention import ROOFLINE_TAG
 from mltrace.analysis.kernels import listing
 from mltrace.record.run import NAMES
 
@@ -53,6 +54,9 @@ def warnings(arms: Sequence[Arm], metric: str | None) -> list[str]:
     for name, what in _DISTURBED.items():
         if hit := [arm.name for arm in arms if any(name in run.findings for run in arm.runs)]:
             found.append(f"A run {what}, in {listing(hit)}.")
+    doubtful = [arm.name for arm in arms if any(ROOFLINE_TAG in run.tags for run in arm.runs)]
+    if doubtful:
+        found.append(f"A run has impossible rates, so its times may be wrong: {listing(doubtful)}.")
     profiled = [arm.name for arm in arms if "mltrace.timed_under" in arm.tags]
     if profiled and not (metric or "").startswith("kernel/"):
         found.append(

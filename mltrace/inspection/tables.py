@@ -74,6 +74,8 @@ def of_results(path: Path) -> Summary:
     if not part.metrics.keys() - {"client/requests", "client/failed"}:
         raise FormatError("its records hold no numbers")
     notes = part.notes + ["The last record is cut short, and was left out."] * cut_short
+    if part.invalid:
+        notes.append(f"The results are not valid: {part.invalid}.")
     each = [serving.summarise({"": [record]}).metrics for record in records if is_summary(record)]
     return Summary(
         Format.SERVING_RESULTS, len(records), part.metrics, {"benchmarks": each}, notes=notes
@@ -96,6 +98,7 @@ def of_attention(path: Path) -> Summary:
         notes.append(f"{phantoms} rows time a phase that they do not have; that is left out.")
     if unmeasured := sum(row.latency_ms is None for row in rows):
         notes.append(f"{unmeasured} rows have no time, so their phase and TP size get no figure.")
+    notes += filter(None, [attention.impossible_rates(rows)])
     kinds = Counter(row.cell.kind for row in rows)
     text = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     extra = {"columns": header and len(header.keys), **coverage.counts(rows)}

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from mltrace.analysis.attention import latencies_us, roofline_pct
+from mltrace.analysis.attention import impossible_rates, latencies_us, roofline_pct
 from mltrace.formats.attention import Row
 
 _MAX_LINES = 10
@@ -72,7 +72,7 @@ def _roofline(rows: Sequence[Row]) -> Figure | None:
                 # What the call would take at the ceiling.
                 point = (timing["ms"] * 10 * share, share)
                 clouds.setdefault(phase, {}).setdefault(row.cell.tp, []).append(point)
-    if not clouds:
+    if not clouds or impossible_rates(rows):
         return None
     figure, panels = _panels(list(clouds), "Distance from the measured roofline")
     for panel, by_tp in zip(panels, clouds.values(), strict=True):

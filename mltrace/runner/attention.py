@@ -75,10 +75,14 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
     with suppress(OSError, ValueError):
         engine = json.loads(run.attention_engine.read_bytes())
         metrics |= {f"attention/{key}": value for key, value in engine.items()}
-    for rule, count in Counter(covered.skipped.values()).items():
-        notes.append(f"{count} shapes were skipped: {rule}.")
     pages = "shared" if asked.engine == "frontier" else "distinct"
     tags = {"mltrace.kv_pages": pages} if asked.engine else {}
+    if warning := attention.impossible_rates(rows):
+        notes.insert(0, warning)
+        tags[attention.ROOFLINE_TAG] = "withheld"
+        metrics = {k: v for k, v in metrics.items() if not k.startswith("attention/ceiling_")}
+    for rule, count in Counter(covered.skipped.values()).items():
+        notes.append(f"{count} shapes were skipped: {rule}.")
     if asked.engine == "frontier":
         notes.append(_SHARED_PAGES)
     decodes = (cell.decode[0].cached for cell in covered.wanted if cell.kind == "decode")

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from mltrace.analysis.attention import MAX_ROOFLINE_PCT
 from tests.helpers import (
     FIXTURES,
     OFFLINE,
@@ -68,8 +69,11 @@ def test_the_entrypoint_compares_back_ends_out_of_the_box(ws, store):
         assert float(first["attn_decode.tflop_per_s"]) * ms == pytest.approx(flops / 1e9, rel=1e-4)
         assert (first["time_stats.attn_prefill.median"], first["n_q_head"]) == ("", "64")
         hashed = run.artifacts.manifest.read_text()
-        for name in ("attention.csv", "coverage.json", "decode.png", "roofline.png", "engine.py"):
+        for name in ("attention.csv", "coverage.json", "decode.png", "engine.py"):
             assert name in hashed
+        # On a busy machine the ceilings can come out too low.
+        shares = [float(row[key] or 0) for row in rows for key in row if key.endswith("_pct")]
+        assert ("roofline.png" in hashed) == (max(shares) <= MAX_ROOFLINE_PCT)
 
 
 def test_a_shape_that_runs_out_of_memory_loses_only_itself(ws):

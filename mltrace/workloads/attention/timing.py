@@ -66,6 +66,8 @@ def ceilings(device: str, dtype: torch.dtype) -> dict[str, float]:
     timer = Timer(device, cold=False, repeats=10)
     source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
     left, right, product = torch.randn(3, side, side, dtype=dtype, device=device)
-    copy_ms = statistics.median(timer.times_ms(lambda: target.copy_(source)))
-    product_ms = statistics.median(timer.times_ms(lambda: torch.mm(left, right, out=product)))
+    # Other programs can take a CPU away in most of the repeats, so only its best time will do.
+    typical = statistics.median if device == "cuda" else min
+    copy_ms = typical(timer.times_ms(lambda: target.copy_(source)))
+    product_ms = typical(timer.times_ms(lambda: torch.mm(left, right, out=product)))
     return {"gb_per_s": 2 * size / copy_ms / 1e6, "tflop_per_s": 2 * side**3 / product_ms / 1e9}

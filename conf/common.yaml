@@ -23,6 +23,9 @@ resume: false           # go on with the last such sweep: run only the points th
 compare:                # at the end of a sweep
   metric: null          # by default the job's speed
   min_effect_pct: 2     # a smaller difference wins nothing
+secrets:                # names of variables, flags or keys; * stands for any text
+  names: []             # mask these too, such as [LICENCE_CODE]
+  exempt: []            # never take these for secrets because of their names
 telemetry:
   hz: 10                # GPU samples a second, of the cheap fields
 tracking:

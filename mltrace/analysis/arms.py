@@ -13,7 +13,7 @@ from mltrace.record.run import REPLACES_TAG, Run
 # These keys do not change what a job does.
 _INCIDENTAL = re.compile(
     r"name|repeats|allow|dry_run|resume|overrides|replicas?|first_gpu|nodes\.(rank|master|port)"
-    r"|(tracking|tags|compare|ports)\..*"
+    r"|(tracking|tags|compare|ports|secrets)\..*"
 )
 # What else a result depends on, by its tag. Runs that differ in one are never averaged.
 SETTING = {

@@ -24,6 +24,7 @@ from mltrace.probes.visible import Selection
 from mltrace.process.command import Command, Stop
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Outcome
+from mltrace.record.secret_names import SecretNames, plain_name
 
 _MAX_HZ = 100
 
@@ -44,6 +45,12 @@ class TrackingConfig:
 class CompareConfig:
     metric: str | None
     min_effect_pct: float
+
+
+@dataclass
+class SecretsConfig:
+    names: Any
+    exempt: Any
 
 
 @dataclass
@@ -90,6 +97,7 @@ class JobConfig:
     dry_run: bool
     profiler: NcuConfig | None
     compare: CompareConfig
+    secrets: SecretsConfig
     telemetry: TelemetryConfig
     tracking: TrackingConfig
 
@@ -171,6 +179,30 @@ def check(config: JobConfig) -> None:
     if reserved := [name for name in config.tags if name.startswith("mltrace")]:
         raise UsageError(f"tags.{reserved[0]} is among mltrace's own tags. Choose another name.")
     PatternReader(config.patterns)
+
+
+def _names_under(key: str, value: object) -> tuple[str, ...]:
+    names = [name.strip() for item in _as_list(value) for name in item.split(",")]
+    for name in names:
+        if not re.fullmatch(r"[\w.*?\-]+", name) or not plain_name(name).strip("*?_"):
+            # The entry is not repeated, as it may be a secret that was given by mistake.
+            raise UsageError(
+                f"{key} holds an entry that is no name. List the names of variables, flags or "
+                f"keys, without their values: {key}=[MY_CODE,LICENCE_*]."
+            )
+    return tuple(names)
+
+
+def secret_names(*configs: JobConfig) -> SecretNames:
+    """Return the names that any of the configs adds, and those that all of them exempt."""
+    added = {name for one in configs for name in _names_under("secrets.names", one.secrets.names)}
+    exempt = set.intersection(
+        *(set(_names_under("secrets.exempt", one.secrets.exempt)) for one in configs)
+    )
+    both = set(map(plain_name, added)) & set(map(plain_name, exempt))
+    if both:
+        raise UsageError(f"{min(both)} is in secrets.names and in secrets.exempt. Keep it in one.")
+    return SecretNames(tuple(sorted(added)), tuple(sorted(exempt)))
 
 
 def allowed(config: JobConfig) -> frozenset[Outcome]:
@@ -265,4 +297,5 @@ def command(config: JobConfig, argv: list[str], gpus: Selection) -> Command:
     if gpus.variable is not None:
         env[visible.VARIABLE] = gpus.variable
     stop = Stop(_signals(config), config.stop.grace_s, config.stop.target == "main")
-    return Command(tuple(argv), working_dir(config), env, config.timeout_s, stop)
+    cwd, names = working_dir(config), secret_names(config)
+    return Command(tuple(argv), cwd, env, config.timeout_s, stop, secret_names=names)

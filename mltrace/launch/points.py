@@ -12,7 +12,7 @@ import yaml
 
 from mltrace.analysis.arms import essential
 from mltrace.errors import UsageError
-from mltrace.jobs.common import JobConfig, text_of
+from mltrace.jobs.common import JobConfig, secret_names, text_of
 from mltrace.launch.drafts import Draft
 from mltrace.launch.kinds import plan_here
 from mltrace.record import clock
@@ -123,7 +123,9 @@ def prepare(
     """In their order. Repeats interleave, so drift hits all alike."""
     configs = [config for group in resolved.values() for config in group.values()]
     # One point's secret can show in another's log or diff.
-    redactor = Redactor(find_secrets([dict(os.environ), *map(asdict, configs)]))
+    secret = secret_names(*configs)
+    values = find_secrets([dict(os.environ), *map(asdict, configs)], names=secret)
+    redactor = Redactor(values, secret)
     names = [config.name for config in configs if names_suffice]
 
     def point(draft: Draft, replica: str | None, config: JobConfig) -> Point:

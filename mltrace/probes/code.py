@@ -10,8 +10,9 @@ from typing import Any
 
 from mltrace.record import manifest
 from mltrace.record.files import write_text
-from mltrace.record.redact import secrets_in_file
+from mltrace.record.redact import Redactor, secrets_in_file
 from mltrace.record.rundir import OUTPUTS, RunDir
+from mltrace.record.secret_names import SecretNames
 
 _MAX_TEXT_BYTES = 10 << 20
 _MAX_UNTRACKED = 200
@@ -42,11 +43,11 @@ def output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> str | N
     return None if done.returncode else done.stdout.decode(errors="surrogateescape")
 
 
-def _keep(run: RunDir, artifact: Path, text: str) -> bool:
+def _keep(run: RunDir, artifact: Path, text: str, names: SecretNames) -> bool:
     """Returns whether a secret was masked, so that the copy is not the code that ran."""
     # A traceback, or `set -x`, echoes the code's secrets into the log.
-    run.remember_secrets(secrets_in_file(artifact.name, text))
-    kept = run.redactor().file(artifact.name, text)
+    run.remember_secrets(secrets_in_file(artifact.name, text, names))
+    kept = Redactor(run.redactor().values, names).file(artifact.name, text)
     write_text(artifact, kept)
     return kept != text
 
@@ -90,7 +91,9 @@ def _text(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 
 
-def repository(folder: Path, command: str, run: RunDir) -> dict[str, Any] | None:
+def repository(
+    folder: Path, command: str, run: RunDir, names: SecretNames
+) -> dict[str, Any] | None:
     head = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
     if head is None:
         return None
@@ -101,9 +104,11 @@ def repository(folder: Path, command: str, run: RunDir) -> dict[str, Any] | None
     code = _untracked_code(Path(root))
     kept = _in_use(Path(root), code, command)
     for name, text in (*code.items(), ("diff", diff or "")):
-        run.remember_secrets(secrets_in_file(name, text[:_MAX_TEXT_BYTES]))
-    masked = [name for name in kept if _keep(run, run.artifacts.untracked / name, code[name])]
-    if diff and len(diff) <= _MAX_TEXT_BYTES and _keep(run, run.artifacts.diff, diff):
+        run.remember_secrets(secrets_in_file(name, text[:_MAX_TEXT_BYTES], names))
+    masked = [
+        name for name in kept if _keep(run, run.artifacts.untracked / name, code[name], names)
+    ]
+    if diff and len(diff) <= _MAX_TEXT_BYTES and _keep(run, run.artifacts.diff, diff, names):
         masked.append("the uncommitted diff")
     untracked = (_git(folder, *_OTHERS, "--directory", "--", ":/") or "").split("\0")[:-1]
     remote = (_git(folder, "remote", "get-url", "origin") or "").strip()
@@ -127,8 +132,8 @@ def repository(folder: Path, command: str, run: RunDir) -> dict[str, Any] | None
     }
 
 
-def script(path: Path, run: RunDir) -> dict[str, str]:
+def script(path: Path, run: RunDir, names: SecretNames) -> dict[str, str]:
     digest = manifest.digest(path)
     if path.stat().st_size <= _MAX_TEXT_BYTES and "\0" not in (source := _text(path)):
-        _keep(run, run.artifacts.script_copies / path.name, source)
+        _keep(run, run.artifacts.script_copies / path.name, source, names)
     return {"path": str(path), "sha256": digest}

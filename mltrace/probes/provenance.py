@@ -14,6 +14,7 @@ from mltrace.probes import code, inputs, nvml
 from mltrace.record.files import write_json, write_text
 from mltrace.record.redact import MASK, Redactor
 from mltrace.record.rundir import RunDir
+from mltrace.record.secret_names import SecretNames
 
 # The same for two runs of the same code.
 CODE_TAG = "mltrace.code_sha256"
@@ -57,6 +58,7 @@ class Subject:
     words: Sequence[str]
     # In a reproduction: the temporary checkout, and the folder that it stands for.
     stands_for: tuple[Path, Path] | None
+    secret_names: SecretNames
 
 
 def _digest(path: Path, skip_lines: int = 0) -> str | None:
@@ -96,11 +98,13 @@ def own_version() -> str:
 def record(subject: Subject, run: RunDir) -> dict[str, str]:
     """Write the provenance artifacts, and return the tags that summarise them."""
     # The code comes first, as people go on editing it once a job is under way.
-    script = code.script(subject.script, run) if subject.script else None
-    sources = [code.script(path, run) for path in subject.sources]
+    names = subject.secret_names
+    script = code.script(subject.script, run, names) if subject.script else None
+    sources = [code.script(path, run, names) for path in subject.sources]
     text = " ".join(subject.words)
-    git = code.repository(subject.code_dir, text, run) or code.repository(subject.cwd, text, run)
-    artifacts, redactor = run.artifacts, run.redactor()
+    git = code.repository(subject.code_dir, text, run, names)
+    git = git or code.repository(subject.cwd, text, run, names)
+    artifacts, redactor = run.artifacts, Redactor(run.redactor().values, names)
     machine = nvml.inventory()
     found = inputs.fingerprints(subject.words, subject.cwd, run.header.created)
     own = (subject.script, *subject.sources)

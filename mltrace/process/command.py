@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import OUT
+from mltrace.record.secret_names import BUILT_IN, SecretNames
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Command:
     # An argument by which a profiler's own processes are known. They are spared the stop signals,
     # and so complete their report once the program under them has ended.
     wrapper_word: str | None = None
+    # Says which of its variables, and which assignments in its code, hold secrets.
+    secret_names: SecretNames = BUILT_IN
 
     def filled(self, out: Path) -> "Command":
         """With the run's own folder in place of @OUT@."""

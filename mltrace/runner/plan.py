@@ -82,4 +82,5 @@ class Plan:
             self.sources,
             [word for command in self.commands for word in (*command.argv, *_paths_set(command))],
             self.stands_for,
+            self.command.secret_names,
         )

@@ -1,0 +1,271 @@
+"""Decide whether a setting is a secret, from the words of its name together with its value.
+
+`token`, `key` and `pass` are everyday words in machine learning. The words around them say how
+suspicious a name is, and the less suspicious it is, the more its value must look like a secret.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+# Only this much of a name or a value is judged, so that a judgement takes constant time.
+JUDGED_CHARS = 256
+
+
+class Suspicion(IntEnum):
+    """Which values are secrets under a name."""
+
+    NONE = 0
+    # A value that looks machine-made, as under `signature`.
+    IF_RANDOM = 1
+    # Also a value that is no plain word, as under `reward_token`.
+    UNLESS_WORD = 2
+    # Every value but a small number, as under `token`.
+    UNLESS_NUMBER = 3
+    # Every value, as under `password`.
+    ALWAYS = 4
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_PASSWORDS = _set("password passwords passwd passphrase secret secrets")
+_SERVICES = _set(
+    """anthropic aws azure claude clearml cohere comet databricks datadog deepseek discord docker
+    fireworks gcp gemini gh github gitlab google groq hf hub huggingface kaggle langchain langsmith
+    mistral mlflow modal neptune ngc ngrok npm openai openrouter pinecone pypi replicate sendgrid
+    sentry slack stripe telegram twilio vault wandb"""
+)
+_PURPOSES = _set(
+    """access account admin api app auth bearer client consumer decryption deploy encryption hmac
+    jwt licence license master oauth private refresh sas secret security service signing ssh
+    subscription"""
+)
+_ACCOUNTS = _set(
+    """admin basic database db email ftp http keystore ldap login mail mongo mongodb mysql pg
+    postgres proxy rabbitmq redis registry root smtp sql ssh sudo user vpn"""
+)
+# These follow the noun to tell one secret from another of its kind.
+_VARIANTS = _set(
+    """alt backup ci default dev development live local new old personal primary prod production
+    read readonly ro rw secondary stage staging test v work write"""
+)
+# A name that ends in one of these is about a secret, and does not hold it.
+_LOCATIONS = _set("dir directory file filename folder path sock socket")
+_ATTRIBUTES = _LOCATIONS | _set(
+    """backend budget column count dim enabled endpoint env expiry field format header host id ids
+    idx index len length limit manager method mode name names policy port prefix prompt provider
+    region required scheme scope size source store strategy timeout ttl type uri url user username
+    var version"""
+)
+
+
+@dataclass(frozen=True)
+class _Noun:
+    """A word that names a secret in some company, and something ordinary in other company."""
+
+    # How suspicious it is as the whole name, or at the end of a variable's upper-case name.
+    alone: Suspicion
+    # How suspicious it is after a word that is not known.
+    qualified: Suspicion
+    # After one of these words, or a service's name, it is a secret.
+    secret_after: frozenset[str] = frozenset()
+    ordinary_after: frozenset[str] = frozenset()
+
+
+_TOKEN = _Noun(
+    Suspicion.UNLESS_NUMBER,
+    Suspicion.UNLESS_WORD,
+    _PURPOSES,
+    _set(
+        """action additional answer assistant audio begin blank boi bos class cls context decoder
+        delimiter draft end eod eoi eol eom eos eot fim first image img initializer input instance
+        label lang language last mask max middle min modifier negative new newline next num output
+        pad padding patch per placeholder pooling positive prefix prompt query register reserved
+        sentinel sep separator sos special speech split start stop suffix target task text think
+        thinking time to tool trigger unk unknown video vision word"""
+    ),
+)
+_KEY = _Noun(
+    Suspicion.UNLESS_WORD,
+    Suspicion.IF_RANDOM,
+    _PURPOSES,
+    _set(
+        """answer audio batch cache caption checkpoint chosen ckpt col column config content data
+        dataset dedup dict eval feature field foreign group hash idempotency image index input join
+        label lookup loss mask messages meta metadata metric model monitor object obs output param
+        partition prng prompt pub public query question random rejected response reward rng routing
+        row run s3 sample score shard sort split state target task text time video weight"""
+    ),
+)
+_PASS = _Noun(
+    Suspicion.UNLESS_NUMBER,
+    Suspicion.UNLESS_WORD,
+    _ACCOUNTS | _PURPOSES,
+    _set(
+        """backward band bwd by compile compiler current custom decode dual eval final first forward
+        fusion fwd grad graph high inference last low max min multi n num one opt optimization per
+        prefill render second single third train training two warmup"""
+    ),
+)
+_CREDENTIAL = _Noun(Suspicion.UNLESS_NUMBER, Suspicion.UNLESS_NUMBER, _ACCOUNTS)
+_NOUNS = {
+    "token": _TOKEN,
+    "key": _KEY,
+    "pass": _PASS,
+    "pin": _Noun(Suspicion.NONE, Suspicion.NONE, _ACCOUNTS),
+    **dict.fromkeys(_set("auth authorization cookie credential credentials creds"), _CREDENTIAL),
+    **dict.fromkeys(_set("bearer jwt pw pwd webhook"), _CREDENTIAL),
+    **dict.fromkeys(_set("pat sig signature"), _Noun(Suspicion.IF_RANDOM, Suspicion.IF_RANDOM)),
+    "keys": _Noun(Suspicion.IF_RANDOM, Suspicion.IF_RANDOM, _PURPOSES, _KEY.ordinary_after),
+    "tokens": _Noun(Suspicion.NONE, Suspicion.NONE, _PURPOSES),
+}
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+")
+# Words that were written without a separator, as in PGPASSWORD and wandbkey.
+_JOINED = re.compile(r"(.+?)(password|passwd|secret|token|key|pass|pwd)")
+_OTHER_WORDS = _set("bypass compass donkey hockey hotkey monkey oldpwd surpass turkey")
+# curl takes NAME:PASSWORD after these, and docker takes UID:GID.
+_USER_FLAGS = ("-u", "--user")
+_SWITCHES = _set("true false yes no on off none null 0 1 basic bearer auto") | {""}
+_NUMBER = re.compile(r"[-+]?(\d{1,7}|\d*\.\d+|[\d.]{1,8}e[-+]?\d+)")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W+", re.DOTALL)
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,9}|[A-Z]{1,7}|\w{1,5}")
+_FILE = re.compile(r"[\w./~\-]+\.(json|ya?ml|txt|pem|key|toml|ini|env|cfg)")
+_CHARACTER_RUN = re.compile(r"[A-Z]+[a-z]*|[a-z]+|\d+")
+
+
+def _own_part(name: str) -> str:
+    """Return a flag or a dotted key without its dashes and the keys above it."""
+    return name[-JUDGED_CHARS:].strip(" .").rpartition(".")[2].lstrip("-+")
+
+
+def _words(name: str) -> list[str]:
+    """Split a name into lower-case words, without their numbers."""
+    words: list[str] = []
+    for written in _WORD.findall(name):
+        word = written.lower()
+        word = word if word == "s3" else word.rstrip("0123456789")
+        joined = _JOINED.fullmatch(word)
+        if joined and word not in _OTHER_WORDS:
+            words += joined.groups()
+        elif word:
+            words.append(word)
+    return words
+
+
+def _as_head(word: str, before: Sequence[str], after: Sequence[str], upper: bool) -> Suspicion:
+    """Return how suspicious a noun is, supposing that it says what the value is."""
+    if word in _PASSWORDS:
+        return Suspicion.ALWAYS
+    noun, previous = _NOUNS[word], before[-1] if before else ""
+    names_a_service = not _SERVICES.isdisjoint([*before, *after])
+    if previous in noun.ordinary_after:
+        return Suspicion.IF_RANDOM if names_a_service and upper else Suspicion.NONE
+    if previous in noun.secret_after or previous in _SERVICES:
+        return Suspicion.UNLESS_NUMBER if word in ("keys", "tokens") else Suspicion.ALWAYS
+    if not (_VARIANTS | _SERVICES).issuperset(after):
+        return min(noun.qualified, Suspicion.IF_RANDOM)
+    if upper or (not before and noun is not _KEY):
+        return noun.alone
+    return noun.qualified
+
+
+@lru_cache(maxsize=4096)
+def _suspicion(name: str) -> tuple[Suspicion, str]:
+    """Return how suspicious a name is, and the noun that makes it so."""
+    own = _own_part(name)
+    words = _words(own)
+    if words in (["key"], ["value"]):
+        # These say little without the key above them, as in `wandb.key`.
+        words = _words(" ".join(name.split(".")[-2:]))
+    found = [(Suspicion.NONE, "")]
+    if own == "PWD" or not words or words[-1] in _LOCATIONS:
+        return found[0]
+    for place, word in enumerate(words):
+        if word not in _PASSWORDS and word not in _NOUNS:
+            continue
+        before, after = words[:place], words[place + 1 :]
+        level = _as_head(word, before, after, own.isupper())
+        if word == "webhook" and after[:1] in (["url"], ["uri"]):
+            # Whoever has a webhook's address can post to it.
+            level = Suspicion.UNLESS_NUMBER
+        elif after and after[-1] in _ATTRIBUTES:
+            level = Suspicion.IF_RANDOM if level == Suspicion.ALWAYS else Suspicion.NONE
+        elif not _VARIANTS.issuperset(after):
+            level = min(level, Suspicion.UNLESS_NUMBER)
+        found.append((level, word))
+    return max(found)
+
+
+def _looks_random(value: str) -> bool:
+    """Return whether a part of it is too long or too jumbled to be a name such as Llama-3-8B."""
+    for part in re.findall(r"[A-Za-z0-9]{6,}", value):
+        runs = len(_CHARACTER_RUN.findall(part))
+        mixed = not part.isalpha() and not part.isdigit()
+        if len(part) >= 24 or runs >= 6 or (mixed and len(part) * runs >= 30):
+            return True
+    return False
+
+
+def _is_location(value: str) -> bool:
+    """Return whether the value says where a secret is kept."""
+    if value.startswith(("/", "~/")) and os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111
+        return True
+    return bool(_FILE.fullmatch(value)) and not _looks_random(value)
+
+
+def _fits(value: str, level: Suspicion, noun: str) -> bool:
+    if level == Suspicion.NONE or value.lower() in _SWITCHES or _is_location(value):
+        return False
+    if level == Suspicion.ALWAYS:
+        return True
+    if _NUMBER.fullmatch(value):
+        # A password may be all digits. Under any other name a number is a count or an id.
+        is_password = noun in ("pass", "pw", "pwd", *_PASSWORDS)
+        return is_password and level == Suspicion.UNLESS_NUMBER and len(value) >= 4
+    if _looks_random(value):
+        return True
+    if level == Suspicion.IF_RANDOM or (noun == "token" and _SPECIAL_TOKEN.fullmatch(value)):
+        return False
+    return level == Suspicion.UNLESS_NUMBER or not _PLAIN_WORD.fullmatch(value)
+
+
+def plain_name(name: str) -> str:
+    """Return the spelling in which `env.MY_VAR`, `--my-var` and `my_var` are the same."""
+    return _own_part(name).lower().replace("-", "_")
+
+
+def _listed(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(plain_name(name), plain_name(pattern)) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class SecretNames:
+    """The built-in judgement, and the names for which the user overrules it."""
+
+    added: tuple[str, ...] = ()
+    exempt: tuple[str, ...] = ()
+
+    def may_be_secret(self, name: str) -> bool:
+        """Return whether any value would be a secret under this name."""
+        suspicion, _ = _suspicion(name[-JUDGED_CHARS:])
+        return bool(suspicion) or name in _USER_FLAGS or _listed(name, self.added)
+
+    def is_secret(self, name: str, value: str) -> bool:
+        if _listed(name, self.exempt):
+            return False
+        if _listed(name, self.added):
+            return bool(value)
+        value = value[:JUDGED_CHARS]
+        if name in _USER_FLAGS:
+            return bool(re.fullmatch(r"[\w.@\-]+:(?!\d+$)\S+", value))
+        return _fits(value, *_suspicion(name[-JUDGED_CHARS:]))
+
+
+BUILT_IN = SecretNames()

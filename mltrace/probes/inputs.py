@@ -123,6 +123,8 @@ def fingerprints(words: Sequence[str], cwd: Path, began: float) -> dict[str, str
                 cwd.resolve().is_relative_to(path) or names_an_output(key)
             )
             is_system = path.parts[1:2] in (("proc",), ("sys",), ("dev",)) or path == Path("/tmp")
+            # A descriptor resolves to whatever the shell opened for this one run.
+            is_system |= word.startswith(("/dev/fd/", "/proc/"))
             if is_data and not is_system and path.stat().st_mtime <= began:
                 found[word] = fingerprint(path)
     return found

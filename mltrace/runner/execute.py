@@ -13,8 +13,9 @@ from mltrace.probes.sampler import Sampler
 from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock, owner
-from mltrace.record.journal import Ended, Journal, Started, Tags
+from mltrace.record.journal import Ended, Journal, Phase, Started, Tags
 from mltrace.record.redact import Redactor
+from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.report.progress import Row
 from mltrace.runner.faults import Recorder
@@ -96,6 +97,9 @@ class Execution:
             if service is None:
                 self._echo = Echo(self._run.log, self._row.write if self._row else None)
             recorder.write(started)
+            problem = self._plan.gpus.problem
+            if problem and problem != "gpus=0":
+                recorder.note(f"No GPU was watched: {problem}. Set gpus=0 if the job needs none.")
             hz = self._plan.telemetry_hz
             sampler = Sampler(self._run, devices, job.keeper_pid, hz, recorder.fault)
             self._live = LiveSeries(self._run, started, self._redactor, recorder)
@@ -110,6 +114,9 @@ class Execution:
             sampler.stop()
         for note in job.notes:
             recorder.note(note)
+        if job.suspensions:
+            with recorder.guard("recording a suspension"):
+                self._record_suspensions(job)
         if ended.stopped == "timeout" and not ended.detail:
             return replace(ended, detail=f"stopped at timeout_s={self._plan.command.timeout_s:g}")
         if owner.slurm_job() and (by_slurm := self._stopped_by_slurm(ended)):
@@ -118,6 +125,18 @@ class Execution:
             name = signal.Signals(self._interrupts.first or signal.SIGTERM).name
             return replace(ended, detail=f"stopped by {name}")
         return ended
+
+    def _record_suspensions(self, job: Supervised) -> None:
+        for number, (start, end) in enumerate(job.suspensions):
+            self._recorder.write(Phase(f"suspended {number}", start))
+            self._recorder.write(Phase(f"continued {number}", end))
+        text = (
+            f"The job was suspended for {job.suspended_s:.1f} s. wall_s includes that time, and so "
+            "does any other figure that spans it."
+        )
+        self._recorder.note(text)
+        # A finding is also shown when the run is compared with others.
+        self._recorder.write(Tags({f"{FINDING_TAG}suspended": text}))
 
     def _stopped_by_slurm(self, ended: Ended) -> Ended | None:
         """Slurm signals every process at once, so the job can be gone before mltrace hears."""

@@ -9,6 +9,7 @@ from mltrace.probes import ports
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock
 from mltrace.record.journal import Ended, Phase
+from mltrace.record.model import Outcome
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner.faults import Recorder
@@ -80,7 +81,7 @@ class Serving:
         limit_s = self._service.start_timeout_s
         while (ended := self._server_ended(_POLL_S, "before it was ready")) is None:
             problem = ports.unhealthy(self._service.health_url)
-            waited_s = clock.now() - self._server.started
+            waited_s = clock.now() - self._server.started - self._server.suspended_s
             if problem is None:
                 self._mark(Phase.READY)
                 say(f"{self._run.header.name} is ready after {waited_s:.1f} s")
@@ -102,7 +103,8 @@ class Serving:
     def _with_client(self) -> Ended:
         command = self._service.client.filled(self._run.out)
         try:
-            client = Supervised(command, self._run, self._run.client_log)
+            # A user signal is for the server. A client without a handler would die of it.
+            client = Supervised(command, self._run, self._run.client_log, takes_user_signals=False)
         except StartError as error:
             return Ended(clock.now(), None, "error", f"the client did not start: {error}")
         self._mark(Phase.CLIENT_STARTED)
@@ -113,6 +115,8 @@ class Serving:
                 if server_end:
                     client.stop(signal.SIGTERM)
         self._mark(Phase.CLIENT_ENDED)
+        for note in client.notes:
+            self._recorder.note(f"Of the client: {note}")
         if ended.exit_code and not ended.stopped:
             # A client often notices its server's death first.
             server_end = server_end or self._server_ended(1, "while its client ran")
@@ -121,4 +125,7 @@ class Serving:
         if ended.stopped == "timeout":
             late = f"the client was stopped at client.timeout_s={command.timeout_s:g}"
             return replace(ended, detail=late, part="client")
+        if client.suspensions and ended.exit_code == 0 and not ended.stopped:
+            why = "the job was suspended while its client ran, so its latencies and rates are wrong"
+            return replace(ended, stopped=Outcome.INVALID, detail=why, part="client")
         return replace(ended, part="client")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from mltrace.runner import relay
+
 # A signal that another thread happened to receive is handled only when the main one wakes.
 SIGNAL_LATENCY_S = 1.0
 
@@ -18,6 +20,7 @@ class Interrupts:
         self._listeners: list[Callable[[int], None]] = []
 
     def install(self) -> None:
+        relay.install()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:

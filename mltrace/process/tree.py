@@ -1,0 +1,109 @@
+"""Act on a job's processes as a whole: suspend them, or choose those that a signal is for."""
+
+import re
+import signal
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# The keeper passes these on to the job. Slurm and people use them to ask for a checkpoint.
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
+# A process that cannot be stopped, such as one of another user, may go on starting others.
+_MAX_ROUNDS = 20
+
+
+def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _children(parent: psutil.Process) -> list[psutil.Process]:
+    try:
+        return parent.children()
+    except psutil.Error:
+        return []
+
+
+def names_of_descendants(root: psutil.Process) -> list[str]:
+    names = []
+    for process in root.children(recursive=True):
+        with suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                names.append(process.name())
+    return names
+
+
+def suspend_descendants(root: psutil.Process) -> list[psutil.Process]:
+    """Stop every descendant that is running, and return them with parents before their children.
+
+    This takes SIGSTOP. The kernel discards SIGTSTP for a process that leads a session of its own,
+    as each of torchrun's workers does.
+    """
+    seen: set[psutil.Process] = set()
+    suspended = []
+    for _ in range(_MAX_ROUNDS):
+        # A process may start another before it stops.
+        new = [process for process in root.children(recursive=True) if process not in seen]
+        if not new:
+            break
+        seen.update(new)
+        for process in new:
+            with suppress(psutil.Error):
+                if process.status() != psutil.STATUS_STOPPED:
+                    process.suspend()
+                    suspended.append(process)
+    return suspended
+
+
+def _has_handler(process: psutil.Process, number: int) -> bool:
+    try:
+        status = Path(f"/proc/{process.pid}/status").read_bytes()
+    except OSError:
+        return False
+    caught = re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE)
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+
+
+def _is_torchrun(process: psutil.Process) -> bool:
+    try:
+        words = [Path(word).name for word in process.cmdline()]
+    except psutil.Error:
+        return False
+    if words[1:3] == ["-m", "torch.distributed.run"]:
+        return True
+    if not words or not words[0].startswith("python"):
+        return False
+    program = next((word for word in words[1:] if not word.startswith("-")), "")
+    return bool(_TORCHRUN.fullmatch(program))
+
+
+def receivers(
+    root: psutil.Process, main_pid: int, number: int, is_profiler: Callable[[psutil.Process], bool]
+) -> list[psutil.Process]:
+    """Return the descendants that should get a user signal.
+
+    These are the uppermost ones that have a handler for it. A shell or a launcher above them would
+    die of the signal, and a data loader's processes below them have only inherited the handler. If
+    none has a handler, the main process gets the signal, as it would without mltrace.
+
+    torchrun and a profiler never get it, as they would end the job. Their children stand for them.
+    """
+
+    def programs(processes: list[psutil.Process]) -> list[psutil.Process]:
+        found = []
+        for process in processes:
+            is_launcher = is_profiler(process) or _is_torchrun(process)
+            found += programs(_children(process)) if is_launcher else [process]
+        return found
+
+    def handlers(parent: psutil.Process) -> list[psutil.Process]:
+        found = []
+        for process in programs(_children(parent)):
+            found += [process] if _has_handler(process, number) else handlers(process)
+        return found
+
+    return handlers(root) or programs([child for child in _children(root) if child.pid == main_pid])

@@ -22,24 +22,26 @@ class Suspicion(IntEnum):
     NONE = 0
     # A value that looks machine-made, as under `signature`.
     IF_RANDOM = 1
-    # Also a value that is no plain word, as under `reward_token`.
-    UNLESS_WORD = 2
+    # Also a value that is no identifier such as `first_token`, as under `sink_token`.
+    UNLESS_IDENTIFIER = 2
+    # Also a value that is no plain word, as under `ACME_KEY`.
+    UNLESS_WORD = 3
     # Every value but a small number, as under `token`.
-    UNLESS_NUMBER = 3
+    UNLESS_NUMBER = 4
     # Every value, as under `password`.
-    ALWAYS = 4
+    ALWAYS = 5
 
 
 def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_PASSWORDS = _set("password passwords passwd passphrase secret secrets")
+_PASSWORDS = _set("password passwords passwd passphrase passcode secret secrets")
 _SERVICES = _set(
     """anthropic aws azure claude clearml cohere comet databricks datadog deepseek discord docker
     fireworks gcp gemini gh github gitlab google groq hf hub huggingface kaggle langchain langsmith
-    mistral mlflow modal neptune ngc ngrok npm openai openrouter pinecone pypi replicate sendgrid
-    sentry slack stripe telegram twilio vault wandb"""
+    mistral mlflow modal neptune ngc ngrok npm openai openrouter pinecone pypi replicate s3
+    sendgrid sentry slack stripe telegram twilio vault wandb"""
 )
 _PURPOSES = _set(
     """access account admin api app auth bearer client consumer decryption deploy encryption hmac
@@ -52,8 +54,8 @@ _ACCOUNTS = _set(
 )
 # These follow the noun to tell one secret from another of its kind.
 _VARIANTS = _set(
-    """alt backup ci default dev development live local new old personal primary prod production
-    read readonly ro rw secondary stage staging test v work write"""
+    """alt backup ci default dev development for live local new old personal primary prod
+    production read readonly ro rw secondary stage staging test v work write"""
 )
 # A name that ends in one of these is about a secret, and does not hold it.
 _LOCATIONS = _set("dir directory file filename folder path sock socket")
@@ -80,7 +82,7 @@ class _Noun:
 
 _TOKEN = _Noun(
     Suspicion.UNLESS_NUMBER,
-    Suspicion.UNLESS_WORD,
+    Suspicion.UNLESS_IDENTIFIER,
     _PURPOSES,
     _set(
         """action additional answer assistant audio begin blank boi bos class cls context decoder
@@ -105,7 +107,7 @@ _KEY = _Noun(
 )
 _PASS = _Noun(
     Suspicion.UNLESS_NUMBER,
-    Suspicion.UNLESS_WORD,
+    Suspicion.UNLESS_IDENTIFIER,
     _ACCOUNTS | _PURPOSES,
     _set(
         """backward band bwd by compile compiler current custom decode dual eval final first forward
@@ -136,6 +138,7 @@ _SWITCHES = _set("true false yes no on off none null 0 1 basic bearer auto") | {
 _NUMBER = re.compile(r"[-+]?(\d{1,7}|\d*\.\d+|[\d.]{1,8}e[-+]?\d+)")
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W+", re.DOTALL)
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,9}|[A-Z]{1,7}|\w{1,5}")
+_IDENTIFIER = re.compile(r"(?!.*(secret|passw))[a-z]{1,14}(_[a-z]{1,14})*")
 _FILE = re.compile(r"[\w./~\-]+\.(json|ya?ml|txt|pem|key|toml|ini|env|cfg)")
 _CHARACTER_RUN = re.compile(r"[A-Z]+[a-z]*|[a-z]+|\d+")
 
@@ -166,10 +169,12 @@ def _as_head(word: str, before: Sequence[str], after: Sequence[str], upper: bool
     noun, previous = _NOUNS[word], before[-1] if before else ""
     names_a_service = not _SERVICES.isdisjoint([*before, *after])
     if previous in noun.ordinary_after:
-        return Suspicion.IF_RANDOM if names_a_service and upper else Suspicion.NONE
+        # An ordinary key is often a hash. An ordinary token or pass does not look random.
+        is_doubtful = upper and (names_a_service or noun in (_TOKEN, _PASS))
+        return Suspicion.IF_RANDOM if is_doubtful else Suspicion.NONE
     if previous in noun.secret_after or previous in _SERVICES:
         return Suspicion.UNLESS_NUMBER if word in ("keys", "tokens") else Suspicion.ALWAYS
-    if not (_VARIANTS | _SERVICES).issuperset(after):
+    if after and after[0] not in _VARIANTS | _SERVICES:
         return min(noun.qualified, Suspicion.IF_RANDOM)
     if upper or (not before and noun is not _KEY):
         return noun.alone
@@ -196,7 +201,8 @@ def _suspicion(name: str) -> tuple[Suspicion, str]:
             # Whoever has a webhook's address can post to it.
             level = Suspicion.UNLESS_NUMBER
         elif after and after[-1] in _ATTRIBUTES:
-            level = Suspicion.IF_RANDOM if level == Suspicion.ALWAYS else Suspicion.NONE
+            is_doubtful = level == Suspicion.ALWAYS or after == ["header"]
+            level = min(level, Suspicion.IF_RANDOM) if is_doubtful else Suspicion.NONE
         elif not _VARIANTS.issuperset(after):
             level = min(level, Suspicion.UNLESS_NUMBER)
         found.append((level, word))
@@ -232,6 +238,8 @@ def _fits(value: str, level: Suspicion, noun: str) -> bool:
     if _looks_random(value):
         return True
     if level == Suspicion.IF_RANDOM or (noun == "token" and _SPECIAL_TOKEN.fullmatch(value)):
+        return False
+    if level == Suspicion.UNLESS_IDENTIFIER and _IDENTIFIER.fullmatch(value):
         return False
     return level == Suspicion.UNLESS_NUMBER or not _PLAIN_WORD.fullmatch(value)
 

@@ -18,7 +18,8 @@ SECRET_NAMES = """HF_TOKEN HF_TOKEN_WRITE HF_WRITE_TOKEN HUGGING_FACE_HUB_TOKEN 
     HFToken hftoken SECRET_KEY_BASE client-secret SLACK_WEBHOOK_URL ALERT_WEBHOOK GITHUB_PAT
     TOKEN_GITHUB TOKEN_PROD CI_JOB_TOKEN AWS_SESSION_TOKEN AZURE_OPENAI_KEY_EASTUS x-api-key
     smtp_password_old MLFLOW_TRACKING_PASSWORD credentials api_keys refresh_token ACME_KEY my_token
-    NGC_CLI_API_KEY REDIS_AUTH ssh_passphrase OPENAI_API_KEY_FOR_EVALS SSHPASS"""
+    NGC_CLI_API_KEY REDIS_AUTH ssh_passphrase OPENAI_API_KEY_FOR_EVALS SSHPASS
+    TOKEN_FOR_UPLOAD ACME_TOKEN_STAGING_EU PASSCODE"""
 ORDINARY = {
     "eot_token": 128009,
     "EOT_TOKEN": "128009",
@@ -53,6 +54,10 @@ ORDINARY = {
     "forward_pass": "training",
     "FORWARD_PASS": "training",
     "lowering_pass": "inline",
+    "warm_pass": "calibration",
+    "attention_pass": "flash_attention",
+    "sink_token": "first_token",
+    "S3_KEY": "data/train.bin",
     "pass_at_k": 1000,
     "pass_rate": 0.875,
     "bypass": "layer_norm",
@@ -105,7 +110,18 @@ def test_a_password_may_be_a_number_or_a_word(name, value):
     assert masked({name: value}) == {name: "***"}
 
 
-@pytest.mark.parametrize("name", ["acme_key", "reward_token", "lowering_pass", "VAULT_SECRET_ID"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "acme_key",
+        "sink_token",
+        "warm_pass",
+        "VAULT_SECRET_ID",
+        "S3_KEY",
+        "NEW_TOKEN",
+        "AUTH_HEADER",
+    ],
+)
 def test_under_a_doubtful_name_the_value_decides(name):
     assert masked({name: HEX}) == {name: "***"}
     assert masked({name: "mean"}) == {name: "mean"}

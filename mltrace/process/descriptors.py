@@ -2,8 +2,11 @@
 
 import fcntl
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
+
+from mltrace.process.tree import TORCHRUN
 
 
 def _inheritable() -> set[int]:
@@ -23,6 +26,15 @@ _given_before: set[int] = set()
 
 def inherited() -> list[int]:
     return sorted(_AT_START & _inheritable())
+
+
+def reachable_by_workers(argv: tuple[str, ...], holder_pid: int) -> tuple[str, ...]:
+    """torchrun closes descriptors for its workers, so name them through a process that has them."""
+    numbers = "|".join(map(str, inherited()))
+    if not numbers or not any(TORCHRUN.fullmatch(Path(word).name) for word in argv):
+        return argv
+    own = re.compile(rf"(?:/dev|/proc/self)/fd/({numbers})$")
+    return tuple(own.sub(rf"/proc/{holder_pid}/fd/\1", word) for word in argv)
 
 
 def pipes_given_again(argv: tuple[str, ...]) -> list[str]:

@@ -70,7 +70,7 @@ class Supervised:
                 start_new_session=True,
             )
         spec = {
-            "argv": command.argv,
+            "argv": descriptors.reachable_by_workers(command.argv, self._keeper.pid),
             "cwd": str(command.cwd),
             "env": command.environment(os.environ) | marker,
             "descriptors": inherited,

@@ -10,7 +10,7 @@ import psutil
 
 # The keeper passes these on to the job. Slurm and people use them to ask for a checkpoint.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
+TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 # A process that cannot be stopped, such as one of another user, may go on starting others.
 _MAX_ROUNDS = 20
 
@@ -59,7 +59,7 @@ def suspend_descendants(root: psutil.Process) -> list[psutil.Process]:
     return suspended
 
 
-def _has_handler(process: psutil.Process, number: int) -> bool:
+def _catches(process: psutil.Process, number: int) -> bool:
     try:
         status = Path(f"/proc/{process.pid}/status").read_bytes()
     except OSError:
@@ -68,17 +68,30 @@ def _has_handler(process: psutil.Process, number: int) -> bool:
     return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
 
 
+def _has_handler(process: psutil.Process, number: int) -> bool:
+    if not _catches(process, number):
+        return False
+    # With a trap on EXIT, bash catches every fatal signal, runs that trap and dies. Only its
+    # script then shows whether it has a trap for this signal too. It keeps the script open as 255.
+    with suppress(psutil.Error, OSError):
+        if _catches(process, signal.SIGVTALRM) and Path(process.exe()).name == "bash":
+            script = Path(f"/proc/{process.pid}/fd/255")
+            text = script.read_text(errors="replace") if script.is_file() else ""
+            name = signal.Signals(number).name.removeprefix("SIG")
+            trap = rf"(?i){name}|\btrap\b.* {number}\b"
+            return bool(re.search(trap, " ".join([*process.cmdline(), text])))
+    return True
+
+
 def _is_torchrun(process: psutil.Process) -> bool:
     try:
         words = [Path(word).name for word in process.cmdline()]
     except psutil.Error:
         return False
-    if words[1:3] == ["-m", "torch.distributed.run"]:
-        return True
     if not words or not words[0].startswith("python"):
         return False
     program = next((word for word in words[1:] if not word.startswith("-")), "")
-    return bool(_TORCHRUN.fullmatch(program))
+    return bool(TORCHRUN.fullmatch(program))
 
 
 def receivers(

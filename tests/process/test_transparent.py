@@ -5,11 +5,13 @@ import os
 import pty
 import shlex
 import signal
+import subprocess
 import time
 
 import psutil
 import pytest
 
+from mltrace.process import tree
 from mltrace.record.journal import read_history
 from tests.helpers import OFFLINE, PYTHON, alive, child_running, free_port, wait_for
 
@@ -52,9 +54,10 @@ def await_said(process, text):
     assert any(text in line.decode() for line in process.stderr)
 
 
-def test_under_torchrun_user_signals_and_a_suspension_reach_the_workers(ws):
-    ws.write("job.py", LISTENER)
-    process = ws.start("train", OFFLINE, "script=job.py", "nproc=2", start_new_session=True)
+def test_under_torchrun_user_signals_a_suspension_and_a_descriptor_reach_the_workers(ws):
+    ws.write("job.py", LISTENER + "    import sys; open(sys.argv[-1], 'a').write(role + ' ')\n")
+    command = f"exec {PYTHON} -m mltrace train {OFFLINE} script=job.py nproc=2 args.to=/dev/fd/9"
+    process = ws.start("-c", f"{command} 9>written", program=["sh"], start_new_session=True)
     for rank in "01":
         ws.await_log(f"ready {rank}")
     for number in (signal.SIGUSR1, signal.SIGUSR2):
@@ -72,13 +75,14 @@ def test_under_torchrun_user_signals_and_a_suspension_reach_the_workers(ws):
     ws.write("go", "")
     ws.finish(process)
     assert heard(ws.run) == ["SIGUSR1 0", "SIGUSR1 1", "SIGUSR2 0", "SIGUSR2 1"]
+    assert {"0", "1"} <= set((ws.path / "written").read_text().split())
     assert ws.run.result().outcome == "ok"
 
 
 def test_a_user_signal_reaches_every_parallel_point_and_spares_shells_and_helpers(ws, store):
     ws.replay_gpus(gpus=2, idle=True, serial=os.urandom(4).hex())
     ws.write("job.py", LISTENER)
-    shell = ["sh", "-c", f"{PYTHON} job.py; echo after"]
+    shell = ["bash", "-c", f"trap 'echo after' EXIT; {PYTHON} job.py"]
     process = ws.start("run", "-m", "env.RANK=a,b", "parallel=true", "--", *shell)
     for point in "ab":
         ws.await_log(f"ready {point}")
@@ -93,6 +97,20 @@ def test_a_user_signal_reaches_every_parallel_point_and_spares_shells_and_helper
     ws.write("go", "")
     ws.finish(process)
     assert [heard(run) for run in ws.runs()] == [["SIGUSR1 a"], ["SIGUSR1 b"]]
+
+
+@pytest.mark.parametrize(
+    ("traps", "receiver"),
+    [(":", "child"), ("trap : EXIT", "child"), ("trap : EXIT; trap : SIGUSR1", "shell")],
+)
+def test_a_shell_gets_a_user_signal_only_if_it_has_a_trap_for_it(ws, traps, receiver):
+    ws.write("child.sh", "trap : USR1; echo $$; read line")
+    ws.write("inner.sh", f"{traps}\necho $$\nsh child.sh\ntrue")
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen(["sh", "-c", "bash inner.sh; true"], cwd=ws.path, **pipes) as root:
+        pids = {name: int(root.stdout.readline()) for name in ("shell", "child")}
+        found = tree.receivers(psutil.Process(root.pid), 0, signal.SIGUSR1, lambda _: False)
+    assert [process.pid for process in found] == [pids[receiver]]
 
 
 def test_a_job_without_a_handler_dies_and_a_signal_between_points_is_dropped(ws):
@@ -140,7 +158,7 @@ def shell(ws):
 def test_ctrl_z_and_fg_in_a_shell_leave_the_pause_out_of_the_time_limit(ws, shell):
     bash, type_keys = shell
     ws.write("job.py", LISTENER)
-    command = [PYTHON, "-m", "mltrace", "run", OFFLINE, "timeout_s=6", "--", PYTHON, "job.py"]
+    command = [PYTHON, "-m", "mltrace", "run", OFFLINE, "timeout_s=4", "--", PYTHON, "job.py"]
     type_keys(shlex.join(command) + " > said 2>&1\n")
     ws.await_log("ready")
     (mltrace,) = psutil.Process(bash.pid).children()
@@ -148,12 +166,12 @@ def test_ctrl_z_and_fg_in_a_shell_leave_the_pause_out_of_the_time_limit(ws, shel
     type_keys("\x1a")
     await_stopped(family)
     ws.write("go", "")
-    time.sleep(6)
+    time.sleep(4)
     type_keys("fg\n")
     wait_for(lambda: not alive(mltrace.pid), "mltrace to end")
     result, phases = ws.run.result(), read_history(ws.run.journal).phases
     assert result.outcome == "ok"
-    assert phases["continued 0"] - phases["suspended 0"] >= 6
+    assert phases["continued 0"] - phases["suspended 0"] >= 4
     assert "The job was suspended for" in (ws.path / "said").read_text()
     assert any("was suspended" in note for note in result.notes)
     assert "mltrace.finding.suspended" in ws.run.journal.read_text()

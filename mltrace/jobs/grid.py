@@ -1,11 +1,16 @@
 """The attention job's grid keys, checked and made explicit."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mltrace.errors import UsageError
 from mltrace.jobs.common import require_positive, text_of
 from mltrace.record.model import Grid
+
+# mltrace lists every shape to check the coverage, and each row of a table lists its sequences.
+_MAX_SHAPES = 100_000
+_MAX_BATCH = 1_000_000
 
 
 @dataclass
@@ -41,6 +46,29 @@ def _frontier_prefills(longest: int) -> list[int]:
     return [*(length for length in steps if length < longest), longest]
 
 
+def _check_size(grid: Grid) -> None:
+    mixed = (
+        grid.mixed_prefill_batches,
+        grid.mixed_prefill_lengths,
+        grid.mixed_decode_batches,
+        grid.mixed_decode_kv_lengths,
+    )
+    decodes = len(grid.decode_batches) * len(grid.decode_kv_lengths)
+    shapes = len(grid.tp) * (decodes + len(grid.prefill_lengths) + math.prod(map(len, mixed)))
+    if shapes > _MAX_SHAPES:
+        raise UsageError(
+            f"The grid has {shapes:,} shapes, and the limit is {_MAX_SHAPES:,}. "
+            "Shorten the lists under grid.*."
+        )
+    for key, batch in {
+        "grid.decode_batches": max(grid.decode_batches, default=0),
+        "grid.mixed.prefill_batches": max(grid.mixed_prefill_batches, default=0),
+        "grid.mixed.decode_batches": max(grid.mixed_decode_batches, default=0),
+    }.items():
+        if batch > _MAX_BATCH:
+            raise UsageError(f"{key} has {batch:,}, and the limit is {_MAX_BATCH:,}. Lower it.")
+
+
 def settle(config: GridConfig, tp: object) -> Grid:
     mixed, prefills = config.mixed, config.prefill_lengths
     require_positive(
@@ -68,4 +96,6 @@ def settle(config: GridConfig, tp: object) -> Grid:
         default=1,
     )
     lengths = _frontier_prefills(longest) if prefills is None else grid.prefill_lengths
-    return replace(grid, max_seq_len=longest, prefill_lengths=lengths)
+    grid = replace(grid, max_seq_len=longest, prefill_lengths=lengths)
+    _check_size(grid)
+    return grid

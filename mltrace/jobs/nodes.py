@@ -7,6 +7,7 @@ from mltrace.probes import slurm
 from mltrace.record.nodes import Place
 
 _PORT = 29500
+_MAX_NODES = 100_000
 
 
 @dataclass
@@ -22,6 +23,8 @@ def place(config: NodesConfig) -> Place | None:
     count = config.count if config.count is not None else slurm.one_task_a_node()
     if count in (None, 1) and not config.rank:
         return None
+    if count is not None and count > _MAX_NODES:
+        raise UsageError(f"nodes.count={count} is over the limit of {_MAX_NODES:,}. Lower it.")
     rank = config.rank if config.rank is not None else slurm.task_rank()
     master = config.master or slurm.first_host()
     for key, value in {"count": count, "rank": rank, "master": master}.items():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ DRIVER_ARGS = (
     "timeout_s",
 )
 _DRIVER_COUNTS = {"warmup": 0, "requests": 1, "concurrency": 1, "max_tokens": 1}
+# The driver keeps a record of every request, and has a thread for each one in flight.
+_DRIVER_LIMITS = {"requests": 1_000_000, "concurrency": 10_000}
 _MAX_PORT = 65535
 
 
@@ -72,13 +75,13 @@ def _gpus(config: ServeConfig) -> Selection:
     if not (shares or (type(config.gpus) is int and config.gpus > 0)):
         return common.choose_gpus(config)
     machine, env = nvml.inventory(), common.environment(config)
-    everything, count = visible.select(machine, env, None), config.gpus or 1
-    if shares and not everything.gpus:
-        return everything
-    if config.first_gpu + count > len(everything.gpus) > 0:
+    available, count = len(visible.named(machine, env)), config.gpus or 1
+    if shares and not available:
+        return visible.select(machine, env, None)
+    if config.first_gpu + count > available > 0:
         raise UsageError(
             f"{config.replicas} replicas need more GPUs than the "
-            f"{len(everything.gpus)} visible. Lower replicas or gpus, or share one: gpus=[0]."
+            f"{available} visible. Lower replicas or gpus, or share one: gpus=[0]."
         )
     return visible.select(machine, env, count, skip=config.first_gpu)
 
@@ -86,6 +89,8 @@ def _gpus(config: ServeConfig) -> Selection:
 def _ports(config: ServeConfig) -> dict[int, str]:
     if "http" not in config.ports:
         raise UsageError("ports.http is missing. Give the server's port.")
+    if config.server.port_span > _MAX_PORT:
+        raise UsageError(f"server.port_span is more than all {_MAX_PORT} ports. Lower it.")
     named = [(port, f"ports.{name}") for name, port in config.ports.items()]
     named += [
         (config.ports["http"] + n, f"ports.http+{n}") for n in range(1, config.server.port_span)
@@ -116,6 +121,11 @@ def _client(config: ServeConfig, url: str, gpus: Selection) -> Command:
             text = text_of(client.args.get(name) if client.args.get(name) is not None else least)
             if not (text.isdecimal() and int(text) >= least):
                 raise UsageError(f"client.args.{name}={text} makes no sense. Give {least} or more.")
+            if int(text) > _DRIVER_LIMITS.get(name, math.inf):
+                raise UsageError(
+                    f"client.args.{name}={text} is over the built-in client's limit of "
+                    f"{_DRIVER_LIMITS[name]:,}. Lower it, or give a benchmark as client.command."
+                )
         argv = [common.interpreter(config), str(_DRIVER), "--api", api, "--url", url, "--out", OUT]
     args = dict(client.args)
     if not client.command and isinstance(args.get("body"), dict):

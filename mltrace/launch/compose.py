@@ -4,6 +4,7 @@ All points are composed before the first starts, so that a slip in the last cost
 """
 
 import itertools
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from mltrace.launch import overrides
 from mltrace.launch.arguments import Arguments
 from mltrace.launch.drafts import Draft
 from mltrace.launch.kinds import KINDS
+from mltrace.launch.limits import check_runs
 from mltrace.launch.mistakes import GROUPS, explained
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -46,6 +48,16 @@ def _search_path(arguments: Arguments) -> list[Path]:
     return folders
 
 
+def _combinations(axes: Mapping[str, list[str]]) -> Iterator[dict[str, str]]:
+    for words in itertools.product(*axes.values()):
+        yield dict(zip(axes, words, strict=True))
+
+
+def _as_count(word: str) -> int:
+    value = word.partition("=")[2]
+    return int(value) if value.isdecimal() else 1
+
+
 class Composer:
     """One command line. Use it within `session`."""
 
@@ -56,7 +68,7 @@ class Composer:
             self.given = overrides.parse(arguments.overrides)
             # A range without steps has no first value, and is of no consequence here.
             listed = (one for one in self.given.values() if not one.is_interval_sweep())
-            first = self._config([overrides.values(one)[0] for one in listed])
+            first = self._config([overrides.first(one) for one in listed])
         self.hydra: DictConfig = first.hydra
         self.is_sweep = arguments.multirun or self.hydra.mode == RunMode.MULTIRUN
         for key, one in self.given.items():
@@ -99,7 +111,7 @@ class Composer:
 
     def draft(self, chosen: Mapping[str, str]) -> Draft:
         """`chosen` has an override of one value for each key that is swept."""
-        words = [chosen.get(k) or overrides.values(one)[0] for k, one in self.given.items()]
+        words = [chosen.get(k) or overrides.first(one) for k, one in self.given.items()]
         swept = [(key, word.partition("=")[2].strip("'\"")) for key, word in chosen.items()]
         with self._explained():
             self._config(words)
@@ -112,16 +124,44 @@ class Composer:
 
     def grid(self) -> list[Draft]:
         """Every combination of the swept keys' values."""
-        every = {key: overrides.values(one) for key, one in self.given.items()}
-        axes = {key: words for key, words in every.items() if len(words) > 1}
-        if axes and not self.is_sweep:
-            key = next(iter(axes))
+        counts = {key: overrides.count(one) for key, one in self.given.items()}
+        swept = {key: count for key, count in counts.items() if count > 1}
+        if swept and not self.is_sweep:
+            key = next(iter(swept))
             raise UsageError(
                 f"{key} has several values. Add -m to sweep them; or write a list as "
                 f"{key}=[A,B], and text as \"{key}='A,B'\"."
             )
-        combinations = itertools.product(*axes.values())
-        return [self.draft(dict(zip(axes, words, strict=True))) for words in combinations]
+        advice = "Lower repeats or replicas."
+        if swept:
+            advice = f"Give {' or '.join(swept)} fewer values, or lower repeats."
+        check_runs(math.prod(swept.values()), advice)
+        axes = {key: overrides.values(self.given[key]) for key in swept}
+        if axes:
+            self._check_size(axes, advice)
+        drafts, runs = [], 0
+        for chosen in _combinations(axes):
+            drafts.append(self.draft(chosen))
+            # This is exact even where repeats is interpolated from a swept key.
+            runs += math.prod(drafts[-1].multipliers().values())
+            check_runs(runs, advice)
+        return drafts
+
+    def _check_size(self, axes: Mapping[str, list[str]], advice: str) -> None:
+        """Count the runs from a few points, as composing them all can take minutes.
+
+        Only a choice of config file, or a sweep over repeats or replicas themselves, makes one
+        point start more runs than another.
+        """
+        files = {key: words for key, words in axes.items() if key in GROUPS}
+        others = {key: words for key, words in axes.items() if key not in GROUPS}
+        runs = 0
+        for chosen in _combinations(files):
+            factors = self.draft(chosen).multipliers()
+            for key, words in others.items():
+                factors[key] = sum(map(_as_count, words)) if key in factors else len(words)
+            runs += math.prod(factors.values())
+            check_runs(runs, advice)
 
 
 @contextmanager

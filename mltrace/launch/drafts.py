@@ -13,6 +13,7 @@ from mltrace.jobs.common import JobConfig, words
 from mltrace.jobs.run import RunConfig
 from mltrace.launch import replicas
 from mltrace.launch.kinds import KINDS
+from mltrace.launch.limits import check_runs
 from mltrace.launch.mistakes import explained, unknown_key
 
 
@@ -54,6 +55,19 @@ class Draft:
             settings = " ".join(f"{key}=..." for key in missing)
             raise UsageError(f"Required settings are missing. Add: {settings}")
 
+    def multipliers(self) -> dict[str, int]:
+        """Return the point's repeats and replicas, whose product is its number of runs.
+
+        A value that is no count is taken as 1 here. Resolving the point reports it.
+        """
+        found = {}
+        for key in ("repeats", "replicas"):
+            value = OmegaConf.select(self.config, key, throw_on_resolution_failure=False)
+            if isinstance(value, DictConfig):
+                value = sum(own is not None for _, own in value.items_ex(resolve=False))
+            found[key] = max(value, 1) if isinstance(value, int) else 1
+        return found
+
     def resolve(
         self, changes: Mapping[str, object] | None = None, elsewhere: bool = False
     ) -> dict[str | None, JobConfig]:
@@ -67,6 +81,9 @@ class Draft:
                 name: cast(JobConfig, OmegaConf.to_object(replica))
                 for name, replica in replicas.expand(config).items()
             }
+        # A replica can have a count of repeats of its own.
+        repeats = max(one.repeats for one in resolved.values())
+        check_runs(repeats * len(resolved), "Lower repeats.")
         for one in resolved.values():
             if isinstance(one, RunConfig):
                 # Added after resolving, so that a shell's ${NAME} in it is left to the shell.

@@ -1,6 +1,10 @@
 """The commands that start jobs."""
 
-from collections.abc import Sequence
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from mltrace.errors import UsageError
 from mltrace.launch import allocation, arguments, compose
@@ -8,15 +12,21 @@ from mltrace.launch.desk import Runner
 from mltrace.launch.drafts import Draft
 from mltrace.launch.in_turn import InTurn
 from mltrace.launch.kinds import plan_for_elsewhere, plan_here
-from mltrace.launch.points import Group, prepare
+from mltrace.launch.points import Group, Point, prepare
 from mltrace.launch.project import Project
 from mltrace.launch.sweep import Sweep
+from mltrace.record.rundir import OUTPUTS
 from mltrace.report.console import say, show
+
+
+def _distinct(groups: Sequence[Group]) -> list[Point]:
+    """The repeats of a point are one object, listed several times."""
+    return list({id(point): point for group in groups for point in group}.values())
 
 
 def preflight(groups: Sequence[Group]) -> None:
     """Raises UsageError for what would stop a point, and says what would weaken it."""
-    plans = [point.plan for group in groups for point in group]
+    plans = [point.plan for point in _distinct(groups)]
     for warning in dict.fromkeys(w for plan in plans for check in plan.checks for w in check()):
         say(warning)
     for problem in {plan.gpus.problem for plan in plans} - {None, "gpus=0"}:
@@ -42,19 +52,47 @@ def _groups(composer: compose.Composer, drafts: Sequence[Draft]) -> list[Group]:
     return prepare(resolved, planner, names_suffice=not composer.plugin("sweeper"))
 
 
-def _without_dry_runs(groups: list[Group], is_sweep: bool) -> list[Group]:
-    real = []
-    for group in groups:
-        if not any(point.config.dry_run for point in group):
-            real.append(group)
-            continue
+def _is_dry(group: Group) -> bool:
+    return any(point.config.dry_run for point in group)
+
+
+def _dry_run_text(groups: Sequence[Group], is_sweep: bool) -> str:
+    texts = []
+    for group in filter(_is_dry, groups):
         for point in group:
             text = allocation.described(group) if point.draft.launcher else point.commands()
-            show((f"# {' '.join(point.name.split())}\n" if is_sweep else "") + text)
-    return real
+            texts.append((f"# {' '.join(point.name.split())}\n" if is_sweep else "") + text)
+    return "\n".join(texts)
 
 
-def _run(groups: list[Group], is_sweep: bool, sweep: Sweep) -> int:
+def _still_to_run(groups: list[Group], project: Project | None) -> list[Group]:
+    """For a dry run of a resumed sweep."""
+    from mltrace.launch.resume import Resumption
+
+    resumption = Resumption(groups)
+    earlier = resumption.find(project.outputs if project else Path(OUTPUTS))
+    return resumption.preview(earlier) if earlier else groups
+
+
+def _representatives(groups: Sequence[Group]) -> list[Point]:
+    """Return a few points whose shared params and tags are those that all the points share.
+
+    A sweep's own run records these. Finding them among thousands of points takes long, so it is
+    done here, where a signal still ends mltrace at once.
+    """
+    chosen: list[Point] = []
+    shared: set[tuple[str, str, str]] = set()
+    for point in _distinct(groups):
+        header = point.header(None)
+        own = {("param", *item) for item in header.params.items()}
+        own |= {("tag", *item) for item in header.tags.items()}
+        if not (chosen and shared <= own):
+            shared = shared & own if chosen else own
+            chosen.append(point)
+    return chosen
+
+
+def _run(groups: list[Group], representatives: list[Point], is_sweep: bool, sweep: Sweep) -> int:
     first, earlier = groups[0][0], None
     if first.config.resume:
         from mltrace.launch.resume import Resumption
@@ -66,31 +104,65 @@ def _run(groups: list[Group], is_sweep: bool, sweep: Sweep) -> int:
             groups = resumption.take_over(earlier, sweep.desk, sweep)
             sweep.reopen(earlier, first)
     if not earlier:
-        sweep.open([point for group in groups for point in group], is_sweep)
+        sweep.open(representatives, is_sweep)
     sweep.run(groups)
     return sweep.close_up()
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """End at once on Ctrl-C or SIGTERM, for use while there is nothing to clean up.
+
+    A KeyboardInterrupt will not do: inside OmegaConf it can turn into an error about the config.
+    """
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {n: signal.signal(n, lambda number, _: os._exit(128 + number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _end_dry_run(shown: str, project: Project | None) -> int:
+    if project:
+        project.record_dry_run(shown or "# No point is left to run.")
+    return 0
 
 
 def launch(job: str, argv: Sequence[str]) -> int:
     """Returns the exit status."""
     project = Project.find()
     parsed = arguments.parse(job, argv, compose.CONF)
-    with compose.session(job, parsed) as composer:
-        study = None
-        if composer.plugin("sweeper"):
-            from mltrace.launch.study import Study
+    with ExitStack() as session:
+        with _exiting_on_signals():
+            composer = session.enter_context(compose.session(job, parsed))
+            study = None
+            if composer.plugin("sweeper"):
+                from mltrace.launch.study import Study
 
-            study = Study(composer, lambda drafts: _groups(composer, drafts))
-        groups = study.sample if study else _groups(composer, composer.grid())
+                study = Study(composer, lambda drafts: _groups(composer, drafts))
+            groups = study.sample if study else _groups(composer, composer.grid())
         points = [point for group in groups for point in group]
         if parsed.show_config:
-            show("---\n".join(point.yaml for point in points).rstrip())
-            return 0
+            shown = "---\n".join(point.yaml for point in points).rstrip()
+            show(shown)
+            return _end_dry_run(shown, project)
         is_sweep = parsed.multirun or len(points) > 1 or points[0].config.resume
         is_sweep = is_sweep or bool(composer.plugin("launcher"))
-        if not (groups := _without_dry_runs(groups, is_sweep)):
-            return 0
+        if points[0].config.resume and all(map(_is_dry, groups)):
+            groups = _still_to_run(groups, project)
+        shown = _dry_run_text(groups, is_sweep)
+        if shown:
+            show(shown)
+        groups = [group for group in groups if not _is_dry(group)]
+        if not groups:
+            return _end_dry_run(shown, project)
         runner = _runner(composer, groups)
         preflight(groups)
+        representatives = _representatives(groups)
         with Sweep(runner, project) as sweep:
-            return study.run(sweep) if study else _run(groups, is_sweep, sweep)
+            status = study.run(sweep) if study else _run(groups, representatives, is_sweep, sweep)
+    if project:
+        project.point_to_results()
+    return status

@@ -1,13 +1,16 @@
 """KEY=VALUE as people type it, and as Hydra must be given it."""
 
+import math
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, RangeSweep
 
 from mltrace.errors import UsageError
+from mltrace.launch.limits import MAX_RUNS, check_runs
 
 _OVERRIDE = re.compile(r"\+{0,2}((replicas\.[^.=]+\.)?([^=]+))=(.*)", re.DOTALL)
 _PASSED_ON = re.compile(
@@ -48,12 +51,43 @@ def parse(words: Sequence[str]) -> dict[str, Override]:
     return {one.key_or_group: one for one in parser.parse_overrides(list(map(_opened, words)))}
 
 
+def _range_length(sweep: RangeSweep) -> int:
+    """A range that never ends, or whose step is 0, counts as one without values."""
+    try:
+        start, stop, step = (Fraction(n or 0) for n in (sweep.start, sweep.stop, sweep.step))
+        length = max(math.ceil((stop - start) / step), 0)
+    except (ArithmeticError, ValueError):
+        return 0
+    # Hydra rounds as it adds the steps, which can give a range of floats one more value.
+    return sum(1 for _ in sweep.range()) if 0 < length <= MAX_RUNS else length
+
+
+def count(override: Override) -> int:
+    """Return how many values the key takes, without listing those of a long range."""
+    if not override.is_sweep_override():
+        return 1
+    value = override.value()
+    if isinstance(value, RangeSweep):
+        length = _range_length(value)
+    else:
+        length = len(list(override.sweep_iterator())) if override.is_discrete_sweep() else 0
+    if not length:
+        key = override.key_or_group
+        raise UsageError(f"{override.input_line} gives no list of values. Write {key}=A,B,C.")
+    return length
+
+
 def values(override: Override) -> list[str]:
     """As overrides of one value each: several where the key is swept."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
-    each = list(override.sweep_string_iterator()) if override.is_discrete_sweep() else []
-    if not each:
-        key = override.key_or_group
-        raise UsageError(f"{override.input_line} gives no list of values. Write {key}=A,B,C.")
-    return [f"{override.get_key_element()}={value}" for value in each]
+    check_runs(count(override), f"Give {override.key_or_group} fewer values.")
+    return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+
+
+def first(override: Override) -> str:
+    """Return an override with one of the key's values, however long its range is."""
+    value = override.value()
+    if isinstance(value, RangeSweep) and count(override):
+        return f"{override.get_key_element()}={next(iter(value.range()))}"
+    return values(override)[0]

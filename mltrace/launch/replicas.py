@@ -11,7 +11,9 @@ _MAX_REPLICAS = 1024
 
 def _overrides(config: DictConfig) -> dict[str | None, object]:
     replicas = config.replicas
-    if type(replicas) is int and 0 < replicas <= _MAX_REPLICAS:
+    if type(replicas) is int and replicas > _MAX_REPLICAS:
+        raise UsageError(f"replicas={replicas} is over the limit of {_MAX_REPLICAS:,}. Lower it.")
+    if type(replicas) is int and replicas > 0:
         return {f"replica={n}" if replicas > 1 else None: {} for n in range(replicas)}
     if isinstance(replicas, DictConfig):
         named = OmegaConf.to_container(replicas, resolve=False)

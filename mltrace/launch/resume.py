@@ -78,9 +78,18 @@ class Resumption:
             raise UsageError(
                 f"Sweep {sweep.header.id} is {error}. Wait for it, or drop resume=true."
             ) from None
+        return self._left_of(sweep, "Resuming")
+
+    def preview(self, sweep: RunDir) -> list[Group]:
+        """Return the groups that have yet to run, and change nothing."""
+        if unfinished := sum(run.result() is None for run in sweep.points()):
+            say(f"{unfinished} of the sweep's runs have no result yet, and count as not done.")
+        return self._left_of(sweep, "This would resume")
+
+    def _left_of(self, sweep: RunDir, action: str) -> list[Group]:
         left = self._lacking(self._matching(sweep))
         skipped = sum(map(len, self._groups)) - sum(map(len, left))
-        say(f"Resuming sweep {sweep.header.id}: {skipped} of its points can be skipped.")
+        say(f"{action} sweep {sweep.header.id}: {skipped} of its points can be skipped.")
         return left
 
     def _holds(self, run: Run) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
@@ -17,6 +17,7 @@ from mltrace.launch import overrides
 from mltrace.launch.compose import Composer
 from mltrace.launch.drafts import Draft
 from mltrace.launch.group import Done
+from mltrace.launch.limits import MAX_RUNS, check_runs
 from mltrace.launch.points import Group
 from mltrace.launch.sweep import Sweep
 from mltrace.record.catalogue import better_direction
@@ -33,7 +34,16 @@ def _lowest(override: Override) -> str:
     value = override.value()
     if isinstance(value, IntervalSweep):
         return f"{override.get_key_element()}={value.start}"
-    return overrides.values(override)[0]
+    return overrides.first(override)
+
+
+def _choices(override: Override) -> int:
+    """Return how many values optuna's grid sampler lists for a key."""
+    value = override.value()
+    if isinstance(value, IntervalSweep):
+        start, end = value.start, value.end
+        return end - start + 1 if isinstance(start, int) and isinstance(end, int) else 1
+    return overrides.count(override)
 
 
 class Study:
@@ -55,9 +65,31 @@ class Study:
             raise UsageError("Each node would choose other trials. Use hydra/launcher=slurm.")
         if config.resume:
             raise UsageError("A study goes on from hydra.sweeper.storage. Drop resume=true.")
+        self._check_size()
         self._metric = config.compare.metric
         self._maximise = better_direction(self._metric) == "higher"
         self._values: dict[str, list[float]] = {}
+
+    def _check_size(self) -> None:
+        """A range may be of any length, unless optuna would list its values."""
+        sweeper = self._composer.hydra.sweeper
+        trials = sweeper.n_trials
+        if "GridSampler" in str(OmegaConf.select(sweeper, "sampler._target_")):
+            points = math.prod(map(_choices, self._space.values()))
+            if points > MAX_RUNS:
+                raise UsageError(
+                    f"The grid sampler would list over {MAX_RUNS:,} points, which is the limit. "
+                    "Narrow the ranges, or choose another sampler."
+                )
+            trials = min(trials, points)
+        check_runs(trials * sum(map(len, self.sample)), "Lower hydra.sweeper.n_trials or repeats.")
+        for key, one in self._space.items():
+            value = one.value()
+            if isinstance(value, RangeSweep) and value.shuffle and overrides.count(one) > MAX_RUNS:
+                raise UsageError(
+                    f"{key} has over {MAX_RUNS:,} values to shuffle, which is the limit. "
+                    "Drop shuffle(), as the sampler chooses the order."
+                )
 
     def run(self, sweep: Sweep) -> int:
         """Returns the exit status."""

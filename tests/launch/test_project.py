@@ -2,6 +2,7 @@
 
 import shutil
 import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -69,3 +70,34 @@ def test_a_run_that_is_no_projects_is_left_alone(ws, store):
     ws.mltrace("run", "--", "true")
     assert assert_landed(store, ws.run).info.run_id != theirs.run_id
     assert store.get_run(theirs.run_id).info.status == "RUNNING"
+
+
+def test_dry_runs_and_resumed_sweeps_leave_no_empty_run(ws, store, source, mlflow_run):
+    ws.write("broken", "")
+    sweep = (f"command=sh -c 'test $A = a -o ! -e {ws.path}/broken'", "overrides=-m env.A=a,b")
+    mlflow_run(source, "run", *sweep, status=1)
+    (own,) = ws.runs(sweeps=True)
+
+    before = {path: path.read_bytes() for path in own.path.parent.rglob("*.json*")}
+    shown = mlflow_run(source, "run", *sweep, "resume=true", "dry_run=true")
+    assert [line for line in shown.stdout.splitlines() if line[:1] == "#"] == ["# env.A=b"]
+    assert "1 of its points can be skipped" in shown.stderr
+    assert {path: path.read_bytes() for path in own.path.parent.rglob("*.json*")} == before
+
+    (ws.path / "broken").unlink()
+    mlflow_run(source, "run", *sweep, "resume=true")
+    resumed, dry = [run for run in store.search_runs(["0"]) if "mltrace.id" not in run.data.tags]
+    assert resumed.info.run_name == f"resume of sweep {own.header.id}"
+    assert resumed.data.tags["mltrace.resumes"] == own.header.id
+    assert "report.html" in [entry.path for entry in store.list_artifacts(resumed.info.run_id)]
+    assert (dry.info.run_name, dry.info.status) == ("dry run", "FINISHED")
+    commands = store.download_artifacts(dry.info.run_id, "dry_run.txt", str(ws.path))
+    assert Path(commands).read_text() == shown.stdout
+
+
+def test_a_projects_run_stays_for_the_script_that_called_mltrace(ws, store):
+    theirs = store.create_run("0", tags={"mlflow.source.type": "PROJECT"}).info
+    ws.env |= {"MLFLOW_RUN_ID": theirs.run_id, "MLFLOW_EXPERIMENT_ID": "0"}
+    ws.env["MLFLOW_TRACKING_URI"] = store.tracking_uri
+    ws.mltrace(f"{PYTHON} -m mltrace run dry_run=true -- true; true", program=("sh", "-c"))
+    assert "mltrace.dry_run" not in store.get_run(theirs.run_id).data.tags

@@ -9,8 +9,10 @@ def main() -> None:
     count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         raise SystemExit(1)
+    # For a MIG slice, the first version of this call gives the UUID of its whole card.
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
     for ordinal in range(count.value):
-        if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid(raw, device):
+        if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or get_uuid(raw, device):
             raise SystemExit(1)
         print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
 

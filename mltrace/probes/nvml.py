@@ -1,9 +1,9 @@
 """The one module that touches NVML."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pynvml
@@ -59,6 +59,10 @@ class Inventory:
     cuda: str | None = None
     # Why there are no cards.
     problem: str | None = None
+    # The cards in MIG mode, by index. CUDA can use only their slices, of which they may have none.
+    mig_cards: frozenset[int] = frozenset()
+    # The ids of each slice's GPU instance and compute instance.
+    instance_ids: Mapping[Gpu, tuple[int, int]] = field(default_factory=dict)
 
 
 def _ask(function: Callable[..., Any], *args: Any) -> Any:
@@ -84,7 +88,7 @@ def _describe(index: int, handle: Any) -> Gpu:
 
 @functools.cache
 def inventory() -> Inventory:
-    cards, slices = [], []
+    cards, slices, mig_cards, instance_ids = [], [], set(), {}
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -96,9 +100,14 @@ def inventory() -> Inventory:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             cards.append(_describe(index, handle))
             if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+                mig_cards.add(index)
                 for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
                     if piece := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
                         slices.append(_describe(index, piece))
+                        instance_ids[slices[-1]] = (
+                            _ask(pynvml.nvmlDeviceGetGpuInstanceId, piece),
+                            _ask(pynvml.nvmlDeviceGetComputeInstanceId, piece),
+                        )
     cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
     return Inventory(
         tuple(cards),
@@ -106,6 +115,8 @@ def inventory() -> Inventory:
         _ask(pynvml.nvmlSystemGetDriverVersion),
         f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         None if cards else "the NVIDIA driver shows no GPU",
+        frozenset(mig_cards),
+        instance_ids,
     )
 
 
@@ -167,10 +178,10 @@ class Device:
         return {"util_pct": rates.gpu, "memory_util_pct": rates.memory}
 
     def _power(self) -> Sample:
-        field = pynvml.nvmlDeviceGetFieldValues(self._card, [_POWER_INSTANT])[0]
-        if field.nvmlReturn:
-            raise pynvml.NVMLError(field.nvmlReturn)
-        return {"power_w": field.value.uiVal / 1000}
+        answer = pynvml.nvmlDeviceGetFieldValues(self._card, [_POWER_INSTANT])[0]
+        if answer.nvmlReturn:
+            raise pynvml.NVMLError(answer.nvmlReturn)
+        return {"power_w": answer.value.uiVal / 1000}
 
     def _mean_power(self) -> Sample:
         return {"power_w": pynvml.nvmlDeviceGetPowerUsage(self._card) / 1000}

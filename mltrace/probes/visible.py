@@ -1,5 +1,7 @@
 """Which GPUs a job will see: CUDA_VISIBLE_DEVICES, read as CUDA reads it, matched by UUID."""
 
+import functools
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,6 +12,8 @@ from mltrace.probes import cuda_order
 from mltrace.probes.nvml import Gpu, Inventory
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
+# A slice by its card's UUID, its GPU instance and its compute instance.
+_SLICE_BY_INSTANCE = re.compile(r"MIG-(?:GPU-)?([^/]+)/(\d+)/(\d+)")
 
 
 @dataclass(frozen=True)
@@ -21,16 +25,28 @@ class Selection:
     problem: str | None = None
 
 
-def _cuda_order(cards: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
+def _ask_cuda(script: str, env: tuple[tuple[str, str], ...]) -> list[str] | None:
+    """Return the UUIDs of the devices that CUDA shows in an environment, or None if it fails."""
+    command = [sys.executable, "-I", script]
+    answer = subprocess.run(command, env=dict(env), capture_output=True, text=True)
+    return None if answer.returncode else answer.stdout.split()
+
+
+# Starting CUDA is slow, and each point of a sweep asks.
+_ask_cuda_once = functools.cache(_ask_cuda)
+
+
+def _cuda_order(machine: Inventory, env: Mapping[str, str]) -> list[Gpu]:
     """NVML counts in PCI order. CUDA puts the fastest first, which differs only for mixed cards."""
-    if env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card.name for card in cards}) <= 1:
+    cards = machine.cards
+    alike = len({card.name for card in cards}) <= 1
+    # Under MIG, CUDA hides some cards, so it cannot give their order. Jobs get UUIDs there.
+    if alike or machine.mig_cards or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return list(cards)
-    everything = {name: value for name, value in env.items() if name != VARIABLE}
-    command = [sys.executable, "-I", cuda_order.__file__]
-    answer = subprocess.run(command, env=everything, capture_output=True, text=True)
+    everything = tuple(item for item in env.items() if item[0] != VARIABLE)
     by_uuid = {card.uuid: card for card in cards}
-    uuids = answer.stdout.split()
-    if answer.returncode or not set(uuids) <= set(by_uuid):
+    uuids = _ask_cuda(cuda_order.__file__, everything)
+    if uuids is None or not set(uuids) <= set(by_uuid):
         raise UsageError(
             "This machine has GPUs of different kinds, and CUDA would not say how it numbers "
             "them. Set env.CUDA_DEVICE_ORDER=PCI_BUS_ID."
@@ -38,32 +54,83 @@ def _cuda_order(cards: Sequence[Gpu], env: Mapping[str, str]) -> list[Gpu]:
     return [by_uuid[uuid] for uuid in uuids]
 
 
-def _find(name: str, ordered: Sequence[Gpu], machine: Inventory) -> Gpu | None:
-    if name.isdecimal():
-        return ordered[int(name)] if int(name) < len(ordered) else None
-    known = (*machine.cards, *machine.slices) if name.startswith(("GPU-", "MIG-")) else ()
-    matches = [gpu for gpu in known if gpu.uuid.lower().startswith(name.lower())]
+def _devices_of(gpu: Gpu, machine: Inventory) -> list[Gpu]:
+    """A card in MIG mode stands for its slices. Anything else stands for itself."""
+    if gpu.is_mig or gpu.index not in machine.mig_cards:
+        return [gpu]
+    return [piece for piece in machine.slices if piece.index == gpu.index]
+
+
+def _by_uuid(prefix: str, known: Sequence[Gpu]) -> Gpu | None:
+    matches = [gpu for gpu in known if gpu.uuid.lower().startswith(prefix.lower())]
     return matches[0] if len(matches) == 1 else None
 
 
+def _find(name: str, ordered: Sequence[Gpu], machine: Inventory) -> list[Gpu]:
+    """Return the devices that one entry of the variable stands for: none if it is invalid."""
+    if by_instance := _SLICE_BY_INSTANCE.fullmatch(name):
+        card = _by_uuid(f"GPU-{by_instance[1]}", machine.cards)
+        ids = (int(by_instance[2]), int(by_instance[3]))
+        slices = _devices_of(card, machine) if card else []
+        return [piece for piece in slices if machine.instance_ids.get(piece) == ids]
+    gpu = None
+    if name.isdecimal() and int(name) < len(ordered):
+        gpu = ordered[int(name)]
+    elif name.startswith(("GPU-", "MIG-")):
+        gpu = _by_uuid(name, (*machine.cards, *machine.slices))
+    return _devices_of(gpu, machine) if gpu else []
+
+
+def _name_for_job(gpu: Gpu, name: str, machine: Inventory) -> str:
+    """Under MIG, what a number or a card's UUID selects depends on the driver's version."""
+    return gpu.uuid if machine.mig_cards and not name.startswith("MIG-") else name
+
+
 def _visible(machine: Inventory, ordered: list[Gpu], env: Mapping[str, str]) -> dict[Gpu, str]:
-    """Each visible GPU, in order, with the name by which the variable knows it."""
+    """Each GPU that a job may be given, in order, with a name that the variable can hold."""
     if VARIABLE not in env:
-        return {gpu: str(ordinal) for ordinal, gpu in enumerate(ordered)}
+        return {
+            gpu: _name_for_job(gpu, str(ordinal), machine)
+            for ordinal, card in enumerate(ordered)
+            for gpu in _devices_of(card, machine)
+        }
     visible: dict[Gpu, str] = {}
     for name in map(str.strip, env[VARIABLE].split(",")):
-        gpu = _find(name, ordered, machine)
-        if gpu is None:
+        found = _find(name, ordered, machine)
+        if not found:
             break
-        if gpu in visible:
+        if any(gpu in visible for gpu in found):
             return {}
-        visible[gpu] = name
+        visible |= {gpu: _name_for_job(gpu, name, machine) for gpu in found}
     return visible
+
+
+def _used_by_cuda(machine: Inventory, env: Mapping[str, str], visible: list[Gpu]) -> list[Gpu]:
+    """Return the devices of a job whose variable mltrace leaves alone.
+
+    Under MIG that depends on the driver's version, so CUDA is asked. If it does not answer, the
+    rule of drivers before 570 is taken: a process gets the first slice, and nothing else.
+    """
+    names = env.get(VARIABLE, "0").split(",")
+    if not machine.mig_cards or all(name.strip().startswith("MIG-") for name in names):
+        return visible
+    known = {gpu.uuid[len("GPU-") :]: gpu for gpu in (*machine.cards, *machine.slices)}
+    answer = _ask_cuda_once(cuda_order.__file__, tuple(sorted(env.items()))) or []
+    shown = [known.get(uuid[len("GPU-") :]) for uuid in answer]
+    if shown and all(shown):
+        return [device for gpu in shown if gpu for device in _devices_of(gpu, machine)[:1]]
+    return [gpu for gpu in visible if gpu.is_mig][:1] or visible
+
+
+def _why_none(machine: Inventory, env: Mapping[str, str]) -> str:
+    if machine.mig_cards and not machine.slices and env.get(VARIABLE) != "":
+        return "MIG is on, but there is no slice; create one with `nvidia-smi mig`"
+    return machine.problem or f"{VARIABLE}='{env.get(VARIABLE)}' names none"
 
 
 def named(machine: Inventory, env: Mapping[str, str]) -> dict[Gpu, str]:
     """Each visible GPU, with the name by which CUDA_VISIBLE_DEVICES would choose it."""
-    return _visible(machine, _cuda_order(machine.cards, env), env)
+    return _visible(machine, _cuda_order(machine, env), env)
 
 
 def select(
@@ -75,11 +142,12 @@ def select(
     """
     if wanted is not None and not wanted:
         return Selection((), "", "gpus=0")
-    ordered = _cuda_order(machine.cards, env)
+    ordered = _cuda_order(machine, env)
     visible = _visible(machine, ordered, env)
-    problem = None if visible else machine.problem or f"{VARIABLE}='{env.get(VARIABLE)}' names none"
+    problem = None if visible else _why_none(machine, env)
     if wanted is None:
-        return Selection(tuple(visible), None, problem)
+        used = tuple(_used_by_cuda(machine, env, list(visible)))
+        return Selection(used, None, None if used else problem)
     if isinstance(wanted, int):
         if skip + wanted > len(visible):
             reason = f" ({problem})" if problem else ""
@@ -87,17 +155,18 @@ def select(
                 f"gpus={wanted}, but {len(visible)} are visible{reason}. "
                 "Lower gpus, or set gpus=0 to run on the CPU."
             )
-        if wanted == len(visible):
+        if wanted == len(visible) and not machine.mig_cards:
             return Selection(tuple(visible), None)
         chosen = dict(list(visible.items())[skip : skip + wanted])
     else:
         chosen = {}
+        allowed = visible if VARIABLE in env else (*machine.cards, *machine.slices)
         for name in wanted:
-            gpu = _find(name, ordered, machine)
-            if gpu is None or not (gpu in visible or VARIABLE not in env):
+            gpu = next((gpu for gpu in _find(name, ordered, machine) if gpu in allowed), None)
+            if gpu is None:
                 choices = ", ".join(visible.values()) or f"none ({problem})"
                 raise UsageError(f"gpus: '{name}' is not a visible GPU. Choose from: {choices}.")
             if gpu in chosen:
                 raise UsageError(f"gpus names GPU {gpu.index} twice. List each GPU once.")
-            chosen[gpu] = name
+            chosen[gpu] = _name_for_job(gpu, name, machine)
     return Selection(tuple(chosen), ",".join(chosen.values()))

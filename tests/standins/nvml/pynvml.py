@@ -4,7 +4,7 @@ Put this folder on PYTHONPATH. NVML_REPLAY is a JSON object of options:
 
 gpus         how many copies of the card; copy N uses 1,000 N MiB more, to tell them apart
 errors       {answer's name: NVML error code}; "crash" raises what NVML never does
-mig          card 0 has two MIG slices
+mig          card 0 has two MIG slices, which are its GPU instances 1 and 2
 job_on       the cards that list every process of this machine as theirs
 idle         the cards stay at the first frame, with 10 N MiB more, unless they are listed as busy
 busy         the cards that another user's job keeps at the recording's fullest frame
@@ -71,17 +71,24 @@ def _mig_slot(_gpu, slot):
     return _slice(slot)
 
 
+def _gpu_instance(gpu):
+    if not gpu.mig:
+        raise _Error(_NOT_SUPPORTED)
+    return int(gpu.uuid[4]) + 1
+
+
 def _memory(gpu, version=None):
     answer = _answer("memory" if version else "memory_v1", gpu)
     extra_mib = (10 if _options.get("idle") else 1000) * gpu.index
     held = Path(_options.get("held_while", "/nonexistent"))
     if held.exists() and time.time() < float(held.read_text() or "inf"):
         extra_mib += 5000
-    return SimpleNamespace(total=answer["total"], used=answer["used"] + (extra_mib << 20))
+    total = answer["total"] // (2 if gpu.mig else 1)
+    return SimpleNamespace(total=total, used=answer["used"] + (extra_mib << 20))
 
 
 def _utilization(gpu):
-    if gpu.mig:
+    if _options.get("mig") and gpu.index == 0:
         raise _Error(_NOT_SUPPORTED)
     return SimpleNamespace(**_answer("utilization"))
 
@@ -120,6 +127,8 @@ globals().update(
     ),
     nvmlDeviceGetMaxMigDeviceCount=lambda gpu: 7,
     nvmlDeviceGetMigDeviceHandleByIndex=_mig_slot,
+    nvmlDeviceGetGpuInstanceId=_gpu_instance,
+    nvmlDeviceGetComputeInstanceId=lambda gpu: 0,
     nvmlDeviceGetMemoryInfo=_memory,
     nvmlDeviceGetUtilizationRates=_utilization,
     nvmlDeviceGetFieldValues=_fields,

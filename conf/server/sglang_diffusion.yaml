@@ -16,7 +16,7 @@ args:
   master-port: ${ports.master}
   scheduler-port: ${ports.scheduler}
   strict-ports: []      # otherwise it moves to another port unasked
-  output-path: "@OUT@/outputs"
+  output-path: "@OUT@"  # it refuses a perf_dump_path outside this folder
 stop:
   signals: [INT]
 client:

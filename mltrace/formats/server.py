@@ -28,9 +28,22 @@ _NAMES = {
 }
 _REPLICA = re.compile(r" DP[1-9]\d* ")
 _STAGE = re.compile(
-    rf"\[(\w{{1,80}}Stage\w{{0,40}})\] (finished in|average time per step:) ({NUMBER}) (seconds|ms)"
+    rf"\[(\w[\w.\-]{{0,120}})\] (finished in|average time per step:) ({NUMBER}) (seconds|ms)"
 )
+_SGLANG_SECONDS = re.compile(r"\d+\.\d{4} seconds")
 _MAX_STAGES = 200
+
+
+def _find_stage(text: str) -> re.Match[str] | None:
+    """A pipeline can give a stage any name, such as `shape_denoising`.
+
+    Other programs also print "[name] finished in", so a name without the word "stage" counts only
+    if its time is written exactly as sglang writes it.
+    """
+    match = _STAGE.search(text)
+    if match and ("stage" in match[1].lower() or _SGLANG_SECONDS.match(text, match.start(3))):
+        return match
+    return None
 
 
 class ServerReader:
@@ -54,7 +67,7 @@ class ServerReader:
             for name, number in _FIELD.findall(text[batch.end() :]):
                 if name in names and (value := to_number(number)) is not None:
                     yield Reading(PREFIX + names[name], value, self.lines[kind], line.last_byte)
-        elif (stage := _STAGE.search(text)) and (value := to_number(stage[3])) is not None:
+        elif (stage := _find_stage(text)) and (value := to_number(stage[3])) is not None:
             part = "" if stage[2] == "finished in" else "_step"
             key = f"{PREFIX}{key_part(self._redact(stage[1]))}{part}_s"
             if key in self.lines or len(self.lines) < _MAX_STAGES:

@@ -1,5 +1,6 @@
 """Summaries of the files that are held in memory whole: ncu's, attention CSVs, serving results."""
 
+import tempfile
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -8,7 +9,7 @@ from mltrace.analysis import attention, coverage, kernels, serving
 from mltrace.formats.attention import COLUMN, read_attention
 from mltrace.formats.delimited import find_header
 from mltrace.formats.detect import Format
-from mltrace.formats.ncu import report, table
+from mltrace.formats.ncu import compressed, report, table
 from mltrace.formats.ncu.launch import Launch
 from mltrace.formats.serving import is_summary, read_records
 from mltrace.formats.text import FormatError, open_text, table_lines
@@ -54,7 +55,12 @@ def _read_report(path: Path) -> list[Launch]:
 
 
 def of_ncu_report(path: Path) -> Summary:
-    return _of_launches(Format.NCU_REPORT, _read_report(path))
+    if not compressed.is_compressed(path):
+        return _of_launches(Format.NCU_REPORT, _read_report(path))
+    with tempfile.TemporaryDirectory(prefix="mltrace-") as scratch:
+        plain = Path(scratch, "report.ncu-rep")
+        compressed.unpack(path, plain)
+        return _of_launches(Format.NCU_REPORT, _read_report(plain))
 
 
 def of_ncu_table(path: Path) -> Summary:

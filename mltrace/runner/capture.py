@@ -1,11 +1,13 @@
 """Finalize an ncu capture: export the report, validate it, and keep what it says."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from mltrace.analysis import kernels
 from mltrace.analysis.part import Part
 from mltrace.formats.lines import file_lines
+from mltrace.formats.ncu import compressed
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.formats.ncu.messages import Messages, read_messages, short_name
 from mltrace.formats.ncu.report import read_report
@@ -19,9 +21,19 @@ from mltrace.record.rundir import RunDir
 from mltrace.report import kernels as report
 
 
+def _closest_first(names: list[str], pattern: str) -> list[str]:
+    """Sort kernels by how many of the pattern's words they have, as only a few are shown.
+
+    So `flash_fwd`, which is FlashAttention 2's name, leads to FlashAttention 3's `FlashAttnFwd`.
+    """
+    words = re.findall(r"[a-z]{3,}", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", pattern).lower())
+    return sorted(names, key=lambda name: -sum(word in name.lower() for word in words))
+
+
 def _why_no_report(messages: Messages, capture: Capture) -> str:
     if messages.available:
-        names = kernels.listing([short_name(name) for name in messages.available])
+        launched = [short_name(name) for name in messages.available]
+        names = kernels.listing(_closest_first(launched, capture.kernel))
         return f"ncu captured no launch of '{capture.kernel}'; the job launched: {names}"
     if messages.no_kernels:
         return f"ncu captured no launch of '{capture.kernel}'; list them with profiler.survey=true"
@@ -73,6 +85,17 @@ def _as_found(run: RunDir, found: dict[str, Path], redactor: Redactor) -> tuple[
     return _read_pages(run, {page: p.read_text() for page, p in found.items()}, redactor), False
 
 
+def _unpack_report(run: RunDir) -> None:
+    """Newer versions of ncu compress the report, and secrets cannot be masked in that form."""
+    for path in (run.ncu_report, run.ncu_report.with_suffix(compressed.SUFFIX)):
+        if path.exists():
+            if compressed.is_compressed(path):
+                compressed.unpack(path, run.ncu_report)
+            elif path != run.ncu_report:
+                raise FormatError(f"{path.name} is empty or damaged; capture it again")
+            return
+
+
 def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     tags = {"mltrace.timed_under": "ncu"}
     found = {}
@@ -82,6 +105,13 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
         brought = {page: run.out / path.name for page, path in _pages(run).items()}
         found = {page: path for page, path in brought.items() if path.exists()}
     messages = read_messages(file_lines(run.log) if run.log.exists() else ())
+    try:
+        _unpack_report(run)
+    except FormatError as error:
+        if not found:
+            return Part(tags=tags, invalid=str(error))
+        # An import still has its exported pages. This is only its copy of the damaged report.
+        run.ncu_report.unlink(missing_ok=True)
     if run.ncu_report.exists():
         # A report holds the command line.
         with replacing(run.artifacts.ncu_report) as scratch:

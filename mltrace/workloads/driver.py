@@ -54,10 +54,18 @@ def events(response: HTTPResponse) -> Iterator[Record]:
             yield json.loads(data)
 
 
+def describe(error: urllib.error.HTTPError) -> str:
+    return f"HTTP {error.code}: {error.read(300).decode(errors='replace')}"
+
+
 class Driver:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.numbers = itertools.count(1)
+        self.perf_dump_refused = False
+        if args.api in ("completions", "video") and isinstance(args.body.get("prompt"), str):
+            # Left in the body, it would replace each request's own prompt.
+            args.prompt = args.body.pop("prompt")
         if args.api == "attention" and not args.tokens:
             args.tokens = ATTENTION_TOKENS[self.call("/info")["device"]]
         if args.api in ("completions", "chat") and not (args.model or "model" in args.body):
@@ -86,7 +94,7 @@ class Driver:
         return {"compute_ms": sum(answer["compute_ms"] for answer in answers)}
 
     def prompt(self) -> str:
-        """Each request's begins in its own way, or a prefix cache would spare it the prefill."""
+        """Each begins with its own number, or a cache would spare its prefill or text encoding."""
         return f"{next(self.numbers)} {self.args.prompt}"
 
     def completions(self, _name: str) -> Record:
@@ -124,19 +132,30 @@ class Driver:
                 record["tokens_per_s"] = (tokens - 1) / (arrivals[-1] - arrivals[0])
         return record
 
+    def submit_video(self, name: str) -> Any:
+        """sglang refuses a perf dump outside its --output-path. The video is timed without one."""
+        body = {"prompt": self.prompt()} | ({"model": self.args.model} if self.args.model else {})
+        if not self.perf_dump_refused:
+            dump = self.args.out / "perf" / f"{name}.json"
+            try:
+                return self.call("/v1/videos", body | {"perf_dump_path": str(dump)})
+            except urllib.error.HTTPError as error:
+                reason = describe(error)
+                if error.code != 400 or "perf_dump_path" not in reason:
+                    raise ValueError(reason) from error
+                self.perf_dump_refused = True
+        return self.call("/v1/videos", body)
+
     def video(self, name: str) -> Record:
-        dump = self.args.out / "perf" / f"{name}.json"
-        body = {"prompt": self.args.prompt, "perf_dump_path": str(dump)}
-        job = self.call(
-            "/v1/videos", body | ({"model": self.args.model} if self.args.model else {})
-        )
+        job = self.submit_video(name)
         deadline = time.monotonic() + self.args.timeout_s
         while job["status"] not in ("completed", "failed") and time.monotonic() < deadline:
             time.sleep(POLL_S)
             job = self.call(f"/v1/videos/{job['id']}")
         if job["status"] != "completed":
             raise ValueError(job.get("error") or f"the video is {job['status']}")
-        return {key: job.get(key) for key in ("inference_time_s", "peak_memory_mb")}
+        record = {key: job.get(key) for key in ("inference_time_s", "peak_memory_mb")}
+        return record | ({"perf_dump_refused": True} if self.perf_dump_refused else {})
 
     def request(self, name: str) -> Record:
         record: Record = {"name": name, "warmup": name.startswith("warmup")}
@@ -145,7 +164,7 @@ class Driver:
             record |= getattr(self, self.args.api)(name)
             record["latency_ms"] = 1000 * (time.perf_counter() - start)
         except urllib.error.HTTPError as error:
-            record["error"] = f"HTTP {error.code}: {error.read(300).decode(errors='replace')}"
+            record["error"] = describe(error)
         except (OSError, HTTPException, ValueError, KeyError) as error:
             record["error"] = f"{type(error).__name__}: {error}"
         return record

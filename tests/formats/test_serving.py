@@ -89,3 +89,17 @@ def test_only_latencies_without_a_sample_are_dropped():
 def test_a_request_of_one_token_does_not_lower_the_time_per_token():
     records = [{"latency_ms": 9, "tpot_ms": 0}, {"latency_ms": 90, "tpot_ms": 8}]
     assert summarise({"": records}).metrics["client/mean_tpot_ms"] == 8
+
+
+def test_stages_may_have_any_name_but_other_programs_lines_are_no_stages(tmp_path):
+    (tmp_path / "server.log").write_text(
+        "[12-26 05:00:00] [DenoisingStage] finished in 9.5000 seconds\n"
+        "[12-26 05:00:01] [prompt_encoding_stage_primary] finished in 0.25 seconds\n"
+        "[shape_denoising] finished in 2.1250 seconds\n"
+        "[download] finished in 3.2 seconds\n"
+    )
+    assert inspection.summarise(tmp_path / "server.log").metrics == {
+        "server/DenoisingStage_s": 9.5,
+        "server/prompt_encoding_stage_primary_s": 0.25,
+        "server/shape_denoising_s": 2.125,
+    }

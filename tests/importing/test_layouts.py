@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 
+import pyarrow
 import pytest
 
 from mltrace.analysis import arms, bar_clock
@@ -74,9 +75,10 @@ def test_compressing_the_source_adds_nothing(ws, old, offline, keep):
     assert "Runs imported: 0. Already there: 4." in offline(old)
 
 
-def test_a_compressed_report_is_read(ws, old, offline):
+@pytest.mark.parametrize(("suffix", "codec"), [(".ncu-rep.gz", "gzip"), (".ncu-repz", "zstd")])
+def test_a_compressed_report_is_read(ws, old, offline, suffix, codec):
     report = next(folders.serving(old).rglob("*.ncu-rep"))
-    report.with_name(f"{report.name}.gz").write_bytes(gzip.compress(report.read_bytes(), 1))
+    report.with_suffix(suffix).write_bytes(pyarrow.Codec(codec, 1).compress(report.read_bytes()))
     report.unlink()
     offline(old)
     assert results(ws)["F3_cold"].metrics["kernel/duration_ns"] % 1000

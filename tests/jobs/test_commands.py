@@ -73,6 +73,8 @@ def test_the_serving_recipe_gives_the_scripts_commands(ws):
     commands = dry_run(ws, "serve", "experiment=h3_flash_ncu", f"paths.env={ws.path}/env", *paths)
     golden = (FIXTURES / "golden" / "serve_under_ncu.jsonl").read_text()
     golden = golden.replace("/path/to/env", f"{ws.path}/env").replace("/ncu/server", "/report")
+    # The script's own folder for outputs would make sglang refuse the client's perf dumps.
+    golden = golden.replace("@OUT@/outputs", "@OUT@")
     for (_, env, argv), expected in zip(
         commands, map(json.loads, golden.splitlines()), strict=True
     ):

@@ -7,7 +7,16 @@ import socket
 import pytest
 
 from mltrace.process.supervised import strays
-from tests.helpers import OFFLINE, PYTHON, STANDINS, alive, assert_landed, free_ports, wait_for
+from tests.helpers import (
+    OFFLINE,
+    PYTHON,
+    STANDINS,
+    alive,
+    assert_landed,
+    free_ports,
+    journal_points,
+    wait_for,
+)
 
 SERVER = f"server.command={PYTHON} {STANDINS}/server.py ${{ports.http}}"
 CAPTURE = ("profiler.kernel=pytorch_flash::flash_fwd_kernel", "profiler.grid=[327,1,28]")
@@ -135,7 +144,8 @@ def test_clients_that_hang_or_get_half_an_answer(ws):
 
 def test_videos_are_polled_and_their_dumps_read_without_the_warm_up(ws):
     settings = ("client.api=video", "client.args.requests=2", "client.args.body.seed=7")
-    ws.finish(serve(ws, OFFLINE, "stop.signals=[INT]", *settings))
+    preset = ("server=sglang_diffusion", "paths.model=m", f"ports.master={free_ports(1)}")
+    ws.finish(serve(ws, OFFLINE, *preset, f"ports.scheduler={free_ports(1)}", *settings))
     (result,) = results(ws).values()
     assert {key: value for key, value in result.metrics.items() if key.startswith("perf/")} == {
         "perf/total_duration_ms": 2500,
@@ -146,6 +156,19 @@ def test_videos_are_polled_and_their_dumps_read_without_the_warm_up(ws):
     assert "mltrace.timed_under" not in result.tags
     assert '"seed": 7' in ws.run.log.read_text()
     assert "got SIGINT" in ws.run.log.read_text()
+    assert encoding_times(ws.run) == [0.25] * 3
+
+
+def encoding_times(run):
+    return [seconds for _, seconds in journal_points(run)["server/prompt_encoding_primary_s"]]
+
+
+def test_videos_are_timed_where_the_server_refuses_their_dumps(ws):
+    settings = ("client.api=video", "client.args.requests=1", "client.args.body.prompt=cat")
+    done = ws.finish(serve(ws, OFFLINE, "args.output-path=elsewhere", *settings))
+    assert "Start it with --output-path @OUT@" in done.stderr
+    assert ws.run.result().metrics["client/mean_inference_time_s"] == 2.5
+    assert encoding_times(ws.run) == [0.25] * 2
 
 
 def test_any_client_and_its_results_with_their_secrets_masked(ws):

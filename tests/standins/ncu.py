@@ -2,6 +2,7 @@
 
 tests/fixtures/ncu/ has the reports, their exports, and ncu's lists cut down to their names.
 NCU_REPLAY is a fault: "missing" or "truncated" for the report, "denied" for the counters.
+With NCU_COMPRESSES it writes a .ncu-repz file, as newer versions do.
 """
 
 import lzma
@@ -66,8 +67,13 @@ def capture(options, program):
     replay(f"{name}.log")
     if name != "no_kernel" and FAULT != "missing":
         report = recorded(f"{name}.ncu-rep")
+        suffix = ".ncu-rep"
+        if os.environ.get("NCU_COMPRESSES"):
+            import pyarrow
+
+            report, suffix = pyarrow.compress(report, "zstd", asbytes=True), ".ncu-repz"
         size = len(report) // (2 if FAULT == "truncated" else 1)
-        Path(options["--export"] + ".ncu-rep").write_bytes(report[:size])
+        Path(options["--export"] + suffix).write_bytes(report[:size])
     return status
 
 

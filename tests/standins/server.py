@@ -1,5 +1,6 @@
-"""Stands in for a model server with a worker: `server.py PORT`. It answers as sglang does.
+"""Stands in for a model server with a worker: `server.py PORT [FLAG...]`.
 
+It answers as sglang does, and of the flags reads --output-path.
 SERVER_FAULT is "dies", "never_ready", "dies_serving", "refuses", "cuts_stream" or "hangs".
 Each process notes its pid in ./pids, and each signal that the main one gets is printed.
 """
@@ -11,10 +12,14 @@ import subprocess
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
 
 FAULT = os.environ.get("SERVER_FAULT")
+FLAGS = dict(pairwise(sys.argv))
+OUTPUT_PATH = Path(FLAGS.get("--output-path", "outputs")).resolve()
 polls = {}
+encoded_prompts = set()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -50,8 +55,15 @@ class Handler(BaseHTTPRequestHandler):
             self.stream()
 
     def video(self, body):
-        name = Path(body["perf_dump_path"]).stem
-        slowness = 10 if name.startswith("warmup") else 1
+        path = body.get("perf_dump_path")
+        if path and not Path(path).resolve().is_relative_to(OUTPUT_PATH):
+            self.reply({"detail": f"perf_dump_path is not under {OUTPUT_PATH}"}, 400)
+            return
+        name, slowness = f"video{len(polls)}", 1 if polls else 10
+        # The conditioning cache spares a known prompt its encoding.
+        encoding_s = 0.001 if body["prompt"] in encoded_prompts else 0.25
+        encoded_prompts.add(body["prompt"])
+        print(f"[12-26 05:00:00] [prompt_encoding_primary] finished in {encoding_s:.4f} seconds")
         dump = {
             "total_duration_ms": 2500 * slowness,
             "steps": [{"name": "DenoisingStage", "duration_ms": 2000 * slowness}],
@@ -59,7 +71,8 @@ class Handler(BaseHTTPRequestHandler):
                 {"step": n, "duration_ms": ms} for n, ms in enumerate([1200, 400, 400])
             ],
         }
-        Path(body["perf_dump_path"]).write_text(json.dumps(dump))
+        if path:
+            Path(path).write_text(json.dumps(dump))
         polls[f"/v1/videos/{name}"] = 0
         self.reply({"id": name, "status": "queued"})
 

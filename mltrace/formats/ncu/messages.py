@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 
 _KERNEL = re.compile(r"\d+\. (.+)")
 _MAX_LINES = 1000
+# CUTLASS launches every kernel through one of a few functions, whose template argument names it.
+# FlashAttention 3 wraps that argument again, to compile it for some GPUs only.
+_CUTLASS_KERNEL = re.compile(
+    r"(?:void )?((?:cutlass::)?(?:device_kernel|Kernel2?))<(?:[\w:]*enable_sm\w*<)*([\w:]+)"
+)
 
 
 @dataclass
@@ -32,6 +37,8 @@ def read_messages(lines: Iterable[str]) -> Messages:
 
 def short_name(name: str) -> str:
     """A kernel's name without its return type, template arguments and parameters."""
+    if wrapped := _CUTLASS_KERNEL.match(name):
+        return f"{wrapped[1]}<{wrapped[2]}>"
     name, count = name.replace("<unnamed>::", ""), 1
     while count:
         name, count = re.subn(r"<[^<>]*>", "", name)

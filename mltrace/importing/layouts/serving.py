@@ -165,7 +165,8 @@ def _written(tree: Tree, folder: Path) -> dict[str, Path]:
     """By the name that each has in a new job's @OUT@."""
     out = {f"perf/{plain_name(p)}": p for p, _ in tree.matching(folder / "perf", r".*\.jsonl?")}
     out |= {plain_name(path): path for path, _ in tree.matching(folder, r".*\.jsonl?")}
-    for pattern, name in ((r".*\.ncu-rep", NAMES.ncu_report), (r"details\.csv", NAMES.ncu_details)):
+    captures = {r".*\.ncu-repz?": NAMES.ncu_report, r"details\.csv": NAMES.ncu_details}
+    for pattern, name in captures.items():
         for path, _ in tree.matching(folder / "ncu", pattern):
             out.setdefault(name.name, path)
     return out

@@ -1,9 +1,10 @@
 """`mltrace compare`."""
 
 import argparse
+from dataclasses import replace
 
 from mltrace.analysis.compare import Comparison, compare
-from mltrace.errors import UsageError
+from mltrace.errors import UsageError, damage_warnings
 from mltrace.record.files import write_text
 from mltrace.report import forms, table
 from mltrace.report.console import say, show
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("There is nothing to compare. Give a sweep's id, runs, or --filter.")
     if args.html and args.html.is_dir():
         raise UsageError(f"--html {args.html} is a folder. Name a file.")
-    with selected(args.runs, args.filter, args.uri) as selections:
+    with damage_warnings(say) as damage, selected(args.runs, args.filter, args.uri) as selections:
         if not selections:
             raise UsageError("No run of mltrace's passes the filter. Check it, and --uri.")
         comparison = compare(selections, args.min_effect, args.metric, args.baseline, args.better)
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(
                 f"No run that is ok has a {args.metric} above 0. Choose from the metrics of --json."
             )
+        comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
+        left_out = list(damage)
         if args.html:
             from mltrace.report import page
 
@@ -64,6 +67,8 @@ def run(args: argparse.Namespace) -> int:
                 raise UsageError(f"Cannot write {args.html}: {error.strerror}.") from error
     show(_FORMS[args.form](comparison))
     failures = [] if args.max_regression is None else _regressions(comparison, args.max_regression)
+    if left_out and args.max_regression is not None:
+        failures.append("something damaged was left out of the comparison")
     for failure in failures:
         say(f"--max-regression {100 * args.max_regression:g}%: {failure}.")
     return 1 if failures else 0

@@ -1,5 +1,32 @@
-"""The one error that users are meant to see."""
+"""The one error and the one warning that users are meant to see."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class UsageError(Exception):
     """Bad usage, config or input. The message is one line: the cause, then the next step."""
+
+
+class DamageWarning(UserWarning):
+    """A damaged run or file was left out, so that it does not block the others."""
+
+
+@contextmanager
+def damage_warnings(tell: Callable[[str], object] = lambda _: None) -> Iterator[list[str]]:
+    """Collect the text of each DamageWarning once, and pass it to `tell` as it comes."""
+    texts: list[str] = []
+    with warnings.catch_warnings(action="always", category=DamageWarning):
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+            if category is not DamageWarning:
+                show_others(message, category, *where)
+            elif str(message) not in texts:
+                texts.append(str(message))
+                tell(str(message))
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield texts

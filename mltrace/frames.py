@@ -55,5 +55,8 @@ def load_telemetry(run: str | os.PathLike[str], *, uri: str | None = None) -> pd
             raise UsageError(f"{run} is {len(runs)} runs. Name one, such as {runs[0].id}.")
         path = runs[0].artifact(NAMES.telemetry)
         if path is None:
-            raise UsageError(f"{run} has no telemetry. Let it end, or run `mltrace sync`.")
+            raise UsageError(
+                f"{run} has no intact telemetry. If it is not final, let it end or run "
+                "`mltrace sync`."
+            )
         return pd.read_parquet(path)

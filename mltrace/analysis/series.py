@@ -5,8 +5,10 @@ series grows, and its number of points rises only with the logarithm of its leng
 """
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 
@@ -80,7 +82,8 @@ class _Bucket:
     peak: float = -math.inf
 
     def add(self, values: list[float]) -> None:
-        self.total += sum(values)
+        # Added one by one, the total does not depend on how many rows were read at a time.
+        self.total = reduce(operator.add, values, self.total)
         self.count += len(values)
         self.peak = max(self.peak, *values)
 
@@ -107,7 +110,7 @@ class TimeSeries:
         """One event for each bucket that the file has completed."""
         if not self._columns:
             for header, end in islice(read_lines(self._path), 1):
-                self._columns = header.decode().strip().split(",")
+                self._columns = header.decode(errors="replace").strip().split(",")
                 self._offset = max(self._offset, end)
         for line, end in read_lines(self._path, self._offset) if self._columns else ():
             cells = line[:-1].split(b",")

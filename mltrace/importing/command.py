@@ -47,7 +47,7 @@ class _Import:
                 )
 
     def _local(self, run_id: str) -> RunDir | None:
-        return next(iter(RunDir.all_under(self._outputs / run_id)), None)
+        return next(iter(RunDir.all_under(self._outputs / run_id, damaged_too=True)), None)
 
     def _local_id(self, end: str) -> str | None:
         return min((path.name for path in self._outputs.glob(f"{ID_PREFIX}*{end}")), default=None)

@@ -62,7 +62,7 @@ class Tree:
 
         for name, inner, names in os.walk(root, onerror=unreadable):
             folder = Path(name)
-            if RunDir(folder).journal.name in names and RunDir.all_under(folder):
+            if RunDir(folder).journal.name in names and RunDir.all_under(folder, damaged_too=True):
                 self.skipped.append(Skipped(folder, "a run directory; `mltrace sync` uploads it"))
                 inner.clear()
                 continue

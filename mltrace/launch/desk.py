@@ -41,6 +41,8 @@ class Desk:
         run = RunDir(self.outputs / header.id)
         try:
             owning.callback(run.create(header, point.redactor).release)
+            # The table can then name the run, even if its folder is deleted meanwhile.
+            run.header = header
             if header.kind != "sweep":
                 write_text(run.artifacts.config, point.yaml)
                 write_text(run.artifacts.command, point.commands(run.out) + "\n")
@@ -108,7 +110,7 @@ class Desk:
     def close(self, run: RunDir, ended: Ended | None) -> Result | None:
         """Finalize a run that no job of this process has ended."""
         try:
-            if ended:
+            if ended and not run.is_gone:
                 append_events(run.journal, [ended])
         except OSError as error:
             say(f"Cannot record the end of {run.header.name} ({describe(error)}).")

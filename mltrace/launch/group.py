@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mltrace.formats.lines import file_lines
 from mltrace.launch.points import Point
 from mltrace.process.supervised import own_environment, own_module
-from mltrace.record.journal import Ended
+from mltrace.record.journal import Ended, read_history
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say, show
@@ -44,6 +44,10 @@ class Done:
 
 
 def finalize(run: RunDir, uploader: Uploader) -> Result | None:
+    if run.is_gone:
+        say(f"{run.path} was deleted or moved while it ran, so it has no log, samples or result.")
+        uploader.nudge()
+        return None
     done = subprocess.run(
         [*own_module("runner.finalize"), str(run.path)],
         stdin=subprocess.DEVNULL,
@@ -54,9 +58,13 @@ def finalize(run: RunDir, uploader: Uploader) -> Result | None:
     )
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        say(f"Cannot summarise {run.path} ({reason}). Its data is kept: run `mltrace sync`.")
+        advice = "What was recorded is kept: remove the cause, then run `mltrace sync`."
+        say(f"Cannot summarise {run.path} ({reason}).{'' if run.is_gone else f' {advice}'}")
+        # The notes say what was not recorded, and no result will show them now.
+        for note in read_history(run.journal).notes:
+            say(note)
     uploader.nudge()
-    return run.result()
+    return None if run.damage() else run.result()
 
 
 def report(point: Point, run: RunDir, ended: Ended, result: Result) -> None:

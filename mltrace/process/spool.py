@@ -22,6 +22,7 @@ _PIECE_BYTES = 1 << 16
 _MIN_GAP_S = 0.005
 _FLOOD_GAP_S = 0.0005
 _FLOOD_BYTES = 1 << 15
+_LINE_ENDS = b"\r\n"
 
 
 class Spool:
@@ -35,12 +36,15 @@ class Spool:
             fcntl.fcntl(self._outlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._buffer = memoryview(bytearray(_PIECE_BYTES))
         self._clock_offset_s = clock_offset_s
-        self._size = 0
+        self._size = os.fstat(self._log).st_size
         self._arrived = 0.0
         self._stamps = 0
         self._lock = threading.Lock()
         # On a full disk the output is dropped, and the job goes on.
         self.dropped_bytes = 0
+        self._log_ends_in_line = False
+        self._in_gap = False
+        self._gap_ends_in_line = False
 
     def start(self) -> None:
         threading.Thread(target=self._loop, daemon=True).start()
@@ -50,13 +54,49 @@ class Spool:
             count = os.readv(self._outlet, [self._buffer])
         except BlockingIOError:
             return 0
-        self._arrived, written = clock.now(self._clock_offset_s), 0
-        with suppress(OSError):
-            while written < count:
-                written += os.write(self._log, self._buffer[written:count])
-        self._size += written
-        self.dropped_bytes += count - written
+        self._arrived = clock.now(self._clock_offset_s)
+        piece = self._buffer[:count]
+        if self._in_gap:
+            self._resume(bytes(piece))
+        else:
+            self._drop(piece[self._append(piece) :])
         return count
+
+    def _append(self, data: bytes | memoryview) -> int:
+        """Write as much as there is room for, and return how many bytes that was."""
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(self._log, data[written:])
+        except OSError:
+            # Half a line would be misread, as "loss=12" is not "loss=123.4".
+            written = max(bytes(data[:written]).rfind(end) for end in _LINE_ENDS) + 1
+            with suppress(OSError):
+                os.ftruncate(self._log, self._size + written)
+        self._size += written
+        if written:
+            self._log_ends_in_line = data[written - 1] not in _LINE_ENDS
+        return written
+
+    def _drop(self, data: bytes | memoryview) -> None:
+        if data:
+            self.dropped_bytes += len(data)
+            self._in_gap = True
+            self._gap_ends_in_line = data[-1] not in _LINE_ENDS
+
+    def _resume(self, piece: bytes) -> None:
+        """After a gap, go on at the start of a line, so that no two half lines are joined."""
+        if self._gap_ends_in_line:
+            ends = [piece.index(end) + 1 for end in _LINE_ENDS if end in piece]
+            start = min(ends, default=len(piece))
+            self._drop(piece[:start])
+            piece = piece[start:]
+        if piece:
+            self._append(b"\n" * self._log_ends_in_line)
+            if not self._log_ends_in_line:
+                self._in_gap = False
+                piece = piece[self._append(piece) :]
+            self._drop(piece)
 
     def move(self) -> int:
         """Move all that the pipe holds. Returns how many bytes that was."""

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from mltrace.record.files import LineFile, read_lines
+from mltrace.record.shapes import checked
 
 # MLflow's limit for one request.
 MAX_POINTS = 1000
@@ -91,18 +92,37 @@ def append_events(path: Path, events: Iterable[Event]) -> None:
             journal.write(event)
 
 
+def _point(key: object, value: object, time_ms: object, step: object) -> Point:
+    if not (
+        isinstance(key, str)
+        and isinstance(value, int | float)
+        and isinstance(time_ms, int)
+        and isinstance(step, int)
+    ):
+        raise TypeError("a point has the wrong type")
+    return Point(key, value, time_ms, step)
+
+
+def parse_event(line: bytes) -> Event | None:
+    """Return None for a damaged line."""
+    try:
+        fields = json.loads(line)
+        kind = _EVENTS[fields.pop("event")]
+        if kind is not Points:
+            return checked(kind(**fields))
+        # Points are many, so they have a faster check of their own.
+        points = [_point(*point) for point in fields["points"]]
+        return replace(checked(Points(**fields | {"points": []})), points=points)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
     """Each event from `offset` on, with the offset that follows it. Damaged lines are skipped."""
     for line, end in read_lines(path, offset):
-        try:
-            fields = json.loads(line)
-            kind = _EVENTS[fields.pop("event")]
-            if kind is Points:
-                fields["points"] = [Point(*point) for point in fields["points"]]
-            event = kind(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            continue
-        yield event, end
+        event = parse_event(line)
+        if event:
+            yield event, end
 
 
 @dataclass
@@ -116,12 +136,16 @@ class History:
     offsets: dict[str, int] = field(default_factory=dict)
     # The (key, step) of every point that came from the log.
     logged: set[tuple[str, int]] = field(default_factory=set)
+    damaged_lines: int = 0
 
 
 def read_history(path: Path) -> History:
     history = History()
-    for event, _ in read_events(path):
-        if isinstance(event, Started):
+    for line, _ in read_lines(path):
+        event = parse_event(line)
+        if event is None:
+            history.damaged_lines += 1
+        elif isinstance(event, Started):
             history.started = event
         elif isinstance(event, Ended):
             history.ended = event

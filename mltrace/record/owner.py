@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from mltrace.record.files import write_json
+from mltrace.record.shapes import checked
 
 
 @dataclass
@@ -45,8 +46,8 @@ def claim(path: Path) -> None:
 def read(path: Path) -> Owner:
     """Without a record, only the lock tells, as it does on one host."""
     try:
-        return Owner(**json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+        return checked(Owner(**json.loads(path.read_bytes())))
+    except (OSError, ValueError, TypeError):
         return Owner(socket.gethostname())
 
 

@@ -1,21 +1,27 @@
 """The run directory. This class owns every path in it; docs/run-directory.md is the format."""
 
 import glob
+import gzip
 import json
 import secrets
 import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import BaseFileLock, FileLock
 
-from mltrace.errors import UsageError
+from mltrace.errors import DamageWarning, UsageError
 from mltrace.record import owner
-from mltrace.record.files import PARTIAL_SUFFIX, write_json
+from mltrace.record.files import PARTIAL_SUFFIX, replacing, write_json
+from mltrace.record.journal import read_history
 from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
 from mltrace.record.redact import Redactor
+from mltrace.record.shapes import checked
 
 OUTPUTS = "outputs"
 MANIFEST = "SHA256SUMS"
@@ -25,10 +31,41 @@ NCU_EXPORT = f"{OUT}/report"
 ATTENTION_TABLES = ("attention.csv", "attention_true_mixed.csv", "attention_combined.csv")
 _HEADER = "mltrace.json"
 _RESERVE_BYTES = 16384
+_Parsed = TypeVar("_Parsed")
 
 
 def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def parse_result(content: dict[str, Any]) -> Result:
+    return checked(Result(**{**content, "outcome": Outcome(content["outcome"])}))
+
+
+def _parse_secrets(content: object) -> list[str]:
+    if not (isinstance(content, list) and all(isinstance(value, str) for value in content)):
+        raise TypeError("it is not a list of strings")
+    return content
+
+
+def _read(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise UsageError(f"{path} is damaged ({reason}). {advice}") from error
+
+
+def readable(runs: Iterable["RunDir"]) -> list["RunDir"]:
+    """Return the runs whose header and result can be read. Each other run draws a warning."""
+    kept = []
+    for run in runs:
+        problem = run.damage()
+        if problem:
+            warnings.warn(f"{run.path.name} is left out: {problem}", DamageWarning, stacklevel=2)
+        else:
+            kept.append(run)
+    return kept
 
 
 class Artifacts:
@@ -85,6 +122,9 @@ class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.journal = self.path / "journal.jsonl"
+        # Written when the run becomes final. gzip's checksum shows whether the copy is intact.
+        self.journal_copy = self.path / "journal.jsonl.gz"
+        self.damaged_journal = self.path / "journal.damaged"
         self.raw = self.path / "raw"
         self.log = self.raw / "job.log"
         self.arrivals = self.arrivals_of(self.log)
@@ -110,15 +150,37 @@ class RunDir:
         self._secrets = self.raw / "secrets.json"
 
     @classmethod
-    def all_under(cls, folder: Path) -> list["RunDir"]:
-        if (folder / _HEADER).exists():
-            return [cls(folder)]
-        return [cls(header.parent) for header in sorted(folder.glob(f"*/{_HEADER}"))]
+    def all_under(cls, folder: Path, damaged_too: bool = False) -> list["RunDir"]:
+        headers = [folder / _HEADER]
+        if not headers[0].exists():
+            headers = sorted(folder.glob(f"*/{_HEADER}"))
+        runs = [cls(header.parent) for header in headers]
+        return runs if damaged_too else readable(runs)
 
-    def points(self) -> list["RunDir"]:
+    def points(self, damaged_too: bool = False) -> list["RunDir"]:
         """Of a sweep's own run: the runs beside it that are the sweep's, in their order."""
-        headers = self.path.parent.glob(f"{glob.escape(self.header.id)}.*/{_HEADER}")
-        return [RunDir(h.parent) for h in sorted(headers, key=lambda h: (len(str(h)), h))]
+        try:
+            sweep_id = self.header.id
+        except (UsageError, OSError):
+            sweep_id = self.path.name
+        headers = self.path.parent.glob(f"{glob.escape(sweep_id)}.*/{_HEADER}")
+        runs = [RunDir(h.parent) for h in sorted(headers, key=lambda h: (len(str(h)), h))]
+        return runs if damaged_too else readable(runs)
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether it was deleted or moved. A late write can make the bare folder again."""
+        return not self._header.exists()
+
+    def damage(self) -> str | None:
+        """Return why its header or result cannot be read, or None if both can."""
+        try:
+            _ = self.header, self.result()
+        except UsageError as error:
+            return str(error)
+        except OSError as error:
+            return f"{error.filename} cannot be read ({error.strerror})."
+        return None
 
     def create(self, header: Header, redactor: Redactor) -> BaseFileLock:
         """Make the directory and return its owner's lock, held: while it is, the run is alive."""
@@ -137,6 +199,7 @@ class RunDir:
         """For a sweep's own run, which holds nothing that is not derived from its points."""
         self._result.unlink(missing_ok=True)
         self.journal.unlink(missing_ok=True)
+        self.journal_copy.unlink(missing_ok=True)
         write_json(self._secrets, sorted(redactor.values), mode=0o600)
         owner.claim(self.owner)
 
@@ -179,30 +242,66 @@ class RunDir:
 
     @cached_property
     def header(self) -> Header:
-        fields = self._read(self._header)
-        if not isinstance(fields.get("format"), int) or fields["format"] > FORMAT_VERSION:
+        advice = f"Restore it, or move its folder out of {OUTPUTS}/."
+        return _read(self._header, self._parse_header, advice)
+
+    def _parse_header(self, content: dict[str, Any]) -> Header:
+        if content["format"] > FORMAT_VERSION:
             raise UsageError(
-                f"{self.path} has format {fields.get('format')}, and this mltrace reads up to "
+                f"{self.path} has format {content['format']}, and this mltrace reads up to "
                 f"{FORMAT_VERSION}. Upgrade mltrace."
             )
-        return Header(**{**fields, "hints": Hints.from_json(fields["hints"])})
+        return checked(Header(**{**content, "hints": Hints.from_json(content["hints"])}))
 
     def result(self) -> Result | None:
-        if not self._result.exists():
+        advice = "Delete that file, and `mltrace sync` makes it again."
+        try:
+            return _read(self._result, parse_result, advice)
+        except FileNotFoundError:
             return None
-        fields = self._read(self._result)
-        return Result(**{**fields, "outcome": Outcome(fields["outcome"])})
+
+    @property
+    def remembers_secrets(self) -> bool:
+        """True from its creation until it is final."""
+        return self._secrets.exists()
 
     def redactor(self) -> Redactor:
         """Raises FileNotFoundError once the run is final."""
-        return Redactor(json.loads(self._secrets.read_bytes()))
+        advice = "Write the job's secret values there as a JSON list, or [] if it had none."
+        return Redactor(_read(self._secrets, _parse_secrets, advice))
+
+    def read_journal_copy(self) -> bytes | None:
+        """Return None if the copy is missing or damaged."""
+        try:
+            # An empty file decompresses without an error.
+            packed = self.journal_copy.read_bytes()
+            return gzip.decompress(packed) if packed else None
+        except (OSError, EOFError, zlib.error):
+            return None
+
+    def journal_is_damaged(self, result: Result) -> bool:
+        """For a final run, whose journal no longer changes."""
+        if not self.journal.exists():
+            return True
+        content, copy = self.journal.read_bytes(), self.read_journal_copy()
+        if copy is not None:
+            return content != copy
+        history = read_history(self.journal)
+        is_cut = content[-1:] not in (b"", b"\n")
+        lacks_an_end = "wall_s" in result.metrics and not (history.started and history.ended)
+        return bool(history.damaged_lines) or is_cut or lacks_an_end
 
     def remember_secrets(self, values: set[str]) -> None:
         if values:
             write_json(self._secrets, sorted(self.redactor().values | values), mode=0o600)
 
-    def commit(self, result: Result) -> None:
+    def write_result(self, result: Result) -> None:
         write_json(self._result, asdict(result))
+
+    def commit(self, result: Result) -> None:
+        with replacing(self.journal_copy) as scratch:
+            scratch.write_bytes(gzip.compress(self.journal.read_bytes(), compresslevel=1))
+        self.write_result(result)
         self.reserve.unlink(missing_ok=True)
         self.forget_secrets()
 
@@ -211,12 +310,3 @@ class RunDir:
         # These hold the points' configs.
         for pickle in self.submitted.glob("*.pkl"):
             pickle.unlink(missing_ok=True)
-
-    @staticmethod
-    def _read(path: Path) -> dict[str, Any]:
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UsageError(
-                f"{path} is damaged ({error}). Restore it, or move its folder out of {OUTPUTS}/."
-            ) from error

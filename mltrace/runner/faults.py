@@ -5,13 +5,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from mltrace.record.journal import Event, Journal, Note
+from mltrace.errors import UsageError
+from mltrace.record.journal import Event, Journal, Note, Points
 from mltrace.report.console import say
 
 
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "the disk is full"
+    if isinstance(error, UsageError):
+        return str(error).rstrip(".")
     return f"{type(error).__name__}: {error}"
 
 
@@ -22,19 +25,33 @@ class Recorder:
         self._journal = journal
         self._lock = threading.Lock()
         self._failed: set[str] = set()
+        # What a full disk refused, and cannot be derived again. There is room once the job ends.
+        self._unwritten: list[Event] = []
 
     def write(self, event: Event) -> None:
         with self._lock:
-            self._journal.write(event)
+            try:
+                self._journal.write(event)
+            except OSError:
+                if not isinstance(event, Points):
+                    self._unwritten.append(event)
+                raise
 
     def close(self) -> None:
         with self._lock:
+            for event in self._unwritten:
+                try:
+                    self._journal.write(event)
+                except OSError:
+                    if isinstance(event, Note):
+                        say(event.text)
             self._journal.close()
 
     def fault(self, doing: str, error: Exception) -> None:
         if doing not in self._failed:
             self._failed.add(doing)
-            text = f"A fault in {doing} ({describe(error)}); the job was not disturbed."
+            text = f"A fault in {doing} ({describe(error)}) may have left a gap in the record; "
+            text += "the job was not disturbed."
             say(text)
             self.note(text)
 

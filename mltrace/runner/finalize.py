@@ -18,6 +18,7 @@ from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.analysis.summary import presentable, summarise
 from mltrace.analysis.training import Training
+from mltrace.errors import UsageError
 from mltrace.formats.observations import Observation, ProfileLine, Reading
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
@@ -27,20 +28,29 @@ from mltrace.record.model import Outcome, Result
 from mltrace.record.nodes import Place
 from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
-from mltrace.runner import attention, capture, reports, results
+from mltrace.runner import attention, capture, repair, reports, results
 from mltrace.runner.faults import describe
 from mltrace.runner.nodes import Others
 
 
 def finalize(run: RunDir) -> Result:
     with run.lock("finalize"):
-        if result := run.result():
+        result = run.result() or repair.restore_result(run)
+        if result:
             run.forget_secrets()
             return result
+        if not run.remembers_secrets:
+            raise UsageError(
+                f"{run.raw}/secrets.json is missing, so the log cannot be masked. Write the job's "
+                "secret values there as a JSON list, or [] if it had none."
+            )
         redactor = run.redactor()
+        repair.repair_open_journal(run)
         with closing(Journal(run.journal)) as journal:
             history = read_history(run.journal)
             result = _summarise(run, history, journal, redactor)
+            if history.ended is None and run.damaged_journal.exists():
+                result = replace(result, cause="its damaged journal does not say how the job ended")
             for part in _parts(run, result.outcome, redactor):
                 result = part.added_to(result)
                 _add_curves(part, result.ended, history, journal)
@@ -160,5 +170,5 @@ def _publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
 if __name__ == "__main__":
     try:
         finalize(RunDir(Path(sys.argv[1])))
-    except OSError as failure:
+    except (OSError, UsageError) as failure:
         sys.exit(describe(failure))

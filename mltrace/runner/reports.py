@@ -1,9 +1,11 @@
 """Finalize what people read: a run's report, and a sweep's comparison."""
 
 import shlex
+from dataclasses import replace
 
 from mltrace.analysis.compare import Comparison, as_configured
 from mltrace.analysis.timeline import timeline
+from mltrace.errors import damage_warnings
 from mltrace.record.files import write_json, write_text
 from mltrace.record.journal import History
 from mltrace.record.model import Header, Result
@@ -45,10 +47,12 @@ def of_run(run: RunDir, history: History, result: Result) -> dict[str, str]:
 
 def of_sweep(sweep: RunDir) -> dict[str, str]:
     """Returns tags."""
-    runs = [Run.of(point, point.result()) for point in sweep.points()]
-    if not runs:
-        return {}
-    comparison, artifacts = as_configured(runs, sweep.header.hints), sweep.artifacts
+    with damage_warnings() as damage:
+        runs = [Run.of(point, point.result()) for point in sweep.points()]
+        if not runs:
+            return {}
+        comparison, artifacts = as_configured(runs, sweep.header.hints), sweep.artifacts
+    comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
     for suffix, form in {
         ".txt": forms.as_text,
         ".md": forms.as_markdown,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mltrace.errors import UsageError
 from mltrace.record.run import Run
-from mltrace.record.rundir import OUTPUTS, RunDir
+from mltrace.record.rundir import OUTPUTS, RunDir, readable
 from mltrace.tracking import address
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.search import Reader
@@ -20,12 +20,15 @@ def _stands_alone(run: RunDir) -> bool:
 
 def _on_disk(folder: Path) -> tuple[list[Run], bool]:
     """And whether they are a sweep's, or a folder's."""
-    found = RunDir.all_under(folder)
+    found = RunDir.all_under(folder, damaged_too=True)
     is_one = [run.path for run in found] == [folder.resolve()]
-    if is_one and found[0].header.kind == "sweep":
-        found, is_one = found[0].points(), False
-    runs = [Run.of(run, run.result()) for run in found if _stands_alone(run)]
-    if not runs:
+    # A sweep's points can be compared even if its own run is damaged.
+    points = found[0].points(damaged_too=True) if is_one else []
+    if points:
+        found, is_one = points, False
+    intact = readable(found)
+    runs = [Run.of(run, run.result()) for run in intact if _stands_alone(run)]
+    if not runs and len(intact) == len(found):
         raise UsageError(f"{folder} holds no run. Name a run directory, or a folder of them.")
     return runs, not is_one
 
@@ -46,12 +49,14 @@ def selected(
                 local = [Path(name), *([] if uri else [Path(OUTPUTS, name)])]
                 folder = next((path for path in local if name and path.is_dir()), None)
                 runs, several = _on_disk(folder) if folder else reader().named(name)
-                if not runs:
+                if not (runs or folder):
                     raise UsageError(
                         f"{reader().name} has no run or sweep '{name}'. Give an id or a run "
                         "directory, and name the store with --uri."
                     )
                 lists.setdefault(name if several else None, []).extend(runs)
+            if names and condition is None and not any(lists.values()):
+                raise UsageError("No run that was named can be read. Repair it, or name another.")
             if condition is not None:
                 lists["--filter"] = reader().matching(condition)
             # A run that is named twice must not count as its own repeat.

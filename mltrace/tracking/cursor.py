@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mltrace.record.files import write_json
 from mltrace.record.rundir import RunDir
+from mltrace.record.shapes import checked
 from mltrace.tracking import address
 
 
@@ -25,10 +26,12 @@ class Cursor:
     rejected: int = 0
     # Of a sweep: the key of its saved view.
     view: str | None = None
+    # On Databricks: the address of the workspace, which the store's URI does not give.
+    workspace_url: str | None = None
     # What `mlflow run` made, to be used in place of a new run and the configured experiment.
     project_experiment: str | None = None
     project_run: str | None = None
-    # Of a resumed sweep, which may have a cause from its first end.
+    # Set once a sweep has been resumed.
     reopened: bool = False
     done: bool = False
 
@@ -44,7 +47,7 @@ class Cursor:
     @classmethod
     def _read(cls, path: Path) -> "Cursor | None":
         try:
-            return cls(**json.loads(path.read_bytes()))
+            return checked(cls(**json.loads(path.read_bytes())))
         except (FileNotFoundError, ValueError, TypeError):
             return None
 

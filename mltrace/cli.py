@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mltrace.errors import UsageError
+from mltrace.errors import UsageError, damage_warnings
 from mltrace.record.model import MIN_EFFECT_PCT
+from mltrace.report.console import say
 
 _JOBS = {
     "train": "run a training script under torchrun, or sweep it with -m",
@@ -124,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("file", metavar="FILE", type=Path)
     inspect.add_argument("--json", action="store_true", help="print JSON")
     _trace_arguments(inspect)
+    add("upgrade", "back up a database of an older MLflow, then upgrade it", usual)
     add("doctor", "say what this machine can measure", usual)
     return parser
 
@@ -175,6 +177,11 @@ def _dispatch(argv: list[str]) -> int:
         from mltrace.tracking.ui import serve
 
         serve(args.uri, args.port)
+    if args.command == "upgrade":
+        from mltrace.tracking.upgrade import upgrade
+
+        print(upgrade(args.uri))
+        return 0
     if args.command == "doctor":
         from mltrace.doctor import examine
 
@@ -185,7 +192,8 @@ def _dispatch(argv: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with damage_warnings(say):
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         print(f"mltrace: {error}", file=sys.stderr)
         return 2

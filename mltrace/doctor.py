@@ -15,9 +15,9 @@ from mltrace.record import clock
 from mltrace.record.catalogue import GPU_FIELDS
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import show
-from mltrace.tracking import address
+from mltrace.tracking import address, schema
 from mltrace.tracking.cursor import Cursor
-from mltrace.tracking.faults import StoreError
+from mltrace.tracking.faults import StoreError, classify
 from mltrace.tracking.store import Store
 
 _LOW_DISK_GIB = 1
@@ -105,7 +105,13 @@ def _outputs() -> Iterator[Finding]:
         yield Finding(_LIMIT, "outputs", f"only {free_gib:.2f} GiB are free. Make room.")
     else:
         yield Finding(_OK, "outputs", f"{Path(OUTPUTS).resolve()}, {free_gib:,.0f} GiB free")
-    runs = RunDir.all_under(Path(OUTPUTS))
+    runs = []
+    for run in RunDir.all_under(Path(OUTPUTS), damaged_too=True):
+        problem = run.damage()
+        if problem:
+            yield Finding(_LIMIT, "outputs", problem)
+        else:
+            runs.append(run)
     if waiting := sum(not any(c.done for c in Cursor.all_of(run)) for run in runs):
         yield Finding(_LIMIT, "outputs", f"{waiting} runs are not uploaded. Run `mltrace sync`.")
 
@@ -116,7 +122,18 @@ def _store(uri: str | None) -> Iterator[Finding]:
     if database and not database.exists():
         yield Finding(_OK, "store", f"{store} will be created by the first run")
         return
-    with Store(store).session() as client:
+    reader = Store(store, read_only=True)
+    if address.is_database(store):
+        try:
+            found = schema.inspect(store)
+        except Exception as error:
+            raise classify(error, reader.name) from error
+        if found is schema.Schema.EMPTY:
+            yield Finding(_OK, "store", f"{reader.name} will be set up by the first run")
+            return
+        if found is not schema.Schema.CURRENT:
+            raise schema.refusal(store, found)
+    with reader.session() as client:
         client.search_experiments(max_results=1)
     yield Finding(_OK, "store", f"{address.public(store)} answers")
 

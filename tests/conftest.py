@@ -1,11 +1,14 @@
+import logging
 import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from mltrace.cli import main
 from tests.helpers import (
     PYTHON,
     ROOT,
@@ -38,6 +41,25 @@ def ws(tmp_path):
     yield workspace
     for process in workspace.started:
         end_tree(process)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Runs mltrace in this process, and without plots: both spare seconds. Returns its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mltrace.report.plots.draw", lambda _: {})
+    monkeypatch.setattr("mltrace.report.attention.figures", lambda _: {})
+
+    def run(*args, status=0):
+        # Opening a store sets MLflow's variables, and silences logging.
+        with mock.patch.dict(os.environ):
+            code = main(list(map(str, args)))
+        logging.disable(logging.NOTSET)
+        printed = "".join(capfd.readouterr())
+        assert code == status, printed
+        return printed
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
+from mltrace.tracking.sync import is_complete
 
 # MLflow's ViewType.ALL.
 _DELETED_TOO = 3
@@ -82,7 +83,7 @@ class Destination:
         return Stored(
             info.start_time / 1000,
             runs[0].data.tags.get(TRACE_TIMES_TAG),
-            info.status != "RUNNING" or info.lifecycle_stage != "active",
+            is_complete(runs[0]) or info.lifecycle_stage != "active",
             Cursor(store.name, experiment_id, info.run_id, done=True),
         )
 

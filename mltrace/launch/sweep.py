@@ -21,7 +21,7 @@ from mltrace.report import forms
 from mltrace.report.console import say, show
 from mltrace.runner.liveness import sweep_ending
 from mltrace.runner.uploader import report_rejected
-from mltrace.tracking import address
+from mltrace.tracking import address, links
 from mltrace.tracking.cursor import Cursor
 
 
@@ -70,12 +70,12 @@ class Sweep(ExitStack):
         """Go on with an earlier sweep, whose owner's lock the caller holds."""
         self._first, self._own = first, own
         self.desk.sweep_id = self._id = own.header.id
-        earlier = own.points()
-        self._numbered = max((int(run.path.suffix[1:]) + 1 for run in earlier), default=0)
+        taken = (path.suffix[1:] for path in own.path.parent.glob(f"{own.header.id}.*"))
+        self._numbered = max((int(number) + 1 for number in taken if number.isdigit()), default=0)
         own.reopen(first.redactor)
         for cursor in Cursor.all_of(own):
             replace(cursor, done=False, journal_offset=0, reopened=True).save(own)
-        for run in (own, *earlier):
+        for run in (own, *own.points()):
             self.desk.ship(run, first)
 
     def run(self, groups: list[Group]) -> list[Done]:
@@ -137,28 +137,33 @@ class Sweep(ExitStack):
             say(f"The report: {OUTPUTS}/{last.header.id}/artifacts/{last.artifacts.report.name}")
 
     def _report_upload(self) -> None:
-        cursors = [(run, Cursor.load(run, uri)) for run, uri in self.desk.shipped]
-        links: dict[tuple[str, str], str] = {}
+        uploader = self.desk.uploader
+        cursors = [(r, Cursor.load(r, uri)) for r, uri in self.desk.shipped if not r.is_gone]
+        places: dict[tuple[str, str], str] = {}
         for run, cursor in cursors:
             report_rejected(run, cursor)
             if cursor.done and cursor.experiment_id and cursor.run_id:
-                where = (cursor.store, cursor.experiment_id)
-                if self._own:
-                    # The sweep's own run comes first, and has the view.
-                    links.setdefault(where, address.sweep_link(*where, self._id, cursor.view))
-                else:
-                    links[where] = address.run_link(*where, cursor.run_id)
-        for (store, _), link in links.items():
-            show(f"\nIn MLflow{address.how_to_serve(store)}:\n{link}")
+                # The sweep's own run comes first, and has the view.
+                place = links.whereabouts(cursor, self._id if self._own else None)
+                places.setdefault((cursor.store, cursor.experiment_id), place)
+        for place in places.values():
+            show(f"\n{place}")
+        for run, _ in self.desk.shipped:
+            if run.is_gone:
+                say(f"{OUTPUTS}/{run.path.name} is gone. {uploader.fate_of(run)}")
         shipped = {run.path for run, _ in cursors}
+        kept = [done.run for done in self.done if done.run and not done.run.is_gone]
         if not all(cursor.done for _, cursor in cursors):
-            reason = self.desk.uploader.problem or "the upload was cut short"
-            say(f"Not all is uploaded: {reason}. It is kept in {OUTPUTS}/: run `mltrace sync`.")
+            reason = uploader.problem or "the upload was cut short"
+            say(
+                f"Not all is uploaded: {reason}. What was recorded is kept in {OUTPUTS}/; "
+                f"to upload it, run `{uploader.command}`."
+            )
         elif self._first.plan.node_rank:
             for done in (done for done in self.done if done.result):
                 say(f"{done.point.name} on this node: {done.result and done.result.outcome}")
             say("Node 0 adds this node's log and samples to its run.")
-        elif any(done.run and done.run.path not in shipped for done in self.done):
+        elif any(run.path not in shipped for run in kept):
             place = "" if self._first.store == address.OFFLINE else " on the login node"
             say(f"Recorded in {OUTPUTS}/ only. To upload, run `mltrace sync`{place}.")
 

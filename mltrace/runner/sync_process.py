@@ -1,7 +1,9 @@
 """The sync process: ships run directories while their jobs run, so that no job waits for a store.
 
-Standard input brings JSON lines: {"run": PATH, "store": URI}, and at last {"finish": true}. If it
-closes, mltrace has died. Standard output carries {} for progress, and {"problem": TEXT}.
+Standard input brings JSON lines: {"run": PATH, "store": URI, "experiment": NAME}, and at last
+{"finish": true}. If it closes, mltrace has died. Standard output carries {} for progress,
+{"remark": TEXT} for the user, {"problem": TEXT, "command": COMMAND}, and
+{"run": PATH, "fate": TEXT} for a run that needs no more work.
 """
 
 import json
@@ -19,10 +21,12 @@ from typing import Any
 from filelock import Timeout
 
 from mltrace.record.rundir import RunDir
-from mltrace.runner import preview
-from mltrace.tracking.faults import StoreError, classify
+from mltrace.runner import preview, repair
+from mltrace.runner.faults import describe
+from mltrace.runner.uploader import NORMAL_PRIORITY
+from mltrace.tracking.faults import SYNC, StoreError, classify
 from mltrace.tracking.store import Store
-from mltrace.tracking.sync import Shipment
+from mltrace.tracking.sync import Shipment, close_as_lost
 
 # Each upload costs CPU whatever its size, so uploads grow rarer as a run grows older.
 _FIRST_EVERY_S, _LAST_EVERY_S = 2.0, 15.0
@@ -37,7 +41,23 @@ _FINISH_RETRY_S = (0.5, 1.0, 2.0, 3.0)
 class _Task:
     run: RunDir
     uri: str
+    # With these the MLflow run can be found and closed after its run directory was deleted.
+    experiment: str
+    experiment_id: str | None = None
     preview_due: float = 0.0
+
+
+def _as_problem(error: Exception, run: RunDir) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    if isinstance(error, OSError):
+        return classify(error, str(run.path))
+    return StoreError(f"{run.path.name} cannot be read: {describe(error)}", transient=False)
+
+
+def _urgency(problem: StoreError) -> tuple[bool, bool]:
+    """Sort first what is worth another try, and then what needs more than a plain sync."""
+    return not problem.transient, problem.command == SYNC
 
 
 class _Syncer:
@@ -67,7 +87,7 @@ class _Syncer:
             self._receive(pause_s)
             problem = self._ship_all()
             if problem:
-                self._reply(problem=str(problem))
+                self._reply(problem=str(problem), command=problem.command)
             age_s = time.monotonic() - self._newest
             pause_s = min(max(age_s / 4, _FIRST_EVERY_S), _LAST_EVERY_S)
             if self._finishing:
@@ -83,7 +103,8 @@ class _Syncer:
             message = self._messages.get(timeout=timeout_s)
             while True:
                 if "run" in message:
-                    self._tasks.append(_Task(RunDir(Path(message["run"])), message["store"]))
+                    run = RunDir(Path(message["run"]))
+                    self._tasks.append(_Task(run, message["store"], message["experiment"]))
                     self._newest = time.monotonic()
                 self._finishing |= "finish" in message
                 message = self._messages.get_nowait()
@@ -102,28 +123,52 @@ class _Syncer:
                 self._reply()
             if task.uri in failing:
                 continue
-            self._preview(task)
             try:
-                with task.run.lock("sync").acquire(timeout=0):
-                    shipment = Shipment(task.run, self._stores[task.uri], self._progress)
-                    shipment.ship()
+                self._ship(task)
             except Timeout:
                 continue  # `mltrace sync` is at it.
-            except (StoreError, OSError) as error:
-                problem = (
-                    error if isinstance(error, StoreError) else classify(error, str(task.run.path))
-                )
+            except Exception as error:
+                if task.run.is_gone and not isinstance(error, StoreError):
+                    continue  # It was deleted during this pass. The next one closes it.
+                problem = _as_problem(error, task.run)
                 problems.append(problem)
                 if problem.transient:
                     failing.add(task.uri)
                     # It goes last next time, in case the trouble is this run's alone.
                     self._tasks.remove(task)
                     self._tasks.append(task)
-            else:
-                if shipment.cursor.done:
-                    self._tasks.remove(task)
-                    shutil.rmtree(task.run.preview.root, ignore_errors=True)
-        return min(problems, key=lambda problem: not problem.transient, default=None)
+        return min(problems, key=_urgency, default=None)
+
+    def _ship(self, task: _Task) -> None:
+        run, store = task.run, self._stores[task.uri]
+        if run.is_gone:
+            self._close_deleted(task, store)
+            return
+        self._preview(task)
+        with run.lock("sync").acquire(timeout=0):
+            note = repair.repair_final_journal(run)
+            if note:
+                self._reply(remark=f"{run.header.name}: {note}")
+            shipment = Shipment(run, store, self._progress)
+            try:
+                shipment.ship()
+            finally:
+                task.experiment_id = shipment.cursor.experiment_id or task.experiment_id
+        if shipment.cursor.done:
+            self._settle(task, "MLflow has all of it.")
+            shutil.rmtree(run.preview.root, ignore_errors=True)
+
+    def _close_deleted(self, task: _Task, store: Store) -> None:
+        experiment_id = task.experiment_id or store.experiment_id(task.experiment)
+        fate = "None of it had been uploaded."
+        for stored in store.runs_tagged([experiment_id], task.run.path.name):
+            close_as_lost(store, stored, "its run directory was deleted while it ran")
+            fate = "MLflow keeps what had been uploaded, and the run is closed there."
+        self._settle(task, f"{fate} For a whole record, run the job again.")
+
+    def _settle(self, task: _Task, fate: str) -> None:
+        self._tasks.remove(task)
+        self._reply(run=str(task.run.path), fate=fate)
 
     def _preview(self, task: _Task) -> None:
         if self._finishing or time.monotonic() < task.preview_due:
@@ -149,7 +194,8 @@ def _give_way_to_the_job() -> None:
 
 
 if __name__ == "__main__":
-    _give_way_to_the_job()
+    if NORMAL_PRIORITY not in sys.argv:
+        _give_way_to_the_job()
     syncer = _Syncer()
     threading.Thread(target=syncer.listen, daemon=True).start()
     syncer.work()

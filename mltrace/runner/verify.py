@@ -39,12 +39,12 @@ def _check(artifacts: Artifacts, seal: str | None, where: str) -> int:
 def verify(name: str, uri: str | None) -> int:
     """Check a run directory's own artifacts, or for an id those in the store."""
     if Path(name).is_dir():
-        runs = RunDir.all_under(Path(name))
+        runs = RunDir.all_under(Path(name), damaged_too=True)
         if [run.path for run in runs] != [Path(name).resolve()]:
             raise UsageError(f"{name} is not a run directory. Name one of those under outputs/.")
         result = runs[0].result()
         return _check(runs[0].artifacts, result.tags.get(manifest.TAG) if result else None, name)
-    store = Store(store_for_name(name, uri and address.configured(uri)))
+    store = Store(store_for_name(name, uri and address.configured(uri)), read_only=True)
     try:
         stored = fetch.find(store, name)
         with tempfile.TemporaryDirectory() as folder:

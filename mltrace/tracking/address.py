@@ -11,7 +11,11 @@ from mltrace.errors import UsageError
 OFFLINE = "offline"
 UI_PORT = 5000
 _SQLITE = "sqlite:///"
-_SCHEMES = re.compile(r"(https?|(postgresql|mysql|mssql)(\+\w+)?)://.|databricks($|://)")
+_SQLITE_FILE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)(?P<options>\?.*)?", re.DOTALL)
+_DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?:", re.IGNORECASE)
+# MLflow decides which schemes it knows, as plugins add their own. Only those URIs are refused here
+# that no plugin could make usable: folders, and a server or database that is not written in full.
+_ANY_SCHEME = re.compile(r"(?!file:|sqlite\b)[a-z][a-z0-9+.-]*:(//.|[a-z])|databricks$")
 
 
 def configured(uri: str | None) -> str | None:
@@ -19,16 +23,24 @@ def configured(uri: str | None) -> str | None:
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri or uri == OFFLINE:
         return uri or None
-    if database := sqlite_path(uri):
+    sqlite = _SQLITE_FILE.fullmatch(uri)
+    if sqlite:
+        database = Path(sqlite["path"])
         if database.is_dir():
             raise UsageError(f"{database} is a folder. Name a database file in tracking.uri.")
-        return _SQLITE + str(database.resolve())
-    if not _SCHEMES.match(uri):
+        return f"{_SQLITE}{database.resolve()}{sqlite['options'] or ''}"
+    if not _ANY_SCHEME.match(uri):
         raise UsageError(
             f"'{public(uri)}' is not a store that MLflow can write. Set tracking.uri to "
-            "sqlite:///FILE, http(s)://SERVER, postgresql://... or offline."
+            "sqlite:///FILE, http(s)://SERVER, postgresql://..., a plugin's URI or offline."
         )
-    return uri.rstrip("/")
+    return with_password(uri.rstrip("/"))
+
+
+def with_password(uri: str) -> str:
+    """Restore the password that `public` removed, if MLFLOW_TRACKING_URI has it."""
+    from_environment = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
+    return from_environment if public(from_environment) == uri else uri
 
 
 def default(working_dir: Path) -> str:
@@ -42,21 +54,43 @@ def readable(uri: str | None) -> str:
 
 
 def sqlite_path(uri: str) -> Path | None:
-    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+    sqlite = _SQLITE_FILE.fullmatch(uri)
+    return Path(sqlite["path"]) if sqlite else None
 
 
 def public(uri: str) -> str:
     """Without its password: fit to print and to store."""
-    return re.sub(r"^(https?://)[^/]*@|(://[^/:@]*):[^/]*(@)", r"\1\2\3", uri)
+    uri = re.sub(r"^(https?://)[^/]*@|(://[^/:@]*):[^/]*(@)", r"\1\2\3", uri)
+    base, _, query = uri.partition("?")
+    options = [
+        option
+        for option in query.split("&")
+        if option and option.partition("=")[0].lower() not in ("password", "auth", "token")
+    ]
+    return f"{base}?{'&'.join(options)}" if options else base
 
 
 def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
+def is_database(uri: str) -> bool:
+    """Whether MLflow opens the store's SQL database itself, with no server in between."""
+    return bool(_DATABASE.match(uri))
+
+
+def is_databricks(uri: str) -> bool:
+    return uri == "databricks" or uri.startswith("databricks://")
+
+
+def has_mlflow_ui(uri: str) -> bool:
+    """Databricks and the services behind plugins have pages of their own, at other addresses."""
+    return is_server(uri) or is_database(uri)
+
+
 def how_to_serve(uri: str) -> str:
     """What a link needs before it works, as an aside."""
-    if is_server(uri):
+    if not is_database(uri):
         return ""
     usual = os.environ.get("MLFLOW_TRACKING_URI") or default(Path.cwd())
     flag = "" if uri == usual else f" --uri {shlex.quote(public(uri))}"

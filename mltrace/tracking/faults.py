@@ -4,13 +4,26 @@ import errno
 import re
 from collections.abc import Iterator
 
+SYNC = "mltrace sync"
+# By a module's first name, where pip knows it under another.
+_PACKAGES = {
+    "azure": "azure-storage-blob azure-identity",
+    "botocore": "boto3",
+    "google": "google-cloud-storage",
+    "MySQLdb": "mysqlclient",
+    "psycopg2": "psycopg2-binary",
+}
+# By a tracking URI's scheme.
+_PLUGINS = {"azureml": "azureml-mlflow", "arn": "sagemaker-mlflow"}
+
 
 class StoreError(Exception):
-    """The upload cannot go on now. Nothing is lost: the run directory still has it all."""
+    """The store cannot be used now. `command` uploads the rest, once the cause is removed."""
 
-    def __init__(self, message: str, transient: bool) -> None:
+    def __init__(self, message: str, transient: bool, command: str = SYNC) -> None:
         super().__init__(message)
         self.transient = transient
+        self.command = command
 
 
 class RejectedError(StoreError):
@@ -18,6 +31,20 @@ class RejectedError(StoreError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, transient=False)
+
+
+class SchemaError(StoreError):
+    """The database cannot be used without a change to its schema."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, transient=False)
+
+
+class ReplacedError(StoreError):
+    """The store has lost what was uploaded to it, so the cursors no longer describe it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, transient=False, command=f"{SYNC} --again")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -37,13 +64,49 @@ def _status(error: BaseException) -> int | None:
     return int(status_of()) if status_of else None
 
 
+def _on_this_machine(error: BaseException, store: str) -> StoreError | None:
+    """Return the fault if it lies here and not with the store: a missing package, a full disk."""
+    for cause in _chain(error):
+        if isinstance(cause, ModuleNotFoundError) and cause.name:
+            module = cause.name.partition(".")[0]
+            package = _PACKAGES.get(module, module)
+            return StoreError(
+                f"{store} needs a package that is missing here; "
+                f"install it with `pip install {package}`",
+                transient=False,
+            )
+        if hasattr(cause, "supported_uri_schemes"):
+            scheme = store.partition(":")[0]
+            plugin = f"`pip install {_PLUGINS[scheme]}`" if scheme in _PLUGINS else "pip"
+            return StoreError(
+                f"MLflow has no plugin for the scheme '{scheme}' of {store}; install it with "
+                f"{plugin}, or name another store with `{SYNC} --uri`",
+                transient=False,
+            )
+        is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if is_full or "disk is full" in str(cause) or "No space left" in str(cause):
+            return StoreError("the disk is full; free some space", transient=True)
+    return None
+
+
+def of_artifact_store(error: StoreError, location: str) -> StoreError:
+    """Describe a failure at a place that the client writes to itself, such as an S3 bucket."""
+    cause = error.__cause__ or error
+    where = f"the artifact store {location}"
+    reason = f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
+    return _on_this_machine(cause, where) or StoreError(
+        f"{where} cannot be written from this machine ({reason}); check your access to it",
+        transient=False,
+    )
+
+
 def classify(error: Exception, store: str) -> StoreError:
+    local_fault = _on_this_machine(error, store)
+    if local_fault:
+        return local_fault
     text = " ".join(str(error).split())
     causes = list(_chain(error))
     names = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    full = any(getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for cause in causes)
-    if full or "disk is full" in text or "No space left" in text:
-        return StoreError("the disk is full; free some space", transient=True)
     if "SSLError" in names:
         advice = "set MLFLOW_TRACKING_SERVER_CERT_PATH if it has its own certificate"
         return StoreError(f"TLS to {store} failed; {advice}", transient=False)
@@ -57,7 +120,9 @@ def classify(error: Exception, store: str) -> StoreError:
         return StoreError(f"{store} refused the credentials; {advice}", transient=False)
     if "OperationalError" in names or "DatabaseError" in {type(c).__name__ for c in causes}:
         reason = " ".join(str(causes[-1]).split())[:200]
-        return StoreError(f"the database {store} failed: {reason}", "not a database" not in text)
+        is_damaged = "not a database" in text or "malformed" in text
+        advice = "; restore it from a backup, or name another store" if is_damaged else ""
+        return StoreError(f"the database {store} failed: {reason}{advice}", not is_damaged)
     if status in (400, 413) or "DataError" in names:
         return RejectedError(text[:300])
     if status == 404:

@@ -1,6 +1,5 @@
 """Which store a run directory belongs to. This module does not import MLflow."""
 
-import os
 from pathlib import Path
 
 from mltrace.record.rundir import OUTPUTS, RunDir
@@ -17,15 +16,14 @@ def store_of(run: RunDir, chosen: str | None = None) -> str:
         uri = next((cursor.store for cursor in Cursor.all_of(run)), address.configured(None))
     if uri is None or uri == address.OFFLINE:
         return address.default(run.working_dir)
-    # The run directory does not keep a password; the environment may have it.
-    from_environment = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
-    return from_environment if address.public(from_environment) == uri else uri
+    return address.with_password(uri)
 
 
 def store_for_name(name: str, chosen: str | None) -> str:
     """Where to look for the run with that id: the chosen store, else its own, else the usual."""
     if not chosen:
-        for run in RunDir.all_under(Path(OUTPUTS)):
-            if name in (run.path.name, *(cursor.run_id for cursor in Cursor.all_of(run))):
+        for run in RunDir.all_under(Path(OUTPUTS), damaged_too=True):
+            names = (run.path.name, *(cursor.run_id for cursor in Cursor.all_of(run)))
+            if name in names and not run.damage():
                 return store_of(run)
     return address.readable(chosen)

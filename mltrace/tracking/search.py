@@ -1,12 +1,14 @@
 """Read runs from a store. An artifact is downloaded only when it is asked for."""
 
+import functools
 import re
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mltrace.errors import UsageError
-from mltrace.record.run import UNFINISHED, Run, figures
+from mltrace.record import manifest
+from mltrace.record.run import UNFINISHED, Run, figures, unless_damaged
 from mltrace.tracking import address
 from mltrace.tracking.faults import RejectedError
 from mltrace.tracking.store import Store
@@ -25,7 +27,7 @@ class Reader:
             raise UsageError(
                 f"There is no {database}. Name run directories, or a store with --uri."
             )
-        self._store, self._scratch = Store(uri), scratch
+        self._store, self._scratch = Store(uri, read_only=True), scratch
         self.name = self._store.name
         self._experiments: list[str] = []
         with self._store.session(exclusive=False) as client:
@@ -52,8 +54,10 @@ class Reader:
 
     def _run(self, stored: "MlflowRun") -> Run:
         info, tags = stored.info, stored.data.tags
+        run_id = tags.get("mltrace.id", info.run_id)
+        artifact = functools.partial(self._artifact, info.run_id)
         return Run(
-            tags.get("mltrace.id", info.run_id),
+            run_id,
             info.run_name,
             tags["mltrace.kind"],
             tags.get("mltrace.sweep"),
@@ -62,7 +66,7 @@ class Reader:
             stored.data.params,
             tags,
             figures(stored.data.metrics),
-            lambda name: self._artifact(info.run_id, name),
+            unless_damaged(artifact, run_id, tags.get(manifest.TAG)),
         )
 
     def _search(self, condition: str) -> list[Run]:

@@ -6,20 +6,26 @@ MLflow ignores a point that it already has, so after a lost reply only that batc
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, Point, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
 from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
-from mltrace.tracking import project, view
+from mltrace.tracking import address, databricks, project, view
 from mltrace.tracking.cursor import Cursor
-from mltrace.tracking.faults import RejectedError, StoreError
-from mltrace.tracking.store import Store
+from mltrace.tracking.faults import RejectedError, ReplacedError, StoreError, of_artifact_store
+from mltrace.tracking.store import Store, if_known
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run as MlflowRun
+
+# On a run that was closed before all its artifacts were uploaded: why they are missing.
+INCOMPLETE_TAG = "mltrace.upload_incomplete"
 _STATUS = {
     Outcome.OK: "FINISHED",
     Outcome.TIMEOUT: "KILLED",
@@ -44,6 +50,20 @@ def _texts(kind: str, values: Mapping[str, str]) -> list[_Text]:
     ]
 
 
+def is_complete(stored: "MlflowRun") -> bool:
+    return stored.info.status != "RUNNING" and INCOMPLETE_TAG not in stored.data.tags
+
+
+def close_as_lost(store: Store, stored: "MlflowRun", cause: str) -> None:
+    """End the MLflow run of a run directory that no longer exists."""
+    run_id = stored.info.run_id
+    if stored.info.status == "RUNNING" and stored.info.lifecycle_stage == "active":
+        with store.session() as client:
+            client.set_tag(run_id, "mltrace.outcome", str(Outcome.LOST))
+            client.set_tag(run_id, "mltrace.cause", cause)
+            client.set_terminated(run_id, _STATUS[Outcome.LOST])
+
+
 class Shipment:
     """One pass over one run. The caller holds the run's sync lock."""
 
@@ -57,6 +77,23 @@ class Shipment:
         """Send what the store lacks. A final run is closed, and its cursor marked done."""
         if self.cursor.done:
             return
+        try:
+            self._ship()
+        except StoreError as error:
+            if not error.transient and self.cursor.run_id:
+                self._stored()
+            raise
+
+    def _stored(self) -> "MlflowRun":
+        with self._store.session() as client:
+            stored: MlflowRun | None = if_known(client.get_run, self._run_id)
+        if stored is None:
+            raise ReplacedError(
+                f"{self._store.name} no longer has the run, as when a database was replaced"
+            )
+        return stored
+
+    def _ship(self) -> None:
         # Read first: once there is a result, the journal and the artifacts no longer change.
         result = self._run.result()
         header = self._run.header
@@ -72,7 +109,12 @@ class Shipment:
         if result:
             self._ship_result(result)
         files = self._run.artifacts.files()
-        self._ship_files(files if result else self._run.preview.files() | files)
+        try:
+            self._ship_files(files if result else self._run.preview.files() | files)
+        except StoreError as error:
+            if result:
+                self._close_without_artifacts(result, error)
+            raise
         if result:
             self._close(result)
 
@@ -103,6 +145,9 @@ class Shipment:
     def _create(self) -> None:
         header = self._run.header
         experiment_id = self.cursor.experiment_id = self._experiment_id()
+        if address.is_databricks(self._store.uri):
+            with self._store.session():
+                self.cursor.workspace_url = databricks.workspace_url(self._store.uri)
         # The reply to an earlier attempt may have been lost, and a client cannot choose the id.
         existing = self._store.runs_tagged([experiment_id], header.id)
         tags = {"mltrace.id": header.id, "mltrace.kind": header.kind}
@@ -113,8 +158,7 @@ class Shipment:
             # A copy of the same files was imported before, perhaps with other times.
             known = existing[0].data.tags
             same = known.get(TRACE_TIMES_TAG) == header.tags.get(TRACE_TIMES_TAG)
-            closed = existing[0].info.status != "RUNNING"
-            self.cursor.done = bool(header.hints.imported) and closed and same
+            self.cursor.done = bool(header.hints.imported) and is_complete(existing[0]) and same
         elif project.adopt(self._store, self.cursor.project_run, tags, header.name[:250]):
             self.cursor.run_id = self.cursor.project_run
         else:
@@ -170,8 +214,24 @@ class Shipment:
                     client.log_artifact(self._run_id, str(path), None if folder == "." else folder)
             except RejectedError as error:
                 self._set_aside({"artifact": name}, error)
+            except StoreError as error:
+                location = self._stored().info.artifact_uri
+                if location.startswith(("mlflow-artifacts:", "http:", "https:")):
+                    raise
+                raise of_artifact_store(error, address.public(location)) from error
             self.cursor.artifacts[name] = [stat.st_size, stat.st_mtime_ns]
             self._save()
+
+    def _close_without_artifacts(self, result: Result, error: StoreError) -> None:
+        """The job is over and its figures have landed, so the run must not stay RUNNING."""
+        with suppress(StoreError), self._store.session() as client:
+            why = f"{error}. Then run `{error.command}`."
+            client.set_tag(self._run_id, INCOMPLETE_TAG, why)
+            self._set_status(client, result)
+
+    def _set_status(self, client: "MlflowClient", result: Result) -> None:
+        status = _STATUS.get(result.outcome, "FAILED")
+        client.set_terminated(self._run_id, status, int(result.ended * 1000))
 
     def _close(self, result: Result) -> None:
         if self.cursor.creations > 1 and self.cursor.experiment_id:
@@ -180,17 +240,20 @@ class Shipment:
                 if twin.info.run_id != self._run_id and twin.info.lifecycle_stage == "active":
                     with self._store.session() as client:
                         client.delete_run(twin.info.run_id)
-        self._check_not_deleted()
+        stored = self._active_run()
         comparison = self._run.artifacts.comparison.with_suffix(".json")
         if comparison.exists() and self.cursor.experiment_id:
             where = (self._store, self.cursor.experiment_id, self._run.header.id)
-            self.cursor.view = view.save(*where, json.loads(comparison.read_bytes()), result.ended)
+            # A damaged comparison costs only the view.
+            with suppress(ValueError, LookupError, TypeError):
+                content = json.loads(comparison.read_bytes())
+                self.cursor.view = view.save(*where, content, result.ended)
+        # An earlier end of the run, such as a sweep's before it was resumed, may have left these.
+        outdated = [INCOMPLETE_TAG] if result.cause else [INCOMPLETE_TAG, "mltrace.cause"]
         with self._store.session() as client:
-            stale = self.cursor.reopened and not result.cause
-            if stale and "mltrace.cause" in client.get_run(self._run_id).data.tags:
-                client.delete_tag(self._run_id, "mltrace.cause")
-            status = _STATUS.get(result.outcome, "FAILED")
-            client.set_terminated(self._run_id, status, int(result.ended * 1000))
+            for tag in stored.data.tags.keys() & outdated:
+                client.delete_tag(self._run_id, tag)
+            self._set_status(client, result)
         self.cursor.done = True
         self._save()
 
@@ -227,18 +290,19 @@ class Shipment:
 
     def _set_aside(self, record: Mapping[str, object], error: RejectedError) -> None:
         # MLflow rejects a write to a deleted run just as it rejects a bad key.
-        self._check_not_deleted()
+        self._active_run()
         with closing(LineFile(self._run.rejected)) as file:
             file.append(json.dumps({**record, "reason": str(error)}) + "\n")
         self.cursor.rejected += 1
 
-    def _check_not_deleted(self) -> None:
-        with self._store.session() as client:
-            stage = client.get_run(self._run_id).info.lifecycle_stage
-        if stage != "active":
+    def _active_run(self) -> "MlflowRun":
+        """Return the MLflow run. Raises StoreError if it was deleted."""
+        stored = self._stored()
+        if stored.info.lifecycle_stage != "active":
             self._store.experiment_id(self._run.header.experiment)
             raise StoreError(
                 "its MLflow run was deleted; restore it with "
                 f"`mlflow runs restore --run-id {self._run_id}`",
                 transient=False,
             )
+        return stored

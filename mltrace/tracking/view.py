@@ -104,6 +104,8 @@ def save(
     times = dict.fromkeys(("createdAt", "updatedAt"), int(time_s * 1000))
     value = json.dumps({"name": f"sweep {sweep}", **times, "state": f"deflate;{packed.decode()}"})
     key = _OURS + sweep
+    if not address.has_mlflow_ui(store.uri):
+        return None
     # A view is a convenience: without it, the link is a plain filter.
     with suppress(StoreError), store.session() as client:
         if _ui_version(store) < _SINCE:

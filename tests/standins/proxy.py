@@ -1,12 +1,16 @@
 """A loopback proxy in front of an MLflow server, which makes the faults of a network."""
 
 import http.client
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Proxy:
-    """`fault(request)` returns None, an HTTP status, "hang" or "drop" (the reply, once stored)."""
+    """`fault(request)` returns None, an HTTP status, "hang" or "drop" (the reply, once stored).
+
+    A dict is sent as the reply, for a request that MLflow's own server does not know.
+    """
 
     def __init__(self, upstream_port):
         self.upstream_port = upstream_port
@@ -46,6 +50,10 @@ class _Handler(BaseHTTPRequestHandler):
             proxy.hang()
         elif isinstance(fault, int):
             self.send_error(fault)
+        elif isinstance(fault, dict):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(fault).encode())
         else:
             upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream_port)
             upstream.request(self.command, self.path, self.body, dict(self.headers))

@@ -1,0 +1,133 @@
+"""Look at a database's schema without changing it.
+
+MLflow migrates a database that lacks one of its tables as soon as a client opens it. After that the
+MLflow which made the database cannot open it. So every database is inspected here first.
+"""
+
+import functools
+import shlex
+import sqlite3
+from enum import Enum, auto
+from pathlib import Path
+
+import sqlalchemy
+from alembic.script import ScriptDirectory
+
+from mltrace.tracking import address
+from mltrace.tracking.faults import SchemaError
+
+# Every version of MLflow has these.
+CORE_TABLES = ("experiments", "runs", "params", "metrics", "tags")
+_VERSION_TABLE = "alembic_version"
+_BUSY_TIMEOUT_S = 30
+
+
+class Schema(Enum):
+    """What a database holds, as the installed MLflow sees it."""
+
+    EMPTY = auto()
+    CURRENT = auto()
+    OLDER = auto()
+    NEWER = auto()
+    FOREIGN = auto()
+
+
+@functools.cache
+def _known_revisions() -> list[str]:
+    """Return the schema revisions of the installed MLflow, the newest first."""
+    import mlflow
+
+    scripts = ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
+    return [script.revision for script in scripts.walk_revisions()]
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """Return the file that MLflow would open for this URI, or None for another kind of store."""
+    if address.sqlite_path(uri) is None:
+        return None
+    return Path(sqlalchemy.make_url(uri).database or "")
+
+
+def read_only_connection(database: Path) -> sqlite3.Connection:
+    uri = f"{database.absolute().as_uri()}?mode=ro"
+    connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_TIMEOUT_S)
+    try:
+        connection.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        connection.close()
+        if error.sqlite_errorcode != sqlite3.SQLITE_READONLY_ROLLBACK:
+            raise
+        # A writer was killed in a transaction. Nobody can read until that has been rolled back.
+        return sqlite3.connect(database, timeout=_BUSY_TIMEOUT_S)
+    return connection
+
+
+def _classify(connection: sqlalchemy.Connection) -> Schema:
+    inspector = sqlalchemy.inspect(connection)
+    tables = {*inspector.get_table_names(), *inspector.get_view_names()}
+    revisions: list[str] = []
+    if _VERSION_TABLE in tables:
+        query = sqlalchemy.text(f"SELECT version_num FROM {_VERSION_TABLE}")
+        revisions = list(connection.scalars(query))
+    if not revisions and tables <= {_VERSION_TABLE}:
+        return Schema.EMPTY
+    if not tables.issuperset(CORE_TABLES):
+        return Schema.FOREIGN
+    if "run_uuid" not in {column["name"] for column in inspector.get_columns("runs")}:
+        return Schema.FOREIGN
+    known = _known_revisions()
+    if revisions == known[:1]:
+        return Schema.CURRENT
+    return Schema.OLDER if set(revisions) <= set(known) else Schema.NEWER
+
+
+def inspect(uri: str) -> Schema:
+    database = sqlite_file(uri)
+    if database is None:
+        engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+    elif database.exists() and database.stat().st_size:
+        connect = functools.partial(read_only_connection, database)
+        engine = sqlalchemy.create_engine(
+            "sqlite://", creator=connect, poolclass=sqlalchemy.NullPool
+        )
+    else:
+        return Schema.EMPTY
+    try:
+        with engine.connect() as connection:
+            return _classify(connection)
+    except sqlalchemy.exc.DatabaseError as error:
+        if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            return Schema.FOREIGN
+        raise
+
+
+def refusal(uri: str, schema: Schema) -> SchemaError:
+    """Return the error that says why a database cannot be used as it is, and what to do."""
+    import mlflow
+
+    name = address.public(uri)
+    another = (
+        "choose another store (tracking.uri=sqlite:///new.db for a job, "
+        "`mltrace sync --uri sqlite:///new.db` for recorded runs)"
+    )
+    if schema is Schema.OLDER:
+        return SchemaError(
+            f"{name} was made by an MLflow older than {mlflow.__version__}, and is left "
+            f"unchanged; {another}, or upgrade this one with `mltrace upgrade --uri "
+            f"{shlex.quote(name)}`, which keeps a backup for the older MLflow"
+        )
+    if schema is Schema.NEWER:
+        return SchemaError(
+            f"{name} was made by an MLflow newer than {mlflow.__version__}, and is left "
+            f"unchanged; install that MLflow beside mltrace, or {another}"
+        )
+    if schema is Schema.EMPTY:
+        return SchemaError(f"{name} is empty; run a job first, or name another store with --uri")
+    return SchemaError(f"{name} is not a database of MLflow's, and is left unchanged; {another}")
+
+
+def migrate(uri: str) -> None:
+    """Bring a database to the installed MLflow's schema, as `mlflow db upgrade` does."""
+    from mlflow.store.db.utils import _upgrade_db
+
+    _upgrade_db(sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool))

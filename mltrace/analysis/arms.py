@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from mltrace.record.model import Outcome
+from mltrace.record.model import CPU_MODEL_SHAPE, Outcome
 from mltrace.record.run import REPLACES_TAG, Run
 
 # These keys do not change what a job does.
@@ -30,6 +30,13 @@ _MAX_IN_NAME = 3
 
 def essential(params: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in params.items() if not _INCIDENTAL.fullmatch(key)}
+
+
+def _config_of(run: Run) -> dict[str, str]:
+    config = essential(run.params)
+    if config.get("script") == "null" and config.get("nproc") != "null":
+        return {f"args.{name}": str(size) for name, size in CPU_MODEL_SHAPE.items()} | config
+    return config
 
 
 def current(runs: Sequence[Run]) -> list[Run]:
@@ -108,7 +115,7 @@ def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
     found: dict[object, tuple[list[Run], dict[str, str], dict[str, str], int]] = {}
     for number, runs in enumerate(selections):
         for run in current(runs):
-            config = essential(run.params)
+            config = _config_of(run)
             setting = {label: run.tags[tag] for tag, label in SETTING.items() if tag in run.tags}
             key = (number, run.kind, run.name, frozenset(config.items()), tuple(setting.items()))
             found.setdefault(key, ([], config, setting, number))[0].append(run)

@@ -7,24 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common, nodes, profiler
+from mltrace.jobs import built_in_model, common, nodes, profiler
 from mltrace.jobs.common import SteppedConfig, text_of
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
-from mltrace.record.model import Hints
+from mltrace.record.model import CPU_MODEL_SHAPE, Hints
 from mltrace.runner.plan import Plan
 
-BUILT_IN = Path(__file__).parents[1] / "workloads" / "train_lm.py"
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-# What the built-in script accepts as args.*, so that a slip is caught before anything starts.
-BUILT_IN_ARGS = {
-    "text": r".+",
-    **dict.fromkeys(("layers", "width", "heads", "seq_len"), r"[1-9]\d*"),
-    **dict.fromkeys(("seed", "num_workers"), r"\d+"),
-    **dict.fromkeys(("gradient_checkpointing", "profiling"), "0|1|true|false"),
-    "attn_implementation": "sdpa|eager|math|flash|efficient|cudnn",
-}
-BUILT_IN_SHAPE = {"width": 128, "heads": 4}
 _ACCUMULATION = re.compile(r"grad(ient)?[-_]?acc|accum", re.IGNORECASE)
 
 
@@ -43,31 +33,12 @@ class TrainConfig(SteppedConfig):
 def _script(config: TrainConfig) -> Path:
     cwd = common.working_dir(config)
     if config.script is None:
-        _check_built_in_args(config, cwd)
-        return BUILT_IN
+        built_in_model.check_args(config)
+        return built_in_model.SCRIPT
     script = cwd / Path(config.script).expanduser()
     if not script.is_file():
         raise UsageError(f"script={config.script} is not a file in {cwd}. Correct script or cwd.")
     return script
-
-
-def _check_built_in_args(config: TrainConfig, cwd: Path) -> None:
-    for name, value in config.args.items():
-        if value is None:
-            continue
-        if name not in BUILT_IN_ARGS:
-            raise UsageError(
-                f"The built-in trainer has no args.{name}. Choose from "
-                f"{', '.join(BUILT_IN_ARGS)}, or name your own script=FILE."
-            )
-        if not re.fullmatch(accepted := BUILT_IN_ARGS[name], text_of(value)):
-            wanted = accepted.replace("|", ", ") if "|" in accepted else "a whole number"
-            raise UsageError(f"args.{name}={text_of(value)} makes no sense. Give {wanted}.")
-        if name == "text" and not (cwd / str(value)).is_file():
-            raise UsageError(f"args.text={value} is not a file in {cwd}. Name a text file.")
-    width, heads = (int(config.args.get(k) or v) for k, v in BUILT_IN_SHAPE.items())
-    if width % heads:
-        raise UsageError(f"A width of {width} cannot have {heads} heads. Change args.heads.")
 
 
 def _script_flags(config: TrainConfig) -> dict[str, object]:
@@ -140,6 +111,9 @@ def plan(config: TrainConfig) -> Plan:
     python = common.torch_interpreter(config)
     nproc, gpus = _processes_and_gpus(config)
     flags = _script_flags(config)
+    shape = {} if config.script else built_in_model.shape(config, python, gpus)
+    # The script's own defaults are the size for a CPU.
+    flags |= {name: size for name, size in shape.items() if size != CPU_MODEL_SHAPE[name]}
     if clash := {"nproc_per_node", "nproc-per-node"} & set(config.torchrun):
         raise UsageError(f"torchrun.{clash.pop()} would contradict nproc. Set nproc instead.")
     # Whoever gives torchrun's own flags for several nodes has arranged the rendezvous.
@@ -161,7 +135,11 @@ def plan(config: TrainConfig) -> Plan:
         python=python,
         script=script,
         code_dir=script.parent if config.script else common.working_dir(config),
-        settled={"nproc": nproc, "nodes": asdict(config.nodes) | {"count": place and place.count}},
+        settled={
+            "nproc": nproc,
+            "nodes": asdict(config.nodes) | {"count": place and place.count},
+            "args": config.args | shape,
+        },
         place=place,
         checks=() if place or "nnodes" in config.torchrun else (nodes.warn_of_copies,),
     )

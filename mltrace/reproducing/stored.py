@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from mltrace.errors import UsageError
+from mltrace.record.model import CPU_MODEL_SHAPE
 from mltrace.record.run import NAMES, Run
 
 
@@ -90,6 +91,9 @@ class Stored:
             config["nodes"] |= dict.fromkeys(("rank", "master", "port"))
         if "torchrun" in config:
             config["torchrun"].setdefault("standalone", None)
+        if self.run.kind == "train" and config["script"] is None:
+            unset = [name for name in CPU_MODEL_SHAPE if config["args"].get(name) is None]
+            config["args"] |= {name: CPU_MODEL_SHAPE[name] for name in unset}
         if "replicas" in config:
             config["replicas"] = 1
         return config

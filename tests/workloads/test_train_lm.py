@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mltrace.jobs.train import BUILT_IN, BUILT_IN_ARGS, BUILT_IN_SHAPE
+from mltrace.jobs import built_in_model
+from mltrace.record.model import CPU_MODEL_SHAPE
 from tests.formats.reading import read
 
-SCRIPT = runpy.run_path(str(BUILT_IN))
+SCRIPT = runpy.run_path(str(built_in_model.SCRIPT))
 TINY = ["--layers=1", "--width=32", "--seq_len=16", "--max_steps=4", "--log_steps=2"]
 
 
@@ -75,6 +76,6 @@ def test_the_profile_has_every_part(train):
 
 def test_the_job_knows_every_flag():
     defaults = vars(SCRIPT["argument_parser"]().parse_args([]))
-    assert BUILT_IN_SHAPE.items() <= defaults.items()
+    assert CPU_MODEL_SHAPE.items() <= defaults.items()
     own = {"batch_size", "max_steps", "log_steps", "lr", "torch_compile", "compile_mode"}
-    assert set(defaults) == own | set(BUILT_IN_ARGS)
+    assert set(defaults) == own | set(built_in_model.ACCEPTED_ARGS)

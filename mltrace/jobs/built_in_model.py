@@ -1,0 +1,79 @@
+"""The built-in language model: its settings, and its size for the job's device."""
+
+import functools
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from mltrace.errors import UsageError
+from mltrace.jobs import common
+from mltrace.jobs.common import SteppedConfig, text_of
+from mltrace.probes.visible import Selection
+from mltrace.record.model import CPU_MODEL_SHAPE
+
+SCRIPT = Path(__file__).parents[1] / "workloads" / "train_lm.py"
+# What the script accepts as args.*, so that a slip is caught before anything starts.
+ACCEPTED_ARGS = {
+    "text": r".+",
+    **dict.fromkeys(CPU_MODEL_SHAPE, r"[1-9]\d*"),
+    **dict.fromkeys(("seed", "num_workers"), r"\d+"),
+    **dict.fromkeys(("gradient_checkpointing", "profiling"), "0|1|true|false"),
+    "attn_implementation": "sdpa|eager|math|flash|efficient|cudnn",
+}
+# Each keeps its class of GPU busy, and leaves room for a batch of 64.
+_SMALL_GPU_SHAPE = {"layers": 4, "width": 512, "heads": 8, "seq_len": 256}
+_LARGE_GPU_SHAPE = {"layers": 8, "width": 1024, "heads": 16, "seq_len": 512}
+_LARGE_GPU_MIB = 30 * 1024
+# Importing torch would take seconds, so this looks for its CUDA library instead.
+_CUDA_PROBE = """
+import importlib.util, pathlib, sys
+folder = pathlib.Path(importlib.util.find_spec("torch").origin).parent
+sys.exit(not (folder / "lib" / "libtorch_cuda.so").exists())
+"""
+
+
+def check_args(config: SteppedConfig) -> None:
+    cwd = common.working_dir(config)
+    for name, value in config.args.items():
+        if value is None:
+            continue
+        if name not in ACCEPTED_ARGS:
+            raise UsageError(
+                f"The built-in trainer has no args.{name}. Choose from "
+                f"{', '.join(ACCEPTED_ARGS)}, or name your own script=FILE."
+            )
+        accepted = ACCEPTED_ARGS[name]
+        if not re.fullmatch(accepted, text_of(value)):
+            wanted = accepted.replace("|", ", ") if "|" in accepted else "a whole number"
+            raise UsageError(f"args.{name}={text_of(value)} makes no sense. Give {wanted}.")
+        if name == "text" and not (cwd / str(value)).is_file():
+            raise UsageError(f"args.text={value} is not a file in {cwd}. Name a text file.")
+
+
+@functools.cache
+def _torch_has_cuda(python: str, path: str) -> bool:
+    env = {**os.environ, "PYTHONPATH": path}
+    return subprocess.run([python, "-c", _CUDA_PROBE], env=env, capture_output=True).returncode == 0
+
+
+def _shape_for_device(config: SteppedConfig, python: str, gpus: Selection) -> dict[str, int]:
+    path = common.environment(config).get("PYTHONPATH", "")
+    if not gpus.gpus or not _torch_has_cuda(python, path):
+        return CPU_MODEL_SHAPE
+    memory_mib = min(gpu.memory_mib or 0 for gpu in gpus.gpus)
+    return _LARGE_GPU_SHAPE if memory_mib >= _LARGE_GPU_MIB else _SMALL_GPU_SHAPE
+
+
+def shape(config: SteppedConfig, python: str, gpus: Selection) -> dict[str, int]:
+    """Return the model's size: what `args` sets, and the rest as it suits the device."""
+    given = {name: int(config.args[name]) for name in CPU_MODEL_SHAPE if config.args.get(name)}
+    chosen = _shape_for_device(config, python, gpus) | given
+    if "width" in given and "heads" not in given:
+        # A width that is valid on one device is then valid on all.
+        chosen["heads"] = CPU_MODEL_SHAPE["heads"]
+    if chosen["width"] % chosen["heads"]:
+        raise UsageError(
+            f"A width of {chosen['width']} cannot have {chosen['heads']} heads. Change args.heads."
+        )
+    return chosen

@@ -37,8 +37,8 @@ def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
     waiting = metrics.get("input_wait_pct")
     if waiting is None:
         return {
-            "starved": f"The GPU is starved: {evidence}. Input is the usual cause. {feed} If "
-            "nothing changes, the host is slow to launch kernels: raise bs, or compile."
+            "starved": f"The GPU is often idle: {evidence}. The log does not show what it waits "
+            "for. To find out, time the wait for a batch and print `[profile] step=N data=12ms`."
         }
     evidence += f", and waiting for data takes {waiting:.0f}% of a step"
     if waiting >= _INPUT_BOUND_PCT:

@@ -7,7 +7,7 @@ from mltrace.analysis import bar_clock, outcome, telemetry, traces
 from mltrace.analysis.telemetry import DeviceStats
 from mltrace.analysis.training import Speed, Training
 from mltrace.formats.attempts import FAILED_LATE
-from mltrace.formats.failures import memory_in_use_mib
+from mltrace.formats.evidence import memory_in_use_mib
 from mltrace.formats.lines import file_lines
 from mltrace.record.journal import History
 from mltrace.record.model import Outcome, Result
@@ -27,7 +27,7 @@ def _speed(run: RunDir, training: Training, started: float) -> Speed:
     if not metrics.get("steps"):
         return Speed(metrics=metrics, tags=counted.tags, notes=notes)
     # Without a bar that is known to count steps, one as long could be of anything.
-    lines = file_lines(run.log) if training.log.trainer.bar_source else ()
+    lines = file_lines(run.log) if training.log.bar_source else ()
     if pace := bar_clock.pace(lines, int(metrics["steps"])):
         metrics |= {"step_time_s": pace.step_time_s, "steady_s": pace.steady_s}
         if "samples_per_step" in metrics:

@@ -15,6 +15,15 @@ def shows_end(training: Training) -> bool:
     return bool(training.log.reported.keys() - {"reported/steps"})
 
 
+def notes_on_log(training: Training) -> list[str]:
+    """Say why a log that shows the training's end has no outcome."""
+    failures = training.log.failures
+    failure = failures.explain(None, "")
+    if not (failure and failures.has_only_a_status and shows_end(training)):
+        return []
+    return [f"The training finished and the log shows no error, but then {failure.cause}."]
+
+
 def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
     """From a log alone. None if it shows neither a failure nor an end."""
     failure = training.log.failures.explain(None, "")
@@ -22,11 +31,10 @@ def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
         return Outcome.OOM, failure.cause
     if diverged := training.divergence():
         return Outcome.DIVERGED, diverged
+    if notes_on_log(training):
+        return None, None
     if failure:
-        return (
-            Outcome.INTERRUPTED if "KeyboardInterrupt" in failure.cause else Outcome.FAILED,
-            failure.cause,
-        )
+        return failure.outcome, failure.cause
     return Outcome.OK if shows_end(training) else None, None
 
 
@@ -49,7 +57,7 @@ def judge_imported(run: RunDir, told: Imported, training: Training) -> tuple[Out
         return logged, f"server: {cause}" if serves else cause
     if run.client_log.exists() and (failure := _of_client(run).failures.explain(None, "")):
         return Outcome.FAILED, f"the client failed: {failure.cause}"
-    if logged in (Outcome.FAILED, Outcome.DIVERGED):
+    if logged in (Outcome.FAILED, Outcome.DIVERGED, Outcome.TIMEOUT):
         return logged, cause
     if stated:
         return stated, told.cause
@@ -62,7 +70,7 @@ def _of_serving(run: RunDir, ended: Ended, server: TrainLog) -> tuple[Outcome, s
     if ended.part == "client" and ended.exit_code == 0:
         return Outcome.OK, None
     # A server often outlives the worker that ran out of memory, so it is the client that fails.
-    evidence = server.failures.explain(None, "")
+    evidence = server.failures.first_error()
     if evidence and evidence.oom:
         return Outcome.OOM, f"server: {evidence.cause}"
     log = _of_client(run) if ended.part == "client" else server
@@ -84,12 +92,26 @@ def judge(run: RunDir, ended: Ended | None, training: Training) -> tuple[Outcome
         return outcome, f"{ended.detail}; before that, {also}" if also else ended.detail
     if ended.part:
         return _of_serving(run, ended, training.log)
-    if ended.exit_code == 0:
-        return (Outcome.DIVERGED, diverged) if diverged else (Outcome.OK, None)
     failure = training.log.failures.explain(ended.exit_code, training.log.last_line.strip())
-    assert failure is not None
+    if failure is None:
+        return (Outcome.DIVERGED, diverged) if diverged else (Outcome.OK, None)
     if failure.oom:
         return Outcome.OOM, failure.cause
     if diverged:
         return Outcome.DIVERGED, f"{diverged}; then {failure.cause}"
-    return Outcome.FAILED, failure.cause
+    # Only a signal to mltrace interrupts a run. A job that is stopped behind its back has failed.
+    return Outcome.TIMEOUT if failure.outcome == Outcome.TIMEOUT else Outcome.FAILED, failure.cause
+
+
+def notes_on_status(ended: Ended | None, training: Training) -> list[str]:
+    """Say where a status of 0 and the log disagree."""
+    if ended is None or ended.exit_code != 0 or ended.stopped or ended.part:
+        return []
+    if training.log.failures.explain(0, ""):
+        return [
+            "The command exited with status 0, but its log ends with a fatal error. A shell hides "
+            "the status of a command before a pipe, unless it has `set -o pipefail`."
+        ]
+    if error := training.log.failures.explain(None, ""):
+        return [f"The command exited with status 0, but its log holds an error: {error.cause}"]
+    return []

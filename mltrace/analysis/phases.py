@@ -1,42 +1,32 @@
 """Split a training into start-up, warm-up and steady state, from when its steps were reported."""
 
 import math
-from bisect import bisect_left
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import NamedTuple
+
+from mltrace.analysis.intervals import EARLY_STEPS, Interval, Reports, Timed, timed, usual_delay
 
 # Arrival times are good to about 5 ms, which is 1% of this.
 MIN_STEADY_S = 0.5
 MIN_STEADY_STEPS = 5
 MIN_INTERVALS = 3
+TOO_SHORT = "Too short for step_time_s"
 # A stall that comes this often is part of the job's pace.
 _RECURRING = 3
 _MIN_STALL_S = 0.25
-# A one-off stall this early is late warm-up, such as a recompilation.
-_EARLY_STEPS = 20
 _DRIFT = 0.1
 # This many steps and reports at the usual pace end the warm-up, whatever comes later.
 _SUSTAINED_STEPS, _SUSTAINED_INTERVALS = 20, 5
 # A steady phase with less of the run than this is only its fastest part.
 _MIN_STEADY_SHARE = 1 / 3
-
-
-class Interval(NamedTuple):
-    """From one report of progress to the next."""
-
-    start: float
-    end: float
-    steps: int
-
-    @property
-    def seconds(self) -> float:
-        return self.end - self.start
-
-    @property
-    def pace(self) -> float:
-        return self.seconds / self.steps
+# From the end of one burst to the end of another, time is good to one report. With this many
+# bursts and reports that is close enough.
+_MIN_BURSTS, _MIN_REPORTS_IN_BURSTS = 12, 60
+_MAX_DELAY_SHARE = 0.03
+# Bars that are not known to belong together must agree in their pace to within this share.
+_BARS_AGREE = 0.08
 
 
 @dataclass(frozen=True)
@@ -116,7 +106,7 @@ def _steady(intervals: Sequence[Interval]) -> Sequence[Interval]:
     if len(intervals) < MIN_INTERVALS:
         return intervals
     stalls = _one_off_stalls(intervals)
-    early, steps = min(_EARLY_STEPS, sum(i.steps for i in intervals) // 4), 0
+    early, steps = min(EARLY_STEPS, sum(i.steps for i in intervals) // 4), 0
     kept: list[Interval] = []
     for interval in intervals:
         if interval not in stalls:
@@ -143,59 +133,96 @@ def _joined(intervals: Sequence[Interval]) -> list[Interval]:
     return stretches
 
 
+def _began(reports: Reports, found: Timed, started: float) -> float | None:
+    """Return when the first step began. A resumed job's earlier steps were not of this run."""
+    first = reports.steps[0]
+    if not first:
+        return reports.times[0]
+    if found.first_pace is None or first > 2 * found.stride or found.bursts:
+        return None
+    began = reports.times[0] - first * found.first_pace
+    return began if began > started else None
+
+
+def _why_no_pace(found: Timed, steady: Sequence[Interval]) -> str | None:
+    training = found.intervals
+    seconds, count = sum(i.seconds for i in steady), sum(i.steps for i in steady)
+    in_bursts = sum(burst.steps for burst in found.bursts)
+    too_few = len(found.bursts) < _MIN_BURSTS or count < _MIN_REPORTS_IN_BURSTS * found.stride
+    is_bursty = 4 * in_bursts > sum(i.steps for i in training) and (too_few or found.broken)
+    # Each unbroken stretch can be wrong by the delay of the report at its end.
+    if is_bursty or usual_delay(steady) * len(_joined(steady)) > _MAX_DELAY_SHARE * count:
+        return (
+            "No step_time_s: the log's steps arrived in bursts, so their times are not the job's. "
+            "Either a pipe or a relay buffers its output (try `stdbuf -oL` or `srun -u`), or the "
+            "job stalls for most of its time."
+        )
+    if len(steady) < _MIN_STEADY_SHARE * len(training) and len(training) > EARLY_STEPS // 2:
+        late = f"{_pace(steady):.3g} s at the end, but " if steady else ""
+        return (
+            f"No step_time_s, as the pace never settled: a step took {late}"
+            f"{_pace(training):.3g} s on average. Raise steps."
+        )
+    if len(steady) >= MIN_INTERVALS and count >= MIN_STEADY_STEPS and seconds >= MIN_STEADY_S:
+        return None
+    if found.evaluating + found.broken > max(len(training), 1):
+        between = "an evaluation" if found.evaluating > found.broken else "a new epoch or a jump"
+        return (
+            f"No step_time_s: {between} lies between most of the log's reports of a step. "
+            "Report steps more often."
+        )
+    advice = "Train for more steps"
+    if seconds >= MIN_STEADY_S or not steady:
+        advice += ", or report them more often"
+    return (
+        f"{TOO_SHORT}: after warm-up the log shows {count} steps in "
+        f"{len(steady)} reports over {seconds:.2f} s; it takes {MIN_STEADY_STEPS} steps, "
+        f"{MIN_INTERVALS} reports and {MIN_STEADY_S} s. {advice}."
+    )
+
+
+def bars_agree(reports: Reports) -> bool:
+    """Whether the segments have one pace. Of three or more, the first may be a slow warm-up."""
+    starts = [0, *sorted(reports.breaks)]
+    ends = [*starts[1:], len(reports.steps)]
+    paces = [
+        (reports.times[end - 1] - reports.times[start])
+        / (reports.steps[end - 1] - reports.steps[start])
+        for start, end in zip(starts, ends, strict=True)
+        if end - 1 > start
+    ]
+    if len(paces) > 2 and paces[0] == max(paces):
+        del paces[0]
+    return not paces or max(paces) <= (1 + _BARS_AGREE) * min(paces)
+
+
 def split(
     steps: Sequence[int], times: Sequence[float], evaluations: Sequence[float], started: float
 ) -> Phases:
     """`steps[i]` steps were complete at `times[i]`; both rise. `evaluations` are their ends."""
-    notes = []
-    intervals = [
-        Interval(times[n - 1], times[n], steps[n] - steps[n - 1]) for n in range(1, len(steps))
-    ]
-    # An evaluation's result and the redrawn bar arrive together, so look on both sides.
-    evaluating = set()
-    for time in evaluations:
-        n = bisect_left(times, time - 0.02)
-        evaluating |= {n - 1, n} if n < len(times) and times[n] <= time + 0.02 else {n - 1}
-    # The first step is never steady: it allocates, loads kernels and compiles.
-    skip = 1 if steps[0] == 0 else 0
-    training = [i for n, i in enumerate(intervals) if n >= skip and n not in evaluating]
-    steady = _steady(training)
-    seconds, count = sum(i.seconds for i in steady), sum(i.steps for i in steady)
+    return of_reports(Reports(array("q", steps), array("d", times)), evaluations, started)
 
-    metrics: dict[str, float] = {}
-    enough = len(steady) >= MIN_INTERVALS and count >= MIN_STEADY_STEPS and seconds >= MIN_STEADY_S
-    began: float | None = times[0]
-    if steps[0]:
-        began = times[0] - steps[0] * intervals[0].pace if intervals else None
-        if began is not None and began > started:
-            notes.append(
-                f"The log's first step is {steps[0]}: startup_s is extrapolated back from there, "
-                "and holds any compilation before it."
-            )
-        else:
-            began = None
-    if began is not None:
-        metrics["startup_s"] = began - started
-    if not steps[-1]:
+
+def of_reports(reports: Reports, evaluations: Sequence[float], started: float) -> Phases:
+    found = timed(reports, evaluations)
+    steady = _steady(found.intervals)
+    began = _began(reports, found, started)
+    metrics = {} if began is None else {"startup_s": began - started}
+    if not reports.steps[-1]:
         return Phases(metrics, [], ["The log shows no finished step, so there is no step_time_s."])
-    if len(steady) < _MIN_STEADY_SHARE * len(training) and len(training) > _EARLY_STEPS // 2:
-        late = f"{_pace(steady):.3g} s at the end, but " if steady else ""
+    notes = []
+    if began is not None and reports.steps[0]:
         notes.append(
-            f"No step_time_s, as the pace never settled: a step took {late}"
-            f"{_pace(training):.3g} s on average. Raise steps."
+            f"The log's first step is {reports.steps[0]}: startup_s is extrapolated back from "
+            "there, and holds any compilation before it."
         )
-        return Phases(metrics, [], notes)
-    if not enough:
-        notes.append(
-            f"Too short for step_time_s: after warm-up the log shows {count} steps in "
-            f"{len(steady)} reports over {seconds:.2f} s; it takes {MIN_STEADY_STEPS} steps, "
-            f"{MIN_INTERVALS} reports and {MIN_STEADY_S} s. Raise steps, or lower log_steps."
-        )
-        return Phases(metrics, [], notes)
+    if why := _why_no_pace(found, steady):
+        return Phases(metrics, [], [*notes, why])
     if began is not None:
         metrics["warmup_s"] = steady[0].start - began
     stretches = _joined(steady)
-    metrics |= {"steady_s": seconds, "step_time_s": seconds / count}
+    seconds = sum(i.seconds for i in steady)
+    metrics |= {"steady_s": seconds, "step_time_s": _pace(steady)}
     if len(stretches) > 1:
         metrics["paused_s"] = steady[-1].end - steady[0].start - seconds
     if drift := _drift(steady):

@@ -5,15 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from mltrace.analysis import diagnosis, outcome, resources, telemetry
-from mltrace.analysis.phases import Interval, Phases
+from mltrace.analysis.intervals import Interval
+from mltrace.analysis.phases import TOO_SHORT, Phases
 from mltrace.analysis.training import Speed, Training
 from mltrace.record.journal import History, Phase
-from mltrace.record.model import Result
+from mltrace.record.model import Outcome, Result
 from mltrace.record.redact import Redactor
 from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 
 _MAX_CAUSE = 300
+_NO_STEPS = (
+    "The job exited with status 0, but its log shows no training step, so it may not have trained. "
+    "Read the log. If it did train, describe its lines with patterns.NAME=REGEX."
+)
 
 
 def _one_line(text: str) -> str:
@@ -43,6 +48,17 @@ def _of_server(history: History, started: float) -> Speed:
     return Speed(Phases(steady=[Interval(begin, end, 1)]), metrics | {"client_s": end - begin})
 
 
+def _on_steps(training: Training, speed: Speed, verdict: Outcome) -> list[str]:
+    """Advice on log formats or on the number of steps does not help a job that has failed."""
+    if verdict == Outcome.OK or verdict == Outcome.DIVERGED or "step_time_s" in speed.metrics:
+        return training.log.notes + speed.notes
+    if not training.shows_a_step:
+        return training.log.remarks
+    stopped = "No step_time_s: the job ended before it had shown a steady pace."
+    notes = [stopped if note.startswith(TOO_SHORT) else note for note in speed.notes]
+    return training.log.remarks + notes
+
+
 def summarise(run: RunDir, history: History, training: Training, parquet: Path) -> Result:
     """`training` has read the log. Writes the telemetry to `parquet` in the same pass."""
     started, ended = history.started, history.ended
@@ -56,7 +72,7 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
     )
     if started is None:
         return result
-    notes = list(history.notes)
+    notes = history.notes + outcome.notes_on_status(ended, training)
     speed, metrics, findings = Speed(), {}, {}
     # A fault in one part of the analysis must not cost the run its other figures.
     try:
@@ -65,7 +81,8 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
         elif run.header.kind != "attention":
             speed = training.speed(started.time)
             # A job under ncu is often no training, and its steps are of no interest.
-            notes += [] if run.header.hints.capture else training.log.notes + speed.notes
+            if not run.header.hints.capture:
+                notes += _on_steps(training, speed, verdict)
         metrics = speed.metrics | training.log.reported
     except Exception as error:
         notes.append(f"mltrace failed in timing the steps ({error!r}). Please report this.")
@@ -84,6 +101,8 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
         raise
     except Exception as error:
         notes.append(f"mltrace could not read its samples ({error!r}). They are in {run.raw}.")
+    if run.header.kind == "train" and verdict == Outcome.OK and not training.shows_a_step:
+        findings["no_steps"] = _NO_STEPS
     if ended:
         metrics["wall_s"] = ended.time - started.time
     tags = speed.tags | {FINDING_TAG + name: text for name, text in findings.items()}

@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from mltrace.analysis.phases import Interval
+from mltrace.analysis.intervals import Interval
 from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS
 from mltrace.record.files import replacing
 from mltrace.record.rundir import RunDir

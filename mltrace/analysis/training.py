@@ -2,16 +2,18 @@
 
 import math
 import re
-from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
 from mltrace.analysis import phases
+from mltrace.analysis.intervals import Reports
 from mltrace.analysis.phases import Phases
+from mltrace.formats import bars
 from mltrace.formats.frameworks import FrameworkReader
-from mltrace.formats.observations import Evaluation, Observation, Reading, Tick
+from mltrace.formats.lightning import LightningReader
+from mltrace.formats.observations import LOSS, Evaluation, Observation, Reading, Tick, original_key
 from mltrace.formats.trainlog import TrainLog
 from mltrace.record.model import Hints
 from mltrace.record.redact import Redactor
@@ -20,42 +22,62 @@ from mltrace.record.redact import Redactor
 _OVERFLOWS_IN_A_ROW = 3
 # Each progress bar is one, and a log can hold millions.
 _MAX_SOURCES = 5000
-_LOSSES = ("train/loss", "by_line/loss")
+_LOSSES = (LOSS, "by_line/loss")
+# A line's first and last bytes can arrive this far apart.
+_SAME_TIME_S = 0.02
+_SEVERAL_BARS = (
+    "No step_time_s: several different progress bars may count the steps. Set steps to the length "
+    "of the training's bar, or describe it with patterns.NAME=REGEX."
+)
+_RICH_BAR = (
+    "No step_time_s: Lightning's rich progress bar leaves only its last frame in a log. Give the "
+    "Trainer a TQDMProgressBar."
+)
 _INPUT_WAIT = re.compile(r"profile/(data|dataload(er|ing)?|data_(load(ing)?|time|wait))_(ms|s)")
 
 
-@dataclass
 class _Progress:
-    """One source's ticks, with rising steps and rising times."""
+    """One source's reports, without the copies that other ranks print."""
 
-    steps: "array[int]" = field(default_factory=lambda: array("q"))
-    times: "array[float]" = field(default_factory=lambda: array("d"))
-    last_step: int = -1
-    restarted: bool = False
-    # 1 for a log that numbers its first step 0.
-    shift: int = 0
-    # The last step, where the program's own count of its steps is that number.
-    numbered: int = 0
+    def __init__(self, source: str) -> None:
+        from_bar = source.startswith(bars.SOURCE_PREFIX) or source == LightningReader.SOURCE
+        self.reports = Reports(from_bar=from_bar)
+        self._last: Tick | None = None
+        self._first_steps: list[int] = []
+        self._starts_at_zero = False
+        # How many copies have followed the last report, and how many followed the one before.
+        self._copies = self._usual_copies = 0
 
     def add(self, tick: Tick) -> None:
-        if self.last_step < 0 and tick.step == 0 and tick.with_values:
-            self.shift = 1
-        self.numbered = (
-            max(self.numbered, tick.step) if tick.source == FrameworkReader.NANOGPT else 0
-        )
-        step = tick.step + self.shift
-        if step <= self.last_step:
-            self.restarted |= 2 * step + 2 < self.last_step
+        last = self._last
+        if last and (tick.segment, tick.step) <= (last.segment, last.step):
+            self._copies += 1
             return
-        self.last_step = step
-        if tick.time is None:
-            return
-        if self.times and tick.time <= self.times[-1]:
-            # Of the ticks that arrived together, only the last was written at that time.
-            self.steps[-1] = step
-        else:
-            self.steps.append(step)
-            self.times.append(tick.time)
+        self._last = tick
+        self._starts_at_zero |= last is None and tick.step == 0 and tick.with_values
+        if len(self._first_steps) < 3:
+            self._first_steps.append(tick.step)
+        # A step that is reported once more than usual may have been done again.
+        was_repeated = self._copies > self._usual_copies and not self.reports.from_bar
+        self._copies, self._usual_copies = 0, self._copies
+        steps, times = self.reports.steps, self.reports.times
+        if tick.time is not None:
+            if last and steps and (tick.segment != last.segment or was_repeated):
+                self.reports.breaks.add(len(steps))
+            steps.append(tick.step + self._starts_at_zero)
+            times.append(max(tick.time, times[-1]) if times else tick.time)
+
+    @property
+    def steps(self) -> int:
+        """How many steps the job had taken by its last report."""
+        assert self._last
+        # nanoGPT counts from 0 to max_iters, and calls that number its count of steps.
+        if self._last.source == FrameworkReader.NANOGPT or self._last.step == self._last.total:
+            return self._last.step
+        # A job that logs step 0 and then resumes from a checkpoint does not count from 0.
+        first = self._first_steps
+        resumed = len(first) == 3 and first[1] > 3 * (first[2] - first[1]) > 0
+        return self._last.step + (self._starts_at_zero and not resumed)
 
 
 @dataclass(frozen=True)
@@ -88,27 +110,39 @@ class Training:
         if isinstance(seen, Tick):
             if seen.source not in self._progress:
                 self._forget_closed_bars()
-                self._progress[seen.source] = _Progress()
+                self._progress[seen.source] = _Progress(seen.source)
             self._progress[seen.source].add(seen)
         elif isinstance(seen, Evaluation) and seen.time is not None:
             self._evaluations.append(seen.time)
         elif isinstance(seen, Reading):
             self._keys.add(seen.key)
+            key = original_key(seen.key)
             if seen.key in _LOSSES and self._first_loss is None:
                 self._first_loss = seen.time
             if math.isfinite(seen.value):
                 if _INPUT_WAIT.fullmatch(seen.key):
                     self._input_waits_s.append(seen.value / (1000 if "_ms" in seen.key else 1))
-                self._not_finite.pop(seen.key, None)
+                self._not_finite.pop(key, None)
             else:
-                first, count = self._not_finite.get(seen.key, (seen, 0))
-                self._not_finite[seen.key] = first, count + 1
+                first, count = self._not_finite.get(key, (seen, 0))
+                self._not_finite[key] = first, count + 1
         return seen
 
     def _forget_closed_bars(self) -> None:
         if len(self._progress) >= _MAX_SOURCES:
             kept = self.log.trainer.open_bars.union(self.log.step_sources)
-            self._progress = {name: p for name, p in self._progress.items() if name in kept}
+            self._progress = {
+                name: progress
+                for name, progress in self._progress.items()
+                if name in kept or name.startswith(bars.LOOP_PREFIX)
+            }
+
+    @property
+    def shows_a_step(self) -> bool:
+        sources = (self._progress.get(name) for name in self.log.step_sources)
+        has_steps = any(progress and progress.steps for progress in sources)
+        has_values = any(key.startswith(("train/", "by_line/")) for key in self._keys)
+        return has_steps or has_values or bool(self.log.reported.keys() - {"reported/steps"})
 
     def divergence(self) -> str | None:
         """The evidence, if the training ended without a finite loss or gradient."""
@@ -128,36 +162,47 @@ class Training:
 
     def _counts_steps(self, source: str) -> bool:
         """A bar of the right length that was over before the first loss counted something else."""
-        progress, trainer = self._progress.get(source), self.log.trainer
-        if progress and source == trainer.bar_source and not trainer.bar_is_certain:
-            return not (
-                progress.times and self._first_loss and progress.times[-1] < self._first_loss
-            )
+        progress = self._progress.get(source)
+        if (
+            progress
+            and source.startswith(bars.SOURCE_PREFIX)
+            and not self.log.trainer.bar_is_certain
+        ):
+            times = progress.reports.times
+            return not (times and self._first_loss and times[-1] < self._first_loss - _SAME_TIME_S)
         return progress is not None
 
+    def _phases(self, source: str, started: float) -> Phases:
+        reports = self._progress[source].reports
+        is_untitled = source.startswith(bars.LOOP_PREFIX) and not self.log.bars.is_titled
+        if is_untitled and not phases.bars_agree(reports):
+            return Phases(notes=[_SEVERAL_BARS])
+        found = phases.of_reports(reports, self._evaluations, started)
+        if source == LightningReader.SOURCE and self.log.lightning.uses_rich and not found.steady:
+            return Phases(notes=[_RICH_BAR])
+        return found
+
     def speed(self, started: float) -> Speed:
-        sources = [
-            self._progress[name] for name in self.log.step_sources if self._counts_steps(name)
-        ]
+        sources = list(filter(self._counts_steps, self.log.step_sources))
         if not sources:
+            if self.log.bars.is_ambiguous:
+                return Speed(notes=[_SEVERAL_BARS])
             why = ["The log shows no training steps, so there is no step_time_s."]
             return Speed(notes=why if self._keys or self.log.reported else [])
         # The most trusted source that is dense enough, such as the bar behind a sparse pattern.
-        splits = [
-            phases.split(source.steps, source.times, self._evaluations, started)
-            for source in sources
-            if source.steps
-        ]
+        splits = [self._phases(s, started) for s in sources if self._progress[s].reports.steps]
         split = next((s for s in splits if s.steady), splits[0] if splits else Phases())
-        metrics = {**split.metrics, "steps": max(s.numbered or s.last_step for s in sources)}
+        metrics = {**split.metrics, "steps": max(self._progress[s].steps for s in sources)}
         notes = list(split.notes)
         if split.steady and self._input_waits_s:
             # More than a step is a sum over several, of which the log does not say how many.
             share = median(self._input_waits_s) / metrics["step_time_s"]
             metrics |= {"input_wait_pct": 100 * share} if share <= 1 else {}
-        if sources[0].restarted:
+        if _SEVERAL_BARS in notes:
             del metrics["steps"]
-            notes.append("The log's step count starts again; only rising steps were read.")
+        elif self.log.counters.has_no_total(sources[0]):
+            del metrics["steps"]
+            notes.append("The log's step count starts again in a way that leaves no clear total.")
         samples, source = self._samples_per_step()
         if samples is None:
             if split.steady:

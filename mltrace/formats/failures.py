@@ -1,200 +1,330 @@
-"""Why a job failed, from its tracebacks and torchrun's closing report."""
+"""Collect a log's evidence of failure, forget what the job survived, and name the cause."""
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mltrace.formats import evidence, tracebacks
 from mltrace.formats.attempts import End
+from mltrace.formats.evidence import GPU_OOM, Weight, describe_exit
+from mltrace.formats.observations import Line
+from mltrace.formats.tracebacks import Link, Traceback, TracebackParser
+from mltrace.record.model import Outcome
 
-_RANK = re.compile(r"\[(?:rank|default)(\d{1,9})\]: ?")
-_EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(:.*)?$")
-_NAMED_LIKE_ONE = re.compile(r"[\w.]{1,200}(Error|Exception): ")
 _WORKER = re.compile(r"\s+rank\s+: (\d{1,9}) \(local_rank")
 _EXIT_CODE = re.compile(r"\s+exitcode\s+: (-?\d{1,9})")
-_ABORT = re.compile(r"(?:\[Rank (\d{1,9})\] )?(Watchdog caught collective .*)|what\(\): +(.*)")
-_GPU_OOM = re.compile(
-    r"(?:CUDA|HIP)(?: error:)? out of memory|torch\.(?:cuda\.)?OutOfMemoryError|_ALLOC_FAILED"
-    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure 2 'out of memory'"
-    r"|RESOURCE_EXHAUSTED: Out of memory"
+_ABORT = re.compile(
+    r"(?:\[Rank (\d{1,9})\] )?(Watchdog caught collective .*)|what\(\): +(.*)"
+    r"|^(terminate called without.*)"
 )
-_SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (GiB|MiB|KiB|bytes)"
-_CAPACITY = re.compile(rf"total capaci?ty of {_SIZE}|{_SIZE} total capacity")
-_FREE = re.compile(rf"{_SIZE} (?:is )?free")
-_MIB = {"GiB": 1024, "MiB": 1, "KiB": 2**-10, "bytes": 2**-20}
-# What the surviving ranks say after another one has died.
-_PEER_DIED = re.compile(
-    r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe|ncclRemoteError"
-    r"|Connection was likely closed"
+# What a job says when it has dealt with an error. "Try reducing" is an error's own advice.
+_RECOVERY = re.compile(
+    r"(?<!try )(?<!consider )\b(?:retry|skipp|halv|reduc|recover|continu|fall)ing\b|\bwill retry"
+    r"|\brecovered\b|\bcaught\b.{0,20}(?:OOM|out of memory)",
+    re.IGNORECASE,
 )
-_NODE_DIED = re.compile(r"Dist(?:Network|Store)Error|Rendezvous\w+Error|Watchdog caught collective")
-_CHAINED = ("The above exception was the direct cause", "During handling of the above exception")
-_LAUNCHER = ("ChildFailedError", "SignalException")
-_MAX_RANKS = 4096
-# An error that this many reports of progress have followed was handled.
-_SURVIVED_AFTER = 3
+# What is still printed after a fatal error: the rest of its message, reports, and exit handlers.
+_AFTERMATH = re.compile(
+    r"^\s|^[\W\d]*$|error|warn|fail|exception|debug|cuda|nccl|traceback|signal|terminat|frame #"
+    r"|%\||it \[|^wandb:|^srun:|^Root Cause|^\[W",
+    re.IGNORECASE,
+)
+# So many lines after an error are read as the possible rest of its message.
+_MESSAGE_LINES = 8
+_MAX_AFTERMATH_LINES = 2000
+_MAX_WRITERS = 4096
+_MAX_CLUES = 256
+# A job that prints so many ordinary lines after an error that it caught has dealt with it.
+_HANDLED_AFTER_LINES = 3
+_SUMMARY_CHARS = 100
 
 
 class Failure(NamedTuple):
     oom: bool
     cause: str
 
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome.OOM if self.oom else evidence.outcome_of(self.cause)
+
+
+@dataclass(eq=False)
+class _Clue:
+    weight: Weight
+    text: str
+    writer: str
+    rank: int | None
+    # Whether a process seems to have ended here, and did not just print an error that it caught.
+    fatal: bool
+    traceback: Traceback | None = None
+    # The C++ runtime printed it, on its way to SIGABRT.
+    is_abort: bool = False
+    # What has followed: reports of new training steps, lines of any kind, and ordinary output.
+    steps_since: int = 0
+    lines_since: int = 0
+    ordinary_lines_since: int = 0
+
+    @property
+    def job_went_on(self) -> bool:
+        in_thread = self.traceback and self.traceback.origin == Link.IN_THREAD
+        return bool(in_thread or self.ordinary_lines_since)
+
+    @property
+    def was_handled(self) -> bool:
+        return not self.fatal and self.ordinary_lines_since >= _HANDLED_AFTER_LINES
+
+    @property
+    def can_be_survived(self) -> bool:
+        """After one rank has died, whatever follows is the output of the others."""
+        return not (self.fatal and self.rank is not None)
+
+    @property
+    def was_survived(self) -> bool:
+        # One more step can be reported after a crash, by another rank or by a bar as it closes.
+        return self.can_be_survived and self.steps_since >= (2 if self.fatal else 1)
+
 
 @dataclass
 class _Worker:
+    """An entry in torchrun's closing report."""
+
     rank: int
+    is_root: bool
     exit_code: int = 1
 
 
-def is_echo(cause: str) -> bool:
-    """Whether it is only what a job says when another of its nodes has failed."""
-    return bool(_PEER_DIED.search(cause) or _NODE_DIED.search(cause))
-
-
-def memory_in_use_mib(cause: str) -> float | None:
-    """Of the GPU, as torch's message on running out of memory gives it."""
-    found = [size for pattern in (_CAPACITY, _FREE) if (size := pattern.search(cause))]
-    sizes = [float(n) * _MIB[unit] for n, unit in (filter(None, one.groups()) for one in found)]
-    return sizes[0] - sizes[1] if len(sizes) == 2 else None
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    hint = " (often the kernel, out of host memory)" if name == "SIGKILL" else ""
-    return f"was killed by {name}{hint}"
+def _describe(traceback: Traceback) -> tuple[str, str]:
+    """Return the exception that started a chain, and a text that also names the last one."""
+    last = traceback.exceptions[-1]
+    first = next(filter(GPU_OOM.search, traceback.exceptions), traceback.exceptions[0])
+    if first == last or traceback.last_link == Link.ORIGINAL:
+        return first, first
+    if traceback.last_link == Link.RAISED_FROM:
+        return first, f"{last[:_SUMMARY_CHARS]}, after {first}"
+    return first, f"{first}; then {last}"
 
 
 class FailureReader:
     MARKERS = (
-        *("Traceback", "Error", "Exception", "Watchdog", "what():", "of memory", "_ALLOC_FAILED"),
-        *(
-            "OUT_OF_MEMORY",
-            "Root Cause",
-            "(local_rank",
-            "exitcode",
-            "terminate called",
-            "above exception",
-        ),
+        *(*tracebacks.MARKERS, *evidence.MARKERS),
+        *("Watchdog", "what():", "terminate called", "Root Cause", "(local_rank", "exitcode"),
     )
 
     def __init__(self) -> None:
-        # By rank; None is output without one.
-        self._exceptions: dict[int | None, str] = {}
-        self._aborts: dict[int | None, str] = {}
-        self._tracing: set[int | None] = set()
+        self._parsers: dict[str, TracebackParser] = {}
+        self._inside: set[str] = set()
+        self._clues: list[_Clue] = []
         self._workers: list[_Worker] = []
         self._at_root = False
-        self._has_root = False
-        self._oom_line: str | None = None
-        self._progress = 0
-        self._chained: set[int | None] = set()
+        self._steps_since_report = 0
+        # The lines that are still to be watched for a sign that the job went on.
+        self._aftermath_lines = 0
 
     @property
-    def in_traceback(self) -> bool:
-        return bool(self._tracing)
+    def wants_every_line(self) -> bool:
+        return bool(self._inside or self._aftermath_lines)
+
+    def training_ended(self) -> None:
+        self._clues = [clue for clue in self._clues if not clue.can_be_survived]
 
     def training_went_on(self) -> None:
-        self._progress += 1
-        # torch puts a rank before an exception only when nothing has caught it.
-        if self._progress == _SURVIVED_AFTER:
-            self._oom_line = None
-            self._exceptions.pop(None, None)
+        if not (self._clues or self._workers):
+            return
+        self._steps_since_report += bool(self._workers)
+        if self._steps_since_report >= 3:
+            # torchrun has given up, so this is the next attempt.
+            self._clues, self._workers, self._steps_since_report = [], [], 0
+        for clue in self._clues:
+            clue.steps_since += 1
+        self._clues = [clue for clue in self._clues if not clue.was_survived]
 
-    def read(self, text: str) -> End | None:
+    def read(self, line: Line) -> End | None:
         """Returns the end that the line may be."""
-        rank = None
-        if prefixes := list(_RANK.finditer(text)):
-            rank, text = int(prefixes[-1][1]) % _MAX_RANKS, text[prefixes[-1].end() :]
-        if "Traceback (most recent call last)" in text:
-            self._tracing.add(rank)
-        elif (rank in self._tracing and _EXCEPTION.match(text)) or _NAMED_LIKE_ONE.match(text):
-            self._tracing.discard(rank)
-            self._exception(rank, text.strip())
-            return End.DOUBTFUL if rank is None else End.OF_A_RANK
-        elif text.startswith(_CHAINED):
-            self._chained.add(rank)
-        elif abort := _ABORT.search(text):
-            self._aborts.setdefault(int(abort[1]) if abort[1] else rank, abort[2] or abort[3])
-            return End.OF_A_RANK
-        elif text.startswith("terminate called without"):
-            self._aborts.setdefault(rank, text.strip())
-        elif text.startswith("Root Cause"):
+        text = line.text.rstrip()
+        if line.writer not in self._parsers and len(self._parsers) >= _MAX_WRITERS:
+            line = line._replace(writer="")
+        parser = self._parsers.setdefault(line.writer, TracebackParser())
+        traceback = parser.read(text)
+        if parser.is_inside:
+            self._inside.add(line.writer)
+        else:
+            self._inside.discard(line.writer)
+        if traceback:
+            return self._read_exception(traceback, line)
+        end = self._read_report(text) or self._read_statement(text, line)
+        if end is None and text and not parser.is_inside:
+            return self._read_other(text, line)
+        return end
+
+    def _read_exception(self, traceback: Traceback, line: Line) -> End | None:
+        if traceback.origin == Link.IGNORED:
+            return None
+        first, text = _describe(traceback)
+        weight, fatal = evidence.weigh_exception(first), traceback.may_be_uncaught
+        clue = _Clue(weight, text, line.writer, line.rank, fatal, traceback)
+        if not traceback.has_header and _RECOVERY.search(text):
+            return None
+        self._clues = [one for one in self._clues if not _is_replaced(one, clue)]
+        self._add(clue)
+        return End.DOUBTFUL if line.rank is None else End.OF_A_RANK
+
+    def _read_report(self, text: str) -> End | None:
+        if text.startswith("Root Cause"):
             self._at_root = True
-        elif worker := _WORKER.match(text):
-            # The root cause is printed last and kept first.
-            del self._workers[_MAX_RANKS:]
-            self._workers.insert(
-                0 if self._at_root else len(self._workers), _Worker(int(worker[1]))
-            )
+        elif (worker := _WORKER.match(text)) and (
+            self._at_root or len(self._workers) < _MAX_WRITERS
+        ):
+            self._workers.append(_Worker(int(worker[1]), self._at_root))
+            self._at_root, self._steps_since_report = False, 0
         elif (code := _EXIT_CODE.match(text)) and self._workers:
-            self._workers[0 if self._at_root else -1].exit_code = int(code[1])
-            self._has_root, self._at_root = self._has_root or self._at_root, False
+            self._workers[-1].exit_code = int(code[1])
             return End.SURE
-        elif _GPU_OOM.search(text):
-            self._oom_line, self._progress = text.strip(), 0
+        return None
+
+    def _read_statement(self, text: str, line: Line) -> End | None:
+        if abort := _ABORT.search(text):
+            said = abort[2] or abort[3] or abort[4]
+            weight = Weight.DEATH if abort[4] else evidence.weigh_exception(said)
+            rank = int(abort[1]) if abort[1] else line.rank
+            self._add(_Clue(weight, said, line.writer, rank, not abort[4], is_abort=True))
+            return End.OF_A_RANK if not abort[4] else End.DOUBTFUL
+        if stated := evidence.weigh_statement(text):
+            if code := re.search(r"exits with return code = (-?\d{1,9})", text):
+                text = f"a rank {describe_exit(int(code[1]))}, says the launcher"
+            self._add(_Clue(stated, text.strip(), line.writer, None, True))
             return End.DOUBTFUL
         return None
 
-    def _exception(self, rank: int | None, text: str) -> None:
-        if text.partition(":")[0].endswith(_LAUNCHER):
+    def _read_other(self, text: str, line: Line) -> End | None:
+        """Read a line that may continue an error's message, or show that the job went on."""
+        self._aftermath_lines = max(self._aftermath_lines - 1, 0)
+        recent = self._clues[-_MESSAGE_LINES:]
+        own = next((clue for clue in reversed(recent) if clue.writer == line.writer), None)
+        if own:
+            own.lines_since += 1
+        in_message = own is not None and own.lines_since <= _MESSAGE_LINES and not own.job_went_on
+        if _RECOVERY.search(text) and not text[0].isspace():
+            if own and in_message and own.can_be_survived:
+                self._clues.remove(own)
+        elif GPU_OOM.search(text):
+            if not (own and in_message and own.traceback):
+                self._add(_Clue(Weight.MENTION, text.strip(), line.writer, line.rank, False))
+            elif not GPU_OOM.search(own.text):
+                own.text = f"{own.text[:_SUMMARY_CHARS]} ... {text.strip()}"
+                own.weight = Weight.ERROR
+            return End.DOUBTFUL
+        elif self._aftermath_lines and not _AFTERMATH.search(text):
+            for clue in self._clues:
+                clue.ordinary_lines_since += 1
+            if not self._clues or self._clues[-1].ordinary_lines_since >= _HANDLED_AFTER_LINES:
+                self._aftermath_lines = 0
+        return None
+
+    def _add(self, clue: _Clue) -> None:
+        self._aftermath_lines = _MAX_AFTERMATH_LINES
+        last = self._clues[-1] if self._clues else None
+        # A kernel's assertion is printed by each of its threads.
+        if last and last.weight == clue.weight == Weight.ASSERTION:
             return
-        earlier = self._exceptions.get(rank, "")
-        if rank in self._chained and _GPU_OOM.search(earlier):
-            text = f"{text[:100]}, after {earlier}"
-        self._chained.discard(rank)
-        # Without ranks, a survivor's complaint must not replace the error that caused it.
-        if not (rank is None and rank in self._exceptions and _PEER_DIED.search(text)):
-            self._exceptions[rank] = text
-            self._oom_line, self._progress = None, 0
+        del self._clues[_MAX_CLUES // 2 : -_MAX_CLUES // 2]
+        self._clues.append(clue)
+
+    @property
+    def has_only_a_status(self) -> bool:
+        """Whether the only evidence is a launcher's line with an exit status."""
+        is_status = (clue.weight == Weight.RELAYED and not clue.traceback for clue in self._clues)
+        return bool(self._clues) and all(is_status) and not self._workers
+
+    def first_error(self) -> Failure | None:
+        """Return the best evidence, even of an error after which the job kept running."""
+        return self._best_of(self._clues)
+
+    def _best_of(self, clues: list[_Clue]) -> Failure | None:
+        best = min(_with_workers(clues, self._workers), key=lambda clue: clue.weight, default=None)
+        if best is None:
+            return None
+        cause = best.text if best.rank is None else f"rank {best.rank}: {best.text}"
+        return Failure(bool(GPU_OOM.search(cause)), cause)
 
     def explain(self, exit_code: int | None, last_line: str) -> Failure | None:
-        """The best evidence for a failure. None if the status is unknown and the log shows none."""
-        if self._has_root:
-            # torchrun names the first failure that it saw, which can be a survivor's.
-            causes = [self._of_worker(worker) for worker in self._workers]
-            guilty = [
-                cause
-                for cause, worker in zip(causes, self._workers, strict=True)
-                if not _PEER_DIED.search(cause)
-                and (worker is self._workers[0] or worker.exit_code != -signal.SIGTERM)
-            ]
-            raised = [self._of_rank(rank) for rank in self._exceptions if rank is not None]
-            return _failure([*guilty, *(c for c in raised if not _PEER_DIED.search(c)), *causes][0])
-        if exit_code is not None and exit_code < 0:
-            abort = next(iter(self._aborts.values()), None)
-            return _failure(
-                f"the command {describe_exit(exit_code)}{f': {abort}' if abort else ''}"
-            )
-        raised = sorted(map(self._of_rank, self._exceptions), key=_PEER_DIED.findall)
-        if self._oom_line or raised:
-            return _failure(self._oom_line or raised[0])
+        """Return why the job failed. With a status of 0 or none, only the log can show that."""
+        unhandled = self._best_of([clue for clue in self._clues if not clue.was_handled])
+        if exit_code == 0:
+            # A shell returns the status of a pipe's last command: `python job.py | tee log`.
+            last = self._clues[-1] if self._clues else None
+            return unhandled if last and last.fatal and not last.job_went_on else None
+        telling = [clue for clue in self._clues if clue.fatal or not clue.job_went_on]
         if exit_code is None:
-            return None
+            return unhandled if telling or self._workers else None
+        ending = f"the command {describe_exit(exit_code)}"
+        if exit_code < 0 and not self._workers:
+            best = min(telling, key=lambda clue: clue.weight, default=None)
+            if best is None or best.is_abort or best.weight > Weight.MENTION:
+                cause = f"{ending}: {best.text}" if best and best.is_abort else ending
+                return Failure(bool(GPU_OOM.search(cause)), cause)
         said = f"; its last line: {last_line}" if last_line else ""
-        return _failure(f"the command {describe_exit(exit_code)}{said}")
-
-    def _of_rank(self, rank: int | None) -> str:
-        text = self._exceptions[rank]
-        return text if rank is None else f"rank {rank}: {text}"
-
-    def _of_worker(self, worker: _Worker) -> str:
-        if worker.exit_code == -signal.SIGABRT:
-            evidence = self._aborts.get(worker.rank) or self._aborts.get(None)
-        elif worker.exit_code < 0:
-            evidence = None
-        elif worker.rank in self._exceptions:
-            return self._of_rank(worker.rank)
-        else:
-            unranked = self._exceptions.get(None) if worker.exit_code == 1 else None
-            text = self._oom_line or unranked
-            if text and (len(self._workers) == 1 or not _PEER_DIED.search(text)):
-                return f"rank {worker.rank}: {text}"
-            evidence = None
-        cause = f"rank {worker.rank} {describe_exit(worker.exit_code)}"
-        return f"{cause}: {evidence}" if evidence else cause
+        return unhandled or Failure(False, ending + said)
 
 
-def _failure(cause: str) -> Failure:
-    return Failure(bool(_GPU_OOM.search(cause)), cause)
+def _is_replaced(earlier: _Clue, later: _Clue) -> bool:
+    """Whether the later exception continues the earlier one, or shows that it was survived."""
+    assert later.traceback
+    if earlier.traceback is later.traceback:
+        return True
+    if earlier.writer != later.writer or later.weight != Weight.ERROR or later.job_went_on:
+        return False
+    if earlier.traceback is None:
+        return earlier.weight == Weight.MENTION
+    if not earlier.fatal:
+        return later.traceback.has_header or not earlier.traceback.has_header
+    if not later.fatal:
+        return False
+    # A process dies once. Without a name for it, the same main file is the sign of the same one.
+    before, after = earlier.traceback.outermost, later.traceback.outermost
+    return (
+        bool(earlier.writer)
+        or not (before and after)
+        or (before[0] == after[0] and before != after)
+    )
+
+
+def _with_workers(clues: list[_Clue], workers: list[_Worker]) -> list[_Clue]:
+    """Add what torchrun's report says. Its root cause is only the first failure that it saw."""
+    root = next((worker for worker in workers if worker.is_root), None)
+    if root is None:
+        return clues
+    explained = {clue.rank for clue in clues if clue.traceback and clue.fatal}
+    if root.exit_code < 0 and root.exit_code != -signal.SIGTERM and root.rank not in explained:
+        # The other ranks' exceptions followed from this rank's death, whatever they say.
+        clues = [
+            replace(clue, weight=max(clue.weight, Weight.WAITING))
+            if clue.traceback and (clue.rank not in (None, root.rank) or clue.job_went_on)
+            else clue
+            for clue in clues
+        ]
+    merged = []
+    for clue in clues:
+        is_nameless = clue.rank is None and (clue.traceback or clue.weight == Weight.MENTION)
+        may_be_roots = clue.weight <= Weight.MENTION or len(workers) == 1
+        if is_nameless and may_be_roots and root.exit_code == 1 and clue.weight < Weight.STOPPED:
+            clue = replace(clue, rank=root.rank)
+            explained.add(root.rank)
+        if not clue.is_abort:
+            merged.append(clue)
+    for worker in sorted(workers, key=lambda one: not one.is_root):
+        if worker.rank not in explained:
+            merged.append(_of_worker(worker, clues))
+    return merged + [clue for clue in clues if clue.is_abort and clue.weight == Weight.ERROR]
+
+
+def _of_worker(worker: _Worker, clues: list[_Clue]) -> _Clue:
+    text, weight = f"rank {worker.rank} {describe_exit(worker.exit_code)}", Weight.DEATH
+    aborts = [clue for clue in clues if clue.is_abort and clue.rank in (worker.rank, None)]
+    if worker.exit_code == -signal.SIGABRT and aborts:
+        abort = min(aborts, key=lambda clue: (clue.rank is None, clue.weight))
+        text, weight = f"{text}: {abort.text}", abort.weight
+    elif worker.exit_code == -signal.SIGTERM:
+        # torchrun stops the other ranks itself.
+        weight = Weight.DEATH if worker.is_root else Weight.RELAYED
+    return _Clue(weight, text, "", None, True)

@@ -20,10 +20,13 @@ _TITAN = re.compile(r"(?<!\w)(validate )?step: +(\d{1,15}) +(?=loss: .* [tw]ps: 
 _TITAN_PAIR = re.compile(rf"(?<!\w)(\w+): +({VALUE})(GiB|%|s)?(?![\w.]|,\d)")
 _TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s"}
 _TITAN_BATCH = re.compile(r"local batch size \d+, global batch size (\d{1,9})")
+# From version 0.4 on, a step takes a number of tokens, packed into rows of the context length.
+_TITAN_TOKENS = re.compile(r"(\d{1,15}) tokens per train step, .*context length ([1-9]\d{0,9})")
 _MEGATRON = re.compile(r"iteration +(\d{1,15})/ *\d+ \|")
 # The closing evaluation of the test set is left out: it would pass for the validation's.
 _MEGATRON_EVAL = re.compile(
-    r"validation loss at iteration +(\d{1,15})(?: on validation set)?(?: \[([\w\-]+)\])? *\|"
+    r"validation(?:-(?P<set>\S{1,100}))? loss at iteration +(?P<step>\d{1,15})"
+    r"(?: on validation set)?(?: \[(?P<label>[\w\-]+)\])? *\|"
 )
 # Some forks follow a value with `/` and its mean.
 _MEGATRON_FIELD = re.compile(rf" *([A-Za-z][^:]{{0,80}}): +({VALUE})(?:/[\d.]+)? *")
@@ -71,7 +74,7 @@ def _megatron_values(text: str, redact: Callable[[str], str]) -> Values:
 class FrameworkReader:
     MARKERS = (
         *("tps: ", "wps: ", "global batch size", "time per iteration", "loss at iteration"),
-        *(": loss ", ": train loss ", *_ENDS),
+        *(": loss ", ": train loss ", "tokens per train step", *_ENDS),
     )
     SOURCE = "framework"
     # Its iterations are numbered from 0 to max_iters, which it calls their count.
@@ -101,9 +104,10 @@ class FrameworkReader:
             yield from self._report(True, int(found[1]), values, line)
         elif found := _MEGATRON_EVAL.search(text):
             values = _megatron_values(text[found.end() :], self._redact)
-            part = f"{self._redact(found[2])}/" if found[2] else ""
+            data_set = found["set"] or found["label"]
+            part = f"{self._redact(data_set)}/" if data_set else ""
             values = {part + name: value for name, value in values.items()}
-            yield from self._report(False, int(found[1]), values, line)
+            yield from self._report(False, int(found["step"]), values, line)
         elif found := _NANO.search(text):
             loss, ms, mfu = (to_number(number or "") for number in found.groups()[1:])
             # -100% stands for "not estimated yet".
@@ -114,6 +118,8 @@ class FrameworkReader:
             yield from self._report(False, int(found[1]), values, line)
         elif found := _TITAN_BATCH.search(text):
             self._saw_batch(int(found[1]))
+        elif found := _TITAN_TOKENS.search(text):
+            self._saw_batch(int(found[1]) / int(found[2]))
         elif self._has_steps and any(end in text for end in _ENDS):
             self.ended = True
             self._attempts.finished(line.end)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from mltrace.formats.attempts import Attempts
 from mltrace.formats.lines import MAX_LINE_BYTES
 from mltrace.formats.observations import (
+    LOSS,
     MAX_STEP,
     VALUE,
     Evaluation,
@@ -30,7 +31,10 @@ _RICH = re.compile(
 _VALIDATION = re.compile(rf"Validat(?:ion|ing)(?: DataLoader \d+)?:{_COUNT}")
 # A hand-written loop can call its bar `Epoch 1` too, and count its epochs and batches otherwise.
 _SIGN = re.compile(r"Training: +(?:\| +\| 0/\?|-?\dit) \[|v_num[=:]")
-_PAIR = re.compile(rf"(?<!\S)([\w./\-]+)(?:=|: +)({VALUE})(?=,? |\s*$)")
+# tqdm puts commas between its values, so a name may hold spaces. rich puts only spaces.
+_PAIR = re.compile(
+    rf"(?:(?<=, )([^,=]{{1,200}})=|(?<!\S)([^\s,=:]{{1,200}}): +)({VALUE})(?=,? |\s*$)"
+)
 _PART = re.compile(r"(?:(?P<eval>val|valid|validation|eval)|train|training)[_/]")
 # rich wraps the values in their own column.
 _WRAPPED = " " * 20
@@ -39,6 +43,8 @@ _END = "`Trainer.fit` stopped"
 
 def _series(name: str) -> str:
     """`train_loss_step` is train/loss, and `val/acc` is eval/acc."""
+    if name == "reduced_train_loss":  # NeMo's name.
+        return LOSS
     part = _PART.match(name)
     rest = name[part.end() if part else 0 :].removesuffix("_step")
     return f"{'eval' if part and part['eval'] else 'train'}/{key_part(rest)}"
@@ -54,6 +60,8 @@ class LightningReader:
         # Once it is, the reader wants every line.
         self.recognised = False
         self.ended = False
+        # rich draws its bar only on a terminal, and leaves one last frame in a log.
+        self.uses_rich = False
         self._redact = redact
         self._epoch: int | None = None
         self._batches_before = self._batch = self._total = 0
@@ -72,6 +80,7 @@ class LightningReader:
             return
         rich = _RICH.search(text) if "•" in text else None
         self._wraps = bool(rich)
+        self.uses_rich |= bool(rich)
         self.recognised = self.recognised or bool(rich or _SIGN.search(text))
         if not self.recognised:
             return
@@ -103,7 +112,7 @@ class LightningReader:
             self._batches_before += (epoch - self._epoch) * (self._total or self._batch)
         self._epoch, self._batch, self._total = epoch, batch, total
         self._values, self._time = frame["values"], line.last_byte
-        yield Tick(self.SOURCE, self._step, line.first_byte)
+        yield Tick(self.SOURCE, self._step, line.first_byte, segment=epoch, printed=False)
 
     @property
     def _step(self) -> int:
@@ -112,7 +121,8 @@ class LightningReader:
     def close(self) -> Iterator[Observation]:
         """The step's values. The bar goes on showing old ones, which are no new measurements."""
         shown: dict[str, str] = {}
-        for name, text in _PAIR.findall(self._redact(self._values)):
+        for in_tqdm, in_rich, text in _PAIR.findall(self._redact(self._values)):
+            name = in_tqdm or in_rich
             key = _series(name)
             # Version 1 shows a running `loss` of its own, before the program's `train_loss`.
             shown[f"train/{key_part(name)}" if key in shown else key] = text

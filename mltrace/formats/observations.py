@@ -11,6 +11,8 @@ VALUE = rf"{NUMBER}|[-+]?(?i:nan|inf)"
 MAX_STEP = 10**15
 # For a value whose line names no step: it belongs to the latest one that the log has shown.
 NO_STEP = -1
+LOSS = "train/loss"
+_REPEATED = "repeated/"
 
 
 class Line(NamedTuple):
@@ -21,6 +23,9 @@ class Line(NamedTuple):
     last_byte: float | None
     # The offset in the log just past it.
     end: int = 0
+    # The process that wrote it and that process's rank, where a prefix names them.
+    writer: str = ""
+    rank: int | None = None
 
 
 class Reading(NamedTuple):
@@ -40,6 +45,13 @@ class Tick(NamedTuple):
     time: float | None
     # The line reports on the step, so even a step 0 has been taken.
     with_values: bool = False
+    # The 50 of `10/50`, and the epoch, where the line gives them.
+    total: int | None = None
+    epoch: int | None = None
+    # It rises when the counter starts again or goes back. No time is measured across that.
+    segment: int = 0
+    # False where the reader has already made it a running step.
+    printed: bool = True
 
 
 class Evaluation(NamedTuple):
@@ -55,6 +67,15 @@ class ProfileLine(NamedTuple):
 
 
 Observation = Reading | Tick | Evaluation | ProfileLine
+
+
+def repeated_key(key: str) -> str:
+    """Return the key for a value of a step that is done again: `repeated/train/loss`."""
+    return _REPEATED + key
+
+
+def original_key(key: str) -> str:
+    return key.removeprefix(_REPEATED)
 
 
 def to_number(text: str) -> float | None:

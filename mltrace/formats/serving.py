@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from mltrace.formats.observations import to_number
+from mltrace.formats.prefixes import Prefixes
 from mltrace.formats.text import FormatError
 from mltrace.record.catalogue import key_part
 
@@ -75,7 +76,9 @@ def read_benchmark_table(lines: Iterable[str]) -> Record:
     """The last `Serving Benchmark Result` that sglang's or vLLM's benchmark printed."""
     record: Record = {}
     inside = False
+    prefixes = Prefixes()
     for line in lines:
+        line = prefixes.strip(line).text if inside else line
         if TABLE_TITLE in line:
             record, inside = {}, True
         elif inside and set(line.strip()) == {"="}:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
+from mltrace.formats import fields
 from mltrace.formats.attempts import Attempts
 from mltrace.formats.observations import (
     NO_STEP,
@@ -17,31 +18,19 @@ from mltrace.formats.observations import (
     to_number,
     to_step,
 )
-from mltrace.record.catalogue import key_part
 
 # Any word of a line can end up in a metric's name, which is uploaded.
 Redact = Callable[[str], str]
 
-_UNITS = {
-    **{unit: unit for unit in ("ns", "us", "ms", "s", "min", "h", "w", "j")},
-    **{unit: unit for unit in ("kb", "mb", "gb", "tb", "kib", "mib", "gib", "tib")},
-    **{"%": "pct", "µs": "us", "μs": "us", "sec": "s", "secs": "s", "seconds": "s"},
-}
-_UNIT = "|".join(sorted(_UNITS, key=len, reverse=True))
-_PAIR = re.compile(
-    rf"(?:=|: ) *(?P<value>{VALUE})"
-    rf"(?: ?(?P<unit>(?:{_UNIT})(?:/[a-z]+)?|[a-z]+/(?:s|sec))(?![\w/]| *[=:]))?"
-    r"(?![\w.:/%\-]*\w|,\d)",
-    re.IGNORECASE,
-)
-_NAME = re.compile(r"[A-Za-z][\w./\-]*(?: [A-Za-z(][\w./\-()%]*){0,3}(?= *$)")
+_PAIR = re.compile(rf"(?:=|: ) *(?P<value>{VALUE}){fields.UNIT}(?![\w.:/%\-]*\w|,\d)")
 _LABEL = re.compile(r"\s*([A-Za-z][\w ]*?) *: +(?=[A-Za-z])")
 _STEP = re.compile(
     r"(?<![\w/])(?<![a-z] )(?:global_)?step(?: *[=:] *| +)"
-    r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?:/[\d,]+)?"
+    r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?:/([\d,]+))?"
     r"\b(?!\.\d| ?m?s\b)",
     re.IGNORECASE,
 )
+_EPOCH = re.compile(r"(?<![\w/])epoch[ =:]+(\d{1,9})(?![\w.])", re.IGNORECASE)
 _TAG = re.compile(r"\[(train|eval|profile)\]")
 _REPORT = "[PROFILING REPORT]"
 _REPORT_LINES = 20
@@ -66,16 +55,12 @@ def read_pairs(
         label = None  # As in `loss: nan`.
     start = label.end() if label else 0
     for pair in _PAIR.finditer(text, start):
-        name = _NAME.search(text[max(start, pair.start() - 100) : pair.start()])
-        value, unit = to_number(pair["value"]), (pair["unit"] or "").lower()
-        start = pair.end()
-        if name is None or value is None:
+        name = fields.name_before(text[start : pair.start()])
+        value, start = to_number(pair["value"]), pair.end()
+        if not name or value is None:
             continue
-        key = key_part(redact(f"{label[1]} {name[0]}" if label else name[0])).lower()
-        suffix = "_per_".join(_UNITS.get(part, part) for part in unit.split("/"))
-        if suffix and not key.endswith(f"_{suffix}"):
-            key = f"{key}_{suffix}"
-        if not need_unit or unit or key.rpartition("_")[2] in _UNITS:
+        key = fields.series_name(redact(f"{label[1]} {name}" if label else name), pair["unit"])
+        if not need_unit or pair["unit"] or fields.ends_in_unit(key):
             yield key, value
 
 
@@ -133,7 +118,7 @@ class TaggedReader:
 
 
 def _series(tag: str, text: str, time: float | None, redact: Redact) -> Iterator[Observation]:
-    match = _STEP.search(text) or re.search(r"(?<!\w)step=(\d{1,15})(?![\w.])", text)
+    match = _STEP.search(text) or re.search(r"(?<![\w/])step=(\d{1,15})(?:/(\d+))?(?![\w.])", text)
     step = to_step(to_number(match[1])) if match else None
     if match:
         text = text[: match.start()] + text[match.end() :]
@@ -143,6 +128,8 @@ def _series(tag: str, text: str, time: float | None, redact: Redact) -> Iterator
     if tag == "eval":
         yield Evaluation(time)
     elif step is not None:
-        yield Tick(tag, step, time, bool(pairs))
+        total = to_step(to_number(match[2] or "")) if match else None
+        epoch = _EPOCH.search(text)
+        yield Tick(tag, step, time, bool(pairs), total, int(epoch[1]) if epoch else None)
     for key, value in pairs:
         yield Reading(f"{tag}/{key}", value, NO_STEP if step is None else step, time)

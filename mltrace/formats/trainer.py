@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 
-from mltrace.formats import placement
+from mltrace.formats import fields, placement
 from mltrace.formats.attempts import Attempts
+from mltrace.formats.bars import SOURCE_PREFIX, Frame
 from mltrace.formats.observations import (
     Evaluation,
     Line,
@@ -20,18 +22,10 @@ from mltrace.formats.observations import (
 from mltrace.formats.placement import Range, printed_range
 from mltrace.record.catalogue import key_part
 
-_FRAME = re.compile(
-    r"\d%\|[^|]{0,1000}\| *(?P<n>\d{1,15})/(?P<total>\d{1,15}) \[[^\]]{0,1000}\]"
-    r"(?P<nested> *\x1b\[A)?"
+_DICT = re.compile(r"\{'[^{}]*\}|^\{\"[^{}]*\}(?=\s*$)")
+_ITEM = re.compile(
+    r"""(['"])(?P<key>[^'"]+)\1: ?(?P<quote>['"]?)(?P<value>[^'",}]+)(?P=quote)(?=[,}])"""
 )
-# The description of a bar that counts something other than training steps.
-_CHORE = re.compile(
-    r"(?:^|\])\W*(?:(?:down|up)?load|fetch|map|filter|tokeniz|sav|writ|generat|eval|valid|test)"
-    r"[^\]|]*: +\d*$",
-    re.IGNORECASE,
-)
-_DICT = re.compile(r"\{'[^{}]*\}")
-_ITEM = re.compile(r"'([^']+)': ('?)([^',}]+)\2(?=[,}])")
 # Before writing a dict, tqdm blanks its bar. Afterwards it draws the bar at the true step.
 _BLANKED = re.compile(r" {10}(?:\x1b\[A)*$")
 MAX_UNPLACED = 100_000
@@ -64,7 +58,7 @@ class _Bar:
 
 
 class TrainerReader:
-    MARKERS = ("%|", "{'", " " * 10)
+    MARKERS = ("%|", "{'", 'loss"', " " * 10)
     SOURCE = "trainer"
 
     def __init__(self, steps: int | None, log_steps: int | None, attempts: Attempts) -> None:
@@ -72,6 +66,8 @@ class TrainerReader:
         self.reported: dict[str, float] = {}
         self.notes: list[str] = []
         self.overflowed = False
+        # How many dicts of a Trainer's the log has shown, and how many of them had a training loss.
+        self.logs = self.training_logs = 0
         self._steps = steps
         self._log_steps = log_steps
         self._bars: dict[int, _Bar] = {}
@@ -87,7 +83,7 @@ class TrainerReader:
 
     @property
     def bar_source(self) -> str | None:
-        """The bar that counts training steps: the one that logs appear on, else one as long."""
+        """The training's bar: the one that logs appear on, or that the closing figures fit."""
         bar = self._training_bar or self._likely_bar
         return bar.source if bar else None
 
@@ -100,16 +96,17 @@ class TrainerReader:
     def bar_is_certain(self) -> bool:
         return self._training_bar is not None
 
-    def read(self, line: Line) -> Iterator[Observation]:
+    def read(self, line: Line, frames: Sequence[Frame]) -> Iterator[Observation]:
+        """`frames` are those of the line."""
         text = line.text
-        found = [*(_FRAME.finditer(text) if "%|" in text else ()), *_DICT.finditer(text)]
-        for match in sorted(found, key=re.Match.start):
-            if match.re is _FRAME:
-                if not (match["nested"] or _CHORE.search(text[: match.start()][-80:])):
-                    yield from self._frame(int(match["n"]), int(match["total"]), line)
-            else:
-                self._blanked |= bool(_BLANKED.search(text[: match.start()][-40:]))
-                yield from self._dict(match[0], line)
+        found: list[tuple[int, Frame | str]] = [(frame.start, frame) for frame in frames]
+        found += [(match.start(), match[0]) for match in _DICT.finditer(text)]
+        for start, item in sorted(found, key=itemgetter(0)):
+            if isinstance(item, str):
+                self._blanked |= bool(_BLANKED.search(text[:start][-40:]))
+                yield from self._dict(item, line)
+            elif item.total is not None and not (item.nested or item.is_chore):
+                yield from self._frame(item.n, item.total, line)
         if not found and _BLANKED.search(text[-40:]):
             self._blanked = True
 
@@ -121,9 +118,7 @@ class TrainerReader:
             if len(self._bars) >= _MAX_BARS:
                 del self._bars[next(t for t, b in self._bars.items() if b != self._training_bar)]
             self._bars_seen += 1
-            bar = self._bars[total] = _Bar(f"bar{self._bars_seen}", n)
-            if total == self._steps and self._likely_bar is None:
-                self._likely_bar = bar
+            bar = self._bars[total] = _Bar(f"{SOURCE_PREFIX} {self._bars_seen}", n)
         bar.n, bar.drawn = n, line.end
         bar.has_logs |= self._pending is not None
         log, self._pending, self._blanked = self._pending, None, False
@@ -137,17 +132,25 @@ class TrainerReader:
         elif log:
             self._note("The log holds more than one training; only the first was read.")
         if self._training_bar in (None, bar):
-            yield Tick(bar.source, n, line.first_byte)
+            yield Tick(bar.source, n, line.first_byte, printed=False)
 
     def _dict(self, text: str, line: Line) -> Iterator[Observation]:
         time = line.last_byte
-        items = [(key, quote, to_number(value)) for key, quote, value in _ITEM.findall(text)]
-        values = {key: value for key, _, value in items if value is not None}
+        items = {item["key"]: item for item in _ITEM.finditer(text)}
+        numbers = {key: to_number(item["value"]) for key, item in items.items()}
+        values = {key: value for key, value in numbers.items() if value is not None}
         evaluation = any(key.startswith("eval_") for key in values)
         closing = "train_loss" in values and "train_runtime" in values
         if not (evaluation or closing or "loss" in values):
             return
-        log = _Log(values, any(quote for _, quote, value in items if value is not None), time)
+        log = _Log(values, any(items[key]["quote"] for key in values), time)
+        self.logs += 1
+        self.training_logs += log.is_training
+        step, total = None, None
+        if counters := fields.step_names(items):
+            # ms-swift writes the step as '10/400'.
+            printed, _, of = items[counters[0]]["value"].partition("/")
+            step, total = to_step(to_number(printed)), to_step(to_number(of))
         # The Trainer averages only the finite losses, so it prints 0 when none of them was.
         if values.get("loss") == 0 and math.isnan(values.get("grad_norm", 0)):
             values["loss"] = math.nan
@@ -155,8 +158,9 @@ class TrainerReader:
             yield Evaluation(time)
         if closing:
             self._attempts.finished(line.end)
-        elif log.is_training and (count := values.get("step", values.get("epoch"))) is not None:
-            self._attempts.progress(self.SOURCE, count, line.end)
+        elif log.is_training and (count := step or values.get("epoch")) is not None:
+            may_wrap = bool(step and "epoch" in values) and not fields.is_global_step(counters[0])
+            self._attempts.progress(self.SOURCE, count, line.end, may_wrap)
         if closing and self._closing is None:
             self._closing = log
             self.reported = {f"reported/{key_part(key)}": value for key, value in values.items()}
@@ -164,9 +168,14 @@ class TrainerReader:
             return
         yield from self._give_up_pending()
         blanked, self._blanked = self._blanked, False
-        step = to_step(values.pop("step", values.pop("global_step", None)))
+        for name in counters:
+            values.pop(name, None)
         if step is not None and not closing:
-            yield from self._placed(log, step)
+            yield from _readings(log, step)
+            if log.is_training:
+                yield Tick(
+                    self.SOURCE, step, time, True, total, to_step(values.get("epoch", 0) // 1)
+                )
         elif blanked and self._bars:
             self._pending = log
         else:
@@ -191,11 +200,6 @@ class TrainerReader:
                 count = self._unplaced_count[key] = self._unplaced_count.get(key, 0) + 1
                 yield Reading(f"by_line/{key}", log.values[key], count, log.time)
 
-    def _placed(self, log: _Log, step: int) -> Iterator[Observation]:
-        yield from _readings(log, step)
-        if log.is_training:
-            yield Tick(self.SOURCE, step, log.time)
-
     def close(self) -> Iterator[Observation]:
         yield from self._give_up_pending()
         training = [log for log in self._unplaced if log.is_training]
@@ -218,7 +222,9 @@ class TrainerReader:
             if step is None:
                 self._note("Some Trainer logs could not be given a step; see the by_line/ series.")
             else:
-                yield from self._placed(log, step)
+                yield from _readings(log, step)
+                if log.is_training:
+                    yield Tick(self.SOURCE, step, log.time)
 
     def total_steps(self) -> Range | None:
         """How many steps the closing speeds refer to."""

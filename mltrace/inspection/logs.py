@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mltrace.analysis import serving
-from mltrace.analysis.outcome import judge_log
+from mltrace.analysis.outcome import judge_log, notes_on_log
 from mltrace.analysis.training import Training
 from mltrace.formats import attempts
-from mltrace.formats.observations import Reading
+from mltrace.formats.observations import Reading, original_key
 from mltrace.formats.server import PREFIX
 from mltrace.formats.serving import TABLE_TITLE, read_benchmark_table
 from mltrace.formats.text import FormatError, open_text
@@ -31,7 +31,7 @@ class _Series:
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, reading: Reading) -> None:
-        key = reading.key
+        key = original_key(reading.key)
         self.last[key] = reading.value
         self.peaks[key] = max(self.peaks.get(key, -math.inf), reading.value)
         self.counts[key] += 1
@@ -92,7 +92,7 @@ def of_log(path: Path) -> Summary:
     speed = training.speed(0)
     metrics = _last_values(series, log.trainer.overflowed) | speed.metrics | log.reported
     metrics |= _of_server(series, log.server.lines)
-    notes = [attempts.SEVERAL] * bool(start) + log.remarks
+    notes = [attempts.SEVERAL] * bool(start) + log.remarks + notes_on_log(training)
     notes += [attempts.FAILED_LATE] * log.attempts.failed_after_finishing
     if table:
         metrics |= serving.summarise({"": [table]}).metrics

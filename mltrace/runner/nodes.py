@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.formats.failures import is_echo
+from mltrace.formats.evidence import is_echo
 from mltrace.record import owner
 from mltrace.record.files import read_lines, replacing, write_text
 from mltrace.record.journal import History, read_history

@@ -117,3 +117,19 @@ def test_a_job_is_read_while_it_runs(ws):
     ws.finish(process)
     metrics = ws.run.result().metrics
     assert (metrics["steps"], metrics["samples_per_step"]) == (20, 16)
+
+
+def test_torchtitans_batch_in_tokens():
+    line = (
+        "[titan] 2026-03-02 10:00:00,114 - root - INFO - Trainer is initialized with 65536 tokens "
+        "per train step, gradient accumulation steps 1, maximum context length 2048\n"
+    )
+    steps = recorded("torchtitan.log").partition(b"\n")[2]
+    assert read(line.encode() + steps)[0].speed(0).metrics["samples_per_step"] == 32
+
+
+def test_megatrons_named_validation_sets():
+    log = recorded("megatron.log").replace(b"validation loss", b"validation-wiki loss")
+    series = read(log)[1]
+    assert series["eval/wiki/loss"] == [(20, 8.75)]
+    assert "eval/loss" not in series

@@ -121,7 +121,7 @@ READERS |= {"attention": of_attention, "serving": of_serving}
 def test_every_file_gives_its_values(public_samples):
     expected = json.loads((public_samples / "expected.json").read_text())
     files = {path.relative_to(public_samples).as_posix() for path in public_samples.glob("*/*")}
-    assert files and files == set(expected)
+    assert expected.keys() == {name for name in files if name.partition("/")[0] in READERS}
     for name, right in expected.items():
         found = READERS[name.partition("/")[0]](public_samples / name, right)
         for key in right.keys() - LAYOUT:

@@ -43,7 +43,8 @@ def kill_with_helpers(process):
 
 def assert_whole(client, run):
     assert_landed(client, run)
-    printed = run.log.read_text().count("\n") if run.log.exists() else 0
+    # A job can be stopped between a line and its line end.
+    printed = len(run.log.read_text().splitlines()) if run.log.exists() else 0
     losses = journal_points(run).get("train/loss", [])
     assert losses[:1000] == [(step, 1 / step) for step in range(1, printed + 1)][:1000]
 

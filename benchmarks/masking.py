@@ -9,7 +9,7 @@ eight times as long; a quadratic path would take 64 times as long.
 import io
 import time
 
-from mltrace.record.redact import Redactor, find_secrets
+from mltrace.record.secrets.redact import Redactor, find_secrets
 
 SMALL, LARGE = 40_000, 320_000
 REPEATED = [

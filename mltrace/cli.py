@@ -137,12 +137,12 @@ def _with_uri_flag(words: list[str]) -> list[str]:
 
 def _dispatch(argv: list[str]) -> int:
     if argv and argv[0] in _JOBS:
-        from mltrace.launch.job import launch
+        from mltrace.commands.job import launch
 
         return launch(argv[0], argv[1:])
     if argv and argv[0] == "reproduce":
-        from mltrace.launch.arguments import unpacked
-        from mltrace.reproducing import command as reproduce
+        from mltrace.commands.reproducing import command as reproduce
+        from mltrace.config.arguments import unpacked
 
         words = _with_uri_flag(unpacked(argv[1:]))
         return reproduce.run(_reproduce_parser().parse_intermixed_args(words))
@@ -154,23 +154,23 @@ def _dispatch(argv: list[str]) -> int:
         print(f"mltrace {own_version()}")
         return 0
     if args.command == "sync":
-        from mltrace.runner.recover import sync
+        from mltrace.commands.sync import sync
 
         return sync(args.folder, args.uri, args.again, args.dead)
     if args.command == "compare":
-        from mltrace import comparing
+        from mltrace.commands import compare
 
-        return comparing.run(args)
+        return compare.run(args)
     if args.command == "verify":
-        from mltrace.runner.verify import verify
+        from mltrace.commands.verify import verify
 
         return verify(args.run, args.uri)
     if args.command == "inspect":
-        from mltrace.inspection import inspect
+        from mltrace.commands.inspection import inspect
 
         return inspect(args.file, args.json, args.columns, args.interval)
     if args.command == "import":
-        from mltrace.importing import command
+        from mltrace.commands.importing import command
 
         return command.run(args)
     if args.command == "ui":
@@ -183,7 +183,7 @@ def _dispatch(argv: list[str]) -> int:
         print(upgrade(args.uri))
         return 0
     if args.command == "doctor":
-        from mltrace.doctor import examine
+        from mltrace.commands.doctor import examine
 
         return examine(args.uri)
     parser.print_help(sys.stderr)

@@ -1,5 +1,6 @@
 """The one error and the one warning that users are meant to see."""
 
+import errno
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,15 @@ class UsageError(Exception):
 
 class DamageWarning(UserWarning):
     """A damaged run or file was left out, so that it does not block the others."""
+
+
+def describe(error: Exception) -> str:
+    """Return a few words on an unexpected error, for use inside a sentence."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "the disk is full"
+    if isinstance(error, UsageError):
+        return str(error).rstrip(".")
+    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pandas as pd
 
+from mltrace.commands.selection import selected
 from mltrace.errors import UsageError
 from mltrace.record.run import NAMES
-from mltrace.runner.selection import selected
 
 _ABOUT = ("id", "name", "kind", "sweep", "created", "outcome", "cause")
 

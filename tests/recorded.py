@@ -2,14 +2,14 @@
 
 from contextlib import closing
 
+from mltrace.finalize.steps import finalize
 from mltrace.record.arrivals import RECORD
 from mltrace.record.catalogue import HOST_FIELDS
 from mltrace.record.journal import Ended, Started, Tags, append_events
 from mltrace.record.model import Header
-from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
 from mltrace.record.samples import SampleFile
-from mltrace.runner.finalize import finalize
+from mltrace.record.secrets.redact import Redactor
 
 STARTED = 1_700_000_000.1234
 LOSSES = [(step, 1 / step) for step in range(1, 101)]

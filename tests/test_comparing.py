@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 import mltrace
-from mltrace import comparing
-from mltrace.analysis.compare import compare
+from mltrace.analysis.comparison.compare import compare
+from mltrace.commands import compare as comparing
 from mltrace.errors import UsageError
 from mltrace.tracking import search, view
 from mltrace.tracking.store import Store
@@ -108,7 +108,7 @@ def test_names_and_logs_stay_text_and_the_report_needs_nothing_else(ws, page):
         (run / "mltrace.json").write_text(json.dumps(header | {"name": f"{HOSTILE} {name}"}))
         with (run / "raw" / "job.log").open("a") as log:
             log.write(f"</pre>{HOSTILE}\n")
-        ws.mltrace(run, program=(PYTHON, "-m", "mltrace.runner.finalize"))
+        ws.mltrace(run, program=(PYTHON, "-m", "mltrace.finalize.steps"))
     rows = csv.DictReader(ws.mltrace("compare", "outputs", "--csv").stdout.splitlines())
     assert [row["arm"] for row in rows] == [f"'{HOSTILE} fed", f"'{HOSTILE} starved"]
     markdown = ws.mltrace("compare", "outputs", "--markdown", "--html", "r.html").stdout

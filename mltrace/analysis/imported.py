@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from mltrace.analysis import bar_clock, outcome, telemetry, traces
-from mltrace.analysis.telemetry import DeviceStats
-from mltrace.analysis.training import Speed, Training
-from mltrace.formats.attempts import FAILED_LATE
-from mltrace.formats.evidence import memory_in_use_mib
-from mltrace.formats.lines import file_lines
+from mltrace.analysis import outcome
+from mltrace.analysis.gpu import monitor_files, telemetry
+from mltrace.analysis.gpu.telemetry import DeviceStats
+from mltrace.analysis.training import bar_clock
+from mltrace.analysis.training.progress import Speed, Training
+from mltrace.formats.logs.attempts import FAILED_LATE
+from mltrace.formats.logs.evidence import memory_in_use_mib
+from mltrace.formats.logs.lines import file_lines
 from mltrace.record.journal import History
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
@@ -94,7 +96,7 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
     withheld = list(told.withheld)
     if run.gpu_samples.exists():
         gpus, on_idle = _in_use(telemetry.convert(run, parquet, started.time, []))
-        figures, on_figures = traces.figures(gpus, started.gpu_memory_mib)
+        figures, on_figures = monitor_files.figures(gpus, started.gpu_memory_mib)
         metrics |= figures
         missed, on_missed = _contradicted(metrics, cause if verdict == Outcome.OOM else None)
         withheld += missed

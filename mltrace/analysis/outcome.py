@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from mltrace.analysis.training import Training
-from mltrace.formats.lines import file_lines
-from mltrace.formats.trainlog import TrainLog
+from mltrace.analysis.training.progress import Training
+from mltrace.formats.logs.job_log import TrainLog
+from mltrace.formats.logs.lines import file_lines
 from mltrace.record.journal import Ended
 from mltrace.record.model import Hints, Imported, Outcome
 from mltrace.record.rundir import RunDir

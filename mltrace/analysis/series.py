@@ -12,10 +12,10 @@ from functools import reduce
 from itertools import islice
 from pathlib import Path
 
-from mltrace.formats.observations import Observation, Reading
+from mltrace.formats.logs.observations import Observation, Reading
 from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS, Field
 from mltrace.record.files import read_lines
-from mltrace.record.journal import MAX_POINTS, History, Point, Points
+from mltrace.record.journal import MAX_POINTS, History, MetricPoint, Points
 from mltrace.record.rundir import RunDir
 
 _ALL_READINGS_UP_TO = 1000
@@ -25,7 +25,7 @@ _BUCKETS_PER_E_FOLD = 150
 _ROWS_AT_ONCE = 4096
 
 
-def in_batches(points: Iterable[Point]) -> Iterator[Points]:
+def in_batches(points: Iterable[MetricPoint]) -> Iterator[Points]:
     remaining = iter(points)
     while batch := list(islice(remaining, MAX_POINTS)):
         yield Points(batch)
@@ -48,7 +48,7 @@ class StepSeries:
         self._default_time = default_time
         self._series: dict[str, _Thinning] = {}
 
-    def points(self, observations: Iterable[Observation]) -> Iterator[Point]:
+    def points(self, observations: Iterable[Observation]) -> Iterator[MetricPoint]:
         for reading in observations:
             if isinstance(reading, Reading):
                 series = self._series.setdefault(reading.key, _Thinning(reading))
@@ -63,15 +63,15 @@ class StepSeries:
                 if series.last_kept:
                     yield from self._point(reading)
 
-    def close(self) -> Iterator[Point]:
+    def close(self) -> Iterator[MetricPoint]:
         for series in self._series.values():
             if not series.last_kept:
                 yield from self._point(series.last)
 
-    def _point(self, reading: Reading) -> Iterator[Point]:
+    def _point(self, reading: Reading) -> Iterator[MetricPoint]:
         if (reading.key, reading.step) not in self._in_journal:
             time_ms = int((reading.time or self._default_time) * 1000)
-            yield Point(reading.key, reading.value, time_ms, reading.step)
+            yield MetricPoint(reading.key, reading.value, time_ms, reading.step)
 
 
 @dataclass
@@ -133,7 +133,7 @@ class TimeSeries:
         buckets, self._buckets = self._buckets, {}
         if buckets:
             time_ms = int((self._origin + self._start) * 1000)
-            points = [Point(key, b.value, time_ms, self._start) for key, b in buckets.items()]
+            points = [MetricPoint(key, b.value, time_ms, self._start) for key, b in buckets.items()]
             yield Points(points, {self._path.name: self._offset})
 
     def _merge_rows(self) -> None:

@@ -4,15 +4,16 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from mltrace.analysis import diagnosis, outcome, resources, telemetry
-from mltrace.analysis.intervals import Interval
-from mltrace.analysis.phases import TOO_SHORT, Phases
-from mltrace.analysis.training import Speed, Training
+from mltrace.analysis import outcome
+from mltrace.analysis.gpu import diagnosis, resources, telemetry
+from mltrace.analysis.training.intervals import Interval
+from mltrace.analysis.training.phases import TOO_SHORT, Phases
+from mltrace.analysis.training.progress import Speed, Training
 from mltrace.record.journal import History, Phase
 from mltrace.record.model import Outcome, Result
-from mltrace.record.redact import Redactor
 from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
+from mltrace.record.secrets.redact import Redactor
 
 _MAX_CAUSE = 300
 _NO_STEPS = (

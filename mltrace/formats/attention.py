@@ -17,7 +17,7 @@ _SETUP = ("attention_backend", "n_q_head", "n_kv_head", "block_size", "profiling
 _DERIVED = ("gb_per_s", "tflop_per_s", "bandwidth_pct", "flops_pct", "do_bench_median")
 
 
-class Group(NamedTuple):
+class SequenceGroup(NamedTuple):
     """Sequences that each add `tokens` to `cached` ones."""
 
     sequences: int
@@ -30,8 +30,8 @@ class Cell(NamedTuple):
 
     kind: str
     tp: int
-    prefill: tuple[Group, ...] = ()
-    decode: tuple[Group, ...] = ()
+    prefill: tuple[SequenceGroup, ...] = ()
+    decode: tuple[SequenceGroup, ...] = ()
 
     @property
     def phases(self) -> list[str]:
@@ -47,7 +47,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class AttentionRow:
     cell: Cell
     # By phase, of those that the shape has and that have a time: "ms", and our engine's rates.
     timings: dict[str, dict[str, float]]
@@ -103,8 +103,10 @@ class _Cells:
         return truth
 
 
-def _groups(sequences: Iterable[tuple[int, int]]) -> tuple[Group, ...]:
-    return tuple(Group(count, *sizes) for sizes, count in sorted(Counter(sequences).items()))
+def _groups(sequences: Iterable[tuple[int, int]]) -> tuple[SequenceGroup, ...]:
+    return tuple(
+        SequenceGroup(count, *sizes) for sizes, count in sorted(Counter(sequences).items())
+    )
 
 
 def _cell(cells: _Cells) -> Cell:
@@ -118,13 +120,13 @@ def _cell(cells: _Cells) -> Cell:
         return Cell("mixed", tp, _groups(prefills), _groups(decodes))
     batch, cached = cells.whole("batch_size"), cells.whole("kv_cache_size")
     if not cells.flag("is_prefill"):
-        return Cell("decode", tp, decode=(Group(batch, 1, cached),))
+        return Cell("decode", tp, decode=(SequenceGroup(batch, 1, cached),))
     if cells.flag("is_mixed_batch", "false"):
         return Cell("uneven", tp, _groups((tokens, cached) for tokens in cells.wholes("seq_lens")))
-    return Cell("prefill", tp, (Group(batch, cells.whole("prefill_chunk_size"), cached),))
+    return Cell("prefill", tp, (SequenceGroup(batch, cells.whole("prefill_chunk_size"), cached),))
 
 
-def _row(texts: Mapping[str, str]) -> Row:
+def _row(texts: Mapping[str, str]) -> AttentionRow:
     cells = _Cells(texts)
     cell, timings = _cell(cells), {}
     for phase in ("prefill", "decode"):
@@ -132,7 +134,7 @@ def _row(texts: Mapping[str, str]) -> Row:
             derived = {name: cells.number(f"attn_{phase}.{name}") for name in _DERIVED}
             timings[phase] = {"ms": ms} | {k: v for k, v in derived.items() if v is not None}
     status = texts.get("status", "ok")
-    return Row(
+    return AttentionRow(
         cell,
         {phase: timing for phase, timing in timings.items() if phase in cell.phases},
         None if status.lower() in ("ok", "") else status,
@@ -141,7 +143,7 @@ def _row(texts: Mapping[str, str]) -> Row:
     )
 
 
-def read_attention(lines: Iterable[str]) -> Iterator[Row]:
+def read_attention(lines: Iterable[str]) -> Iterator[AttentionRow]:
     for number, texts in read_rows(lines, COLUMN):
         try:
             yield _row(texts)

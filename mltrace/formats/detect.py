@@ -8,16 +8,17 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TextIO
 
-from mltrace.formats import attention, dmon, smi
+from mltrace.formats import attention
 from mltrace.formats.delimited import MAX_PREAMBLE, find_header, split_row
+from mltrace.formats.gpu import dmon, smi
+from mltrace.formats.gpu.cells import Layout
+from mltrace.formats.gpu.monitor_file import Trace
+from mltrace.formats.gpu.rows import SPACES
+from mltrace.formats.logs.job_log import TrainLog
+from mltrace.formats.logs.observations import Reading
 from mltrace.formats.ncu import report, table
-from mltrace.formats.observations import Reading
 from mltrace.formats.serving import JSON_START
 from mltrace.formats.text import FormatError, open_text, table_lines
-from mltrace.formats.trace import Trace
-from mltrace.formats.trace_cells import Layout
-from mltrace.formats.trace_rows import SPACES
-from mltrace.formats.trainlog import TrainLog
 from mltrace.record.model import Hints
 
 _PIECE_CHARS = 1 << 20

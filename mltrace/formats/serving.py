@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mltrace.formats.observations import to_number
-from mltrace.formats.prefixes import Prefixes
+from mltrace.formats.logs.observations import to_number
+from mltrace.formats.logs.prefixes import Prefixes
 from mltrace.formats.text import FormatError
 from mltrace.record.catalogue import key_part
 

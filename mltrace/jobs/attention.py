@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mltrace.analysis import coverage
+from mltrace.analysis.kernels import coverage
 from mltrace.errors import UsageError
-from mltrace.jobs import common, models, profiler
+from mltrace.jobs import attention_models, common, ncu_profiler
+from mltrace.jobs.attention_grid import GridConfig, settle
+from mltrace.jobs.attention_models import ModelShape
 from mltrace.jobs.common import JobConfig, text_of
-from mltrace.jobs.grid import GridConfig, settle
-from mltrace.jobs.models import ModelShape
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
-from mltrace.record.model import Attention, Grid, Hints
+from mltrace.record.model import Attention, AttentionGrid, Hints
 from mltrace.record.rundir import OUT
 from mltrace.runner.plan import Plan
 
@@ -61,9 +61,11 @@ def _choose(key: str, value: str, choices: tuple[str, ...], where: str = "") -> 
     return value
 
 
-def _shape(config: AttentionConfig, source: ModelShape | Path, grid: Grid) -> dict[str, int]:
+def _shape(
+    config: AttentionConfig, source: ModelShape | Path, grid: AttentionGrid
+) -> dict[str, int]:
     own = {key: value for key, value in asdict(config.shape).items() if value is not None}
-    shape = asdict(models.from_file(source) if isinstance(source, Path) else source) | own
+    shape = asdict(attention_models.from_file(source) if isinstance(source, Path) else source) | own
     shape["max_model_len"] = shape["max_model_len"] or grid.max_seq_len
     for key, value in shape.items():
         if value is None or value < 1:
@@ -105,7 +107,7 @@ def _backend(config: AttentionConfig, python: str, on_gpu: bool) -> str:
     return backend
 
 
-def _built_in(config: AttentionConfig, grid: Grid) -> Plan:
+def _built_in(config: AttentionConfig, grid: AttentionGrid) -> Plan:
     if config.args:
         raise UsageError(f"The built-in engine has no args.{min(config.args)}. See --help.")
     common.require_positive(**{"timing.repeats": config.timing.repeats})
@@ -115,7 +117,7 @@ def _built_in(config: AttentionConfig, grid: Grid) -> Plan:
         raise UsageError("The attention job times one shard on one GPU. Name one: gpus=[0].")
     if gpus.gpus and config.gpus is None:
         gpus = common.choose_gpus(replace(config, gpus=1))
-    source = models.find(config.model, common.working_dir(config))
+    source = attention_models.find(config.model, common.working_dir(config))
     shape, python = _shape(config, source, grid), common.torch_interpreter(config)
     chosen = {
         "backend": _backend(config, python, bool(gpus.gpus)),
@@ -144,7 +146,9 @@ def _require_one_gpu(names: str) -> list[str]:
     return []
 
 
-def _frontier_flags(config: AttentionConfig, grid: Grid, max_model_len: int) -> dict[str, object]:
+def _frontier_flags(
+    config: AttentionConfig, grid: AttentionGrid, max_model_len: int
+) -> dict[str, object]:
     given = {key for key, value in asdict(config.shape).items() if value} - {"max_model_len"}
     for key, differs in {
         "grid.prefill_lengths": config.grid.prefill_lengths is not None,
@@ -185,7 +189,7 @@ def _frontier_flags(config: AttentionConfig, grid: Grid, max_model_len: int) -> 
     }
 
 
-def _frontier(config: AttentionConfig, grid: Grid) -> Plan:
+def _frontier(config: AttentionConfig, grid: AttentionGrid) -> Plan:
     if not config.paths.get("frontier"):
         raise UsageError("engine=frontier needs its checkout. Set paths.frontier=FOLDER.")
     root = common.working_dir(config) / Path(str(config.paths["frontier"])).expanduser()
@@ -223,4 +227,4 @@ def plan(config: AttentionConfig) -> Plan:
         raise UsageError("The grid has no shape within its limits. Check tp and grid.*.")
     engine = _choose("engine", config.engine, ("builtin", "frontier"))
     timing = _built_in(config, grid) if engine == "builtin" else _frontier(config, grid)
-    return profiler.wrap(timing, config, profiler.chosen(config))
+    return ncu_profiler.wrap(timing, config, ncu_profiler.chosen(config))

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.formats.patterns import PatternReader
+from mltrace.formats.logs.readers.patterns import PatternReader
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
 from mltrace.process.command import Command, Stop
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Outcome
-from mltrace.record.secret_names import SecretNames, plain_name
+from mltrace.record.secrets.names import SecretNames, plain_name
 
 _MAX_HZ = 100
 

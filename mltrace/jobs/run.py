@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common, profiler
+from mltrace.jobs import common, ncu_profiler
 from mltrace.jobs.common import JobConfig, SteppedConfig
 from mltrace.record.model import Hints
 from mltrace.runner.plan import Plan
@@ -82,4 +82,4 @@ def plan(config: RunConfig) -> Plan:
         script=script,
         code_dir=script.parent if script else cwd,
     )
-    return profiler.wrap(running, config, profiler.chosen(config))
+    return ncu_profiler.wrap(running, config, ncu_profiler.chosen(config))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common, profiler, run
+from mltrace.jobs import common, ncu_profiler, run
 from mltrace.jobs.common import JobConfig, NcuConfig, text_of
 from mltrace.probes import ncu, nvml, ports, visible
 from mltrace.probes.visible import Selection
@@ -136,7 +136,7 @@ def _client(config: ServeConfig, url: str, gpus: Selection) -> Command:
 
 
 def _profiler(config: ServeConfig, gpus: Selection) -> NcuConfig | None:
-    chosen = profiler.chosen(config)
+    chosen = ncu_profiler.chosen(config)
     if config.server.command or config.profiler is None:
         return chosen
     if gpus.gpus and ncu.find(config.profiler.path, common.environment(config).get("PATH")):
@@ -182,4 +182,4 @@ def plan(config: ServeConfig) -> Plan:
         script=script,
         code_dir=script.parent if script and server.command else cwd,
     )
-    return profiler.wrap(serving, config, _profiler(config, gpus))
+    return ncu_profiler.wrap(serving, config, _profiler(config, gpus))

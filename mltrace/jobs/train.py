@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.jobs import built_in_model, common, nodes, profiler
+from mltrace.jobs import built_in_model, common, ncu_profiler, nodes
 from mltrace.jobs.common import SteppedConfig, text_of
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
@@ -143,4 +143,4 @@ def plan(config: TrainConfig) -> Plan:
         place=place,
         checks=() if place or "nnodes" in config.torchrun else (nodes.warn_of_copies,),
     )
-    return profiler.wrap(training, config, profiler.chosen(config))
+    return ncu_profiler.wrap(training, config, ncu_profiler.chosen(config))

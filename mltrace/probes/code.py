@@ -10,9 +10,9 @@ from typing import Any
 
 from mltrace.record import manifest
 from mltrace.record.files import write_text
-from mltrace.record.redact import Redactor, secrets_in_file
 from mltrace.record.rundir import OUTPUTS, RunDir
-from mltrace.record.secret_names import SecretNames
+from mltrace.record.secrets.names import SecretNames
+from mltrace.record.secrets.redact import Redactor, secrets_in_file
 
 _MAX_TEXT_BYTES = 10 << 20
 _MAX_UNTRACKED = 200

@@ -12,7 +12,7 @@ from pathlib import Path
 from mltrace.formats.ncu.messages import read_messages
 from mltrace.formats.text import FormatError
 
-_TINY_KERNEL = Path(__file__).with_name("tiny_kernel.py")
+_TINY_KERNEL = Path(__file__).parent / "scripts" / "tiny_kernel.py"
 _QUERY_S, _EXPORT_S = 120, 1800
 _REMEDIES = {
     "ERR_NVGPUCTRPERM": "this user may not read GPU counters. Run as root (in a container, with "

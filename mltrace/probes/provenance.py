@@ -12,9 +12,9 @@ from pathlib import Path
 
 from mltrace.probes import code, inputs, nvml
 from mltrace.record.files import write_json, write_text
-from mltrace.record.redact import MASK, Redactor
 from mltrace.record.rundir import RunDir
-from mltrace.record.secret_names import SecretNames
+from mltrace.record.secrets.names import SecretNames
+from mltrace.record.secrets.redact import MASK, Redactor
 
 # The same for two runs of the same code.
 CODE_TAG = "mltrace.code_sha256"

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mltrace.errors import UsageError
-from mltrace.probes import cuda_order
 from mltrace.probes.nvml import Gpu, Inventory
+from mltrace.probes.scripts import cuda_order
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 # A slice by its card's UUID, its GPU instance and its compute instance.

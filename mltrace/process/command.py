@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mltrace.record.redact import Redactor
 from mltrace.record.rundir import OUT
-from mltrace.record.secret_names import BUILT_IN, SecretNames
+from mltrace.record.secrets.names import BUILT_IN, SecretNames
+from mltrace.record.secrets.redact import Redactor
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from mltrace.record.shapes import checked
 MAX_POINTS = 1000
 
 
-class Point(NamedTuple):
+class MetricPoint(NamedTuple):
     key: str
     value: float
     time_ms: int
@@ -30,7 +30,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Points:
-    points: list[Point]
+    points: list[MetricPoint]
     # How far each sample file has been turned into points, so that another process can go on.
     offsets: dict[str, int] = field(default_factory=dict)
 
@@ -92,7 +92,7 @@ def append_events(path: Path, events: Iterable[Event]) -> None:
             journal.write(event)
 
 
-def _point(key: object, value: object, time_ms: object, step: object) -> Point:
+def _point(key: object, value: object, time_ms: object, step: object) -> MetricPoint:
     if not (
         isinstance(key, str)
         and isinstance(value, int | float)
@@ -100,7 +100,7 @@ def _point(key: object, value: object, time_ms: object, step: object) -> Point:
         and isinstance(step, int)
     ):
         raise TypeError("a point has the wrong type")
-    return Point(key, value, time_ms, step)
+    return MetricPoint(key, value, time_ms, step)
 
 
 def parse_event(line: bytes) -> Event | None:

@@ -37,7 +37,7 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class Grid:
+class AttentionGrid:
     """The axes of an attention profile, and the limits beyond which a shape is skipped."""
 
     tp: list[int]
@@ -62,7 +62,7 @@ class Attention:
     # Of its tables, within @OUT@.
     folder: str
     # None if that is not known.
-    grid: Grid | None
+    grid: AttentionGrid | None
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Hints:
         if capture := fields.get("capture"):
             parts["capture"] = Capture(**capture)
         if attention := fields.get("attention"):
-            grid = attention["grid"] and Grid(**attention["grid"])
+            grid = attention["grid"] and AttentionGrid(**attention["grid"])
             parts["attention"] = Attention(**attention | {"grid": grid})
         if imported := fields.get("imported"):
             parts["imported"] = Imported(**imported)

@@ -20,7 +20,7 @@ from mltrace.record import owner
 from mltrace.record.files import PARTIAL_SUFFIX, replacing, write_json
 from mltrace.record.journal import read_history
 from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
-from mltrace.record.redact import Redactor
+from mltrace.record.secrets.redact import Redactor
 from mltrace.record.shapes import checked
 
 OUTPUTS = "outputs"

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from mltrace.analysis import absence
-from mltrace.analysis.compare import BY_SHAPE, Change, Comparison, Entry
-from mltrace.analysis.kernels import listing
+from mltrace.analysis.comparison import absence
+from mltrace.analysis.comparison.compare import BY_SHAPE, Change, Comparison, Entry
+from mltrace.analysis.kernels.ncu import listing
 from mltrace.report.layout import cell
 from mltrace.report.table import percent
 

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from mltrace.analysis.attention import impossible_rates, latencies_us, roofline_pct
-from mltrace.formats.attention import Row
+from mltrace.analysis.kernels.attention import impossible_rates, latencies_us, roofline_pct
+from mltrace.formats.attention import AttentionRow
 
 _MAX_LINES = 10
 
@@ -23,7 +23,7 @@ def _panels(titles: Sequence[str], heading: str) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _decode(rows: Sequence[Row]) -> Figure | None:
+def _decode(rows: Sequence[AttentionRow]) -> Figure | None:
     times = {cell: us for cell, us in latencies_us(rows).items() if cell.kind == "decode"}
     sizes = sorted({cell.tp for cell in times})
     if not sizes:
@@ -48,7 +48,7 @@ def _decode(rows: Sequence[Row]) -> Figure | None:
     return figure
 
 
-def _prefill(rows: Sequence[Row]) -> Figure | None:
+def _prefill(rows: Sequence[AttentionRow]) -> Figure | None:
     lines: dict[int, dict[int, float]] = {}
     for cell, us in sorted(latencies_us(rows).items()):
         if cell.kind == "prefill" and cell.prefill[0].cached == 0:
@@ -63,7 +63,7 @@ def _prefill(rows: Sequence[Row]) -> Figure | None:
     return figure
 
 
-def _roofline(rows: Sequence[Row]) -> Figure | None:
+def _roofline(rows: Sequence[AttentionRow]) -> Figure | None:
     """Calls of one intensity can differ in size, so the distance is shown against the work."""
     clouds: dict[str, dict[int, list[tuple[float, float]]]] = {}
     for row in rows:
@@ -87,7 +87,7 @@ def _roofline(rows: Sequence[Row]) -> Figure | None:
     return figure
 
 
-def figures(rows: Sequence[Row]) -> dict[str, Figure]:
+def figures(rows: Sequence[AttentionRow]) -> dict[str, Figure]:
     """By name, those for which there is data."""
     drawn = {"decode": _decode(rows), "prefill": _prefill(rows), "roofline": _roofline(rows)}
     return {name: figure for name, figure in drawn.items() if figure}

@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from mltrace.analysis.arms import differing
-from mltrace.analysis.compare import Comparison, Entry
+from mltrace.analysis.comparison.arms import differing
+from mltrace.analysis.comparison.compare import Comparison, Entry
 from mltrace.report import answer, kernels, table
 from mltrace.report.layout import columns, spreadsheet_text
 

@@ -5,8 +5,8 @@ import io
 import textwrap
 from collections.abc import Sequence
 
-from mltrace.analysis.arms import Arm
-from mltrace.analysis.kernels import Shape
+from mltrace.analysis.comparison.arms import Arm
+from mltrace.analysis.kernels.ncu import Shape
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.formats.ncu.messages import short_name
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from mltrace.analysis.arms import differing, short
-from mltrace.analysis.compare import Comparison
-from mltrace.formats.lines import file_lines
+from mltrace.analysis.comparison.arms import differing, short
+from mltrace.analysis.comparison.compare import Comparison
+from mltrace.formats.logs.lines import file_lines
 from mltrace.record.run import NAMES, Run
 from mltrace.report import answer, forms, table
 from mltrace.report.layout import cell

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from mltrace.analysis.arms import Arm
-from mltrace.analysis.compare import BY_SHAPE, Comparison, attention_rows
+from mltrace.analysis.comparison.arms import Arm
+from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, attention_rows
 from mltrace.record.run import NAMES
 from mltrace.report import attention
 

@@ -16,7 +16,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 @dataclass(eq=False)
-class Row:
+class ProgressLine:
     """One point."""
 
     name: str
@@ -58,10 +58,10 @@ class Board(ExitStack):
     def __init__(self, total: int, done_before: int) -> None:
         super().__init__()
         self._total, self._done_before = total, done_before
-        self._rows: list[Row] = []
+        self._rows: list[ProgressLine] = []
 
-    def row(self, name: str, gpus: str | None, steps: int | None) -> Row:
-        self._rows.append(row := Row(name, gpus, steps))
+    def row(self, name: str, gpus: str | None, steps: int | None) -> ProgressLine:
+        self._rows.append(row := ProgressLine(name, gpus, steps))
         return row
 
     def _text(self) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import compress
 
-from mltrace.analysis.arms import Arm
-from mltrace.analysis.compare import BY_SHAPE, Comparison, Entry
+from mltrace.analysis.comparison.arms import Arm
+from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
 from mltrace.report.layout import cell
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"

@@ -1,1 +1,1 @@
-"""Execute a plan into a run directory, and finalize it."""
+"""Execute one Plan into a run directory, and watch it."""

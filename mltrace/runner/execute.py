@@ -14,14 +14,14 @@ from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock, owner
 from mltrace.record.journal import Ended, Journal, Phase, Started, Tags
-from mltrace.record.redact import Redactor
 from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
-from mltrace.report.progress import Row
-from mltrace.runner.faults import Recorder
+from mltrace.record.secrets.redact import Redactor
+from mltrace.report.progress import ProgressLine
 from mltrace.runner.gpus import Snapshots
 from mltrace.runner.live import LiveSeries
 from mltrace.runner.plan import Plan
+from mltrace.runner.recorder import Recorder
 from mltrace.runner.serving import Lineup, Serving
 from mltrace.runner.signals import SIGNAL_LATENCY_S, Interrupts
 
@@ -39,7 +39,7 @@ class Execution:
         redactor: Redactor,
         interrupts: Interrupts,
         lineup: Lineup,
-        row: Row | None = None,
+        row: ProgressLine | None = None,
     ) -> None:
         self._row = row
         self._plan = plan

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 
 from mltrace.analysis.series import StepSeries, in_batches, time_series
-from mltrace.formats.trainlog import TrainLog
+from mltrace.formats.logs.job_log import TrainLog
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.journal import History, Points, Started
-from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
-from mltrace.runner.faults import Recorder
+from mltrace.record.secrets.redact import Redactor
+from mltrace.runner.recorder import Recorder
 
 # A job that prints faster than this is caught up with afterwards, not at the job's expense.
 _LOG_BYTES_AT_ONCE = 1 << 20

@@ -12,8 +12,8 @@ from mltrace.record.journal import Ended, Phase
 from mltrace.record.model import Outcome
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
-from mltrace.runner.faults import Recorder
 from mltrace.runner.plan import Service
+from mltrace.runner.recorder import Recorder
 from mltrace.runner.signals import Interrupts
 
 _POLL_S = 0.25

@@ -8,8 +8,8 @@ from pathlib import Path
 from mltrace.probes import provenance
 from mltrace.record import clock
 from mltrace.record.model import Header
-from mltrace.record.redact import Redactor
 from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.record.secrets.redact import Redactor
 from mltrace.runner.plan import Plan
 
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 from mltrace.record.files import LineFile
-from mltrace.record.journal import MAX_POINTS, Point, Points, Tags, read_events
+from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
 from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
@@ -171,10 +171,10 @@ class Shipment:
         self._save()
 
     def _ship_journal(self) -> None:
-        batch: list[Point | _Text] = []
+        batch: list[MetricPoint | _Text] = []
         end = self.cursor.journal_offset
         for event, next_end in read_events(self._run.journal, end):
-            records: list[Point | _Text] = []
+            records: list[MetricPoint | _Text] = []
             if isinstance(event, Points):
                 records = [*event.points]
             elif isinstance(event, Tags):
@@ -186,7 +186,7 @@ class Shipment:
             end = next_end
         self._advance(batch, end)
 
-    def _advance(self, batch: list[Point | _Text], offset: int) -> None:
+    def _advance(self, batch: list[MetricPoint | _Text], offset: int) -> None:
         if offset != self.cursor.journal_offset:
             self._send(batch)
             self.cursor.journal_offset = offset
@@ -197,7 +197,7 @@ class Shipment:
         if result.cause:
             tags["mltrace.cause"] = result.cause
         ended_ms = int(result.ended * 1000)
-        points = [Point(key, value, ended_ms, 0) for key, value in result.metrics.items()]
+        points = [MetricPoint(key, value, ended_ms, 0) for key, value in result.metrics.items()]
         self._send([*points, *_texts("tag", tags)])
 
     def _ship_files(self, files: Mapping[str, Path]) -> None:
@@ -257,7 +257,7 @@ class Shipment:
         self.cursor.done = True
         self._save()
 
-    def _send(self, records: Iterable[Point | _Text]) -> None:
+    def _send(self, records: Iterable[MetricPoint | _Text]) -> None:
         """One bad record fails its whole batch, so halve a rejected batch until it is alone."""
         batch = list(records)
         if not batch:
@@ -273,14 +273,14 @@ class Shipment:
         self._send(batch[: len(batch) // 2])
         self._send(batch[len(batch) // 2 :])
 
-    def _log_batch(self, batch: list[Point | _Text]) -> None:
+    def _log_batch(self, batch: list[MetricPoint | _Text]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         metrics = [
             # MLflow would store infinity as 1.8e308, which looks like a measurement.
             Metric(r.key, r.value if math.isfinite(r.value) else math.nan, r.time_ms, r.step)
             for r in batch
-            if isinstance(r, Point)
+            if isinstance(r, MetricPoint)
         ]
         texts = [record for record in batch if isinstance(record, _Text)]
         params = [Param(text.key, text.value) for text in texts if text.kind == "param"]

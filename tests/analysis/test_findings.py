@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from mltrace.analysis import tradeoffs
-from mltrace.analysis.arms import group
-from mltrace.analysis.compare import compare
+from mltrace.analysis.comparison import tradeoffs
+from mltrace.analysis.comparison.arms import group
+from mltrace.analysis.comparison.compare import compare
+from mltrace.finalize.steps import finalize
 from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir
 from mltrace.report.answer import answer
-from mltrace.runner.finalize import finalize
 from tests.helpers import FIXTURES, made_run
 
 

@@ -5,10 +5,10 @@ from itertools import accumulate
 
 import pytest
 
-from mltrace.analysis.phases import split
-from mltrace.analysis.training import Training
+from mltrace.analysis.training.phases import split
+from mltrace.analysis.training.progress import Training
 from mltrace.record.model import Hints
-from mltrace.record.redact import Redactor
+from mltrace.record.secrets.redact import Redactor
 from tests.formats.reading import read, recorded
 
 STARTUP_S = 12.0

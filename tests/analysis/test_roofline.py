@@ -2,12 +2,12 @@
 
 import pytest
 
-from mltrace import inspection
-from mltrace.analysis.compare import compare
+from mltrace.analysis.comparison.compare import compare
+from mltrace.commands import inspection
+from mltrace.finalize.attention import examine
 from mltrace.record.model import Attention
-from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
-from mltrace.runner.attention import examine
+from mltrace.record.secrets.redact import Redactor
 from tests.helpers import made_run
 
 HEADER = (

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from mltrace.analysis.series import StepSeries, TimeSeries
-from mltrace.formats.observations import Reading
+from mltrace.formats.logs.observations import Reading
 from mltrace.record.catalogue import GPU_FIELDS
 from mltrace.record.journal import History, Started
 from mltrace.record.samples import SampleFile

@@ -1,9 +1,9 @@
 """Read a whole log at once."""
 
-from mltrace.analysis.training import Training
-from mltrace.formats.observations import Reading
+from mltrace.analysis.training.progress import Training
+from mltrace.formats.logs.observations import Reading
 from mltrace.record.model import Hints
-from mltrace.record.redact import Redactor
+from mltrace.record.secrets.redact import Redactor
 from tests.helpers import FIXTURES
 
 

@@ -9,9 +9,9 @@ from itertools import pairwise
 
 import pytest
 
+from mltrace.commands.inspection import summarise, tables
+from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.text import FormatError
-from mltrace.formats.trainlog import TrainLog
-from mltrace.inspection import summarise, tables
 from mltrace.record.model import Hints
 from tests.formats.reading import read, recorded, steps
 from tests.formats.test_attention import TABLE as ATTENTION

@@ -2,9 +2,9 @@
 
 import pytest
 
-from mltrace.formats.attempts import FAILED_LATE, SEVERAL
-from mltrace.formats.trainlog import TrainLog
-from mltrace.inspection import summarise
+from mltrace.commands.inspection import summarise
+from mltrace.formats.logs.attempts import FAILED_LATE, SEVERAL
+from mltrace.formats.logs.job_log import TrainLog
 from mltrace.record.model import Hints
 from tests.formats.reading import recorded
 from tests.formats.test_failures import OOM, PEER, TRACEBACK, raised, report

@@ -1,8 +1,8 @@
 import pytest
 
+from mltrace.commands.inspection import summarise
 from mltrace.formats.attention import read_attention
 from mltrace.formats.text import FormatError
-from mltrace.inspection import summarise
 
 TABLE = """\
 time_stats.attn_prefill.median,time_stats.attn_decode.median,num_tensor_parallel_workers,batch_size,prefill_chunk_size,kv_cache_size,is_prefill,is_mixed_batch,is_true_mixed_batch,seq_lens,prefill_seq_lens,prefill_kv_cache_sizes,decode_kv_cache_sizes

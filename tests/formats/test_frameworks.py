@@ -3,7 +3,7 @@ import math
 import pytest
 
 from mltrace.analysis.outcome import judge_log
-from mltrace.inspection import summarise
+from mltrace.commands.inspection import summarise
 from mltrace.record.catalogue import SERVER
 from tests.formats.reading import read, recorded
 from tests.helpers import FIXTURES, OFFLINE, PYTHON, ROOT, journal_points, wait_for

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from mltrace.analysis.training import Training
+from mltrace.analysis.training.progress import Training
 from mltrace.record.model import Hints
-from mltrace.record.redact import Redactor
+from mltrace.record.secrets.redact import Redactor
 
 LINES = (
     "[train] step={step} loss={loss:.4f}",

@@ -5,12 +5,12 @@ import lzma
 import pyarrow
 import pytest
 
-from mltrace import inspection
+from mltrace.commands import inspection
+from mltrace.finalize.ncu import examine
 from mltrace.formats.ncu.messages import short_name
 from mltrace.record.model import Capture
-from mltrace.record.redact import Redactor
 from mltrace.record.rundir import RunDir
-from mltrace.runner.capture import examine
+from mltrace.record.secrets.redact import Redactor
 from tests.helpers import FIXTURES, OFFLINE
 
 FLASH_3 = (

@@ -8,12 +8,12 @@ import time
 
 import pytest
 
-from mltrace.analysis.kernels import headline
+from mltrace.analysis.kernels.ncu import headline
+from mltrace.commands.inspection import summarise
 from mltrace.formats.attention import read_attention
 from mltrace.formats.detect import open_trace
 from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError
-from mltrace.inspection import summarise
 from tests.formats.reading import read
 
 # These describe how a file is laid out, which is its trap and no result.

@@ -1,7 +1,7 @@
 import pytest
 
-from mltrace import inspection
 from mltrace.analysis.serving import summarise
+from mltrace.commands import inspection
 from mltrace.formats.serving import read_benchmark_table, read_records
 from mltrace.formats.text import FormatError
 

@@ -1,9 +1,9 @@
 import pytest
 
-from mltrace.formats.tagged import read_pairs
-from mltrace.formats.trainlog import TrainLog
+from mltrace.formats.logs.job_log import TrainLog
+from mltrace.formats.logs.readers.tagged import read_pairs
 from mltrace.record.model import Hints
-from mltrace.record.redact import Redactor
+from mltrace.record.secrets.redact import Redactor
 from tests.formats.reading import read
 
 

@@ -3,9 +3,9 @@ import re
 
 import pytest
 
+from mltrace.commands.inspection import summarise
 from mltrace.formats.detect import Format, detect, open_trace
 from mltrace.formats.text import FormatError
-from mltrace.inspection import summarise
 
 HEADER = "timestamp, index, name, utilization.gpu [%], memory.used [MiB], memory.total [MiB], power.draw [W]\n"  # fmt: skip # noqa: E501
 TWO_GPUS = HEADER + "".join(

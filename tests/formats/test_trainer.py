@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from mltrace.inspection import summarise
+from mltrace.commands.inspection import summarise
 from tests.formats.reading import read, recorded, steps
 
 
@@ -121,6 +121,6 @@ def test_the_last_loss_needs_no_step(tmp_path, monkeypatch):
     path = tmp_path / "log"
     path.write_text("".join(f"{{'loss': {9 - k}.0, 'grad_norm': {k}.0}}\n" for k in range(5)))
     assert (summarise(path).rows, summarise(path).metrics) == (5, {"train/loss": 5})
-    monkeypatch.setattr("mltrace.formats.trainer.MAX_UNPLACED", 3)
+    monkeypatch.setattr("mltrace.formats.logs.readers.trainer.MAX_UNPLACED", 3)
     assert summarise(path).metrics == {"train/loss": 5}
     assert "Only the first 3" in summarise(path).notes[0]

@@ -7,8 +7,9 @@ import shutil
 import pyarrow
 import pytest
 
-from mltrace.analysis import arms, bar_clock
-from mltrace.importing import build, evidence
+from mltrace.analysis.comparison import arms
+from mltrace.analysis.training import bar_clock
+from mltrace.commands.importing import build, evidence
 from mltrace.record.run import Run
 from tests.helpers import FIXTURES
 from tests.importing import folders

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mltrace.analysis import arms
+from mltrace.analysis.comparison import arms
 from mltrace.jobs import built_in_model
 from mltrace.probes.nvml import Gpu
 from tests.helpers import PYTHON, made_run

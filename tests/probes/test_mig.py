@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from mltrace.errors import UsageError
-from mltrace.probes import cuda_order
 from mltrace.probes.nvml import Gpu, Inventory
+from mltrace.probes.scripts import cuda_order
 from mltrace.probes.visible import select
 from tests.helpers import OFFLINE
 

@@ -1,8 +1,8 @@
 import pytest
 
 from mltrace.errors import UsageError
-from mltrace.probes import cuda_order
 from mltrace.probes.nvml import Gpu, Inventory
+from mltrace.probes.scripts import cuda_order
 from mltrace.probes.visible import select
 
 CARDS = tuple(Gpu(n, f"GPU-{uuid}", "H100") for n, uuid in enumerate(["aa10", "aa20", "b3", "c4"]))

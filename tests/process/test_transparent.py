@@ -86,7 +86,7 @@ def test_a_user_signal_reaches_every_parallel_point_and_spares_shells_and_helper
     process = ws.start("run", "-m", "env.RANK=a,b", "parallel=true", "--", *shell)
     for point in "ab":
         ws.await_log(f"ready {point}")
-    wait_for(lambda: child_running(process, "runner.sync_process"), "the sync process")
+    wait_for(lambda: child_running(process, "upload.sync_process"), "the sync process")
     helpers = [c for c in psutil.Process(process.pid).children() if "-P" in c.cmdline()]
     assert len(helpers) == 3
     for member in (*helpers, process):
@@ -121,7 +121,7 @@ def test_a_job_without_a_handler_dies_and_a_signal_between_points_is_dropped(ws)
     # The sweep cannot get past this point while the test holds the lock.
     with first.lock("finalize"):
         process.send_signal(signal.SIGUSR2)
-        finalizer = wait_for(lambda: child_running(process, "runner.finalize"), "finalizing")
+        finalizer = wait_for(lambda: child_running(process, "finalize.steps"), "finalizing")
         for member in (finalizer, process):
             member.send_signal(signal.SIGUSR1)
         await_said(process, "SIGUSR1 was not passed on")

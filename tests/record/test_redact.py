@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from mltrace.record.redact import Redactor, find_secrets
+from mltrace.record.secrets.redact import Redactor, find_secrets
 
 SECRET = "s3cr3t-Value9"
 

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from mltrace.record.redact import Redactor, find_secrets
-from mltrace.record.secret_names import SecretNames
+from mltrace.record.secrets.names import SecretNames
+from mltrace.record.secrets.redact import Redactor, find_secrets
 from tests.helpers import OFFLINE, PYTHON
 
 RANDOM = "q7Zt" + "4mK9x2Lp"

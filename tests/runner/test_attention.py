@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from mltrace.analysis.attention import MAX_ROOFLINE_PCT
+from mltrace.analysis.kernels.attention import MAX_ROOFLINE_PCT
 from tests.helpers import (
     FIXTURES,
     OFFLINE,

@@ -6,10 +6,10 @@ import textwrap
 
 import pytest
 
-from mltrace.analysis.training import Training
-from mltrace.formats.trainlog import TrainLog
+from mltrace.analysis.training.progress import Training
+from mltrace.formats.logs.job_log import TrainLog
 from mltrace.record.model import Hints
-from mltrace.record.redact import Redactor
+from mltrace.record.secrets.redact import Redactor
 from tests.formats.reading import recorded
 from tests.helpers import OFFLINE, PYTHON
 

@@ -52,7 +52,7 @@ def assert_whole(client, run):
 def test_sigkill_at_seeded_moments_loses_nothing(ws, store):
     ws.replay_gpus(gpus=2)
     rng = random.Random(3)
-    finalizing = "runner.finalize"
+    finalizing = "finalize.steps"
     for attempt in range(14):
         process = start(ws, steps=100)
         if attempt < 9:
@@ -108,10 +108,10 @@ def test_a_killed_sweep_is_lost_up_to_its_last_second_and_a_live_run_is_left_alo
 def test_the_sync_process_is_killed_in_the_stores_first_creation_and_again_later(ws):
     process = start(ws)
     wait_for(lambda: [p for p in ws.path.glob(".mlflow.db.new-*") if p.exists()], "the migration")
-    child_running(process, "runner.sync_process").kill()
+    child_running(process, "upload.sync_process").kill()
     assert not (ws.path / "mlflow.db").exists()
     wait_for(lambda: list(ws.run.cursors.glob("*.json")), "an upload")
-    child_running(process, "runner.sync_process").kill()
+    child_running(process, "upload.sync_process").kill()
     ws.write("go", "")
     ws.finish(process)
     assert_whole(ws.client(), ws.run)

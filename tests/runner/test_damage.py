@@ -10,9 +10,9 @@ import pytest
 
 import mltrace
 from mltrace.errors import DamageWarning
+from mltrace.finalize.repair import REPAIRED_TAG
 from mltrace.record.journal import Points, read_events, read_history
 from mltrace.record.run import Run
-from mltrace.runner.repair import REPAIRED_TAG
 from mltrace.tracking.cursor import Cursor
 from tests.helpers import (
     FIXTURES,
@@ -193,7 +193,7 @@ def test_deleting_outputs_in_mid_run_closes_the_run_and_promises_nothing(ws, sto
     process, run = start_waiting_job(ws, store)
     shutil.rmtree(ws.path / "outputs", ignore_errors=True)
     # The next sync process has no cursor, and must find the run in the store.
-    child_running(psutil.Process(process.pid), "runner.sync_process").kill()
+    child_running(psutil.Process(process.pid), "upload.sync_process").kill()
     ws.write("go", "")
     said = ws.finish(process).stderr
     assert "was deleted or moved while it ran" in said

@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 from mltrace.errors import UsageError
-from mltrace.runner.uploader import NORMAL_PRIORITY, Uploader
-from mltrace.tracking import address, links
+from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.sync import INCOMPLETE_TAG
+from mltrace.upload import links
+from mltrace.upload.uploader import NORMAL_PRIORITY, Uploader
 from tests.helpers import PYTHON, assert_landed, child_running, end_tree, stored_runs, wait_for
 from tests.recorded import record_run
 
@@ -141,13 +142,13 @@ def test_an_upload_that_is_starved_after_the_job_gets_the_normal_priority(ws, st
     run, uploader = record_run(ws.path, "one"), Uploader()
     uploader.add(run, store.tracking_uri)
     uploader.start()
-    starved = wait_for(lambda: child_running(psutil.Process(), "runner.sync_process"), "its start")
+    starved = wait_for(lambda: child_running(psutil.Process(), "upload.sync_process"), "its start")
     core = [min(os.sched_getaffinity(0))]
     rival = subprocess.Popen([PYTHON, "-c", "while True: pass"], start_new_session=True)
     command_lines = []
 
     def watch():
-        process = child_running(psutil.Process(), "runner.sync_process")
+        process = child_running(psutil.Process(), "upload.sync_process")
         if process and process.pid != starved.pid and not command_lines:
             command_lines.append(process.cmdline())
             end_tree(rival)

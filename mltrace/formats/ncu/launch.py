@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-Grid = tuple[int, ...]
+LaunchGrid = tuple[int, ...]
 
 _TIMES = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9}
 _TIMES |= {"nsecond": 1, "usecond": 10**3, "msecond": 10**6, "second": 10**9}
@@ -33,8 +33,8 @@ class Launch:
     id: int
     name: str
     # Old exports have neither.
-    grid: Grid | None = None
-    block: Grid | None = None
+    grid: LaunchGrid | None = None
+    block: LaunchGrid | None = None
     measures: list[Measure] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
 
@@ -42,7 +42,7 @@ class Launch:
         """Where the grid and block have no columns of their own, they may be among the metrics."""
         values = {measure.name.lower(): measure.value for measure in self.measures}
 
-        def dimensions(part: str) -> Grid | None:
+        def dimensions(part: str) -> LaunchGrid | None:
             sizes = [values.get(f"launch__{part}_dim_{axis}") for axis in "xyz"]
             whole = tuple(int(size) for size in sizes if isinstance(size, float) and size < 1e10)
             return whole if len(whole) == 3 else None
@@ -62,12 +62,12 @@ def in_base_units(value: float, unit: str) -> tuple[float, str]:
     return value if scale == 1 else float(f"{value * scale:.13g}"), head + slash + rest
 
 
-def to_grid(text: str) -> Grid | None:
+def to_grid(text: str) -> LaunchGrid | None:
     """From `(327, 1, 28)`, `327,1,28` or `327`. Missing dimensions are 1."""
     if not re.fullmatch(r"[(\[]? *\d{1,10}( *[,x] *\d{1,10}){0,2} *[)\]]?", text.strip()):
         return None
     return (*map(int, re.findall(r"\d+", text)), 1, 1)[:3]
 
 
-def grid_text(grid: Grid | None) -> str:
+def grid_text(grid: LaunchGrid | None) -> str:
     return f"({', '.join(map(str, grid))})" if grid else "(unknown)"

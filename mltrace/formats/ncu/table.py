@@ -24,7 +24,7 @@ _SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3})")
 _INSTANCES = re.compile(r" [({]\d+[)}]$")
 _DECIMAL_MARK = re.compile(r"([.,])(?:\d{1,2}|\d{4,})(?:[eE].*)?$|^-?0([.,])")
 
-Row = dict[str, str]
+NcuRow = dict[str, str]
 
 
 def _plain(text: str) -> str:
@@ -97,17 +97,17 @@ def _rows(lines: Iterable[str]) -> tuple[list[str], Iterator[list[str]]]:
     return header[0], ([cell.strip() for cell in row] for row in reader)
 
 
-def _launch_id(row: Row) -> int | None:
+def _launch_id(row: NcuRow) -> int | None:
     whole = re.fullmatch(r"(\d{1,12})(?:[.,]0+)?", row.get("id", ""))
     return int(whole[1]) if whole and row.get("kernel name") else None
 
 
-def _new_launch(number: int, row: Row) -> Launch:
+def _new_launch(number: int, row: NcuRow) -> Launch:
     grid, block = (to_grid(row.get(f"{part} size", "")) for part in ("grid", "block"))
     return Launch(number, row["kernel name"], grid, block)
 
 
-def _details(rows: list[Row]) -> list[Launch]:
+def _details(rows: list[NcuRow]) -> list[Launch]:
     mark = _decimal_mark(row.get("metric value", "") for row in rows)
     launches: dict[tuple[int, str, str], Launch] = {}
     for row in rows:
@@ -130,12 +130,12 @@ def _details(rows: list[Row]) -> list[Launch]:
     return list(launches.values())
 
 
-def _raw(header: list[str], rows: list[Row]) -> list[Launch]:
+def _raw(header: list[str], rows: list[NcuRow]) -> list[Launch]:
     names = [n for n in header if n and _key(n) not in _ABOUT_THE_LAUNCH and ":Domain:" not in n]
     keys = {name: _key(name) for name in names}
-    units: Row | None = None
+    units: NcuRow | None = None
     # Exports that were joined can differ in their units.
-    with_units: list[tuple[Row, Row]] = []
+    with_units: list[tuple[NcuRow, NcuRow]] = []
     for row in rows:
         if not (row.get("id") or row.get("kernel name")):
             is_totals = any(_NUMBER.fullmatch(text) for text in row.values())
@@ -172,7 +172,7 @@ def read_table(
     lines: Iterable[str], max_rows: float = math.inf, max_cells: float = math.inf
 ) -> list[Launch]:
     """`max_cells` is for the raw page, where each cell is a value."""
-    rows: list[Row] = []
+    rows: list[NcuRow] = []
     try:
         header, cells = _rows(_complete(lines))
         keys = list(map(_key, header))

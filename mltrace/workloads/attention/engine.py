@@ -15,7 +15,7 @@ import torch
 from . import backends, shapes, timing
 from .problem import TOLERANCE, Problem
 from .shapes import Call, Shape
-from .tables import STATS, Row, Tables
+from .tables import STATS, TableRow, Tables
 
 _PRECISIONS = {"bfloat16": "BF16", "float16": "FP16", "float32": "FP32"}
 _NUMBERS = (
@@ -67,7 +67,7 @@ class Engine:
         self.ceilings = timing.ceilings(self._device, self._dtype)
         self._timer = timing.Timer(self._device, args.cache == "cold", args.repeats)
 
-    def _measure(self, call: Call, cross_check: bool) -> Row:
+    def _measure(self, call: Call, cross_check: bool) -> TableRow:
         problem = Problem(call, self._dtype, self._device)
         kernel = self.backend.prepare(problem)
         error = problem.error(kernel())
@@ -94,8 +94,8 @@ class Engine:
         values |= {f"{name}.{key}": value for key, value in own.items()}
         return {key: f"{value:.6g}" for key, value in values.items()}
 
-    def row(self, shape: Shape, cross_check: bool) -> Row:
-        row: Row = {"status": "ok"}
+    def row(self, shape: Shape, cross_check: bool) -> TableRow:
+        row: TableRow = {"status": "ok"}
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             try:
@@ -106,7 +106,7 @@ class Engine:
         return row
 
 
-def _shared_columns(args: argparse.Namespace, backend: backends.Backend) -> Row:
+def _shared_columns(args: argparse.Namespace, backend: backends.Backend) -> TableRow:
     return {
         "n_embd": args.hidden_size,
         "n_q_head": args.q_heads,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .shapes import Call, Shape
 
-Row = dict[str, object]
+TableRow = dict[str, object]
 
 STATS = ("min", "max", "mean", "median", "std", "count")
 _OPERATIONS = ("input_reshape", "kv_cache_save", "prefill", "decode", "output_reshape")
@@ -16,7 +16,7 @@ _DERIVED = ("gb_per_s", "tflop_per_s", "bandwidth_pct", "flops_pct", "error", "d
 _OWN = ["status", *(f"attn_{phase}.{name}" for phase in ("prefill", "decode") for name in _DERIVED)]
 
 
-def _standard(call: Call) -> Row:
+def _standard(call: Call) -> TableRow:
     chunk = call.tokens if call.phase == "prefill" else 0
     return {
         "batch_size": call.sequences,
@@ -41,7 +41,7 @@ def _standard(call: Call) -> Row:
     }
 
 
-def _true_mixed(prefill: Call, decode: Call) -> Row:
+def _true_mixed(prefill: Call, decode: Call) -> TableRow:
     sequences, tokens = prefill.sequences + decode.sequences, prefill.sequences * prefill.tokens
     return {
         "prefill_seq_lens": [prefill.tokens] * prefill.sequences,
@@ -98,7 +98,7 @@ class Tables:
             )
         )
 
-    def add(self, shape: Shape, measured: Row) -> None:
+    def add(self, shape: Shape, measured: TableRow) -> None:
         is_mixed = len(shape.calls) > 1
         described = _true_mixed(*shape.calls) if is_mixed else _standard(*shape.calls)
         row = {"num_tensor_parallel_workers": shape.tp, "is_true_mixed_batch": False}

@@ -1,0 +1,1 @@
+"""Compare the arms of a sweep."""

@@ -1,0 +1,1 @@
+"""Figures and findings from GPU samples."""

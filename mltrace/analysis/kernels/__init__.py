@@ -1,0 +1,1 @@
+"""Figures of single kernels: ncu captures and attention profiles."""

@@ -1,0 +1,1 @@
+"""A training's progress and speed."""

@@ -1,0 +1,1 @@
+"""From a run directory to its result and its artifacts."""

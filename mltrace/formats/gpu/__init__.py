@@ -1,0 +1,1 @@
+"""The files that GPU monitors write, such as nvidia-smi's CSV."""

@@ -1,0 +1,1 @@
+"""A job's log: its lines, its step counters and its failures."""

@@ -1,1 +1,0 @@
-"""Hydra glue: from a command line to a finished sweep."""

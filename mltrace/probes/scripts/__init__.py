@@ -1,0 +1,1 @@
+"""Probes that run as processes of their own, because they initialise CUDA."""

@@ -1,0 +1,1 @@
+"""Find secrets, and mask them."""

@@ -1,0 +1,171 @@
+"""Find secrets by their names and shapes, and keep them out of everything that is uploaded."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import quote, unquote
+
+from mltrace.record.secrets import echoes, shapes
+from mltrace.record.secrets.names import BUILT_IN, JUDGED_CHARS, SecretNames
+
+MASK = "***"
+
+
+class _Syntax(NamedTuple):
+    """A way to write a name and its value.
+
+    The two are matched apart, and a value only after a suspicious name. One pattern for both would
+    read to the end of `x:x:x:...` from every `x`.
+    """
+
+    # Group 1 is the name, and group 2 reaches from there to the value.
+    name: re.Pattern[str]
+    # The last group that matched is the value.
+    value: re.Pattern[str]
+
+
+_NAME = r"(?<![\w.\-])([\w.\-]++)"
+_QUOTED = r""""([^"\n]*+)"|'([^'\n]*+)'"""
+_QUOTED_OR_BARE = re.compile(rf"""{_QUOTED}|([^\s&;,"'}}]++)""")
+# `name=value` and `"name": value` inside one string, such as a shell command or a URL.
+_ASSIGNMENT = _Syntax(re.compile(rf"""{_NAME}(?=(["']? *+[=:] *+))"""), _QUOTED_OR_BARE)
+_FLAG = _Syntax(re.compile(r"(?<![\w.\-])(--[\w.\-]++|-u)(?=( ++))"), _QUOTED_OR_BARE)
+# In Python an unquoted value is an expression. This takes `name = "value"`, with or without a type,
+# `"name": "value"` and `("NAME", "value")`.
+_PYTHON = _Syntax(
+    re.compile(
+        rf"""{_NAME}(?=((?:["']\]? *+[=:,]|(?:: [\w\[\] |.]{{1,40}}+)? *+=(?: *+\(\s*+)?) *+))"""
+    ),
+    re.compile(_QUOTED),
+)
+_SHELL_DEFAULT = _Syntax(re.compile(r"\$\{(\w++)(?=(:?[-=]))"), re.compile(r"([^}\n]++)"))
+_IN_COMMAND = (_ASSIGNMENT, _FLAG)
+_QUOTED_ONLY_SUFFIXES = (".py", ".ipynb", ".json", ".jsonl", ".c", ".cpp", ".cu", ".h")
+_FLAG_WITH_VALUE = re.compile(r"(-[\w.\-]++)=(.*)", re.DOTALL)
+
+
+def _spans(syntax: _Syntax, text: str, names: SecretNames) -> Iterator[tuple[int, int]]:
+    """Yield where each secret that follows its name begins and ends."""
+    done = 0
+    for named in syntax.name.finditer(text):
+        start = named.end(2)
+        if start < done or not names.may_be_secret(named[1]):
+            continue
+        # A quoted value ends at the next quote. A bare one is read in full only if it is a secret.
+        limit = len(text) if text.startswith(("'", '"'), start) else start + JUDGED_CHARS
+        found = syntax.value.match(text, start, limit)
+        value = found[found.lastindex or 0] if found else ""
+        if not value.startswith(("$", "-")) and names.is_secret(named[1], value):
+            whole = syntax.value.match(text, start)
+            assert whole is not None
+            done = whole.end()
+            yield whole.span(whole.lastindex or 0)
+
+
+def _named(syntaxes: Iterable[_Syntax], text: str, names: SecretNames) -> set[str]:
+    return {text[start:end] for one in syntaxes for start, end in _spans(one, text, names)}
+
+
+def secrets_in_file(name: str, text: str, names: SecretNames = BUILT_IN) -> set[str]:
+    """Return the secrets written into a source file, a data file or a diff."""
+    if text.startswith("diff --git "):
+        files = (part.partition("\n") for part in re.split(r"(?m)^diff --git ", text)[1:])
+        return {found for path, _, hunks in files for found in secrets_in_file(path, hunks, names)}
+    if name.endswith(_QUOTED_ONLY_SUFFIXES):
+        return _named([_PYTHON], text, names)
+    return _named([_PYTHON, _SHELL_DEFAULT, *_IN_COMMAND], text, names)
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def find_secrets(value: Any, name: str = "", names: SecretNames = BUILT_IN) -> Iterator[str]:
+    """Yield the secrets in an environment, a config or a command line."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from find_secrets(item, f"{name}.{key}", names)
+    elif isinstance(value, list | tuple):
+        for flag, item in _with_flags(value, name):
+            yield from find_secrets(item, flag, names)
+    elif value is not None:
+        text = str(value)
+        if names.is_secret(name, text):
+            yield text
+        flag_with_value = _FLAG_WITH_VALUE.fullmatch(text)
+        if flag_with_value and names.is_secret(*flag_with_value.groups()):
+            yield flag_with_value[2]
+        yield from _named(_IN_COMMAND, text, names)
+        for found in shapes.find(_encode(text)):
+            secret = found.decode(errors="surrogateescape")
+            yield from (secret, unquote(secret))
+
+
+def _with_flags(items: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
+    """Name each item of a list by the flag before it, if there is one."""
+    for before, item in pairwise(["", *items]):
+        follows_flag = re.fullmatch(r"-[\w.\-]+", str(before)) and not str(item).startswith("--")
+        yield (str(before) if follows_flag else name), item
+
+
+class Redactor:
+    """Masks the given values wherever they occur, and other secrets by their shapes and names."""
+
+    def __init__(self, values: Iterable[str] = (), names: SecretNames = BUILT_IN) -> None:
+        self.values = {value for value in values if len(value) >= echoes.MIN_LENGTH}
+        self.names = names
+        self._echoes = echoes.Echoes(
+            _encode(spelling)
+            for value in self.values
+            for spelling in (value, quote(_encode(value), safe=""), json.dumps(value)[1:-1])
+        )
+
+    def data(self, data: bytes) -> bytes:
+        mask = MASK.encode()
+        return shapes.masked(self._echoes.replaced(data, lambda _: mask), mask)
+
+    def keeping_length(self, data: bytes) -> bytes:
+        """Mask a binary file, whose offsets must not move."""
+        return self._echoes.replaced(data, lambda length: b"*" * length)
+
+    def text(self, text: str) -> str:
+        return self.data(_encode(text)).decode(errors="replace")
+
+    def file(self, name: str, text: str) -> str:
+        """Mask a file's text, which may hold secrets of its own."""
+        wider = Redactor(self.values | secrets_in_file(name, text, self.names))
+        return wider.data(_encode(text)).decode(errors="surrogateescape")
+
+    def tree(self, value: Any, name: str = "") -> Any:
+        """Return a copy of an environment, a config or a command line, without its secrets."""
+        if isinstance(value, Mapping):
+            return {key: self.tree(item, f"{name}.{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.tree(item, flag) for flag, item in _with_flags(value, name)]
+        if value is not None and self.names.is_secret(name, str(value)):
+            return MASK
+        if not isinstance(value, str):
+            return value
+        flag_with_value = _FLAG_WITH_VALUE.fullmatch(value)
+        if flag_with_value and self.names.is_secret(*flag_with_value.groups()):
+            return f"{flag_with_value[1]}={MASK}"
+        text = self.text(value)
+        for syntax in _IN_COMMAND:
+            parts, done = [], 0
+            for start, end in _spans(syntax, text, self.names):
+                parts += [text[done:start], MASK]
+                done = end
+            text = "".join([*parts, text[done:]])
+        return text
+
+    def copy(self, source: BinaryIO, target: BinaryIO) -> None:
+        """Copy a stream of any size, hiding also the secrets that straddle two reads."""
+        overlap = max(shapes.LONGEST_BYTES, self._echoes.longest)
+        held = b""
+        while piece := source.read(max(1 << 22, overlap)) + source.readline(1 << 16):
+            data = self.data(held + piece)
+            held = data[-overlap:]
+            target.write(data[:-overlap])
+        target.write(held)

@@ -1,0 +1,1 @@
+"""Run many points: one after another, in parallel or on Slurm."""

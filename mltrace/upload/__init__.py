@@ -1,0 +1,1 @@
+"""The process that uploads runs to a store, and its client."""

@@ -9,9 +9,9 @@ from mltrace.analysis.gpu import diagnosis, resources, telemetry
 from mltrace.analysis.training.intervals import Interval
 from mltrace.analysis.training.phases import TOO_SHORT, Phases
 from mltrace.analysis.training.progress import Speed, Training
+from mltrace.record import tag_names
 from mltrace.record.journal import History, Phase
 from mltrace.record.model import Outcome, Result
-from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 
@@ -106,5 +106,5 @@ def summarise(run: RunDir, history: History, training: Training, parquet: Path) 
         findings["no_steps"] = _NO_STEPS
     if ended:
         metrics["wall_s"] = ended.time - started.time
-    tags = speed.tags | {FINDING_TAG + name: text for name, text in findings.items()}
+    tags = speed.tags | {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()}
     return replace(result, metrics=metrics, tags=tags, notes=notes)

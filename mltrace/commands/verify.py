@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from mltrace.errors import UsageError
-from mltrace.record import manifest
+from mltrace.record import manifest, tag_names
 from mltrace.record.rundir import MANIFEST, Artifacts, RunDir
 from mltrace.report.console import show
 from mltrace.tracking import address, fetch
@@ -43,12 +43,16 @@ def verify(name: str, uri: str | None) -> int:
         if [run.path for run in runs] != [Path(name).resolve()]:
             raise UsageError(f"{name} is not a run directory. Name one of those under outputs/.")
         result = runs[0].result()
-        return _check(runs[0].artifacts, result.tags.get(manifest.TAG) if result else None, name)
+        return _check(
+            runs[0].artifacts, result.tags.get(tag_names.MANIFEST_SHA256) if result else None, name
+        )
     store = Store(store_for_name(name, uri and address.configured(uri)), read_only=True)
     try:
         stored = fetch.find(store, name)
         with tempfile.TemporaryDirectory() as folder:
             fetch.download(store, stored, Path(folder))
-            return _check(Artifacts(Path(folder)), stored.tags.get(manifest.TAG), f"Run {name}")
+            return _check(
+                Artifacts(Path(folder)), stored.tags.get(tag_names.MANIFEST_SHA256), f"Run {name}"
+            )
     except StoreError as error:
         raise UsageError(f"Cannot read the run: {error}.") from error

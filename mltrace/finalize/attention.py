@@ -9,6 +9,7 @@ from mltrace.analysis.kernels.coverage import Coverage
 from mltrace.analysis.part import Part
 from mltrace.formats.attention import AttentionRow, read_attention
 from mltrace.formats.text import FormatError
+from mltrace.record import tag_names
 from mltrace.record.files import replacing, write_json, write_text
 from mltrace.record.model import Attention
 from mltrace.record.rundir import ATTENTION_TABLES, RunDir
@@ -78,10 +79,10 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
         engine = json.loads(run.attention_engine.read_bytes())
         metrics |= {f"attention/{key}": value for key, value in engine.items()}
     pages = "shared" if asked.engine == "frontier" else "distinct"
-    tags = {"mltrace.kv_pages": pages} if asked.engine else {}
+    tags = {tag_names.KV_PAGES: pages} if asked.engine else {}
     if warning := attention.impossible_rates(rows):
         notes.insert(0, warning)
-        tags[attention.ROOFLINE_TAG] = "withheld"
+        tags[tag_names.ROOFLINE] = "withheld"
         metrics = {k: v for k, v in metrics.items() if not k.startswith("attention/ceiling_")}
     for rule, count in Counter(covered.skipped.values()).items():
         notes.append(f"{count} shapes were skipped: {rule}.")
@@ -89,7 +90,7 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
         notes.append(_SHARED_PAGES)
     decodes = (cell.decode[0].cached for cell in covered.wanted if cell.kind == "decode")
     if (kv_length := max(decodes, default=None)) is not None:
-        tags["mltrace.curve_kv_length"] = str(kv_length)
+        tags[tag_names.CURVE_KV_LENGTH] = str(kv_length)
     _draw(run, rows)
     curves = list(attention.curves(rows, kv_length))
     return Part(metrics, tags, notes, "; ".join(faults) or None, curves)

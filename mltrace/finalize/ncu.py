@@ -14,6 +14,7 @@ from mltrace.formats.ncu.report import read_report
 from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError
 from mltrace.probes import ncu
+from mltrace.record import tag_names
 from mltrace.record.files import replacing, write_text
 from mltrace.record.model import Capture
 from mltrace.record.rundir import RunDir
@@ -97,10 +98,10 @@ def _unpack_report(run: RunDir) -> None:
 
 
 def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
-    tags = {"mltrace.timed_under": "ncu"}
+    tags = {tag_names.TIMED_UNDER: "ncu"}
     found = {}
     if capture.ncu:
-        tags["mltrace.ncu"] = ncu.version(capture.ncu) or "unknown"
+        tags[tag_names.NCU] = ncu.version(capture.ncu) or "unknown"
     else:
         brought = {page: run.out / path.name for page, path in _pages(run).items()}
         found = {page: path for page, path in brought.items() if path.exists()}
@@ -147,7 +148,7 @@ def _validated(
     tags, notes = {}, []
     if capture.every_launch:
         first = shape.launches[0].id
-        tags["mltrace.launch_skip"] = str(first)
+        tags[tag_names.LAUNCH_SKIP] = str(first)
         notes.append(f"profiler.launch_skip={first} is the first launch of grid {grid_text(grid)}.")
     if capture.survey:
         return Part(tags=tags, notes=notes)
@@ -158,13 +159,13 @@ def _validated(
         return Part(invalid=incomplete)
     metrics = kernels.headline(launch)
     tags |= {
-        "mltrace.kernel": short_name(launch.name),
-        "mltrace.kernel_grid": grid_text(launch.grid),
+        tag_names.KERNEL: short_name(launch.name),
+        tag_names.KERNEL_GRID: grid_text(launch.grid),
     }
     if capture.cache:
-        tags["mltrace.kernel_cache"] = capture.cache
+        tags[tag_names.KERNEL_CACHE] = capture.cache
     if bound := kernels.bound(metrics):
-        tags["mltrace.kernel_bound"] = bound
+        tags[tag_names.KERNEL_BOUND] = bound
     if launch.advice:
         write_text(run.artifacts.ncu_advice, report.advice(launch))
     if len(launches) > 1:

@@ -10,12 +10,11 @@ from typing import TypeVar
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
 from mltrace.formats.logs.evidence import is_echo
-from mltrace.record import owner
+from mltrace.record import owner, tag_names
 from mltrace.record.files import read_lines, replacing, write_text
 from mltrace.record.journal import History, read_history
 from mltrace.record.model import Outcome, Result
 from mltrace.record.nodes import Place
-from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 
 _T = TypeVar("_T")
@@ -154,6 +153,6 @@ class Others:
         return replace(
             result,
             metrics=_without(result.metrics, "gpu/"),
-            tags=_without(result.tags, FINDING_TAG),
+            tags=_without(result.tags, tag_names.FINDING_PREFIX),
             notes=[*result.notes, note],
         )

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.formats.logs.observations import Reading
-from mltrace.record import manifest
+from mltrace.record import manifest, tag_names
 from mltrace.record.files import read_lines, replacing
 from mltrace.record.journal import (
     Event,
@@ -26,8 +26,6 @@ from mltrace.record.model import Result
 from mltrace.record.rundir import RunDir, parse_result
 from mltrace.tracking.cursor import Cursor
 
-# On a run whose journal was repaired: what was done.
-REPAIRED_TAG = "mltrace.repaired"
 _NOT_DERIVED = "Tags and notes that were in the damaged part are missing."
 
 
@@ -92,7 +90,7 @@ def repair_open_journal(run: RunDir) -> None:
     )
     with run.lock("sync"):
         facts = _facts(run, _surviving_events(run))
-        _replace_journal(run, [*facts, Note(note), Tags({REPAIRED_TAG: note})])
+        _replace_journal(run, [*facts, Note(note), Tags({tag_names.REPAIRED: note})])
 
 
 def _readings(run: RunDir) -> Iterator[Reading]:
@@ -143,7 +141,7 @@ def repair_final_journal(run: RunDir) -> str | None:
     else:
         events = [event for event in map(parse_event, copy.splitlines()) if event]
         note = "The journal was damaged, and was restored in full from its copy."
-    _replace_journal(run, [*events, Note(note), Tags({REPAIRED_TAG: note})])
+    _replace_journal(run, [*events, Note(note), Tags({tag_names.REPAIRED: note})])
     run.commit(replace(result, notes=[*result.notes, note]))
     return note
 
@@ -156,7 +154,7 @@ def restore_result(run: RunDir) -> Result | None:
     content = json.loads(summary.read_bytes())
     del content["started"]
     result = parse_result(content)
-    seal = {manifest.TAG: manifest.digest(run.artifacts.manifest)}
+    seal = {tag_names.MANIFEST_SHA256: manifest.digest(run.artifacts.manifest)}
     note = "result.json was missing, and was restored from summary.json."
     result = replace(result, tags=result.tags | seal, notes=[*result.notes, note])
     run.write_result(result)

@@ -6,23 +6,21 @@ from dataclasses import replace
 from mltrace.analysis.comparison.compare import Comparison, as_configured
 from mltrace.analysis.overview import timeline
 from mltrace.errors import damage_warnings
+from mltrace.record import tag_names
 from mltrace.record.files import write_json, write_text
 from mltrace.record.journal import History
 from mltrace.record.model import Header, Result
-from mltrace.record.run import NAMES, REPRODUCES_TAG, Run
+from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import RunDir
 from mltrace.report import answer, forms, page
 from mltrace.tracking import address
-
-# MLflow shows this tag as the run's description, in Markdown.
-_DESCRIPTION = "mlflow.note.content"
 
 
 def _how_to_reproduce(header: Header) -> str:
     command = ["mltrace", "reproduce", header.id]
     if header.store and header.store != address.OFFLINE:
         command += ["--uri", header.store]
-    old = header.tags.get(REPRODUCES_TAG)
+    old = header.tags.get(tag_names.REPRODUCES)
     origin = f"A reproduction of {forms.markdown_text(old)}. " if old else ""
     return f"{origin}To run it again: `` {shlex.join(command)} ``"
 
@@ -33,7 +31,7 @@ def _description(comparison: Comparison, header: Header) -> dict[str, str]:
     # MLflow shows the first few lines only.
     lines = verdict + [_how_to_reproduce(header)] * launched
     lines += map(forms.markdown_text, answer.findings(comparison))
-    return {_DESCRIPTION: "\n\n".join(lines)} if lines else {}
+    return {tag_names.DESCRIPTION: "\n\n".join(lines)} if lines else {}
 
 
 def of_run(run: RunDir, history: History, result: Result) -> dict[str, str]:

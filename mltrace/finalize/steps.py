@@ -22,7 +22,7 @@ from mltrace.errors import UsageError, describe
 from mltrace.finalize import attention, ncu, repair, reports, serving
 from mltrace.finalize.nodes import Others
 from mltrace.formats.logs.observations import Observation, ProfileLine, Reading
-from mltrace.record import manifest
+from mltrace.record import manifest, tag_names
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
 from mltrace.record.journal import History, Journal, MetricPoint, Started, read_history
@@ -60,7 +60,7 @@ def finalize(run: RunDir) -> Result:
         result = _with_report(run, history, result)
         manifest.write(run.artifacts)
         # With this in the store, a manifest that was rewritten to match is found out too.
-        seal = {manifest.TAG: manifest.digest(run.artifacts.manifest)}
+        seal = {tag_names.MANIFEST_SHA256: manifest.digest(run.artifacts.manifest)}
         result = replace(result, tags=result.tags | seal)
         run.commit(result)
         shutil.rmtree(run.preview.root, ignore_errors=True)

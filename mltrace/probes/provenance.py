@@ -11,13 +11,12 @@ from importlib import metadata
 from pathlib import Path
 
 from mltrace.probes import code, inputs, nvml
+from mltrace.record import tag_names
 from mltrace.record.files import write_json, write_text
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.names import SecretNames
 from mltrace.record.secrets.redact import MASK, Redactor
 
-# The same for two runs of the same code.
-CODE_TAG = "mltrace.code_sha256"
 _RELEVANT = re.compile(
     r"(CUDA|CUBLAS|CUDNN|NVIDIA|NVTE|NCCL|GLOO|UCX|FI|(PY)?TORCH\w*?|TRITON|XLA|OMP|MKL|OPENBLAS"
     r"|NUMEXPR|HF|TRANSFORMERS|TOKENIZERS|ACCELERATE|SGLANG|VLLM|FLASHINFER|SLURM|CONDA|LD)_"
@@ -151,18 +150,18 @@ def record(subject: Subject, run: RunDir) -> dict[str, str]:
     ]
     parts += [one["sha256"] for one in (script, *sources) if one]
     tags = {
-        CODE_TAG: hashlib.sha256(repr(parts).encode()).hexdigest(),
-        "mltrace.host": platform.node(),
-        "mltrace.gpu": ", ".join(sorted({gpu.name for gpu in subject.gpus})),
-        "mltrace.driver": subject.gpus and machine.driver,
-        "mltrace.power_limit_w": ", ".join(f"{watts:g}" for watts in sorted(limits)),
+        tag_names.CODE_SHA256: hashlib.sha256(repr(parts).encode()).hexdigest(),
+        tag_names.HOST: platform.node(),
+        tag_names.GPU: ", ".join(sorted({gpu.name for gpu in subject.gpus})),
+        tag_names.DRIVER: subject.gpus and machine.driver,
+        tag_names.POWER_LIMIT_W: ", ".join(f"{watts:g}" for watts in sorted(limits)),
         # The first line has the interpreter's path, which is of no consequence.
-        "mltrace.packages_sha256": _digest(artifacts.packages, skip_lines=1),
-        "mltrace.diff_sha256": _digest(artifacts.diff),
-        "mltrace.script_sha256": script and script["sha256"],
-        "mltrace.git_dirty": git and git["dirty"] is not None and str(git["dirty"]).lower(),
-        "mlflow.source.name": subject.script,
-        "mlflow.source.git.commit": git and git["commit"],
+        tag_names.PACKAGES_SHA256: _digest(artifacts.packages, skip_lines=1),
+        tag_names.DIFF_SHA256: _digest(artifacts.diff),
+        tag_names.SCRIPT_SHA256: script and script["sha256"],
+        tag_names.GIT_DIRTY: git and git["dirty"] is not None and str(git["dirty"]).lower(),
+        tag_names.SOURCE_NAME: subject.script,
+        tag_names.COMMIT: git and git["commit"],
     }
     return {name: str(value) for name, value in tags.items() if value}
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from mltrace.record.files import write_text
 from mltrace.record.rundir import MANIFEST, Artifacts
 
-TAG = "mltrace.manifest_sha256"
-
 
 def digest(path: Path) -> str:
     with path.open("rb") as file:

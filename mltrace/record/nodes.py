@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 
-_TAGS = ("mltrace.nodes", "mltrace.node_rank", "mltrace.rendezvous")
+from mltrace.record import tag_names
+
+_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
 
 
 @dataclass(frozen=True)

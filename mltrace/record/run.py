@@ -8,18 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mltrace.errors import DamageWarning
-from mltrace.record import manifest
+from mltrace.record import manifest, tag_names
 from mltrace.record.journal import Event, Points, Tags, parse_event, read_events
 from mltrace.record.model import Result
 from mltrace.record.rundir import ATTENTION_TABLES, Artifacts, RunDir
 
 # The outcome of a run that has none yet.
 UNFINISHED = "no result"
-FINDING_TAG = "mltrace.finding."
-# The id of the run that this one reproduces; and those of the runs that it was resumed in place of.
-REPRODUCES_TAG, REPLACES_TAG = "mltrace.reproduces", "mltrace.replaces"
-# What an import knew of the times in an old GPU trace.
-TRACE_TIMES_TAG = "mltrace.trace_times"
 # Where each artifact lies, relative to a run's.
 NAMES = Artifacts(Path())
 _NO_FIGURES = re.compile(r"system/|by_line/|attention/.*/us_by_")
@@ -56,7 +51,7 @@ def unless_damaged(source: ArtifactSource, run_id: str, seal: str | None) -> Art
 def _trusted_events(folder: RunDir, result: Result | None) -> Iterable[Event | None]:
     events = (event for event, _ in read_events(folder.journal))
     # A result without a seal is still being finalized.
-    if result is None or manifest.TAG not in result.tags:
+    if result is None or tag_names.MANIFEST_SHA256 not in result.tags:
         return events
     if folder.is_gone or not folder.journal_is_damaged(result):
         return events
@@ -87,14 +82,14 @@ class Run:
 
     @property
     def cause(self) -> str | None:
-        return self.tags.get("mltrace.cause")
+        return self.tags.get(tag_names.CAUSE)
 
     @property
     def findings(self) -> dict[str, str]:
         return {
-            key.removeprefix(FINDING_TAG): text
+            key.removeprefix(tag_names.FINDING_PREFIX): text
             for key, text in sorted(self.tags.items())
-            if key.startswith(FINDING_TAG)
+            if key.startswith(tag_names.FINDING_PREFIX)
         }
 
     @classmethod
@@ -107,7 +102,7 @@ class Run:
             elif isinstance(event, Points) and not event.offsets:
                 latest |= {point.key: point.value for point in event.points}
         if result:
-            tags |= result.tags | ({"mltrace.cause": result.cause} if result.cause else {})
+            tags |= result.tags | ({tag_names.CAUSE: result.cause} if result.cause else {})
 
         def artifact(name: Path) -> Path | None:
             return path if (path := folder.artifacts.root / name).is_file() else None
@@ -122,5 +117,5 @@ class Run:
             header.params,
             tags,
             figures(latest | (result.metrics if result else {})),
-            unless_damaged(artifact, header.id, tags.get(manifest.TAG)),
+            unless_damaged(artifact, header.id, tags.get(tag_names.MANIFEST_SHA256)),
         )

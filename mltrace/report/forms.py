@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from mltrace.analysis.comparison.arms import differing
 from mltrace.analysis.comparison.compare import Comparison, Entry
+from mltrace.record import tag_names
 from mltrace.report import answer, kernels, table
 from mltrace.report.layout import columns, spreadsheet_text
 
@@ -21,7 +22,7 @@ def sections(comparison: Comparison) -> dict[str, list[str]]:
 def as_text(comparison: Comparison) -> str:
     arms = comparison.arms
     parts = ["\n".join([columns(*table.cells(comparison), left=2), *table.remarks(arms)])]
-    if captured := [arm for arm in arms if "mltrace.kernel" in arm.tags]:
+    if captured := [arm for arm in arms if tag_names.KERNEL in arm.tags]:
         parts.append(kernels.side_by_side(captured))
     for heading, lines in sections(comparison).items():
         parts.append("\n- ".join([heading, *lines]))

@@ -9,6 +9,7 @@ from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.kernels.ncu import Shape
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.formats.ncu.messages import short_name
+from mltrace.record import tag_names
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX
 from mltrace.report.layout import cell, columns, spreadsheet_text
 
@@ -65,16 +66,18 @@ def side_by_side(arms: Sequence[Arm]) -> str:
     measured = [key for arm in arms for key in arm.metrics]
     keys = [counter.name for counter in KERNEL if counter.name in measured]
     keys += dict.fromkeys(key for key in measured if key.startswith(STALL_PREFIX))
-    rows = [
-        [tag, *(arm.tags.get(f"mltrace.{name}", "-") for arm in arms)]
-        for tag, name in (("kernel", "kernel"), ("grid", "kernel_grid"), ("cache", "kernel_cache"))
-    ]
+    labels = {
+        "kernel": tag_names.KERNEL,
+        "grid": tag_names.KERNEL_GRID,
+        "cache": tag_names.KERNEL_CACHE,
+    }
+    rows = [[label, *(arm.tags.get(tag, "-") for arm in arms)] for label, tag in labels.items()]
     rows += [
         [key.removeprefix("kernel/"), *(cell(arm.metrics.get(key)) for arm in arms)] for key in keys
     ]
     bounds = [
-        f"{arm.name} is bound by {arm.tags['mltrace.kernel_bound']}"
+        f"{arm.name} is bound by {arm.tags[tag_names.KERNEL_BOUND]}"
         for arm in arms
-        if "mltrace.kernel_bound" in arm.tags
+        if tag_names.KERNEL_BOUND in arm.tags
     ]
     return "\n".join([columns(["", *(arm.name for arm in arms)], rows, left=1), *bounds])

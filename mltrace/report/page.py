@@ -8,6 +8,7 @@ import jinja2
 from mltrace.analysis.comparison.arms import differing, short
 from mltrace.analysis.comparison.compare import Comparison
 from mltrace.formats.logs.lines import file_lines
+from mltrace.record import tag_names
 from mltrace.record.run import NAMES, Run
 from mltrace.report import answer, forms, table
 from mltrace.report.layout import cell
@@ -18,7 +19,7 @@ _TAIL_LINES, _LINE_LENGTH = 40, 400
 def _drawings(comparison: Comparison) -> dict[str, str]:
     """Importing matplotlib takes a second, which a run with nothing to draw is spared."""
     run = comparison.arms[0].runs[0]
-    if len(comparison.arms) == 1 and run.kind != "attention" and "mltrace.kernel" not in run.tags:
+    if len(comparison.arms) == 1 and run.kind != "attention" and tag_names.KERNEL not in run.tags:
         path = run.artifact(NAMES.timeline)
         if not (path and json.loads(path.read_bytes())["series"]):
             return {}
@@ -31,7 +32,7 @@ def _of_one(run: Run, metric: str | None) -> dict[str, object]:
     summary, log = run.artifact(NAMES.summary), run.artifact(NAMES.log(run.kind))
     tail = list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:] if log else []
     headline = run.outcome + (f": {run.cause}" if run.cause else "")
-    if bound := run.tags.get("mltrace.kernel_bound"):
+    if bound := run.tags.get(tag_names.KERNEL_BOUND):
         headline += f". The kernel is bound by {bound}."
     elif metric and metric in run.metrics and not run.cause:
         headline += f": {metric} is {cell(run.metrics[metric])}"

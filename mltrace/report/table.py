@@ -5,6 +5,7 @@ from itertools import compress
 
 from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
+from mltrace.record import tag_names
 from mltrace.report.layout import cell
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
@@ -63,7 +64,7 @@ def _outcome(arm: Arm) -> str:
     text = arm.outcome
     if arm.good and len(arm.good) < len(arm.runs):
         text = f"{len(arm.good)} ok, {len(arm.runs) - len(arm.good)} {text}"
-    return f"{text} ({tool})" if (tool := arm.tags.get("mltrace.timed_under")) else text
+    return f"{text} ({tool})" if (tool := arm.tags.get(tag_names.TIMED_UNDER)) else text
 
 
 def _verdict_cells(entry: Entry) -> list[str]:
@@ -98,7 +99,7 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 def remarks(arms: Sequence[Arm]) -> list[str]:
     found = []
     speeds = (
-        a.tags.get("mltrace.samples_per_step_from") for a in arms if "samples_per_s" in a.metrics
+        a.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for a in arms if "samples_per_s" in a.metrics
     )
     if sources := ", ".join(dict.fromkeys(filter(None, speeds))):
         found.append(f"Samples per step from: {sources}")
@@ -106,7 +107,7 @@ def remarks(arms: Sequence[Arm]) -> list[str]:
         found.append("Times are geometric means over the shapes; peaks are of decode and prefill")
     if any(_MEAN_UTIL in arm.metrics and _STEADY_UTIL not in arm.metrics for arm in arms):
         found.append("* over the whole run, which has no steady phase")
-    if any("mltrace.timed_under" in arm.tags for arm in arms):
+    if any(tag_names.TIMED_UNDER in arm.tags for arm in arms):
         found.append("(ncu): it replays kernels, so these times are not the job's own")
     causes = ((arm.name, run.cause) for arm in arms for run in arm.runs if run.cause)
     return found + [f"{name}: {cause}" for name, cause in dict(causes).items()]

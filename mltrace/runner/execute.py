@@ -12,9 +12,8 @@ from mltrace.probes.nvml import Device
 from mltrace.probes.sampler import Sampler
 from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
-from mltrace.record import clock, owner
+from mltrace.record import clock, owner, tag_names
 from mltrace.record.journal import Ended, Journal, Phase, Started, Tags
-from mltrace.record.run import FINDING_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
@@ -136,7 +135,7 @@ class Execution:
         )
         self._recorder.note(text)
         # A finding is also shown when the run is compared with others.
-        self._recorder.write(Tags({f"{FINDING_TAG}suspended": text}))
+        self._recorder.write(Tags({f"{tag_names.FINDING_PREFIX}suspended": text}))
 
     def _stopped_by_slurm(self, ended: Ended) -> Ended | None:
         """Slurm signals every process at once, so the job can be gone before mltrace hears."""

@@ -10,13 +10,13 @@ from pathlib import Path
 import psutil
 
 from mltrace.process.supervised import own_environment, own_module
+from mltrace.record import tag_names
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 
 _RUN_ID = "MLFLOW_RUN_ID"
-_DESCRIPTION = "mlflow.note.content"
 _ANNOTATE_TIMEOUT_S = 120
 
 
@@ -75,21 +75,21 @@ class Project:
     def record_dry_run(self, shown: str) -> None:
         """Put what a dry run printed into MLflow's run, which would otherwise stay empty."""
         description = "This was a dry run: nothing was started. dry_run.txt has what it printed."
-        tags = {"mltrace.dry_run": "true", _DESCRIPTION: description}
+        tags = {tag_names.DRY_RUN: "true", tag_names.DESCRIPTION: description}
         self._annotate("dry run", tags, {"dry_run.txt": shown + "\n"})
 
     def point_to_results(self) -> None:
         """If no run directory has taken MLflow's run, say in that run where the results are."""
         if self.resumed is None:
             description = f"The results went to another store, or only to {self.outputs}."
-            self._annotate("recorded elsewhere", {_DESCRIPTION: description}, {})
+            self._annotate("recorded elsewhere", {tag_names.DESCRIPTION: description}, {})
             return
         sweep, artifacts = self.resumed.header.id, self.resumed.artifacts
         description = f"This went on with sweep {sweep}, whose run has the points and the results."
         files = [path for path in (artifacts.comparison, artifacts.report) if path.exists()]
         self._annotate(
             f"resume of sweep {sweep}",
-            {"mltrace.resumes": sweep, _DESCRIPTION: description},
+            {tag_names.RESUMES: sweep, tag_names.DESCRIPTION: description},
             {path.name: path.read_text(errors="replace") for path in files},
         )
 

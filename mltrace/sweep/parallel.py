@@ -10,11 +10,12 @@ from mltrace.errors import UsageError
 from mltrace.jobs import common
 from mltrace.probes import nvml, visible
 from mltrace.probes.nvml import Gpu
+from mltrace.record import tag_names
 from mltrace.report.progress import Board
 from mltrace.sweep.desk import Desk
 from mltrace.sweep.group import Done, run_together
 from mltrace.sweep.placement import with_own_ports
-from mltrace.sweep.points import POINT_TAG, PointGroup
+from mltrace.sweep.points import PointGroup
 from mltrace.sweep.pool import Pool
 
 _POLL_S = 0.25
@@ -68,7 +69,7 @@ class SideBySide:
         self._pool.look()
         for number, group in enumerate(waiting):
             if need := _need(group):
-                if gpus := self._pool.take(group[0].tags[POINT_TAG], need):
+                if gpus := self._pool.take(group[0].tags[tag_names.POINT], need):
                     return number, gpus
             elif on_cpu < len(os.sched_getaffinity(0)):
                 return number, []

@@ -15,14 +15,12 @@ from mltrace.config.drafts import Draft
 from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig, secret_names, text_of
 from mltrace.jobs.kinds import plan_here
-from mltrace.record import clock
+from mltrace.record import clock, tag_names
 from mltrace.record.model import Header, Hints
 from mltrace.record.secrets.redact import Redactor, find_secrets
 from mltrace.runner.plan import Plan
 from mltrace.tracking import address
 
-# The same for two runs of one point.
-POINT_TAG = "mltrace.point"
 Planner = Callable[[str, JobConfig], Plan]
 
 
@@ -130,7 +128,7 @@ def prepare(
 
     def point(draft: Draft, replica: str | None, config: JobConfig) -> Point:
         plan, store = planner(draft.job, config), address.configured(config.tracking.uri)
-        tags = {POINT_TAG: _identity(config, draft, redactor)}
+        tags = {tag_names.POINT: _identity(config, draft, redactor)}
         unnamed = Point("", plan, config, redactor, store, draft, tags)
         return replace(unnamed, name=_name(unnamed, replica, names))
 

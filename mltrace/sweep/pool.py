@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 from mltrace.errors import UsageError
 from mltrace.probes import claims
 from mltrace.probes.nvml import Gpu
+from mltrace.record import tag_names
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner.gpus import RELEASE_WAIT_S, occupant
-from mltrace.sweep.points import POINT_TAG
 
 
 def _claim(gpu: Gpu, owning: ExitStack) -> bool:
@@ -57,7 +57,7 @@ class Pool:
         for run in runs:
             with suppress(OSError, ValueError, KeyError):
                 gpus = json.loads(run.artifacts.snapshots.read_bytes())["gpus"]
-                self._uses[run.header.tags[POINT_TAG]].update(gpu["uuid"] for gpu in gpus)
+                self._uses[run.header.tags[tag_names.POINT]].update(gpu["uuid"] for gpu in gpus)
 
     def look(self) -> None:
         others = {gpu for gpu in self._gpus if gpu not in self._held}

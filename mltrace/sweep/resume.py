@@ -10,16 +10,15 @@ from pathlib import Path
 from mltrace.analysis.comparison.arms import current
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
-from mltrace.probes.provenance import CODE_TAG
-from mltrace.record import owner
+from mltrace.record import owner, tag_names
 from mltrace.record.model import Outcome
-from mltrace.record.run import NAMES, REPLACES_TAG, Run
+from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner import liveness
 from mltrace.runner.survey import surveyed
 from mltrace.sweep.desk import Desk
-from mltrace.sweep.points import POINT_TAG, Point, PointGroup
+from mltrace.sweep.points import Point, PointGroup
 
 # These follow from the config and the code. The others may be the machine's doing.
 _SETTLED = (Outcome.OK, Outcome.OOM, Outcome.DIVERGED)
@@ -28,7 +27,7 @@ _SETTLED = (Outcome.OK, Outcome.OOM, Outcome.DIVERGED)
 class Resumption:
     def __init__(self, groups: list[PointGroup]) -> None:
         self._groups = groups
-        self._points = {point.tags[POINT_TAG]: point for group in groups for point in group}
+        self._points = {point.tags[tag_names.POINT]: point for group in groups for point in group}
         self._said: set[str] = set()
         self._code: dict[object, str | None] = {}
 
@@ -36,25 +35,29 @@ class Resumption:
         key = (point.plan.code_dir, point.plan.script, point.plan.sources)
         if key not in self._code:
             with surveyed(replace(point.plan, python=None), point.redactor) as (tags, _):
-                self._code[key] = tags.get(CODE_TAG)
+                self._code[key] = tags.get(tag_names.CODE_SHA256)
         return self._code[key]
 
     def _matching(self, sweep: RunDir) -> list[Run]:
         """Its runs of these points and this code. One that never started has no code."""
-        own = (run for run in sweep.points() if run.header.tags.get(POINT_TAG) in self._points)
+        own = (
+            run for run in sweep.points() if run.header.tags.get(tag_names.POINT) in self._points
+        )
         runs = [Run.of(run, run.result()) for run in own]
         return [
             run
             for run in runs
-            if run.tags.get(CODE_TAG) == self._code_of(self._points[run.tags[POINT_TAG]])
-            or (CODE_TAG not in run.tags and run.outcome not in _SETTLED)
+            if run.tags.get(tag_names.CODE_SHA256)
+            == self._code_of(self._points[run.tags[tag_names.POINT]])
+            or (tag_names.CODE_SHA256 not in run.tags and run.outcome not in _SETTLED)
         ]
 
     def _overlap(self, sweep: RunDir) -> int:
         """How many of the points it has, be they only submitted."""
         queued = () if sweep.result() else owner.read(sweep.owner).points.values()
         return len(
-            self._points.keys() & {*queued, *(r.tags[POINT_TAG] for r in self._matching(sweep))}
+            self._points.keys()
+            & {*queued, *(r.tags[tag_names.POINT] for r in self._matching(sweep))}
         )
 
     def find(self, outputs: Path) -> RunDir | None:
@@ -96,7 +99,7 @@ class Resumption:
         """Not if an input has changed since. Another environment only draws a warning."""
         if not (path := run.artifact(NAMES.provenance)):
             return False
-        facts, point = json.loads(path.read_bytes()), self._points[run.tags[POINT_TAG]]
+        facts, point = json.loads(path.read_bytes()), self._points[run.tags[tag_names.POINT]]
         cwd = Path(facts["cwd"])
         now = inputs.fingerprints(list(facts["inputs"]), cwd, math.inf)
         # A folder that the run wrote to is where the sweep keeps its checkpoints or caches.
@@ -117,23 +120,23 @@ class Resumption:
     def _lacking(self, runs: list[Run]) -> list[PointGroup]:
         results: Counter[str] = Counter()
         failures: dict[str, list[str]] = {}
-        names = {run.tags[POINT_TAG]: run.name for run in runs}
+        names = {run.tags[tag_names.POINT]: run.name for run in runs}
         for run in current(runs):
-            key = run.tags[POINT_TAG]
+            key = run.tags[tag_names.POINT]
             if run.outcome in (*_SETTLED, *self._points[key].plan.allow) and self._holds(run):
                 results[key] += 1
             else:
                 failures.setdefault(key, []).append(run.id)
 
         def again(point: Point) -> Point:
-            key, tags = point.tags[POINT_TAG], dict(point.tags)
+            key, tags = point.tags[tag_names.POINT], dict(point.tags)
             if key in failures:
-                tags[REPLACES_TAG] = ",".join(failures.pop(key))
+                tags[tag_names.REPLACES] = ",".join(failures.pop(key))
             return replace(point, name=names.get(key, point.name), tags=tags)
 
         left = []
         for group in self._groups:
-            keys = [point.tags[POINT_TAG] for point in group]
+            keys = [point.tags[tag_names.POINT] for point in group]
             # Replicas bear on each other, so they run again together.
             if not all(results[key] > 0 for key in keys):
                 left.append(list(map(again, group)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mltrace.analysis.comparison.arms import in_common
 from mltrace.analysis.comparison.compare import as_configured
-from mltrace.record import clock
+from mltrace.record import clock, tag_names
 from mltrace.record.journal import Ended
 from mltrace.record.model import Header, Hints
 from mltrace.record.run import Run
@@ -19,7 +19,7 @@ from mltrace.sweep.desk import Desk, Runner
 from mltrace.sweep.group import Done
 from mltrace.sweep.mlflow_project import Project
 from mltrace.sweep.placement import placed
-from mltrace.sweep.points import POINT_TAG, Point, PointGroup
+from mltrace.sweep.points import Point, PointGroup
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.upload import links
@@ -62,7 +62,11 @@ class Sweep(ExitStack):
                 headers[0].store,
                 self._id,
                 params or in_common([header.params for header in headers]),
-                {k: v for k, v in tags.items() if k != POINT_TAG and k not in first.plan.tags},
+                {
+                    k: v
+                    for k, v in tags.items()
+                    if k != tag_names.POINT and k not in first.plan.tags
+                },
                 Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
             )
             self._own = self.desk.create(own, first, self)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mltrace.probes import slurm
-from mltrace.record import owner
+from mltrace.record import owner, tag_names
 from mltrace.record.journal import read_history
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
@@ -20,7 +20,7 @@ from mltrace.runner import liveness
 from mltrace.sweep import allocation
 from mltrace.sweep.desk import Desk
 from mltrace.sweep.group import Done, report
-from mltrace.sweep.points import POINT_TAG, Point, PointGroup
+from mltrace.sweep.points import Point, PointGroup
 from mltrace.sweep.slurm_worker import work
 
 _POLL_S = 0.5
@@ -71,7 +71,7 @@ class Cluster:
             ids = [job.job_id for job in jobs]
             say(f"Submitted job {ids[0].partition('_')[0]}, for {len(points)} of the points.")
             if self._on_slurm:
-                identities = {point.id: point.tags[POINT_TAG] for point in points}
+                identities = {point.id: point.tags[tag_names.POINT] for point in points}
                 owner.add_jobs(desk.own.owner, ids, slurm.cluster(), identities, desk.total)
         return done + self._follow(waiting, desk)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote, urlencode
 
 from mltrace.errors import UsageError
+from mltrace.record import tag_names
 
 OFFLINE = "offline"
 UI_PORT = 5000
@@ -110,7 +111,7 @@ def run_link(uri: str, experiment_id: str, run_id: str) -> str:
 
 
 def sweep_filter(sweep: str) -> str:
-    return f"tags.`mltrace.sweep` = '{sweep}' and tags.`mltrace.kind` != 'sweep'"
+    return f"tags.`{tag_names.SWEEP}` = '{sweep}' and tags.`{tag_names.KIND}` != 'sweep'"
 
 
 def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from mltrace.record import tag_names
 from mltrace.tracking.store import Store, if_known
 
 # As MLflow makes them up, unless it is given --run-name.
@@ -23,7 +24,7 @@ def adopt(store: Store, run_id: str | None, tags: Mapping[str, str], name: str) 
     with store.session() as client:
         run = if_known(client.get_run, run_id)
         known = run.data.tags if run else {}
-        if known.get("mlflow.source.type") != "PROJECT" or "mltrace.id" in known:
+        if known.get("mlflow.source.type") != "PROJECT" or tag_names.ID in known:
             return False
         if _MADE_UP_NAME.fullmatch(run.info.run_name or ""):
             client.update_run(run_id, name=name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mltrace.errors import UsageError
-from mltrace.record import manifest
+from mltrace.record import tag_names
 from mltrace.record.run import UNFINISHED, Run, figures, unless_damaged
 from mltrace.tracking import address
 from mltrace.tracking.faults import RejectedError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run as MlflowRun
 
 _PAGE = 1000
-_JOBS_ONLY = "tags.`mltrace.kind` != 'sweep'"
+_JOBS_ONLY = f"tags.`{tag_names.KIND}` != 'sweep'"
 
 
 class Reader:
@@ -54,19 +54,19 @@ class Reader:
 
     def _run(self, stored: "MlflowRun") -> Run:
         info, tags = stored.info, stored.data.tags
-        run_id = tags.get("mltrace.id", info.run_id)
+        run_id = tags.get(tag_names.ID, info.run_id)
         artifact = functools.partial(self._artifact, info.run_id)
         return Run(
             run_id,
             info.run_name,
-            tags["mltrace.kind"],
-            tags.get("mltrace.sweep"),
+            tags[tag_names.KIND],
+            tags.get(tag_names.SWEEP),
             info.start_time / 1000,
-            tags.get("mltrace.outcome", UNFINISHED),
+            tags.get(tag_names.OUTCOME, UNFINISHED),
             stored.data.params,
             tags,
             figures(stored.data.metrics),
-            unless_damaged(artifact, run_id, tags.get(manifest.TAG)),
+            unless_damaged(artifact, run_id, tags.get(tag_names.MANIFEST_SHA256)),
         )
 
     def _search(self, condition: str) -> list[Run]:
@@ -81,7 +81,7 @@ class Reader:
                     order_by=order,
                     page_token=token,
                 )
-            runs += [self._run(stored) for stored in page if "mltrace.kind" in stored.data.tags]
+            runs += [self._run(stored) for stored in page if tag_names.KIND in stored.data.tags]
             if not (token := page.token):
                 break
         return sorted(runs, key=lambda run: (run.created, run.id))
@@ -100,7 +100,7 @@ class Reader:
         """By mltrace's id or MLflow's; and whether that is a sweep's, which stands for its runs."""
         if not re.fullmatch(r"[\w.\-]+", name):
             return [], False
-        found = self._search(f"tags.`mltrace.id` = '{name}'")
+        found = self._search(f"tags.`{tag_names.ID}` = '{name}'")
         found = found or self._search(f"attributes.run_id = '{name}'")
         if found and found[0].kind != "sweep":
             return found[:1], False

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from mltrace.record import tag_names
 from mltrace.tracking import address, databricks
 from mltrace.tracking.faults import ReplacedError, StoreError, classify
 
@@ -172,7 +173,7 @@ class Store:
         """The runs, deleted ones too, that were made from one run directory; oldest id first."""
         from mlflow.entities import ViewType
 
-        search = f"tags.`mltrace.id` = '{trace_id}'"
+        search = f"tags.`{tag_names.ID}` = '{trace_id}'"
         with self.session() as client:
             runs = client.search_runs(experiment_ids, search, ViewType.ALL)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))

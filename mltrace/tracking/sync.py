@@ -10,10 +10,10 @@ from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
+from mltrace.record import tag_names
 from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
-from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.tracking import address, databricks, project, view
 from mltrace.tracking.cursor import Cursor
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run as MlflowRun
 
-# On a run that was closed before all its artifacts were uploaded: why they are missing.
-INCOMPLETE_TAG = "mltrace.upload_incomplete"
 _STATUS = {
     Outcome.OK: "FINISHED",
     Outcome.TIMEOUT: "KILLED",
@@ -51,7 +49,7 @@ def _texts(kind: str, values: Mapping[str, str]) -> list[_Text]:
 
 
 def is_complete(stored: "MlflowRun") -> bool:
-    return stored.info.status != "RUNNING" and INCOMPLETE_TAG not in stored.data.tags
+    return stored.info.status != "RUNNING" and tag_names.UPLOAD_INCOMPLETE not in stored.data.tags
 
 
 def close_as_lost(store: Store, stored: "MlflowRun", cause: str) -> None:
@@ -59,8 +57,8 @@ def close_as_lost(store: Store, stored: "MlflowRun", cause: str) -> None:
     run_id = stored.info.run_id
     if stored.info.status == "RUNNING" and stored.info.lifecycle_stage == "active":
         with store.session() as client:
-            client.set_tag(run_id, "mltrace.outcome", str(Outcome.LOST))
-            client.set_tag(run_id, "mltrace.cause", cause)
+            client.set_tag(run_id, tag_names.OUTCOME, str(Outcome.LOST))
+            client.set_tag(run_id, tag_names.CAUSE, cause)
             client.set_terminated(run_id, _STATUS[Outcome.LOST])
 
 
@@ -150,14 +148,16 @@ class Shipment:
                 self.cursor.workspace_url = databricks.workspace_url(self._store.uri)
         # The reply to an earlier attempt may have been lost, and a client cannot choose the id.
         existing = self._store.runs_tagged([experiment_id], header.id)
-        tags = {"mltrace.id": header.id, "mltrace.kind": header.kind}
+        tags = {tag_names.ID: header.id, tag_names.KIND: header.kind}
         if header.sweep:
-            tags["mltrace.sweep"] = header.sweep
+            tags[tag_names.SWEEP] = header.sweep
         if existing:
             self.cursor.run_id = existing[0].info.run_id
             # A copy of the same files was imported before, perhaps with other times.
             known = existing[0].data.tags
-            same = known.get(TRACE_TIMES_TAG) == header.tags.get(TRACE_TIMES_TAG)
+            same = known.get(tag_names.GPU_SAMPLE_TIMES) == header.tags.get(
+                tag_names.GPU_SAMPLE_TIMES
+            )
             self.cursor.done = bool(header.hints.imported) and is_complete(existing[0]) and same
         elif project.adopt(self._store, self.cursor.project_run, tags, header.name[:250]):
             self.cursor.run_id = self.cursor.project_run
@@ -193,9 +193,9 @@ class Shipment:
             self._save()
 
     def _ship_result(self, result: Result) -> None:
-        tags = {**result.tags, "mltrace.outcome": str(result.outcome)}
+        tags = {**result.tags, tag_names.OUTCOME: str(result.outcome)}
         if result.cause:
-            tags["mltrace.cause"] = result.cause
+            tags[tag_names.CAUSE] = result.cause
         ended_ms = int(result.ended * 1000)
         points = [MetricPoint(key, value, ended_ms, 0) for key, value in result.metrics.items()]
         self._send([*points, *_texts("tag", tags)])
@@ -226,7 +226,7 @@ class Shipment:
         """The job is over and its figures have landed, so the run must not stay RUNNING."""
         with suppress(StoreError), self._store.session() as client:
             why = f"{error}. Then run `{error.command}`."
-            client.set_tag(self._run_id, INCOMPLETE_TAG, why)
+            client.set_tag(self._run_id, tag_names.UPLOAD_INCOMPLETE, why)
             self._set_status(client, result)
 
     def _set_status(self, client: "MlflowClient", result: Result) -> None:
@@ -249,7 +249,11 @@ class Shipment:
                 content = json.loads(comparison.read_bytes())
                 self.cursor.view = view.save(*where, content, result.ended)
         # An earlier end of the run, such as a sweep's before it was resumed, may have left these.
-        outdated = [INCOMPLETE_TAG] if result.cause else [INCOMPLETE_TAG, "mltrace.cause"]
+        outdated = (
+            [tag_names.UPLOAD_INCOMPLETE]
+            if result.cause
+            else [tag_names.UPLOAD_INCOMPLETE, tag_names.CAUSE]
+        )
         with self._store.session() as client:
             for tag in stored.data.tags.keys() & outdated:
                 client.delete_tag(self._run_id, tag)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from mltrace.record import tag_names
 from mltrace.tracking import address
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
@@ -60,7 +61,10 @@ def _charts(comparison: Mapping[str, Any]) -> Iterator[dict[str, object]]:
 
 def _state(sweep: str, comparison: Mapping[str, Any]) -> dict[str, object]:
     columns = [f"params.`{key}`" for key in comparison["differing_params"][:_MAX_PARAMS]]
-    columns += ["tags.`mltrace.outcome`", *(f"metrics.`{key}`" for key in comparison["columns"])]
+    columns += [
+        f"tags.`{tag_names.OUTCOME}`",
+        *(f"metrics.`{key}`" for key in comparison["columns"]),
+    ]
     placed = {"metricSectionId": "mltrace", "runsCountToCompare": _MAX_RUNS, **_SHOWN}
     section = {"uuid": "mltrace", "name": "This sweep", "display": True, "isReordered": True}
     return {

@@ -10,7 +10,7 @@ import pytest
 
 import mltrace
 from mltrace.errors import DamageWarning
-from mltrace.finalize.repair import REPAIRED_TAG
+from mltrace.record import tag_names
 from mltrace.record.journal import Points, read_events, read_history
 from mltrace.record.run import Run
 from mltrace.tracking.cursor import Cursor
@@ -59,7 +59,7 @@ def test_a_final_runs_damaged_journal_is_repaired(ws, store, command, how, has_c
     stored = assert_landed(store, run)
     assert stored_points(store, stored.info.run_id, "train/loss") == LOSSES
     assert len(stored_points(store, stored.info.run_id, "system/host/cpu_pct")) == 10
-    assert stored.data.tags[REPAIRED_TAG] in run.result().notes
+    assert stored.data.tags[tag_names.REPAIRED] in run.result().notes
     assert "team" in stored.data.tags or not has_copy
     assert "intact" in command("verify", run.path)
     assert "was damaged" not in command("sync", "--again")

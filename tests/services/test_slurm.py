@@ -4,7 +4,7 @@ import json
 import signal
 
 from tests.helpers import OFFLINE, PYTHON, assert_landed, free_ports, wait_for
-from tests.launch.test_nodes import SCRIPT
+from tests.sweep.test_nodes import SCRIPT
 
 SLURM = ("-m", "hydra/launcher=slurm")
 # It ends with status 0 when it is told to stop, as a job that saves a checkpoint does.

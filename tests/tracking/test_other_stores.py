@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from mltrace.errors import UsageError
+from mltrace.record import tag_names
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
-from mltrace.tracking.sync import INCOMPLETE_TAG
 from mltrace.upload import links
 from mltrace.upload.uploader import NORMAL_PRIORITY, Uploader
 from tests.helpers import PYTHON, assert_landed, child_running, end_tree, stored_runs, wait_for
@@ -32,7 +32,7 @@ def test_without_boto3_the_runs_are_closed_and_the_package_is_named(
         (stored,) = stored_runs(store, run)
         assert stored.info.status == "FINISHED"
         assert stored.data.metrics["train/loss"] == 0.01
-        assert "pip install boto3" in stored.data.tags[INCOMPLETE_TAG]
+        assert "pip install boto3" in stored.data.tags[tag_names.UPLOAD_INCOMPLETE]
 
 
 def test_artifacts_follow_once_their_store_can_be_written(ws, store, command):
@@ -43,7 +43,7 @@ def test_artifacts_follow_once_their_store_can_be_written(ws, store, command):
     assert stored_runs(store, run)[0].info.status == "FINISHED"
     obstacle.unlink()
     command("sync")
-    assert INCOMPLETE_TAG not in assert_landed(store, run).data.tags
+    assert tag_names.UPLOAD_INCOMPLETE not in assert_landed(store, run).data.tags
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
+from mltrace.record import tag_names
 from mltrace.record.model import CPU_MODEL_SHAPE, Outcome
-from mltrace.record.run import REPLACES_TAG, Run
+from mltrace.record.run import Run
 
 # These keys do not change what a job does.
 _INCIDENTAL = re.compile(
@@ -17,13 +18,13 @@ _INCIDENTAL = re.compile(
 )
 # What else a result depends on, by its tag. Runs that differ in one are never averaged.
 SETTING = {
-    "mlflow.source.git.commit": "commit",
-    "mltrace.diff_sha256": "uncommitted changes",
-    "mltrace.script_sha256": "script hash",
-    "mltrace.packages_sha256": "packages",
-    "mltrace.gpu": "GPU",
-    "mltrace.driver": "driver",
-    "mltrace.power_limit_w": "power limit",
+    tag_names.COMMIT: "commit",
+    tag_names.DIFF_SHA256: "uncommitted changes",
+    tag_names.SCRIPT_SHA256: "script hash",
+    tag_names.PACKAGES_SHA256: "packages",
+    tag_names.GPU: "GPU",
+    tag_names.DRIVER: "driver",
+    tag_names.POWER_LIMIT_W: "power limit",
 }
 _MAX_IN_NAME = 3
 
@@ -41,7 +42,7 @@ def _config_of(run: Run) -> dict[str, str]:
 
 def current(runs: Sequence[Run]) -> list[Run]:
     """Without those that a resumed sweep has run again."""
-    replaced = {old for run in runs for old in run.tags.get(REPLACES_TAG, "").split(",")}
+    replaced = {old for run in runs for old in run.tags.get(tag_names.REPLACES, "").split(",")}
     return [run for run in runs if run.id not in replaced]
 
 

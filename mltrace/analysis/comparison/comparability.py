@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from mltrace.analysis.comparison.arms import Arm, differing, short
-from mltrace.analysis.kernels.attention import ROOFLINE_TAG
 from mltrace.analysis.kernels.ncu import listing
+from mltrace.record import tag_names
 from mltrace.record.run import NAMES
 
 _DISTURBED = {"throttled": "was throttled", "shared": "shared its GPU with another process"}
 _TAGGED = {
-    "mltrace.host": "host",
-    "mltrace.kernel": "kernel",
-    "mltrace.kernel_grid": "kernel's grid",
-    "mltrace.kv_pages": "layout of KV pages",
+    tag_names.HOST: "host",
+    tag_names.KERNEL: "kernel",
+    tag_names.KERNEL_GRID: "kernel's grid",
+    tag_names.KV_PAGES: "layout of KV pages",
 }
 
 
@@ -54,10 +54,10 @@ def warnings(arms: Sequence[Arm], metric: str | None) -> list[str]:
     for name, what in _DISTURBED.items():
         if hit := [arm.name for arm in arms if any(name in run.findings for run in arm.runs)]:
             found.append(f"A run {what}, in {listing(hit)}.")
-    doubtful = [arm.name for arm in arms if any(ROOFLINE_TAG in run.tags for run in arm.runs)]
+    doubtful = [arm.name for arm in arms if any(tag_names.ROOFLINE in run.tags for run in arm.runs)]
     if doubtful:
         found.append(f"A run has impossible rates, so its times may be wrong: {listing(doubtful)}.")
-    profiled = [arm.name for arm in arms if "mltrace.timed_under" in arm.tags]
+    profiled = [arm.name for arm in arms if tag_names.TIMED_UNDER in arm.tags]
     if profiled and not (metric or "").startswith("kernel/"):
         found.append(
             f"Times were taken under a profiler, and are not the job's: {listing(profiled)}."

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mltrace.analysis.comparison.arms import Arm, families
 from mltrace.analysis.comparison.verdict import difference
+from mltrace.record import tag_names
 from mltrace.record.model import Outcome
 
 # The rest goes to the driver's reserve, and to fragmentation that small batches do not show.
@@ -108,7 +109,7 @@ def _energy(arms: Sequence[Arm], min_effect: float) -> Iterator[Finding]:
 
 
 def find(arms: Sequence[Arm], min_effect: float) -> list[Finding]:
-    arms = [arm for arm in arms if "mltrace.timed_under" not in arm.tags]
+    arms = [arm for arm in arms if tag_names.TIMED_UNDER not in arm.tags]
     findings = [f for family in families(arms, "bs") for f in _largest_batch(family)]
     for family in families(arms, "compile"):
         findings += _compile_payback(family, min_effect)

@@ -10,7 +10,6 @@ _AGREES_PCT, _AGREES_US = 5, 1
 # The ceilings are measured, so a kernel can pass them a little: an H100's memory is rated 11% above
 # what a copy reaches.
 MAX_ROOFLINE_PCT = 115
-ROOFLINE_TAG = "mltrace.roofline"
 
 
 def latencies_us(rows: Iterable[AttentionRow]) -> dict[Cell, float]:

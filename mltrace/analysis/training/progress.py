@@ -22,6 +22,7 @@ from mltrace.formats.logs.observations import (
 from mltrace.formats.logs.readers import bars
 from mltrace.formats.logs.readers.frameworks import FrameworkReader
 from mltrace.formats.logs.readers.lightning import LightningReader
+from mltrace.record import tag_names
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
 
@@ -218,7 +219,7 @@ class Training:
         metrics["samples_per_step"] = samples
         if split.steady:
             metrics["samples_per_s"] = samples / metrics["step_time_s"]
-        return Speed(split, metrics, {"mltrace.samples_per_step_from": source}, notes)
+        return Speed(split, metrics, {tag_names.SAMPLES_PER_STEP_FROM: source}, notes)
 
     def _samples_per_step(self) -> tuple[float | None, str]:
         """The number and where it comes from, or None and why."""

@@ -15,14 +15,12 @@ from mltrace.commands.importing import evidence, monitor_files
 from mltrace.commands.importing.monitor_files import Converted, Options, Times
 from mltrace.commands.importing.source import Find, Source, sweep_of
 from mltrace.formats.text import FormatError
+from mltrace.record import tag_names
 from mltrace.record.journal import Ended, Note, Started, append_events
 from mltrace.record.model import Header, Hints, Imported, Outcome
-from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 
-SOURCE_TAG = "mltrace.imported"
-LAYOUT_TAG = "mltrace.imported_layout"
 # Old runs whose files state no settings must not be averaged as repeats of one another.
 ID_PARAM = "import_id"
 _OF_THE_WHOLE_JOB = ["wall_s", "gpu/mean_", "gpu/energy_j"]
@@ -79,7 +77,10 @@ class Builder:
             self.store,
             sweep_of(run_id) if self.find.is_sweep else None,
             {ID_PARAM: sweep_of(run_id)},
-            {SOURCE_TAG: self.redactor.text(str(path)), LAYOUT_TAG: self.find.layout},
+            {
+                tag_names.IMPORTED: self.redactor.text(str(path)),
+                tag_names.IMPORTED_LAYOUT: self.find.layout,
+            },
         )
 
     def _samples(self, source: Source, target: Path, origin: float) -> Converted | None:
@@ -119,8 +120,10 @@ class Builder:
             if span and monitor and monitor.partial:
                 notes.append("The gpu/ figures are of the time in which any client ran.")
             header = self._header(run_id, source.kind, source.name, started, source.path)
-            tags = {"mltrace.gpu": converted.gpu_names} if converted and converted.gpu_names else {}
-            tags |= source.tags | ({TRACE_TIMES_TAG: converted.times} if converted else {})
+            tags = {tag_names.GPU: converted.gpu_names} if converted and converted.gpu_names else {}
+            tags |= source.tags | (
+                {tag_names.GPU_SAMPLE_TIMES: converted.times} if converted else {}
+            )
             start = evidence.last_attempt(source)
             times = converted.times if converted else None
             imported = _imported(source, times, has_wall, retried=start > 0)

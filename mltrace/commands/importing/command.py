@@ -16,8 +16,8 @@ from mltrace.commands.importing.source import ID_PREFIX, Find, Skipped
 from mltrace.errors import UsageError, describe
 from mltrace.finalize.steps import finalize
 from mltrace.formats.text import FormatError
+from mltrace.record import tag_names
 from mltrace.record.model import Result
-from mltrace.record.run import TRACE_TIMES_TAG
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.tracking import address
@@ -66,7 +66,7 @@ class _Import:
     def _is_due(self, run_id: str, stored: Stored | None) -> bool:
         """Whether the run is new, or the options supply what it lacked."""
         if local := self._local(run_id):
-            return self._options.add_to(local.header.tags.get(TRACE_TIMES_TAG))
+            return self._options.add_to(local.header.tags.get(tag_names.GPU_SAMPLE_TIMES))
         return not (stored and stored.closed) or self._options.add_to(stored.trace_times)
 
     def _is_outdated(self, own: str, ids: Sequence[str]) -> bool:
@@ -114,7 +114,7 @@ class _Import:
 
     def _report(self, run: RunDir, result: Result) -> None:
         self.added += 1
-        self.unread_traces |= run.header.tags.get(TRACE_TIMES_TAG) == Times.UNREAD
+        self.unread_traces |= run.header.tags.get(tag_names.GPU_SAMPLE_TIMES) == Times.UNREAD
         cause = f" ({result.cause})" if result.cause else ""
         show(f"  {run.header.name} -> {OUTPUTS}/{run.header.id}: {result.outcome}{cause}")
         for note in result.notes:

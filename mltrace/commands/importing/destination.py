@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mltrace.commands.importing.monitor_files import Times
 from mltrace.commands.importing.source import ID_PREFIX
 from mltrace.commands.sync import sync
-from mltrace.record.run import TRACE_TIMES_TAG
+from mltrace.record import tag_names
 from mltrace.record.rundir import RunDir
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
         """Whether uploading the run would add nothing."""
         lacks = self.trace_times in (Times.NONE, Times.UNREAD)
         return self.closed and not (
-            lacks and run.header.tags.get(TRACE_TIMES_TAG) != self.trace_times
+            lacks and run.header.tags.get(tag_names.GPU_SAMPLE_TIMES) != self.trace_times
         )
 
 
@@ -58,7 +58,7 @@ class Destination:
     def id_ending_in(self, end: str) -> str | None:
         if not self._is_open:
             return None
-        search = f"tags.`mltrace.id` LIKE '{ID_PREFIX}%{end}'"
+        search = f"tags.`{tag_names.ID}` LIKE '{ID_PREFIX}%{end}'"
         try:
             store, experiment_id = self._connect()
             with store.session() as client:
@@ -66,7 +66,7 @@ class Destination:
         except StoreError as error:
             self.problem = str(error)
             return None
-        return min((str(run.data.tags["mltrace.id"]) for run in runs), default=None)
+        return min((str(run.data.tags[tag_names.ID]) for run in runs), default=None)
 
     def lookup(self, run_id: str) -> Stored | None:
         if not self._is_open:
@@ -82,7 +82,7 @@ class Destination:
         info = runs[0].info
         return Stored(
             info.start_time / 1000,
-            runs[0].data.tags.get(TRACE_TIMES_TAG),
+            runs[0].data.tags.get(tag_names.GPU_SAMPLE_TIMES),
             is_complete(runs[0]) or info.lifecycle_stage != "active",
             Cursor(store.name, experiment_id, info.run_id, done=True),
         )

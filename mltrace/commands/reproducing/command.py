@@ -22,14 +22,14 @@ from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig
 from mltrace.jobs.serve import ServeConfig
 from mltrace.probes import inputs
-from mltrace.probes.provenance import CODE_TAG
-from mltrace.record.run import NAMES, REPRODUCES_TAG, Run
+from mltrace.record import tag_names
+from mltrace.record.run import NAMES, Run
 from mltrace.record.secrets.redact import MASK
 from mltrace.report import forms
 from mltrace.report.console import say, show
 from mltrace.runner.plan import Plan
 from mltrace.sweep.mlflow_project import Project
-from mltrace.sweep.points import POINT_TAG, Point, PointGroup, prepare
+from mltrace.sweep.points import Point, PointGroup, prepare
 from mltrace.sweep.serial import InTurn
 from mltrace.sweep.session import Sweep
 from mltrace.tracking import address
@@ -47,7 +47,7 @@ class _Preparation:
         self._surveyed: set[object] = set()
 
     def _checkout(self, stored: Stored) -> Checkout:
-        key = (stored.root, stored.run.tags.get(CODE_TAG, stored.run.id))
+        key = (stored.root, stored.run.tags.get(tag_names.CODE_SHA256, stored.run.id))
         if key not in self.checkouts:
             path = self._scratch / str(len(self.checkouts)) / (stored.root.name or "code")
             self.checkouts[key] = checkout = Checkout(stored, path, self._args.repo)
@@ -79,8 +79,8 @@ class _Preparation:
 
         repeats = [point for (point,) in prepare({draft: {None: config}}, planner)]
         point = self._named(repeats[0], run)
-        if point.tags[POINT_TAG] not in self._surveyed:
-            self._surveyed.add(point.tags[POINT_TAG])
+        if point.tags[tag_names.POINT] not in self._surveyed:
+            self._surveyed.add(point.tags[tag_names.POINT])
             self.drift += [*checkout.drift, *checkout.lacking(), *drift(stored, point)]
             lacking = relocate.lacking_secrets(config)
             self.drift += [f"secret: give {key}=VALUE again" for key in lacking]
@@ -94,7 +94,7 @@ class _Preparation:
         changed = [s for s in point.redactor.tree(self._args.settings) if MASK not in s]
         own = any(setting.startswith("name=") for setting in changed)
         name = point.name if own else " ".join([run.name, *changed])
-        return replace(point, name=name, tags=point.tags | {REPRODUCES_TAG: run.id})
+        return replace(point, name=name, tags=point.tags | {tag_names.REPRODUCES: run.id})
 
 
 def _preview(first: Stored, preparation: _Preparation) -> None:
@@ -145,7 +145,7 @@ def _agreement(old: Run, new: Run) -> str | None:
 
 def _comparison(old: Sequence[Run], new: Sequence[Run], point: Point) -> str:
     by_id = {run.id: run for run in old}
-    pairs = [(by_id[run.tags[REPRODUCES_TAG]], run) for run in new]
+    pairs = [(by_id[run.tags[tag_names.REPRODUCES]], run) for run in new]
     lines = [
         f"{before.name}: {text}" if len(old) > 1 else text
         for before, after in pairs
@@ -197,7 +197,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with selected([args.run], None, source) as (runs,):
             # A point that never started has no code to check out.
-            started = [run for run in current(runs) if "mltrace.host" in run.tags]
+            started = [run for run in current(runs) if tag_names.HOST in run.tags]
             return _reproduce(args, started or runs, scratch, project)
     finally:
         if args.keep:

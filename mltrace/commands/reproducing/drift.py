@@ -7,15 +7,16 @@ from mltrace.analysis.kernels.ncu import listing
 from mltrace.commands.reproducing.stored import Stored, read_facts
 from mltrace.commands.reproducing.supplies import unaliased
 from mltrace.probes import provenance
+from mltrace.record import tag_names
 from mltrace.record.run import NAMES
 from mltrace.record.secrets.redact import MASK
 from mltrace.runner.survey import surveyed
 from mltrace.sweep.points import Point
 
 _HARDWARE = {
-    "mltrace.gpu": "GPU",
-    "mltrace.driver": "driver",
-    "mltrace.power_limit_w": "power limit",
+    tag_names.GPU: "GPU",
+    tag_names.DRIVER: "driver",
+    tag_names.POWER_LIMIT_W: "power limit",
 }
 
 

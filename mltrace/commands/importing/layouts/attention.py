@@ -11,6 +11,7 @@ from mltrace.commands.importing.source import Find, Source
 from mltrace.commands.importing.tree import Tree, head, plain_name
 from mltrace.formats.attention import read_attention
 from mltrace.formats.text import FormatError, open_text
+from mltrace.record import tag_names
 from mltrace.record.model import Attention, AttentionGrid, Outcome
 from mltrace.record.rundir import ATTENTION_TABLES
 
@@ -98,7 +99,7 @@ def _source(tree: Tree, root: Path, log: Path | None, folder: Path | None) -> So
     }
     if said.get("operator", "").lower().startswith("flashinfer"):
         params["backend"] = "flashinfer"
-    tags = {"mltrace.host": said.get("host"), "mltrace.gpu": said.get("gpu_name")}
+    tags = {tag_names.HOST: said.get("host"), tag_names.GPU: said.get("gpu_name")}
     provenance = {plain_name(path): path for path in tree.files(root / "provenance")}
     outcome, cause = None, f"the log lacks the script's last line, {_COMPLETE}"
     # The hashes are written only after the script's own check of the coverage has passed.

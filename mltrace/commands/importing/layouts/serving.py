@@ -15,6 +15,7 @@ from mltrace.commands.importing.tree import Tree, head, plain_name
 from mltrace.formats.detect import open_trace
 from mltrace.formats.gpu.monitor_file import Gpu
 from mltrace.formats.text import FormatError
+from mltrace.record import tag_names
 from mltrace.record.model import Capture, Outcome
 from mltrace.record.run import NAMES
 
@@ -185,9 +186,9 @@ def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) 
     params |= {"gpus": str(len(gpus))} if gpus else {}
     cards = [session.gpus[index] for index in gpus or () if index in session.gpus]
     tags = {
-        "mltrace.gpu": ", ".join(sorted({card.name for card in cards if card.name})),
-        "mltrace.driver": session.driver,
-        "mltrace.ncu": session.ncu_version,
+        tag_names.GPU: ", ".join(sorted({card.name for card in cards if card.name})),
+        tag_names.DRIVER: session.driver,
+        tag_names.NCU: session.ncu_version,
     }
     params |= _command_params(words)
     outcome, cause = _ending(session, folder)

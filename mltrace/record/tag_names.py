@@ -1,0 +1,64 @@
+"""The name of every tag that mltrace sets on a run. Stored runs have them, so none may change."""
+
+# What the run is, and how it ended.
+ID = "mltrace.id"
+KIND = "mltrace.kind"
+SWEEP = "mltrace.sweep"
+OUTCOME = "mltrace.outcome"
+CAUSE = "mltrace.cause"
+FINDING_PREFIX = "mltrace.finding."
+SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
+# MLflow shows this tag as the run's description.
+DESCRIPTION = "mlflow.note.content"
+
+# The machine and the code.
+HOST = "mltrace.host"
+GPU = "mltrace.gpu"
+DRIVER = "mltrace.driver"
+POWER_LIMIT_W = "mltrace.power_limit_w"
+SOURCE_NAME = "mlflow.source.name"
+COMMIT = "mlflow.source.git.commit"
+GIT_DIRTY = "mltrace.git_dirty"
+DIFF_SHA256 = "mltrace.diff_sha256"
+SCRIPT_SHA256 = "mltrace.script_sha256"
+PACKAGES_SHA256 = "mltrace.packages_sha256"
+
+# Hashes of the config and of the code, by which a sweep is resumed.
+POINT = "mltrace.point"
+CODE_SHA256 = "mltrace.code_sha256"
+# The run that this one reproduces, and the failed runs that it replaces in a resumed sweep.
+REPRODUCES = "mltrace.reproduces"
+REPLACES = "mltrace.replaces"
+# On the run that `mlflow run` made, if no job was recorded in it.
+DRY_RUN = "mltrace.dry_run"
+RESUMES = "mltrace.resumes"
+
+# A job of several nodes.
+NODES = "mltrace.nodes"
+NODE_RANK = "mltrace.node_rank"
+RENDEZVOUS = "mltrace.rendezvous"
+
+# The profiler that distorted the run's timings, and the kernel that Nsight Compute captured.
+TIMED_UNDER = "mltrace.timed_under"
+NCU = "mltrace.ncu"
+LAUNCH_SKIP = "mltrace.launch_skip"
+KERNEL = "mltrace.kernel"
+KERNEL_GRID = "mltrace.kernel_grid"
+KERNEL_CACHE = "mltrace.kernel_cache"
+KERNEL_BOUND = "mltrace.kernel_bound"
+
+# Attention runs.
+KV_PAGES = "mltrace.kv_pages"
+CURVE_KV_LENGTH = "mltrace.curve_kv_length"
+ROOFLINE = "mltrace.roofline"
+
+# An imported run's source, its layout, and where the times of its GPU samples came from.
+IMPORTED = "mltrace.imported"
+IMPORTED_LAYOUT = "mltrace.imported_layout"
+GPU_SAMPLE_TIMES = "mltrace.trace_times"
+
+# The state of the stored data.
+MANIFEST_SHA256 = "mltrace.manifest_sha256"
+REPAIRED = "mltrace.repaired"
+# On a run that was closed before all its artifacts were uploaded: why they are missing.
+UPLOAD_INCOMPLETE = "mltrace.upload_incomplete"

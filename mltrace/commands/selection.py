@@ -15,7 +15,7 @@ from mltrace.tracking.search import Reader
 
 
 def _stands_alone(run: RunDir) -> bool:
-    return run.header.kind != "sweep" and not run.joined.exists()
+    return not run.header.is_sweep and not run.joined.exists()
 
 
 def _on_disk(folder: Path) -> tuple[list[Run], bool]:

@@ -7,7 +7,7 @@ from mltrace.errors import UsageError, describe
 from mltrace.finalize import nodes, repair
 from mltrace.finalize.steps import finalize
 from mltrace.record.journal import append_events
-from mltrace.record.nodes import Place
+from mltrace.record.model import Place
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.runner import liveness
@@ -59,7 +59,7 @@ class _Sync:
 
     def _close(self, run: RunDir) -> None:
         with liveness.abandoned(run, self._dead):
-            if run.header.kind == "sweep" and any(p.path in self._alive for p in run.points()):
+            if run.header.is_sweep and any(p.path in self._alive for p in run.points()):
                 raise liveness.AliveError("waiting for its points")
             if repair.restore_result(run):
                 say(f"{run.header.id}: result.json was restored from summary.json.")
@@ -101,7 +101,7 @@ def _turn(run: RunDir) -> int:
         place = Place.of(run.header.tags)
     except (UsageError, OSError, ValueError, LookupError):
         return 0
-    return 2 if run.header.kind == "sweep" else 1 if place and place.rank else 0
+    return 2 if run.header.is_sweep else 1 if place and place.rank else 0
 
 
 def _next_step(errors: list[Exception], arguments: list[str]) -> str:

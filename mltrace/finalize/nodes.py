@@ -13,8 +13,7 @@ from mltrace.formats.logs.evidence import is_echo
 from mltrace.record import owner, tag_names
 from mltrace.record.files import read_lines, replacing, write_text
 from mltrace.record.journal import History, read_history
-from mltrace.record.model import Outcome, Result
-from mltrace.record.nodes import Place
+from mltrace.record.model import Outcome, Place, Result
 from mltrace.record.rundir import RunDir
 
 _T = TypeVar("_T")

@@ -26,8 +26,7 @@ from mltrace.record import manifest, tag_names
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
 from mltrace.record.journal import History, Journal, MetricPoint, Started, read_history
-from mltrace.record.model import Outcome, Result
-from mltrace.record.nodes import Place
+from mltrace.record.model import Outcome, Place, Result
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
 
@@ -151,7 +150,7 @@ def _add_curves(part: Part, time: float, history: History, journal: Journal) -> 
 
 def _with_report(run: RunDir, history: History, result: Result) -> Result:
     try:
-        is_sweep = run.header.kind == "sweep"
+        is_sweep = run.header.is_sweep
         tags = reports.of_sweep(run) if is_sweep else reports.of_run(run, history, result)
     except OSError:
         raise

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mltrace.errors import UsageError
 from mltrace.probes import slurm
-from mltrace.record.nodes import Place
+from mltrace.record.model import Place
 
 _PORT = 29500
 _MAX_NODES = 100_000

@@ -1,10 +1,13 @@
-"""Writing and following files so that a kill at any moment leaves them readable."""
+"""Write files so that a kill at any moment leaves them readable, and check them when reading."""
 
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
+from types import UnionType
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -77,3 +80,31 @@ def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, int]]:
                 return
             offset += len(line)
             yield line, offset
+
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Record = TypeVar("_Record", bound="DataclassInstance")
+
+
+def _fits(value: object, expected: Any) -> bool:
+    origin, arguments = get_origin(expected), get_args(expected)
+    if origin is UnionType:
+        return any(_fits(value, option) for option in arguments)
+    if origin is list:
+        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(v, arguments[1]) for v in value.values())
+    if expected is float:
+        return isinstance(value, int | float)
+    # A type of another form, such as a Literal, is not checked.
+    return isinstance(value, expected) if isinstance(expected, type) else True
+
+
+def checked(record: _Record) -> _Record:
+    """Return the record. Raises TypeError if one of its own fields has the wrong type."""
+    for field in fields(record):
+        if not _fits(getattr(record, field.name), field.type):
+            raise TypeError(f"'{field.name}' has the wrong type")
+    return record

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from mltrace.record.files import LineFile, read_lines
-from mltrace.record.shapes import checked
+from mltrace.record.files import LineFile, checked, read_lines
 
 # MLflow's limit for one request.
 MAX_POINTS = 1000

@@ -1,10 +1,15 @@
 """What a run directory says of itself before the job (Header) and after it (Result)."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from mltrace.record import tag_names
+
 FORMAT_VERSION = 1
+# The kind of the run that stands for a whole sweep. Every other kind is a job's.
+SWEEP_KIND = "sweep"
 # The smallest difference between two arms that matters, unless the user says otherwise.
 MIN_EFFECT_PCT = 2.0
 # The built-in model's size on a CPU. A run that does not record the size had this one.
@@ -129,6 +134,10 @@ class Header:
     hints: Hints = field(default_factory=Hints)
     format: int = FORMAT_VERSION
 
+    @property
+    def is_sweep(self) -> bool:
+        return self.kind == SWEEP_KIND
+
 
 @dataclass(frozen=True)
 class Result:
@@ -142,3 +151,29 @@ class Result:
     tags: dict[str, str] = field(default_factory=dict)
     # Why a figure is absent, or how it was obtained.
     notes: list[str] = field(default_factory=list)
+
+
+_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
+
+
+@dataclass(frozen=True)
+class Place:
+    count: int
+    rank: int
+    # HOST:PORT, which no other job can have at the same time.
+    rendezvous: str
+
+    @property
+    def port(self) -> int:
+        return int(self.rendezvous.rpartition(":")[2])
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return dict(zip(_TAGS, map(str, astuple(self)), strict=True))
+
+    @classmethod
+    def of(cls, tags: Mapping[str, str]) -> "Place | None":
+        if _TAGS[0] not in tags:
+            return None
+        count, rank, rendezvous = (tags[name] for name in _TAGS)
+        return cls(int(count), int(rank), rendezvous)

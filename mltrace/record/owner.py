@@ -6,8 +6,7 @@ import socket
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from mltrace.record.files import write_json
-from mltrace.record.shapes import checked
+from mltrace.record.files import checked, write_json
 
 
 @dataclass

@@ -17,11 +17,10 @@ from filelock import BaseFileLock, FileLock
 
 from mltrace.errors import DamageWarning, UsageError
 from mltrace.record import owner
-from mltrace.record.files import PARTIAL_SUFFIX, replacing, write_json
+from mltrace.record.files import PARTIAL_SUFFIX, checked, replacing, write_json
 from mltrace.record.journal import read_history
 from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
 from mltrace.record.secrets.redact import Redactor
-from mltrace.record.shapes import checked
 
 OUTPUTS = "outputs"
 MANIFEST = "SHA256SUMS"

@@ -35,7 +35,7 @@ def _check_elsewhere(run: RunDir) -> None:
     ) and me.restarts != record.restarts
     if not (record.is_here or requeued or _ended_jobs(record, [record.job] if record.job else [])):
         raise AliveError(f"perhaps still running on {record.host} (if not: `mltrace sync --dead`)")
-    points = run.points() if run.header.kind == "sweep" else []
+    points = run.points() if run.header.is_sweep else []
     finished = {point.header.id for point in points if point.result()}
     queued = len(_ended_jobs(record, record.submitted)) < len(record.submitted)
     if queued and not finished.issuperset(record.points):

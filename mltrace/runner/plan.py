@@ -9,8 +9,7 @@ from pathlib import Path
 from mltrace.probes.provenance import Subject
 from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
-from mltrace.record.model import Hints, Outcome
-from mltrace.record.nodes import Place
+from mltrace.record.model import Hints, Outcome, Place
 
 _SEARCH_PATH = re.compile(r"(PYTHON)?PATH|LD_.*")
 

@@ -42,7 +42,7 @@ class Desk:
             owning.callback(run.create(header, point.redactor).release)
             # The table can then name the run, even if its folder is deleted meanwhile.
             run.header = header
-            if header.kind != "sweep":
+            if not header.is_sweep:
                 write_text(run.artifacts.config, point.yaml)
                 write_text(run.artifacts.command, point.commands(run.out) + "\n")
         except OSError as error:

@@ -22,7 +22,7 @@ from mltrace.sweep.placement import placed
 from mltrace.sweep.points import Point, PointGroup
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
-from mltrace.upload import links
+from mltrace.upload import locate
 from mltrace.upload.uploader import report_rejected
 
 
@@ -149,7 +149,7 @@ class Sweep(ExitStack):
             report_rejected(run, cursor)
             if cursor.done and cursor.experiment_id and cursor.run_id:
                 # The sweep's own run comes first, and has the view.
-                place = links.whereabouts(cursor, self._id if self._own else None)
+                place = locate.whereabouts(cursor, self._id if self._own else None)
                 places.setdefault((cursor.store, cursor.experiment_id), place)
         for place in places.values():
             show(f"\n{place}")

@@ -5,9 +5,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from mltrace.record.files import write_json
+from mltrace.record.files import checked, write_json
 from mltrace.record.rundir import RunDir
-from mltrace.record.shapes import checked
 from mltrace.tracking import address
 
 

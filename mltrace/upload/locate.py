@@ -1,4 +1,4 @@
-"""Which store a run directory belongs to. This module does not import MLflow."""
+"""Which store a run belongs to, and where it can be seen. This module does not import MLflow."""
 
 from pathlib import Path
 
@@ -27,3 +27,19 @@ def store_for_name(name: str, chosen: str | None) -> str:
             if name in names and not run.damage():
                 return store_of(run)
     return address.readable(chosen)
+
+
+def whereabouts(cursor: Cursor, sweep: str | None) -> str:
+    """Return a heading and a link to the run, or to its sweep; or ids where no link is known."""
+    store, experiment, run = cursor.store, str(cursor.experiment_id), str(cursor.run_id)
+    if address.has_mlflow_ui(store):
+        if sweep:
+            link = address.sweep_link(store, experiment, sweep, cursor.view)
+        else:
+            link = address.run_link(store, experiment, run)
+        return f"In MLflow{address.how_to_serve(store)}:\n{link}"
+    if cursor.workspace_url:
+        page = f"{cursor.workspace_url}/ml/experiments/{experiment}"
+        return f"In MLflow:\n{page}" if sweep else f"In MLflow:\n{page}/runs/{run}"
+    which = f"the runs with the tag mltrace.sweep={sweep}" if sweep else f"run {run}"
+    return f"In MLflow, at {store}:\nexperiment {experiment}, {which}"

@@ -99,7 +99,7 @@ class Destination:
         for run in runs:
             twin = twins[run.header.id]
             # A sweep's own run comes last, and its comparison changes with any of its runs.
-            if twin and twin.covers(run) and not (due and run.header.kind == "sweep"):
+            if twin and twin.covers(run) and not (due and run.header.is_sweep):
                 if not Cursor.load(run, self.uri).done:
                     twin.cursor.save(run)
             elif not Cursor.load(run, self.uri).done:

@@ -47,6 +47,9 @@ class AttentionConfig(JobConfig):
     grid: GridConfig
     timing: TimingConfig
 
+    def without_gpus(self) -> JobConfig:
+        return replace(self, gpus=0, backend=None)
+
 
 def has_gpu(gpus: object, env: Mapping[str, object]) -> bool:
     """From the config's `gpus` and `env`, for the defaults that depend on it."""

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,18 @@ class JobConfig:
     secrets: SecretsConfig
     telemetry: TelemetryConfig
     tracking: TrackingConfig
+
+    def without_gpus(self) -> "JobConfig":
+        """Return a config that can be planned on a machine without GPUs, such as a login node."""
+        return replace(self, gpus=0)
+
+    def default_gpu_count(self) -> int:
+        """Return how many GPUs to ask a scheduler for if `gpus` is null."""
+        return 1
+
+    def node_count(self, default: int) -> int | None:
+        """Return how many nodes to ask a scheduler for, or None if the job cannot span nodes."""
+        return None
 
 
 @dataclass

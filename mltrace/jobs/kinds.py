@@ -1,36 +1,77 @@
-"""The kinds of job: each one's config, and the function that plans it."""
+"""The table of job kinds, and the functions that plan a job of any kind.
+
+A new kind is a row in KINDS, its defaults in conf/NAME.yaml and, if it leaves evidence of its own,
+a row in finalize/collectors.py.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mltrace.jobs import attention, run, serve, train
 from mltrace.jobs.common import JobConfig
 from mltrace.runner.plan import Plan
 
 
-class Kind(NamedTuple):
+@dataclass(frozen=True)
+class Kind:
+    """One kind of job. Its name in KINDS is its command: `mltrace NAME`."""
+
     schema: type[JobConfig]
+    # Takes a config of the type `schema`. It may read the machine, but changes nothing.
     plan: Callable[[Any], Plan]
+    # The kind's line in `mltrace --help`, and the sentence that opens its own help.
+    summary: str
+    description: str
+    # Whether the words after `--` are added to the config's `command`.
+    takes_command: bool = False
+    # Whether mltrace exits with the job's own status when a single run fails.
+    passes_exit_status: bool = False
+    # Whether a parallel sweep must set `gpus` to the number of GPUs that it assigned. Without
+    # that, such a job counts as free to use any GPU, and only those it was seen on are measured.
+    needs_gpu_count: bool = False
+    # Changes a stored config in place, to add the values that older versions did not record.
+    complete_stored_config: Callable[[dict[str, Any]], None] = lambda config: None
 
 
 KINDS = {
-    "train": Kind(train.TrainConfig, train.plan),
-    "serve": Kind(serve.ServeConfig, serve.plan),
-    "attention": Kind(attention.AttentionConfig, attention.plan),
-    "run": Kind(run.RunConfig, run.plan),
+    "train": Kind(
+        train.TrainConfig,
+        train.plan,
+        summary="run a training script under torchrun, or sweep it with -m",
+        description="Run a training script under torchrun; without script=, a small language "
+        "model.",
+        complete_stored_config=train.complete_stored_config,
+    ),
+    "serve": Kind(
+        serve.ServeConfig,
+        serve.plan,
+        summary="run servers and their clients, with or without ncu",
+        description="Start replicas of a server, run a client against each, and stop them.",
+    ),
+    "attention": Kind(
+        attention.AttentionConfig,
+        attention.plan,
+        summary="time attention kernels over a grid of shapes",
+        description="Time attention kernels over a grid of shapes, and check its coverage.",
+    ),
+    "run": Kind(
+        run.RunConfig,
+        run.plan,
+        summary="track any command: mltrace run -- COMMAND",
+        description="Run any command, given after `--`.",
+        takes_command=True,
+        passes_exit_status=True,
+        needs_gpu_count=True,
+    ),
 }
 
 
 def plan_here(job: str, config: JobConfig) -> Plan:
+    """Check the config, and plan the job for this machine."""
     return KINDS[job].plan(config)
 
 
 def plan_for_elsewhere(job: str, config: JobConfig) -> Plan:
-    """Checks all that does not depend on the GPUs of a machine that is yet to be allotted."""
-    config = replace(config, gpus=0)
-    if isinstance(config, attention.AttentionConfig):
-        config = replace(config, backend=None)
-    if isinstance(config, train.TrainConfig):
-        config = replace(config, nodes=replace(config.nodes, count=1, rank=None))
-    return replace(plan_here(job, config), settled={}, checks=())
+    """Plan a job whose machine is not known yet, to check all that does not depend on its GPUs."""
+    return replace(plan_here(job, config.without_gpus()), settled={}, checks=())

@@ -8,7 +8,7 @@ from typing import Any
 
 from mltrace.errors import UsageError
 from mltrace.jobs import built_in_model, common, ncu_profiler, nodes
-from mltrace.jobs.common import SteppedConfig, text_of
+from mltrace.jobs.common import JobConfig, SteppedConfig, text_of
 from mltrace.probes import nvml, visible
 from mltrace.probes.visible import Selection
 from mltrace.record.model import CPU_MODEL_SHAPE, Hints
@@ -28,6 +28,23 @@ class TrainConfig(SteppedConfig):
     compile: Any
     nodes: nodes.NodesConfig
     torchrun: dict[str, Any]
+
+    def without_gpus(self) -> JobConfig:
+        return replace(self, gpus=0, nodes=replace(self.nodes, count=1, rank=None))
+
+    def default_gpu_count(self) -> int:
+        return self.nproc or 1
+
+    def node_count(self, default: int) -> int:
+        return self.nodes.count or default
+
+
+def complete_stored_config(config: dict[str, Any]) -> None:
+    """Add the built-in model's size. A run that did not record it had the size for a CPU."""
+    if config["script"] is None:
+        for name, size in CPU_MODEL_SHAPE.items():
+            if config["args"].get(name) is None:
+                config["args"][name] = size
 
 
 def _script(config: TrainConfig) -> Path:

@@ -28,6 +28,7 @@ from mltrace.config.limits import check_runs
 from mltrace.config.usage_errors import GROUPS, explained
 from mltrace.errors import UsageError
 from mltrace.jobs.kinds import KINDS
+from mltrace.jobs.profilers import PROFILERS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -168,6 +169,8 @@ class Composer:
 def session(job: str, arguments: Arguments) -> Iterator[Composer]:
     """As initialize_config_dir, which takes only one folder."""
     ConfigStore.instance().store(f"{job}_schema", KINDS[job].schema)
+    for name, profiler in PROFILERS.items():
+        ConfigStore.instance().store(f"{name}_profiler_schema", profiler.schema, package="profiler")
     version.setbase("1.3")
     search_path = create_config_search_path(str(CONF))
     for folder in _search_path(arguments):

@@ -1,4 +1,4 @@
-# ncu for the built-in server where it can run, and wherever a kernel, grid or survey is asked for.
+# Use ncu if a kernel, a grid or a survey is asked for, and for the built-in server if ncu can run.
 defaults:
   - ncu
   - _self_

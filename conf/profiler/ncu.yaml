@@ -1,4 +1,7 @@
 # The keys that profiler=ncu adds. `--help` prints this file from the next paragraph on.
+defaults:
+  - /ncu_profiler_schema@_here_
+  - _self_
 
 kernel: null            # a regular expression, found anywhere in the demangled name
 grid: null              # such as [327,1,28]; by default the longest-running shape

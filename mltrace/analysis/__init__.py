@@ -1,1 +1,1 @@
-"""Numbers and outcomes, as functions of a run directory."""
+"""Compute numbers and outcomes from a run directory. Nothing here writes a file."""

@@ -1,110 +1,159 @@
-"""Name how a run ended, with one line of evidence."""
+"""Decide how a run ended: its outcome, and one line of evidence as the cause."""
 
 from collections import deque
+from enum import StrEnum
 
 from mltrace.analysis.training.progress import Training
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.lines import file_lines
-from mltrace.record.journal import Ended
-from mltrace.record.model import Hints, Imported, Outcome
+from mltrace.record.journal import Ended, History
+from mltrace.record.model import Hints, Imported, Outcome, Result
 from mltrace.record.rundir import RunDir
+
+# An outcome and its cause.
+Judgement = tuple[Outcome, str | None]
+_UNKNOWN_END = "its files do not say how the job ended"
+
+
+class StopReason(StrEnum):
+    """Why mltrace ended a job. The journal stores the value as Ended.stopped.
+
+    Every value but ERROR's is also the run's Outcome. ERROR gives the outcome `failed`.
+    """
+
+    TIMEOUT = "timeout"
+    INTERRUPTED = "interrupted"
+    # The job ran, but its measurements cannot be trusted.
+    INVALID = "invalid"
+    ERROR = "error"
 
 
 def shows_end(training: Training) -> bool:
-    # A line such as `Steps: 100` is as likely a setting, printed before the first of them.
+    """Return whether the log has the totals that a trainer prints when it finishes."""
+    # A line such as `Steps: 100` may as well be a setting that is printed before the first step.
     return bool(training.log.reported.keys() - {"reported/steps"})
 
 
 def notes_on_log(training: Training) -> list[str]:
     """Say why a log that shows the training's end has no outcome."""
-    failures = training.log.failures
-    failure = failures.explain(None, "")
-    if not (failure and failures.has_only_a_status and shows_end(training)):
-        return []
-    return [f"The training finished and the log shows no error, but then {failure.cause}."]
+    failure = training.log.failures.explain(None, "")
+    if failure and training.log.failures.has_only_a_status and shows_end(training):
+        return [f"The training finished and the log shows no error, but then {failure.cause}."]
+    return []
 
 
 def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
-    """From a log alone. None if it shows neither a failure nor an end."""
+    """Judge a log on its own. The outcome is None if the log shows neither a failure nor an end."""
     failure = training.log.failures.explain(None, "")
+    divergence = training.divergence()
     if failure and failure.oom:
         return Outcome.OOM, failure.cause
-    if diverged := training.divergence():
-        return Outcome.DIVERGED, diverged
+    if divergence:
+        return Outcome.DIVERGED, divergence
     if notes_on_log(training):
         return None, None
     if failure:
         return failure.outcome, failure.cause
-    return Outcome.OK if shows_end(training) else None, None
+    return (Outcome.OK if shows_end(training) else None), None
 
 
-def _of_client(run: RunDir) -> TrainLog:
+def _read_client_log(run: RunDir) -> TrainLog:
+    """Read the end of a serving client's log, to find its errors."""
     log = TrainLog(Hints())
     for line in file_lines(run.client_log, last_bytes=1 << 20):
         deque(log.feed(f"{line}\n".encode(), None), maxlen=0)
     return log
 
 
-def judge_imported(run: RunDir, told: Imported, training: Training) -> tuple[Outcome, str | None]:
-    """No exit status is known: it takes evidence in the log or in the other files."""
-    stated = Outcome(told.outcome) if told.outcome else None
+def _judge_imported(run: RunDir, imported: Imported, training: Training) -> Judgement:
+    """Judge a run whose exit status is not known, by its log and by what its other files state."""
     logged, cause = judge_log(training)
-    # A server is stopped by a signal however well it did, and says so in its log.
-    serves = run.header.kind == "serve"
-    if stated == Outcome.OK and (serves or run.header.kind == "attention"):
-        return stated, None
+    if logged in (Outcome.OOM, Outcome.FAILED, Outcome.DIVERGED, Outcome.TIMEOUT):
+        return logged, cause
+    if imported.outcome:
+        return Outcome(imported.outcome), imported.cause
+    return (logged, cause) if logged else (Outcome.LOST, imported.cause or _UNKNOWN_END)
+
+
+def _judge_imported_tables(run: RunDir, imported: Imported, training: Training) -> Judgement:
+    """Trust complete result files more than the log."""
+    if imported.outcome == Outcome.OK:
+        return Outcome.OK, None
+    return _judge_imported(run, imported, training)
+
+
+def _judge_imported_server(run: RunDir, imported: Imported, training: Training) -> Judgement:
+    """Judge a serve job. A server is stopped by a signal however well it did, and logs that."""
+    if imported.outcome == Outcome.OK:
+        return Outcome.OK, None
+    logged, cause = judge_log(training)
     if logged == Outcome.OOM:
-        return logged, f"server: {cause}" if serves else cause
-    if run.client_log.exists() and (failure := _of_client(run).failures.explain(None, "")):
+        return logged, f"server: {cause}"
+    if run.client_log.exists() and (failure := _read_client_log(run).failures.explain(None, "")):
         return Outcome.FAILED, f"the client failed: {failure.cause}"
-    if logged in (Outcome.FAILED, Outcome.DIVERGED, Outcome.TIMEOUT):
-        return logged, cause
-    if stated:
-        return stated, told.cause
-    if logged and not serves:
-        return logged, cause
-    return Outcome.LOST, told.cause or "its files do not say how the job ended"
+    if logged in (Outcome.OK, Outcome.INTERRUPTED) and not imported.outcome:
+        return Outcome.LOST, imported.cause or _UNKNOWN_END
+    return _judge_imported(run, imported, training)
 
 
-def _of_serving(run: RunDir, ended: Ended, server: TrainLog) -> tuple[Outcome, str | None]:
+# The job kinds whose imported runs are not judged by _judge_imported.
+_IMPORTED_JUDGES = {"serve": _judge_imported_server, "attention": _judge_imported_tables}
+
+
+def _judge_serving(run: RunDir, ended: Ended, server_log: TrainLog) -> Judgement:
     if ended.part == "client" and ended.exit_code == 0:
         return Outcome.OK, None
     # A server often outlives the worker that ran out of memory, so it is the client that fails.
-    evidence = server.failures.first_error()
-    if evidence and evidence.oom:
-        return Outcome.OOM, f"server: {evidence.cause}"
-    log = _of_client(run) if ended.part == "client" else server
+    server_error = server_log.failures.first_error()
+    if server_error and server_error.oom:
+        return Outcome.OOM, f"server: {server_error.cause}"
+    log = _read_client_log(run) if ended.part == "client" else server_log
     failure = log.failures.explain(ended.exit_code, log.last_line.strip())
     assert failure is not None
-    what = f"the server ended {ended.detail}" if ended.part == "server" else "the client failed"
+    what = "the client failed" if ended.part == "client" else f"the server ended {ended.detail}"
     return Outcome.FAILED, f"{what}: {failure.cause.replace('the command', 'it', 1)}"
 
 
-def judge(run: RunDir, ended: Ended | None, training: Training) -> tuple[Outcome, str | None]:
+def judge(run: RunDir, ended: Ended | None, training: Training) -> Judgement:
+    """Judge a job that mltrace started, by how it ended and by its log."""
     if ended is None:
         return Outcome.LOST, "mltrace was killed, or the machine went down, before the job ended"
-    diverged = training.divergence()
+    divergence = training.divergence()
     if ended.stopped:
-        outcome = Outcome.FAILED if ended.stopped == "error" else Outcome(ended.stopped)
+        outcome = Outcome.FAILED if ended.stopped == StopReason.ERROR else Outcome(ended.stopped)
         # One rank's OOM often leaves the others hanging until somebody stops them.
-        earlier = training.log.failures.explain(None, "")
-        also = earlier.cause if earlier and earlier.oom else diverged
-        return outcome, f"{ended.detail}; before that, {also}" if also else ended.detail
+        failure = training.log.failures.explain(None, "")
+        earlier = failure.cause if failure and failure.oom else divergence
+        return outcome, (f"{ended.detail}; before that, {earlier}" if earlier else ended.detail)
     if ended.part:
-        return _of_serving(run, ended, training.log)
+        return _judge_serving(run, ended, training.log)
     failure = training.log.failures.explain(ended.exit_code, training.log.last_line.strip())
     if failure is None:
-        return (Outcome.DIVERGED, diverged) if diverged else (Outcome.OK, None)
+        return (Outcome.DIVERGED, divergence) if divergence else (Outcome.OK, None)
     if failure.oom:
         return Outcome.OOM, failure.cause
-    if diverged:
-        return Outcome.DIVERGED, f"{diverged}; then {failure.cause}"
-    # Only a signal to mltrace interrupts a run. A job that is stopped behind its back has failed.
-    return Outcome.TIMEOUT if failure.outcome == Outcome.TIMEOUT else Outcome.FAILED, failure.cause
+    if divergence:
+        return Outcome.DIVERGED, f"{divergence}; then {failure.cause}"
+    # Only a signal to mltrace interrupts a run. A job that somebody else stopped has failed.
+    outcome = Outcome.TIMEOUT if failure.outcome == Outcome.TIMEOUT else Outcome.FAILED
+    return outcome, failure.cause
+
+
+def initial_result(run: RunDir, history: History, training: Training) -> Result:
+    """Return the run's outcome and the journal's notes, as a Result that has no figures yet."""
+    ended, imported = history.ended, run.header.hints.imported
+    if imported:
+        judge_imported = _IMPORTED_JUDGES.get(run.header.kind, _judge_imported)
+        outcome, cause = judge_imported(run, imported, training)
+    else:
+        outcome, cause = judge(run, ended, training)
+    if ended is None:
+        return Result(outcome, run.last_sign_of_life(), cause, notes=history.notes)
+    return Result(outcome, ended.time, cause, ended.exit_code, notes=history.notes)
 
 
 def notes_on_status(ended: Ended | None, training: Training) -> list[str]:
-    """Say where a status of 0 and the log disagree."""
+    """Say where an exit status of 0 and the log disagree."""
     if ended is None or ended.exit_code != 0 or ended.stopped or ended.part:
         return []
     if training.log.failures.explain(0, ""):

@@ -1,24 +1,25 @@
-"""A run's course in a few hundred points, for reports to draw without its full samples."""
+"""Reduce a run to a few hundred points, so that reports can draw it without its samples."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow.parquet
 
+from mltrace.formats.logs.observations import LOSS
 from mltrace.record.journal import History, Phase, Points, read_events
+from mltrace.record.model import Result
 from mltrace.record.rundir import RunDir
 
 _POINTS = 400
-# Memory is that of the fullest GPU at its fullest; the others are means over the GPUs.
+# A point of memory is the peak of the fullest GPU. The others are means over all the GPUs.
 _FIELDS = ("util_pct", "memory_mib", "power_w")
-LOSS = "train/loss"
 
 
 def _gpu_series(run: RunDir, seconds: float) -> dict[str, list[list[float]]]:
+    """Merge the samples into buckets of equal width, reading one batch at a time."""
     file = pyarrow.parquet.ParquetFile(run.artifacts.telemetry)
     if run.header.hints.imported:
-        # Its end may not be known, but only how long its samples go on.
+        # An imported run's end may not be known, so its last sample sets the length.
         for batch in file.iter_batches(columns=["elapsed_s"]):
             seconds = np.nanmax(batch.column(0).to_numpy(zero_copy_only=False), initial=seconds)
     width_s = max(seconds / _POINTS, 0.1)
@@ -33,41 +34,46 @@ def _gpu_series(run: RunDir, seconds: float) -> dict[str, list[list[float]]]:
             counts[n] += np.bincount(buckets[measured], minlength=_POINTS + 1)
     series = {}
     for name, total, count in zip(_FIELDS, totals, counts, strict=True):
-        if len(filled := np.flatnonzero(count)) > 1:
+        filled = np.flatnonzero(count)
+        if len(filled) > 1:
             values = total[filled] / (1 if name == "memory_mib" else count[filled])
             series[name] = [((filled + 0.5) * width_s).round(2).tolist(), values.round(1).tolist()]
     return series
 
 
-def _phases(
-    history: History, started: float, metrics: Mapping[str, float]
-) -> dict[str, list[float]]:
-    phases, time = {}, metrics.get("startup_s")
-    if time is not None:
-        phases["start-up"] = [0, time]
+def _phases(history: History, started: float, metrics: dict[str, float]) -> dict[str, list[float]]:
+    """Return the start and the end of each phase that the metrics show."""
+    phases = {}
+    if "startup_s" in metrics:
+        phases["start-up"] = [0, metrics["startup_s"]]
         if "warmup_s" in metrics:
-            steady = time + metrics["warmup_s"]
-            phases["warm-up"] = [time, steady]
-            phases["steady"] = [steady, steady + metrics["steady_s"] + metrics.get("paused_s", 0)]
+            begin = metrics["startup_s"] + metrics["warmup_s"]
+            phases["warm-up"] = [metrics["startup_s"], begin]
+            phases["steady"] = [begin, begin + metrics["steady_s"] + metrics.get("paused_s", 0)]
     if "client_s" in metrics:
         begin = history.phases[Phase.CLIENT_STARTED] - started
         phases["steady"] = [begin, begin + metrics["client_s"]]
     return phases
 
 
-def timeline(
-    run: RunDir, history: History, ended: float, metrics: Mapping[str, float]
-) -> dict[str, Any]:
-    """Each series is its xs and its ys. Times are seconds from the start."""
+def _losses(run: RunDir) -> list[tuple[int, float]]:
+    """Return the step and the value of each finite loss in the journal, sorted by step."""
+    losses = []
+    for event, _ in read_events(run.journal):
+        if isinstance(event, Points):
+            losses += [(point.step, point.value) for point in event.points if point.key == LOSS]
+    return sorted((step, loss) for step, loss in losses if np.isfinite(loss))
+
+
+def overview(run: RunDir, history: History, result: Result) -> dict[str, Any]:
+    """Return the run's phases, and each series as its x values and its y values.
+
+    Times are in seconds from the job's start. The loss's x values are steps.
+    """
     assert history.started is not None
     started = history.started.time
-    series = _gpu_series(run, ended - started) if run.artifacts.telemetry.exists() else {}
-    losses = sorted(
-        (point.step, point.value)
-        for event, _ in read_events(run.journal)
-        for point in (event.points if isinstance(event, Points) else ())
-        if point.key == LOSS and np.isfinite(point.value)
-    )
+    series = _gpu_series(run, result.ended - started) if run.artifacts.telemetry.exists() else {}
+    losses = _losses(run)
     if len(losses) > 1:
         series[LOSS] = [list(axis) for axis in zip(*losses, strict=True)]
-    return {"phases": _phases(history, started, metrics), "series": series}
+    return {"phases": _phases(history, started, result.metrics), "series": series}

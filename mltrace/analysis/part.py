@@ -1,27 +1,55 @@
-"""What one optional part of a run adds to its Result."""
+"""Build a run's Result from parts, one for each kind of evidence, and clean it for publishing."""
 
+import math
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from mltrace.record.model import Outcome, Result
+from mltrace.record.secrets.redact import Redactor
+
+_Value = TypeVar("_Value")
+_MAX_CAUSE_LENGTH = 300
 
 
 @dataclass(frozen=True)
 class Part:
+    """What one collector adds to a run's Result."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    # The check that failed.
+    # If the evidence failed a check: the cause, in words that can follow "Also, ".
     invalid: str | None = None
-    # Points of series, as key, step and value.
+    # Points of series for MLflow, each as its key, step and value.
     curves: list[tuple[str, int, float]] = field(default_factory=list)
 
     def added_to(self, result: Result) -> Result:
-        """A failed check does not hide that the job itself failed."""
+        """Return the result with this part. A failed check does not hide the job's own failure."""
         notes = result.notes + self.notes
         if self.invalid and result.outcome == Outcome.OK:
             result = replace(result, outcome=Outcome.INVALID, cause=self.invalid)
         elif self.invalid:
             notes.append(f"Also, {self.invalid}.")
-        return replace(
-            result, metrics=result.metrics | self.metrics, tags=result.tags | self.tags, notes=notes
-        )
+        metrics = result.metrics | self.metrics
+        return replace(result, metrics=metrics, tags=result.tags | self.tags, notes=notes)
+
+
+def without(values: dict[str, _Value], *prefixes: str) -> dict[str, _Value]:
+    """Return the metrics or tags whose names start with none of the prefixes."""
+    return {key: value for key, value in values.items() if not key.startswith(prefixes)}
+
+
+def _one_line(text: str) -> str:
+    line = "".join(c for c in " ".join(text.split()) if c.isprintable())
+    return line if len(line) <= _MAX_CAUSE_LENGTH else line[: _MAX_CAUSE_LENGTH - 3] + "..."
+
+
+def presentable(result: Result, redactor: Redactor) -> Result:
+    """Return the result without secrets or values that are not finite, and with a short cause."""
+    return replace(
+        result,
+        # Mask first and shorten afterwards: a secret that was cut in two would not be recognised.
+        cause=result.cause and _one_line(redactor.tree(result.cause)),
+        metrics={k: float(v) for k, v in result.metrics.items() if math.isfinite(v)},
+        notes=[redactor.text(note) for note in result.notes],
+    )

@@ -19,13 +19,16 @@ from mltrace.record.journal import MAX_POINTS, History, MetricPoint, Points
 from mltrace.record.rundir import RunDir
 
 _ALL_READINGS_UP_TO = 1000
+# After that, this many readings are kept each time that the series grows by a factor of e.
 _READINGS_PER_E_FOLD = 100
-# A bucket is one second wide, or this fraction of the time so far: 1,100 points in a day.
+# A bucket is as wide as the time so far divided by this, and at least one second wide. That makes
+# 1,100 points in a day.
 _BUCKETS_PER_E_FOLD = 150
 _ROWS_AT_ONCE = 4096
 
 
 def in_batches(points: Iterable[MetricPoint]) -> Iterator[Points]:
+    """Group points into journal events that each fit into one request to MLflow."""
     remaining = iter(points)
     while batch := list(islice(remaining, MAX_POINTS)):
         yield Points(batch)
@@ -33,15 +36,35 @@ def in_batches(points: Iterable[MetricPoint]) -> Iterator[Points]:
 
 @dataclass
 class _Thinning:
+    """Decides which readings of one series are kept."""
+
     last: Reading
     count: int = 0
+    # The count at which the next reading is kept.
     next_kept: int = 1
-    last_kept: bool = False
+    last_was_kept: bool = False
     has_been_nan: bool = False
+
+    def keeps(self, reading: Reading) -> bool:
+        """Count the reading, and return whether it is kept."""
+        self.count += 1
+        is_first_nan = not (math.isfinite(reading.value) or self.has_been_nan)
+        self.has_been_nan |= is_first_nan
+        is_due = self.count >= self.next_kept
+        if is_due:
+            is_long = self.count >= _ALL_READINGS_UP_TO
+            self.next_kept += self.count // _READINGS_PER_E_FOLD if is_long else 1
+        self.last = reading
+        self.last_was_kept = is_due or is_first_nan
+        return self.last_was_kept
 
 
 class StepSeries:
-    """Keeps a series' first thousand readings, then ever fewer; also its first NaN and its last."""
+    """Thins the series that come from the log.
+
+    Each series keeps its first thousand readings, and then fewer and fewer. It always keeps its
+    first NaN and its last reading.
+    """
 
     def __init__(self, history: History, default_time: float) -> None:
         self._in_journal = history.logged
@@ -49,23 +72,17 @@ class StepSeries:
         self._series: dict[str, _Thinning] = {}
 
     def points(self, observations: Iterable[Observation]) -> Iterator[MetricPoint]:
+        """Yield the points that are kept, except for those that the journal has already."""
         for reading in observations:
             if isinstance(reading, Reading):
                 series = self._series.setdefault(reading.key, _Thinning(reading))
-                series.count += 1
-                first_nan = not (math.isfinite(reading.value) or series.has_been_nan)
-                series.has_been_nan |= first_nan
-                series.last, series.last_kept = reading, first_nan
-                if series.count >= series.next_kept:
-                    thin = series.count >= _ALL_READINGS_UP_TO
-                    series.next_kept += series.count // _READINGS_PER_E_FOLD if thin else 1
-                    series.last_kept = True
-                if series.last_kept:
+                if series.keeps(reading):
                     yield from self._point(reading)
 
     def close(self) -> Iterator[MetricPoint]:
+        """Yield the last point of each series, if it was not kept before."""
         for series in self._series.values():
-            if not series.last_kept:
+            if not series.last_was_kept:
                 yield from self._point(series.last)
 
     def _point(self, reading: Reading) -> Iterator[MetricPoint]:
@@ -76,13 +93,17 @@ class StepSeries:
 
 @dataclass
 class _Bucket:
+    """The samples of one field of one device within one span of time."""
+
+    # "max" gives the peak; anything else gives the mean.
     merge: str
     total: float = 0.0
     count: int = 0
     peak: float = -math.inf
 
     def add(self, values: list[float]) -> None:
-        # Added one by one, the total does not depend on how many rows were read at a time.
+        # sum() corrects rounding errors, so its total would depend on how many rows were read at
+        # a time. Adding the values one by one does not.
         self.total = reduce(operator.add, values, self.total)
         self.count += len(values)
         self.peak = max(self.peak, *values)
@@ -102,17 +123,21 @@ class TimeSeries:
         self._origin = history.started.time
         self._offset = history.offsets.get(path.name, 0)
         self._columns: list[str] = []
+        # The open bucket, in seconds from the job's start.
         self._start, self._end = 0, 1
+        # Rows that are not merged into the buckets yet, by device.
         self._rows: dict[bytes, list[list[bytes]]] = {}
         self._buckets: dict[str, _Bucket] = {}
 
     def advance(self) -> Iterator[Points]:
-        """One event for each bucket that the file has completed."""
+        """Read the file's new rows, and yield one event for each bucket that they complete."""
         if not self._columns:
             for header, end in islice(read_lines(self._path), 1):
                 self._columns = header.decode(errors="replace").strip().split(",")
                 self._offset = max(self._offset, end)
-        for line, end in read_lines(self._path, self._offset) if self._columns else ():
+        if not self._columns:
+            return
+        for line, end in read_lines(self._path, self._offset):
             cells = line[:-1].split(b",")
             elapsed = float(cells[0]) - self._origin
             if elapsed >= self._end:
@@ -128,7 +153,7 @@ class TimeSeries:
         self._merge_rows()
 
     def close(self) -> Iterator[Points]:
-        """The open bucket. Its step is the second of the run at which it starts."""
+        """Yield the open bucket. Its step is the second of the run at which it starts."""
         self._merge_rows()
         buckets, self._buckets = self._buckets, {}
         if buckets:
@@ -140,13 +165,16 @@ class TimeSeries:
         rows_by_device, self._rows = self._rows, {}
         for device, rows in rows_by_device.items():
             for name, cells in zip(self._columns, zip(*rows, strict=False), strict=False):
-                if name in self._merges and (values := list(map(float, filter(None, cells)))):
+                if name in self._merges and any(cells):
+                    values = list(map(float, filter(None, cells)))
                     key = f"system/{device.decode()}/{name}"
                     self._buckets.setdefault(key, _Bucket(self._merges[name])).add(values)
 
 
 def time_series(run: RunDir, history: History) -> list[TimeSeries]:
-    if (imported := run.header.hints.imported) and not imported.timed_samples:
+    """Return a series for each sample file, unless the samples have no times."""
+    imported = run.header.hints.imported
+    if imported and not imported.timed_samples:
         return []
     return [
         TimeSeries(path, HOST_FIELDS if path.stem.endswith("host") else GPU_FIELDS, history)

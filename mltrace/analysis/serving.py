@@ -1,8 +1,12 @@
-"""Metrics from a serving client's results."""
+"""Turn a serving client's results into metrics.
+
+A record is a single request (giving client/ metrics), a benchmark's summary (reported/) or a
+server's performance dump (perf/).
+"""
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, median
 
 from mltrace.analysis.part import Part
@@ -14,8 +18,9 @@ from mltrace.record.rundir import OUT
 _MAX_FIELDS = 100
 # With fewer requests, a 99th percentile would only be the maximum.
 _MIN_FOR_P99 = 100
-_NOT_MEASURES = {"index", "id", "request", "seed", "port", "replica_index", "repeat", "timestamp"}
-_STATUSES = ("status", "status_code", "http_status")
+# These fields are numbers, but not measurements.
+_IDENTIFIERS = {"index", "id", "request", "seed", "port", "replica_index", "repeat", "timestamp"}
+_STATUS_KEYS = ("status", "status_code", "http_status")
 _BAD_STATUS = re.compile(r"[45]\d\d|failed|error|timeout|cancell?ed")
 _TIMING = re.compile(r"latency|duration|elapsed|ttft|e2e|(?<!timeout)_(m?s|sec|seconds|time)$")
 _WARMUP_FILE = re.compile(r"(?<!no)(?<!no[-_])warm[-_]?up", re.IGNORECASE)
@@ -30,11 +35,14 @@ def _measured(record: Record) -> dict[str, float]:
     such as the deviation of one request, so a latency is dropped only if none is above 0.
     """
     values = dict(serving.numbers(record))
-    latencies = {key: match[1].lower() for key in values if (match := _LATENCY.search(key))}
-    timed = {name for key, name in latencies.items() if values[key] > 0}
-    if values.get("completed") == 0:
-        timed.clear()
-    return {key: v for key, v in values.items() if key not in latencies or latencies[key] in timed}
+    keys_by_latency: dict[str, list[str]] = {}
+    for key in values:
+        if match := _LATENCY.search(key):
+            keys_by_latency.setdefault(match[1].lower(), []).append(key)
+    for keys in keys_by_latency.values():
+        if values.get("completed") == 0 or not any(values[key] > 0 for key in keys):
+            values = {key: value for key, value in values.items() if key not in keys}
+    return values
 
 
 def _is_warmup(record: Record) -> bool:
@@ -45,55 +53,72 @@ def _is_warmup(record: Record) -> bool:
 
 def _has_failed(record: Record) -> bool:
     denied = record.get("ok") is False or record.get("success") is False
-    statuses = (str(record.get(key, "")).lower() for key in _STATUSES)
+    statuses = (str(record.get(key, "")).lower() for key in _STATUS_KEYS)
     return denied or bool(record.get("error")) or any(map(_BAD_STATUS.fullmatch, statuses))
 
 
 def _is_request(record: Record, alone: bool) -> bool:
-    """A file of one object is as likely the client's settings."""
+    """Return whether the record describes one request.
+
+    A record that is `alone` in its file may be the client's settings, so it needs more evidence.
+    """
     if serving.is_summary(record) or serving.is_perf_dump(record):
         return False
     return not alone or _has_failed(record) or any(map(_TIMING.search, record))
 
 
-def _columns(rows: Iterable[Iterable[tuple[str, float]]]) -> dict[str, list[float]]:
+def _columns(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
+    """Return the values under each key, for a limited number of keys."""
     columns: dict[str, list[float]] = {}
     for row in rows:
-        for key, value in row:
+        for key, value in row.items():
             if key in columns or len(columns) < _MAX_FIELDS:
                 columns.setdefault(key, []).append(value)
     return columns
 
 
-def _of_requests(records: Sequence[Record]) -> dict[str, float]:
+def _request_metrics(records: Sequence[Record]) -> dict[str, float]:
     good = [record for record in records if not _has_failed(record)]
-    metrics: dict[str, float] = {
-        "client/requests": len(good),
-        "client/failed": len(records) - len(good),
-    }
-    for key, values in _columns(_measured(record).items() for record in good).items():
-        if key not in _NOT_MEASURES and key not in _STATUSES:
+    metrics: dict[str, float] = {"client/requests": len(good)}
+    metrics["client/failed"] = len(records) - len(good)
+    for key, values in _columns(map(_measured, good)).items():
+        if key not in _IDENTIFIERS and key not in _STATUS_KEYS:
             metrics |= {f"client/mean_{key}": fmean(values), f"client/median_{key}": median(values)}
             if len(values) >= _MIN_FOR_P99:
                 metrics[f"client/p99_{key}"] = sorted(values)[-1 - len(values) // 100]
     return metrics
 
 
-def _of_dump(dump: Record) -> dict[str, float]:
-    def durations(key: str) -> list[tuple[Record, float]]:
-        entries = dump[key] if isinstance(dump.get(key), list) else []
-        timed = ((e, dict(serving.numbers(e))) for e in entries if isinstance(e, dict))
-        return [
-            (entry, values["duration_ms"]) for entry, values in timed if "duration_ms" in values
-        ]
+def _durations_ms(dump: Record, key: str) -> Iterator[tuple[str, float]]:
+    """Yield the name and the duration of each entry of one of a dump's lists."""
+    entries = dump[key] if isinstance(dump.get(key), list) else []
+    for entry in entries:
+        values = dict(serving.numbers(entry)) if isinstance(entry, dict) else {}
+        if "duration_ms" in values:
+            yield str(entry.get("name")), values["duration_ms"]
 
+
+def _dump_figures(dump: Record) -> dict[str, float]:
+    """Return one request's total time, its time in each stage, and its median denoising step."""
     figures = {k: v for k, v in serving.numbers(dump) if k == "total_duration_ms"}
-    for stage, ms in durations("steps"):
-        key = f"{key_part(str(stage.get('name')))}_ms"
+    for stage, ms in _durations_ms(dump, "steps"):
+        key = f"{key_part(stage)}_ms"
         figures[key] = figures.get(key, 0) + ms
-    if steps := durations("denoise_steps_ms"):
-        figures["denoise_step_ms"] = median(ms for _, ms in steps)
+    steps_ms = [ms for _, ms in _durations_ms(dump, "denoise_steps_ms")]
+    if steps_ms:
+        figures["denoise_step_ms"] = median(steps_ms)
     return figures
+
+
+def _failed_requests(metrics: dict[str, float], requests: Sequence[Record]) -> str | None:
+    """Return why the run is invalid, if any request failed or got no answer."""
+    completed = metrics.get("reported/completed", math.inf)
+    unanswered = max(metrics.get("reported/num_prompts", 0) - completed, 0)
+    failed = metrics.get("client/failed") or metrics.get("reported/failed") or unanswered
+    if failed:
+        first_error = next((f": {r['error']}" for r in requests if r.get("error")), "")
+        return f"{failed:g} of the client's requests failed{first_error}"
+    return "none of the client's requests completed" if completed == 0 else None
 
 
 def several_results(count: int) -> str:
@@ -101,18 +126,16 @@ def several_results(count: int) -> str:
 
 
 def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
-    """From the records of each file, by its name. Warm-up requests count for nothing."""
-    measured = [
-        (record, len(found) == 1)
-        for name, found in files.items()
-        for record in found
-        if not (_WARMUP_FILE.search(name) or _is_warmup(record))
-    ]
-    summaries = [record for record, _ in measured if serving.is_summary(record)]
-    dumps = [record for record, _ in measured if serving.is_perf_dump(record)]
-    requests = [record for record, alone in measured if _is_request(record, alone)]
-    metrics = _of_requests(requests) if requests else {}
-    for key, values in _columns(_of_dump(dump).items() for dump in dumps).items():
+    """Summarise the records, which are given by their file's name. Warm-up is left out."""
+    summaries, dumps, requests = [], [], []
+    for name, records in files.items():
+        if not _WARMUP_FILE.search(name):
+            measured = [record for record in records if not _is_warmup(record)]
+            summaries += [record for record in measured if serving.is_summary(record)]
+            dumps += [record for record in measured if serving.is_perf_dump(record)]
+            requests += [record for record in measured if _is_request(record, len(records) == 1)]
+    metrics = _request_metrics(requests) if requests else {}
+    for key, values in _columns(map(_dump_figures, dumps)).items():
         metrics[f"perf/{key}"] = fmean(values)
     notes = []
     if files and not (summaries or dumps or requests):
@@ -126,17 +149,4 @@ def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
         )
     if len(summaries) > 1:
         notes.append(several_results(len(summaries)))
-    invalid = None
-    unanswered = metrics.get("reported/num_prompts", 0) - metrics.get(
-        "reported/completed", math.inf
-    )
-    if (
-        failed := metrics.get("client/failed")
-        or metrics.get("reported/failed")
-        or max(unanswered, 0)
-    ):
-        first = next((f": {r['error']}" for r in requests if r.get("error")), "")
-        invalid = f"{failed:g} of the client's requests failed{first}"
-    elif metrics.get("reported/completed") == 0:
-        invalid = "none of the client's requests completed"
-    return Part(metrics, notes=notes, invalid=invalid)
+    return Part(metrics, notes=notes, invalid=_failed_requests(metrics, requests))

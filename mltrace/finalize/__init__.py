@@ -1,1 +1,1 @@
-"""From a run directory to its result and its artifacts."""
+"""Turn a run directory into its result and its artifacts."""

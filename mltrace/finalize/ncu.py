@@ -1,4 +1,4 @@
-"""Finalize an ncu capture: export the report, validate it, and keep what it says."""
+"""The collector of an ncu capture: export its report, check it, and derive the kernel/ metrics."""
 
 import re
 from dataclasses import replace
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.analysis.part import Part
+from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.ncu import compressed
 from mltrace.formats.ncu.launch import Launch, grid_text
@@ -38,56 +39,62 @@ def _why_no_report(messages: Messages, capture: Capture) -> str:
         return f"ncu captured no launch of '{capture.kernel}'; the job launched: {names}"
     if messages.no_kernels:
         return f"ncu captured no launch of '{capture.kernel}'; list them with profiler.survey=true"
-    return f"ncu wrote no report{f': {messages.errors[0]}' if messages.errors else ''}"
+    return ": ".join(["ncu wrote no report", *messages.errors[:1]])
 
 
-def _pages(run: RunDir) -> dict[str, Path]:
+def _page_artifacts(run: RunDir) -> dict[str, Path]:
+    """Return the artifact for each page that ncu exports as CSV."""
     return {"raw": run.artifacts.ncu_raw, "details": run.artifacts.ncu_details}
 
 
-def _read_pages(run: RunDir, texts: dict[str, str], redactor: Redactor) -> list[Launch]:
-    """The raw page's exact metrics, with the details page's advice."""
-    pages = []
-    for page, text in texts.items():
-        write_text(_pages(run)[page], redactor.text(text))
-        pages.append(read_table(text.splitlines(keepends=True)))
-    advice = {launch.id: launch.advice for launch in pages[-1]}
-    for launch in pages[0]:
+def _keep_pages(run: RunDir, pages: dict[str, str], redactor: Redactor) -> None:
+    for page, text in pages.items():
+        write_text(_page_artifacts(run)[page], redactor.text(text))
+
+
+def _read_pages(run: RunDir, pages: dict[str, str], redactor: Redactor) -> list[Launch]:
+    """Keep the pages, and return the raw page's launches with the details page's advice.
+
+    If there is only one page, it serves for both.
+    """
+    _keep_pages(run, pages, redactor)
+    tables = [read_table(text.splitlines(keepends=True)) for text in pages.values()]
+    advice = {launch.id: launch.advice for launch in tables[-1]}
+    for launch in tables[0]:
         launch.advice = advice.get(launch.id, [])
-    return pages[0]
+    return tables[0]
 
 
-def _exported(run: RunDir, program: str, redactor: Redactor) -> list[Launch]:
-    texts = {page: ncu.export(program, run.ncu_report, page) for page in _pages(run)}
-    return _read_pages(run, texts, redactor)
+def _export_and_read(run: RunDir, program: str, redactor: Redactor) -> list[Launch]:
+    pages = {page: ncu.export(program, run.ncu_report, page) for page in _page_artifacts(run)}
+    return _read_pages(run, pages, redactor)
 
 
-def _as_found(run: RunDir, found: dict[str, Path], redactor: Redactor) -> tuple[list[Launch], bool]:
-    """Of an imported run, and whether from its report, which is exact where an export rounds."""
+def _read_imported_report(run: RunDir, redactor: Redactor) -> list[Launch]:
+    """Read a report with this machine's ncu, or else with the package ncu-report."""
     failure = FormatError("reading its report needs ncu on PATH, or `pip install ncu-report`")
-    if run.ncu_report.exists():
+    program = ncu.find()
+    if program:
         try:
-            if program := ncu.find():
-                return _exported(run, program, redactor), True
+            return _export_and_read(run, program, redactor)
         except FormatError as error:
             failure = error
-        try:
-            launches = read_report(run.ncu_report)
-        except FormatError as error:
-            failure = error
-        except ImportError:
-            pass
-        else:
-            for page, path in found.items():
-                write_text(_pages(run)[page], redactor.text(path.read_text()))
-            return launches, True
-    if not found:
-        raise failure
-    return _read_pages(run, {page: p.read_text() for page, p in found.items()}, redactor), False
+    try:
+        launches = read_report(run.ncu_report)
+    except ImportError:
+        raise failure from None
+    _keep_pages(run, _imported_pages(run), redactor)
+    return launches
+
+
+def _imported_pages(run: RunDir) -> dict[str, str]:
+    """Return the text of each exported page that was imported with the run."""
+    paths = {page: run.out / path.name for page, path in _page_artifacts(run).items()}
+    return {page: path.read_text() for page, path in paths.items() if path.exists()}
 
 
 def _unpack_report(run: RunDir) -> None:
-    """Newer versions of ncu compress the report, and secrets cannot be masked in that form."""
+    """Decompress the report of a newer ncu, because secrets cannot be masked in that form."""
     for path in (run.ncu_report, run.ncu_report.with_suffix(compressed.SUFFIX)):
         if path.exists():
             if compressed.is_compressed(path):
@@ -97,80 +104,91 @@ def _unpack_report(run: RunDir) -> None:
             return
 
 
-def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
-    tags = {tag_names.TIMED_UNDER: "ncu"}
-    found = {}
+def _read_report(
+    run: RunDir, capture: Capture, messages: Messages, redactor: Redactor
+) -> list[Launch]:
+    """Keep the report as an artifact, and return its launches. Raises FormatError."""
+    _unpack_report(run)
+    if not run.ncu_report.exists():
+        raise FormatError(_why_no_report(messages, capture))
+    # A report holds the command line, and so perhaps a secret.
+    with replacing(run.artifacts.ncu_report) as scratch:
+        scratch.write_bytes(redactor.keeping_length(run.ncu_report.read_bytes()))
     if capture.ncu:
-        tags[tag_names.NCU] = ncu.version(capture.ncu) or "unknown"
-    else:
-        brought = {page: run.out / path.name for page, path in _pages(run).items()}
-        found = {page: path for page, path in brought.items() if path.exists()}
-    messages = read_messages(file_lines(run.log) if run.log.exists() else ())
-    try:
-        _unpack_report(run)
-    except FormatError as error:
-        if not found:
-            return Part(tags=tags, invalid=str(error))
-        # An import still has its exported pages. This is only its copy of the damaged report.
-        run.ncu_report.unlink(missing_ok=True)
-    if run.ncu_report.exists():
-        # A report holds the command line.
-        with replacing(run.artifacts.ncu_report) as scratch:
-            scratch.write_bytes(redactor.keeping_length(run.ncu_report.read_bytes()))
-    elif not found:
-        return Part(tags=tags, invalid=_why_no_report(messages, capture))
-    try:
-        if capture.ncu:
-            launches, exact = _exported(run, capture.ncu, redactor), True
-        else:
-            launches, exact = _as_found(run, found, redactor)
-    except FormatError as error:
-        return Part(tags=tags, invalid=str(error))
-    part = _validated(run, capture, launches, messages, redactor)
-    rounded = ["kernel/ is from ncu's CSV, which may round to three digits."] * (not exact)
-    return replace(part, tags=tags | part.tags, notes=part.notes + rounded)
+        return _export_and_read(run, capture.ncu, redactor)
+    return _read_imported_report(run, redactor)
 
 
-def _validated(
-    run: RunDir, capture: Capture, launches: list[Launch], messages: Messages, redactor: Redactor
-) -> Part:
+def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
+    """Return the metrics and tags of the launch that stands for the capture."""
+    metrics = kernels.headline(launch)
+    tags = {
+        tag_names.KERNEL: short_name(launch.name),
+        tag_names.KERNEL_GRID: grid_text(launch.grid),
+        tag_names.KERNEL_CACHE: capture.cache,
+        tag_names.KERNEL_BOUND: kernels.bound(metrics),
+    }
+    if launch.advice:
+        write_text(run.artifacts.ncu_advice, report.advice(launch))
+    return Part(metrics, {name: value for name, value in tags.items() if value})
+
+
+def _summarise(run: RunDir, capture: Capture, launches: list[Launch], profiled: int) -> Part:
+    """Check the launches against what was asked for, and against the number that ncu `profiled`."""
     shapes = kernels.shapes(launches)
-    write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
     write_text(run.artifacts.ncu_shapes, report.shape_table(shapes, capture.every_launch) + "\n")
-    if len(launches) < messages.profiled:
-        held = f"it holds {len(launches)} of the {messages.profiled} launches profiled"
+    if len(launches) < profiled:
+        held = f"it holds {len(launches)} of the {profiled} launches profiled"
         return Part(invalid=f"the report is truncated: {held}")
+    if not shapes:
+        return Part(invalid="the report holds no launch")
     grid = tuple(capture.grid) if capture.grid else None
     shape = kernels.select(shapes, grid)
     if shape is None:
-        cause = kernels.wrong_grid(shapes, grid) if shapes else "the report holds no launch"
-        return Part(invalid=cause)
-    tags, notes = {}, []
+        return Part(invalid=kernels.wrong_grid(shapes, grid))
     if capture.every_launch:
-        first = shape.launches[0].id
-        tags[tag_names.LAUNCH_SKIP] = str(first)
-        notes.append(f"profiler.launch_skip={first} is the first launch of grid {grid_text(grid)}.")
+        skip = shape.launches[0].id
+        note = f"profiler.launch_skip={skip} is the first launch of grid {grid_text(grid)}."
+        return Part(tags={tag_names.LAUNCH_SKIP: str(skip)}, notes=[note])
     if capture.survey:
-        return Part(tags=tags, notes=notes)
+        return Part()
     launch = shape.typical
-    # Of a loose export it is not known whether a duration was asked for.
+    # An export that was imported on its own has no cache state, and may never have had a duration.
     if shape.duration_ns is None and capture.cache:
-        incomplete = f"launch {launch.id} has no duration; the report is incomplete"
-        return Part(invalid=incomplete)
-    metrics = kernels.headline(launch)
-    tags |= {
-        tag_names.KERNEL: short_name(launch.name),
-        tag_names.KERNEL_GRID: grid_text(launch.grid),
-    }
-    if capture.cache:
-        tags[tag_names.KERNEL_CACHE] = capture.cache
-    if bound := kernels.bound(metrics):
-        tags[tag_names.KERNEL_BOUND] = bound
-    if launch.advice:
-        write_text(run.artifacts.ncu_advice, report.advice(launch))
+        return Part(invalid=f"launch {launch.id} has no duration; the report is incomplete")
+    part = _describe_launch(run, capture, launch)
     if len(launches) > 1:
         which = f"grid {grid_text(grid)}" if grid else "the longest-running shape"
-        notes.append(
-            f"Of {len(launches)} launches captured, kernel/ is of id {launch.id}: {which}."
-        )
-    return Part(metrics, tags, notes)
+        note = f"Of {len(launches)} launches captured, kernel/ is of id {launch.id}: {which}."
+        part.notes.append(note)
+    return part
+
+
+def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
+    """Read the capture. The run is invalid unless it holds the launch that was asked for."""
+    tags = {tag_names.NCU: ncu.version(capture.ncu) or "unknown"} if capture.ncu else {}
+    messages = read_messages(file_lines(run.log) if run.log.exists() else ())
+    notes = []
+    try:
+        try:
+            launches = _read_report(run, capture, messages, redactor)
+        except FormatError:
+            # An imported run may still have exported pages, which are less exact than a report.
+            pages = {} if capture.ncu else _imported_pages(run)
+            if not pages:
+                raise
+            launches = _read_pages(run, pages, redactor)
+            notes.append("kernel/ is from ncu's CSV, which may round to three digits.")
+    except FormatError as error:
+        return Part(tags=tags, invalid=str(error))
+    write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
+    part = _summarise(run, capture, launches, messages.profiled)
+    return replace(part, tags=tags | part.tags, notes=part.notes + notes)
+
+
+def collect(evidence: Evidence) -> Part:
+    run, hints = evidence.run, evidence.run.header.hints
+    # A job that has no log was never started.
+    if hints.capture and (hints.imported or run.log.exists()):
+        return examine(run, hints.capture, evidence.redactor)
+    return Part()

@@ -1,157 +1,192 @@
-"""One run of a job's several nodes. Each records a directory, and node 0's takes in the others."""
+"""Join the nodes of one job into one run.
+
+Each node records a run directory of its own. When node 0's is finalized, it copies the evidence of
+the others and takes their outcomes into account.
+"""
 
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from pathlib import Path
 
-from mltrace.analysis.part import Part
+from mltrace.analysis.outcome import judge
+from mltrace.analysis.part import Part, without
+from mltrace.analysis.training.progress import Training
 from mltrace.errors import UsageError
 from mltrace.formats.logs.evidence import is_echo
+from mltrace.formats.logs.observations import Reading
 from mltrace.record import owner, tag_names
+from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import read_lines, replacing, write_text
-from mltrace.record.journal import History, read_history
+from mltrace.record.journal import Ended, History, read_history
 from mltrace.record.model import Outcome, Place, Result
 from mltrace.record.rundir import RunDir
+from mltrace.record.secrets.redact import Redactor
 
-_T = TypeVar("_T")
-_WAIT_S, _WAIT_WHEN_STOPPED_S = 120.0, 15.0
-# Covers a difference between the nodes' clocks, and the pause between two samples.
+_WAIT_S = 120.0
+_WAIT_WHEN_STOPPED_S = 15.0
+# This covers a difference between the nodes' clocks, and the pause between two samples.
 _SLACK_S = 3.0
-# The figures of node 0 hold for all only if these do.
-_SAME_ON_ALL = ("bs", "nproc", "steps", "lr", "compile", "nodes.count")
+# Node 0's figures hold for the whole job only if these params are the same on all nodes.
+_SHARED_PARAMS = ("bs", "nproc", "steps", "lr", "compile", "nodes.count")
+
+
+def _overlap_in_time(run: RunDir, other: RunDir) -> bool:
+    both_began = max(run.header.created, other.header.created)
+    return both_began <= min(run.last_sign_of_life(), other.last_sign_of_life()) + _SLACK_S
 
 
 def peers(run: RunDir) -> list[tuple[Place, RunDir]]:
-    """The runs beside it that had the same rendezvous while it lived, the oldest first."""
-    own, found = Place.of(run.header.tags), []
-    for other in RunDir.all_under(run.path.parent) if own else ():
+    """Return the other nodes' runs, oldest first: those with this rendezvous at the same time."""
+    own = Place.of(run.header.tags)
+    if own is None:
+        return []
+    found = []
+    for other in RunDir.all_under(run.path.parent):
         with suppress(UsageError):
             place = Place.of(other.header.tags)
-            if own and place and place.rendezvous == own.rendezvous and place.rank != own.rank:
-                began = max(run.header.created, other.header.created)
-                if began <= min(run.last_sign_of_life(), other.last_sign_of_life()) + _SLACK_S:
-                    found.append((place, other))
+            is_peer = place and place.rendezvous == own.rendezvous and place.rank != own.rank
+            if place and is_peer and _overlap_in_time(run, other):
+                found.append((place, other))
     return sorted(found, key=lambda peer: peer[1].header.created)
 
 
-def _unlike(run: RunDir, other: RunDir) -> list[str]:
-    return [k for k in _SAME_ON_ALL if run.header.params.get(k) != other.header.params.get(k)]
+def _differing_params(run: RunDir, other: RunDir) -> list[str]:
+    return [k for k in _SHARED_PARAMS if run.header.params.get(k) != other.header.params.get(k)]
 
 
-def _others(run: RunDir) -> dict[int, RunDir]:
-    """By rank: its first attempt, unless another run of node 0's has that."""
+def _runs_by_rank(run: RunDir) -> dict[int, RunDir]:
+    """Return one run for each other rank: the oldest that no other run of node 0 has joined.
+
+    A run with the same params as node 0 comes before one with different params.
+    """
     found: dict[int, RunDir] = {}
-    for place, other in sorted(peers(run), key=lambda peer: bool(_unlike(run, peer[1]))):
+    for place, other in sorted(peers(run), key=lambda peer: bool(_differing_params(run, peer[1]))):
         if not other.joined.exists() or other.joined.read_text() == run.header.id:
             found.setdefault(place.rank, other)
     return dict(sorted(found.items()))
 
 
 def await_others(run: RunDir, stopped: Callable[[], bool]) -> None:
-    """On node 0, after its job. A node may hang, or be gone."""
-    began, others = time.monotonic(), _others(run).values()
+    """On node 0, wait for the other nodes' results. The wait is limited, as a node may be gone."""
+    began = time.monotonic()
+    others = _runs_by_rank(run).values()
     while not all(other.result() for other in others):
         if time.monotonic() - began > (_WAIT_WHEN_STOPPED_S if stopped() else _WAIT_S):
             return
         time.sleep(0.2)
 
 
-def _copy_samples(run: RunDir, rank: int, other: RunDir) -> None:
-    for path in filter(lambda path: path.exists(), (other.gpu_samples, other.host_samples)):
-        with replacing(run.samples_of_node(rank, path)) as scratch, scratch.open("wb") as copy:
-            for number, (line, _) in enumerate(read_lines(path)):
-                copy.write(line.replace(b",", b",node%d/" % rank, 1) if number else line)
+def publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
+    """Copy a log, if it exists, to an artifact with its secrets masked."""
+    if log.exists():
+        with replacing(artifact) as scratch, log.open("rb") as source, scratch.open("wb") as target:
+            redactor.copy(source, target)
+
+
+def _copy_samples(source: Path, target: Path, rank: int) -> None:
+    """Copy a sample file, and put `nodeN/` before each device's name, in the second column."""
+    with replacing(target) as scratch, scratch.open("wb") as copy:
+        for number, (line, _) in enumerate(read_lines(source)):
+            copy.write(line.replace(b",", b",node%d/" % rank, 1) if number else line)
 
 
 def _copy_artifacts(run: RunDir, rank: int, other: RunDir) -> None:
     theirs, ours = other.artifacts, run.artifacts.of_node(rank)
     ours.root.mkdir(parents=True, exist_ok=True)
     for name in ("command", "snapshots", "provenance", "packages", "topology"):
-        if (path := getattr(theirs, name)).exists():
+        path = getattr(theirs, name)
+        if path.exists():
             write_text(getattr(ours, name), path.read_text(errors="surrogateescape"))
-    log = ours.log(run.header.kind)
+    kind = run.header.kind
     try:
-        with other.log.open("rb") as source, replacing(log) as scratch, scratch.open("wb") as copy:
-            other.redactor().copy(source, copy)
+        publish_log(other.log, ours.log(kind), other.redactor())
     except FileNotFoundError:
-        # It is final, and has forgotten its secrets; or it never started.
+        # The run is final and has forgotten its secrets, so its log is masked already. If its job
+        # never started, there is no log.
         with suppress(FileNotFoundError):
-            shutil.copyfile(theirs.log(run.header.kind), log)
-
-
-def _without(values: dict[str, _T], *prefixes: str) -> dict[str, _T]:
-    return {key: value for key, value in values.items() if not key.startswith(prefixes)}
+            shutil.copyfile(theirs.log(kind), ours.log(kind))
 
 
 @dataclass(frozen=True)
-class _End:
-    rank: int
-    host: str
+class _NodeEnd:
+    node: str
     outcome: Outcome
     cause: str
     time: float
 
 
-class Others:
-    """The other nodes of a run of node 0's."""
+class OtherNodes:
+    """The other nodes, as seen from node 0's run."""
 
-    def __init__(self, run: RunDir, place: Place) -> None:
-        self._run, self._place, self._others = run, place, _others(run)
+    def __init__(self, run: RunDir, place: Place, redactor: Redactor) -> None:
+        self._run = run
+        self._node_count = place.count
+        self._others = _runs_by_rank(run)
+        # Node 0's outcome comes from its own log, even if another node's log has the steps.
+        self._own_log = Training(run.header.hints, redactor)
+        observations = self._own_log.read(TimedLog(run.log, run.arrivals).read_rest())
+        self._own_readings = sum(isinstance(one, Reading) for one in observations)
 
-    def take_in(self, history: History) -> None:
-        """Copy their evidence, and add their GPUs to the history's."""
+    def copy_evidence(self, history: History) -> None:
+        """Copy their samples and artifacts into node 0's run, and add their GPUs to its history."""
         for rank, other in self._others.items():
             write_text(other.joined, self._run.header.id)
-            _copy_samples(self._run, rank, other)
+            for path in (other.gpu_samples, other.host_samples):
+                if path.exists():
+                    _copy_samples(path, self._run.samples_of_node(rank, path), rank)
             _copy_artifacts(self._run, rank, other)
-            theirs = read_history(other.journal).started
-            if theirs and history.started:
-                sizes = {f"node{rank}/{gpu}": mib for gpu, mib in theirs.gpu_memory_mib.items()}
-                history.started.gpu_memory_mib.update(sizes)
+            their_start = read_history(other.journal).started
+            if their_start and history.started:
+                for gpu, mib in their_start.gpu_memory_mib.items():
+                    history.started.gpu_memory_mib[f"node{rank}/{gpu}"] = mib
 
-    def with_steps(self) -> RunDir | None:
-        """Megatron, for one, reports on its last rank."""
-        results = ((other, other.result()) for other in self._others.values())
-        return next(
-            (other for other, result in results if result and "steps" in result.metrics), None
-        )
+    def reporting_node(self) -> RunDir:
+        """Return the run whose log shows the steps. Megatron, for one, prints on its last rank."""
+        if not self._own_readings:
+            for other in self._others.values():
+                result = other.result()
+                if result and "steps" in result.metrics:
+                    return other
+        return self._run
 
-    def _failures(self, own: Result) -> list[_End]:
+    def _failures(self, own: Result) -> list[_NodeEnd]:
         ends = []
         for rank, run in {0: self._run, **self._others}.items():
-            host, result = owner.read(run.owner).host, run.result() if rank else own
+            node = f"node {rank} ({owner.read(run.owner).host})"
+            result = own if rank == 0 else run.result()
             if result:
-                ends.append(_End(rank, host, result.outcome, result.cause or "", result.ended))
-            elif (silent := run.last_sign_of_life()) < time.time() - _WAIT_WHEN_STOPPED_S:
+                ends.append(_NodeEnd(node, result.outcome, result.cause or "", result.ended))
+            elif run.last_sign_of_life() < time.time() - _WAIT_WHEN_STOPPED_S:
                 cause = "it stopped recording, as when a machine goes down"
-                ends.append(_End(rank, host, Outcome.LOST, cause, silent))
+                ends.append(_NodeEnd(node, Outcome.LOST, cause, run.last_sign_of_life()))
         return [end for end in ends if end.outcome != Outcome.OK]
 
-    def conclude(self, result: Result) -> Result:
-        """`result` has node 0's own outcome."""
-        if failures := self._failures(result):
+    def conclude(self, result: Result, ended: Ended | None) -> Result:
+        """Return the whole job's result: its first failure, and only the figures that hold."""
+        outcome, cause = judge(self._run, ended, self._own_log)
+        result = replace(result, outcome=outcome, cause=cause)
+        failures = self._failures(result)
+        if failures:
+            # A failure that only follows from another node's is not the cause, however early.
             first = min(failures, key=lambda end: (is_echo(end.cause), end.time))
-            cause = f"node {first.rank} ({first.host}): {first.cause}"
-            result = replace(result, outcome=first.outcome, cause=cause)
+            result = replace(result, outcome=first.outcome, cause=f"{first.node}: {first.cause}")
         for rank, other in self._others.items():
-            if keys := ", ".join(_unlike(self._run, other)):
+            keys = ", ".join(_differing_params(self._run, other))
+            if keys:
                 result = Part(invalid=f"node {rank} has another {keys}").added_to(result)
-                result = replace(
-                    result, metrics=_without(result.metrics, "samples_per", "gpu/joules")
-                )
-        whole = {rank for rank, other in self._others.items() if read_history(other.journal).ended}
-        if not (lacking := [str(n) for n in range(1, self._place.count) if n not in whole]):
+                metrics = without(result.metrics, "samples_per", "gpu/joules")
+                result = replace(result, metrics=metrics)
+        finished = {rank for rank, run in self._others.items() if read_history(run.journal).ended}
+        missing = [str(rank) for rank in range(1, self._node_count) if rank not in finished]
+        if not missing:
             return result
         note = (
-            f"The record of node {', '.join(lacking)} is missing or unfinished, so there are no "
+            f"The record of node {', '.join(missing)} is missing or unfinished, so there are no "
             "gpu/ figures. All nodes must start mltrace in one shared folder."
         )
-        return replace(
-            result,
-            metrics=_without(result.metrics, "gpu/"),
-            tags=_without(result.tags, tag_names.FINDING_PREFIX),
-            notes=[*result.notes, note],
-        )
+        metrics = without(result.metrics, "gpu/")
+        tags = without(result.tags, tag_names.FINDING_PREFIX)
+        return replace(result, metrics=metrics, tags=tags, notes=[*result.notes, note])

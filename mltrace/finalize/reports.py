@@ -1,11 +1,12 @@
-"""Finalize what people read: a run's report, and a sweep's comparison."""
+"""Write what people read: a run's report, a sweep's comparison, and the MLflow description."""
 
 import shlex
 from dataclasses import replace
 
 from mltrace.analysis.comparison.compare import Comparison, as_configured
-from mltrace.analysis.overview import timeline
-from mltrace.errors import damage_warnings
+from mltrace.analysis.overview import overview
+from mltrace.analysis.part import Part
+from mltrace.errors import damage_warnings, describe
 from mltrace.record import tag_names
 from mltrace.record.files import write_json, write_text
 from mltrace.record.journal import History
@@ -15,48 +16,62 @@ from mltrace.record.rundir import RunDir
 from mltrace.report import answer, forms, page
 from mltrace.tracking import address
 
+_FORMS = {
+    ".txt": forms.as_text,
+    ".md": forms.as_markdown,
+    ".csv": forms.as_csv,
+    ".json": forms.as_json,
+}
+
 
 def _how_to_reproduce(header: Header) -> str:
     command = ["mltrace", "reproduce", header.id]
     if header.store and header.store != address.OFFLINE:
         command += ["--uri", header.store]
-    old = header.tags.get(tag_names.REPRODUCES)
-    origin = f"A reproduction of {forms.markdown_text(old)}. " if old else ""
+    original = header.tags.get(tag_names.REPRODUCES)
+    origin = f"A reproduction of {forms.markdown_text(original)}. " if original else ""
     return f"{origin}To run it again: `` {shlex.join(command)} ``"
 
 
-def _description(comparison: Comparison, header: Header) -> dict[str, str]:
-    verdict = [forms.markdown_text(text) for text in [answer.answer(comparison)] if text]
-    launched = any(run.artifact(NAMES.provenance) for arm in comparison.arms for run in arm.runs)
-    # MLflow shows the first few lines only.
-    lines = verdict + [_how_to_reproduce(header)] * launched
+def _description(comparison: Comparison, header: Header) -> Part:
+    """Return the description. The verdict comes first, as MLflow shows only a few lines."""
+    verdict = answer.answer(comparison)
+    lines = [forms.markdown_text(verdict)] if verdict else []
+    # An imported run has no provenance, and cannot be reproduced.
+    if any(run.artifact(NAMES.provenance) for arm in comparison.arms for run in arm.runs):
+        lines.append(_how_to_reproduce(header))
     lines += map(forms.markdown_text, answer.findings(comparison))
-    return {tag_names.DESCRIPTION: "\n\n".join(lines)} if lines else {}
+    return Part(tags={tag_names.DESCRIPTION: "\n\n".join(lines)}) if lines else Part()
 
 
-def of_run(run: RunDir, history: History, result: Result) -> dict[str, str]:
-    """Returns tags."""
+def _write_run_report(run: RunDir, history: History, result: Result) -> Part:
     if history.started:
-        write_json(run.artifacts.timeline, timeline(run, history, result.ended, result.metrics))
+        write_json(run.artifacts.timeline, overview(run, history, result))
     comparison = as_configured([Run.of(run, result)], run.header.hints)
     write_text(run.artifacts.report, page.render(f"{run.header.name}, {run.header.id}", comparison))
     return _description(comparison, run.header)
 
 
-def of_sweep(sweep: RunDir) -> dict[str, str]:
-    """Returns tags."""
+def _write_sweep_report(sweep: RunDir) -> Part:
     with damage_warnings() as damage:
         runs = [Run.of(point, point.result()) for point in sweep.points()]
         if not runs:
-            return {}
-        comparison, artifacts = as_configured(runs, sweep.header.hints), sweep.artifacts
+            return Part()
+        comparison = as_configured(runs, sweep.header.hints)
     comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
-    for suffix, form in {
-        ".txt": forms.as_text,
-        ".md": forms.as_markdown,
-        ".csv": forms.as_csv,
-        ".json": forms.as_json,
-    }.items():
-        write_text(artifacts.comparison.with_suffix(suffix), form(comparison) + "\n")
-    write_text(artifacts.report, page.render(sweep.header.name, comparison))
+    for suffix, form in _FORMS.items():
+        write_text(sweep.artifacts.comparison.with_suffix(suffix), form(comparison) + "\n")
+    write_text(sweep.artifacts.report, page.render(sweep.header.name, comparison))
     return _description(comparison, sweep.header)
+
+
+def write(run: RunDir, history: History, result: Result) -> Part:
+    """Write the report of a run or a sweep. Return its description, or a note if it failed."""
+    try:
+        if run.header.is_sweep:
+            return _write_sweep_report(run)
+        return _write_run_report(run, history, result)
+    except OSError:
+        raise
+    except Exception as error:
+        return Part(notes=[f"No report ({describe(error)})."])

@@ -1,22 +1,42 @@
-"""Finalize a serving client's results: keep its files, and turn them into metrics."""
+"""The collectors of a serve job: the times of its phases, and its client's results."""
 
 from dataclasses import replace
 
 from mltrace.analysis import serving
 from mltrace.analysis.part import Part
+from mltrace.analysis.training.intervals import Interval
+from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.serving import Record, is_summary, read_benchmark_table, read_records
 from mltrace.formats.text import FormatError, open_text
 from mltrace.record.files import write_text
-from mltrace.record.rundir import OUT, RunDir
-from mltrace.record.secrets.redact import Redactor
+from mltrace.record.journal import Phase
+from mltrace.record.model import Outcome
+from mltrace.record.rundir import OUT
 
 _MAX_BYTES = 256 << 20
+_NO_RESULTS = f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
 
 
-def examine(run: RunDir, redactor: Redactor, succeeded: bool) -> Part:
+def server_times(evidence: Evidence) -> Part:
+    """Time the server's start-up and its client. The client's time is the steady phase."""
+    phases = evidence.history.phases
+    metrics = {}
+    if Phase.READY in phases:
+        metrics["startup_s"] = phases[Phase.READY] - evidence.started.time
+    begin, end = phases.get(Phase.CLIENT_STARTED), phases.get(Phase.CLIENT_ENDED)
+    if begin and end:
+        metrics["client_s"] = end - begin
+        evidence.speed.phases = replace(evidence.speed.phases, steady=[Interval(begin, end, 1)])
+    return Part(metrics)
+
+
+def client_results(evidence: Evidence) -> Part:
+    """Keep the client's result files as artifacts, and turn them into metrics."""
+    run = evidence.run
     files: dict[str, list[Record]] = {}
-    notes, damaged = [], None
+    notes = []
+    damage = None
     for path in run.result_files():
         name = path.relative_to(run.out).as_posix()
         if path.stat().st_size > _MAX_BYTES:
@@ -26,21 +46,23 @@ def examine(run: RunDir, redactor: Redactor, succeeded: bool) -> Part:
             with open_text(path) as file:
                 text = file.read()
             # A benchmark copies the server's settings, its API key among them.
-            write_text(run.artifacts.results / name, redactor.file(name, text))
+            write_text(evidence.artifacts.results / name, evidence.redactor.file(name, text))
             files[name], cut_short = read_records(text)
+            if cut_short:
+                notes.append(f"The last record of {name} is cut short, and was left out.")
         except FormatError as error:
-            damaged = f"{name} cannot be read: {error}"
-        else:
-            notes += [f"The last record of {name} is cut short, and was left out."] * cut_short
-    logged = run.client_log.exists()
-    if not logged and not run.header.hints.imported:
-        return Part(notes=notes, invalid=damaged)
+            damage = f"{name} cannot be read: {error}"
+    is_imported = run.header.hints.imported is not None
+    if not (run.client_log.exists() or is_imported):
+        # The client never started.
+        return Part(notes=notes, invalid=damage)
     has_summary = any(is_summary(record) for records in files.values() for record in records)
-    if logged and not has_summary and (table := read_benchmark_table(file_lines(run.client_log))):
-        files["client.log"] = [table]
-    if not files and not notes and not damaged and succeeded and not run.header.hints.imported:
-        notes.append(
-            f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
-        )
+    if run.client_log.exists() and not has_summary:
+        # A benchmark that was given no output file still prints its summary.
+        table = read_benchmark_table(file_lines(run.client_log))
+        if table:
+            files["client.log"] = [table]
+    if evidence.result.outcome == Outcome.OK and not (files or notes or damage or is_imported):
+        notes.append(_NO_RESULTS)
     part = serving.summarise(files)
-    return replace(part, notes=notes + part.notes, invalid=damaged or part.invalid)
+    return replace(part, notes=notes + part.notes, invalid=damage or part.invalid)

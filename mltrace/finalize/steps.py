@@ -1,7 +1,7 @@
-"""Derive a run's series, summary and artifacts from its evidence, and mark it final.
+"""Derive a run's series, summary and artifacts from its evidence, and mark the run final.
 
-This serves finished, dead and imported runs alike, and may be killed and repeated at any point. It
-is a process of its own, so that its libraries never weigh on the one that measures.
+This works on finished, dead and imported runs alike, and may be killed and repeated at any point.
+It runs as a process of its own, so that the measuring process never loads its heavy libraries.
 """
 
 import csv
@@ -12,26 +12,27 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from mltrace.analysis import imported
-from mltrace.analysis.outcome import judge
-from mltrace.analysis.part import Part
+from mltrace.analysis.outcome import initial_result
+from mltrace.analysis.part import presentable
 from mltrace.analysis.series import StepSeries, in_batches, time_series
-from mltrace.analysis.summary import presentable, summarise
 from mltrace.analysis.training.progress import Training
 from mltrace.errors import UsageError, describe
-from mltrace.finalize import attention, ncu, repair, reports, serving
-from mltrace.finalize.nodes import Others
+from mltrace.finalize import repair, reports
+from mltrace.finalize.collectors import Stage, collect
+from mltrace.finalize.evidence import Evidence
+from mltrace.finalize.nodes import OtherNodes, publish_log
 from mltrace.formats.logs.observations import Observation, ProfileLine, Reading
-from mltrace.record import manifest, tag_names
+from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
 from mltrace.record.journal import History, Journal, MetricPoint, Started, read_history
-from mltrace.record.model import Outcome, Place, Result
+from mltrace.record.model import Place, Result
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
 
 
 def finalize(run: RunDir) -> Result:
+    """Make the run final, unless it is already, and return its result."""
     with run.lock("finalize"):
         result = run.result() or repair.restore_result(run)
         if result:
@@ -46,57 +47,55 @@ def finalize(run: RunDir) -> Result:
         repair.repair_open_journal(run)
         with closing(Journal(run.journal)) as journal:
             history = read_history(run.journal)
-            result = _summarise(run, history, journal, redactor)
-            if history.ended is None and run.damaged_journal.exists():
-                result = replace(result, cause="its damaged journal does not say how the job ended")
-            for part in _parts(run, result.outcome, redactor):
-                result = part.added_to(result)
-                _add_curves(part, result.ended, history, journal)
-        result = presentable(result, redactor)
-        _publish_log(run.log, run.artifacts.log(run.header.kind), redactor)
-        _publish_log(run.client_log, run.artifacts.client_log, redactor)
+            result = presentable(_derive_result(run, history, journal, redactor), redactor)
+        publish_log(run.log, run.artifacts.log(run.header.kind), redactor)
+        publish_log(run.client_log, run.artifacts.client_log, redactor)
         write_json(run.artifacts.summary, {"started": run.header.created, **asdict(result)})
-        result = _with_report(run, history, result)
+        result = reports.write(run, history, result).added_to(result)
         manifest.write(run.artifacts)
-        # With this in the store, a manifest that was rewritten to match is found out too.
-        seal = {tag_names.MANIFEST_SHA256: manifest.digest(run.artifacts.manifest)}
-        result = replace(result, tags=result.tags | seal)
+        result = repair.sealed(run, result)
         run.commit(result)
         shutil.rmtree(run.preview.root, ignore_errors=True)
         return result
 
 
-def _summarise(run: RunDir, history: History, journal: Journal, redactor: Redactor) -> Result:
+def _derive_result(run: RunDir, history: History, journal: Journal, redactor: Redactor) -> Result:
+    """Read the evidence, run the collectors, and add the series that the journal lacks."""
     if history.started is None and run.log.exists() and run.log.stat().st_size:
-        # mltrace died in the moment between starting the job and noting that.
+        # mltrace died in the moment between starting the job and recording that.
         history.started = Started(run.header.created)
         journal.write(history.started)
-    place, logged, training = Place.of(run.header.tags), run, Training(run.header.hints, redactor)
-    if others := (Others(run, place) if place and place.rank == 0 and history.started else None):
-        others.take_in(history)
-        own = Training(run.header.hints, redactor)
-        observations = own.read(TimedLog(run.log, run.arrivals).read_rest())
-        if not sum(isinstance(seen, Reading) for seen in observations):
-            logged = others.with_steps() or run
-    _derive_series(run, logged, history, training, journal)
-    summary = imported.summarise if run.header.hints.imported else summarise
-    result = summary(run, history, training, run.artifacts.telemetry)
+    others = None
+    place = Place.of(run.header.tags)
+    if place and place.rank == 0 and history.started:
+        others = OtherNodes(run, place, redactor)
+        others.copy_evidence(history)
+    training = Training(run.header.hints, redactor)
+    if history.started:
+        reporter = others.reporting_node() if others else run
+        observations = training.read(TimedLog(reporter.log, reporter.arrivals).read_rest())
+        _derive_series(run, _save_readings(observations, run.artifacts), history, journal)
+
+    result = initial_result(run, history, training)
+    evidence = Evidence(run, history, training, redactor, run.artifacts, result)
+    if history.started:
+        collect(evidence, Stage.IMPORTED if run.header.hints.imported else Stage.MEASURED)
     if others:
-        outcome, cause = judge(run, history.ended, own)
-        result = others.conclude(replace(result, outcome=outcome, cause=cause))
-    return result
+        evidence.result = others.conclude(evidence.result, history.ended)
+    collect(evidence, Stage.FINAL)
+    _write_curves(evidence, journal)
+    if history.ended is None and run.damaged_journal.exists():
+        return replace(evidence.result, cause="its damaged journal does not say how the job ended")
+    return evidence.result
 
 
 def _derive_series(
-    run: RunDir, logged: RunDir, history: History, training: Training, journal: Journal
+    run: RunDir, observations: Iterable[Observation], history: History, journal: Journal
 ) -> None:
-    """`logged` has the log that reports on the training."""
-    if history.started is None:
-        return
+    """Write the points of the log and of the samples that are not in the journal yet."""
+    assert history.started is not None
     steps = StepSeries(history, history.started.time)
-    observations = training.read(TimedLog(logged.log, logged.arrivals).read_rest())
-    sources = [in_batches(steps.points(_kept(observations, run.artifacts)))]
-    sources.append(in_batches(steps.close()))
+    sources = [in_batches(steps.points(observations)), in_batches(steps.close())]
     for series in time_series(run, history):
         sources += [series.advance(), series.close()]
     for source in sources:
@@ -109,9 +108,9 @@ def _derive_series(
             history.notes.append(f"A fault in deriving a series ({describe(error)}) cut it short.")
 
 
-def _kept(observations: Iterable[Observation], artifacts: Artifacts) -> Iterator[Observation]:
-    """Pass the observations on, keeping every reading and profile line in an artifact."""
-    kinds = set()
+def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator[Observation]:
+    """Pass a log's observations on, while saving every reading and profile line as an artifact."""
+    types_found = set()
     with (
         replacing(artifacts.series) as series_path,
         replacing(artifacts.profile) as profile_path,
@@ -120,49 +119,25 @@ def _kept(observations: Iterable[Observation], artifacts: Artifacts) -> Iterator
     ):
         rows = csv.writer(series)
         rows.writerow(Reading._fields)
-        for seen in observations:
-            kinds.add(type(seen))
-            if isinstance(seen, Reading):
-                rows.writerow(seen)
-            elif isinstance(seen, ProfileLine):
-                profile.write(seen.text + "\n")
-            yield seen
-    for kind, path in ((Reading, artifacts.series), (ProfileLine, artifacts.profile)):
-        if kind not in kinds:
-            path.unlink()
+        for observation in log:
+            types_found.add(type(observation))
+            if isinstance(observation, Reading):
+                rows.writerow(observation)
+            elif isinstance(observation, ProfileLine):
+                profile.write(observation.text + "\n")
+            yield observation
+    if Reading not in types_found:
+        artifacts.series.unlink()
+    if ProfileLine not in types_found:
+        artifacts.profile.unlink()
 
 
-def _parts(run: RunDir, outcome: Outcome, redactor: Redactor) -> Iterator[Part]:
-    hints = run.header.hints
-    if run.header.kind == "serve":
-        yield serving.examine(run, redactor, outcome == Outcome.OK)
-    if hints.attention:
-        yield attention.examine(run, hints.attention, redactor)
-    if hints.capture and (hints.imported or run.log.exists()):
-        yield ncu.examine(run, hints.capture, redactor)
-
-
-def _add_curves(part: Part, time: float, history: History, journal: Journal) -> None:
-    points = (MetricPoint(key, value, int(time * 1000), step) for key, step, value in part.curves)
-    for event in in_batches(p for p in points if (p.key, p.step) not in history.logged):
+def _write_curves(evidence: Evidence, journal: Journal) -> None:
+    """Write the collectors' curves, except for points that an earlier attempt wrote."""
+    time_ms = int(evidence.result.ended * 1000)
+    points = [MetricPoint(key, value, time_ms, step) for key, step, value in evidence.curves]
+    for event in in_batches(p for p in points if (p.key, p.step) not in evidence.history.logged):
         journal.write(event)
-
-
-def _with_report(run: RunDir, history: History, result: Result) -> Result:
-    try:
-        is_sweep = run.header.is_sweep
-        tags = reports.of_sweep(run) if is_sweep else reports.of_run(run, history, result)
-    except OSError:
-        raise
-    except Exception as error:
-        return replace(result, notes=[*result.notes, f"No report ({describe(error)})."])
-    return replace(result, tags=result.tags | tags)
-
-
-def _publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
-    if log.exists():
-        with replacing(artifact) as scratch, log.open("rb") as source, scratch.open("wb") as target:
-            redactor.copy(source, target)
 
 
 if __name__ == "__main__":

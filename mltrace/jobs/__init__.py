@@ -1,1 +1,1 @@
-"""Typed config to Plan. Reads the machine, changes nothing."""
+"""Turn a typed config into a Plan. Planning reads the machine but changes nothing."""

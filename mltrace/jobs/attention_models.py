@@ -1,4 +1,4 @@
-"""A model's attention shape: from a preset, or from its Hugging Face config.json."""
+"""Find a model's attention shape, in a preset or in its Hugging Face config.json."""
 
 import json
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from mltrace.formats.text import FormatError, open_text
 
 @dataclass
 class ModelShape:
-    """Of the whole model. None is "not given"."""
+    """The sizes of the whole model, before tensor parallelism splits it. None is "not given"."""
 
     q_heads: int | None
     kv_heads: int | None
@@ -28,44 +28,47 @@ PRESETS = {
 }
 
 
-def from_file(path: Path) -> ModelShape:
+def read_shape(path: Path) -> ModelShape:
+    """Read a config.json. Model families have different names for the same size."""
     try:
         with open_text(path) as file:
             config = dict(json.load(file))
+        # A multimodal model keeps its language model's sizes apart.
         config |= config.get("text_config") or {}
     except (OSError, ValueError, TypeError, FormatError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"Cannot read the model's {path} ({reason}). Correct model.") from None
     if config.get("kv_lora_rank"):
-        raise UsageError(f"{path} has latent attention, which is other kernels. Choose a model.")
+        raise UsageError(f"{path} has latent attention, which is not supported. Change model.")
 
     def number(*keys: str) -> int | None:
+        """Return the value of the first of these keys that holds a whole number."""
         return next((config[key] for key in keys if type(config.get(key)) is int), None)
 
-    heads, hidden = number("num_attention_heads", "n_head"), number("hidden_size", "n_embd")
+    heads = number("num_attention_heads", "n_head")
+    hidden = number("hidden_size", "n_embd")
     kv_heads = number("num_key_value_heads", "multi_query_group_num", "num_kv_heads", "n_head_kv")
     # Falcon's newer models still say multi_query, and its older ones still list KV heads.
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
-    return ModelShape(
-        heads,
-        kv_heads or heads,
-        # In Qwen3 a head is not the hidden size over the heads.
-        number("head_dim", "kv_channels") or (hidden // heads if hidden and heads else None),
-        hidden,
-        number("max_position_embeddings", "n_positions"),
-    )
+    # A stated size comes first: in Qwen3 it is not the hidden size divided by the heads.
+    head_dim = number("head_dim", "kv_channels")
+    if not head_dim and hidden and heads:
+        head_dim = hidden // heads
+    max_length = number("max_position_embeddings", "n_positions")
+    return ModelShape(heads, kv_heads or heads, head_dim, hidden, max_length)
 
 
-def find(model: str, cwd: Path) -> ModelShape | Path:
-    """A preset, or else the file to read."""
+def find(model: str, cwd: Path) -> tuple[ModelShape, list[Path]]:
+    """Return the shape of a preset, a config.json or its folder, and the files that were read."""
     for name, shape in PRESETS.items():
         if name.lower() == model.lower():
-            return shape
+            return shape, []
     path = cwd / Path(model).expanduser()
     if not path.exists():
         raise UsageError(
-            f"model={model} is no preset or file. Name a config.json, or one of "
+            f"model={model} is neither a preset nor a file. Name a config.json, or one of "
             f"{', '.join(PRESETS)}."
         )
-    return path / "config.json" if path.is_dir() else path
+    file = path / "config.json" if path.is_dir() else path
+    return read_shape(file), [file]

@@ -1,19 +1,15 @@
-"""The built-in language model: its settings, and its size for the job's device."""
+"""Check the built-in language model's settings, and choose its size for the job's device."""
 
-import functools
-import os
 import re
-import subprocess
-from pathlib import Path
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common
+from mltrace.jobs import common, programs
 from mltrace.jobs.common import SteppedConfig, text_of
 from mltrace.probes.visible import Selection
 from mltrace.record.model import CPU_MODEL_SHAPE
 
-SCRIPT = Path(__file__).parents[1] / "workloads" / "train_lm.py"
-# What the script accepts as args.*, so that a slip is caught before anything starts.
+SCRIPT = common.WORKLOADS / "train_lm.py"
+# A pattern for each args.* key of the script, so that a typo is caught before anything starts.
 ACCEPTED_ARGS = {
     "text": r".+",
     **dict.fromkeys(CPU_MODEL_SHAPE, r"[1-9]\d*"),
@@ -21,7 +17,7 @@ ACCEPTED_ARGS = {
     **dict.fromkeys(("gradient_checkpointing", "profiling"), "0|1|true|false"),
     "attn_implementation": "sdpa|eager|math|flash|efficient|cudnn",
 }
-# Each keeps its class of GPU busy, and leaves room for a batch of 64.
+# Each of these sizes keeps its class of GPU busy, and leaves room for a batch of 64.
 _SMALL_GPU_SHAPE = {"layers": 4, "width": 512, "heads": 8, "seq_len": 256}
 _LARGE_GPU_SHAPE = {"layers": 8, "width": 1024, "heads": 16, "seq_len": 512}
 _LARGE_GPU_MIB = 30 * 1024
@@ -34,6 +30,7 @@ sys.exit(not (folder / "lib" / "libtorch_cuda.so").exists())
 
 
 def check_args(config: SteppedConfig) -> None:
+    """Raise UsageError for an `args.*` key that the script would reject."""
     cwd = common.working_dir(config)
     for name, value in config.args.items():
         if value is None:
@@ -51,15 +48,8 @@ def check_args(config: SteppedConfig) -> None:
             raise UsageError(f"args.text={value} is not a file in {cwd}. Name a text file.")
 
 
-@functools.cache
-def _torch_has_cuda(python: str, path: str) -> bool:
-    env = {**os.environ, "PYTHONPATH": path}
-    return subprocess.run([python, "-c", _CUDA_PROBE], env=env, capture_output=True).returncode == 0
-
-
 def _shape_for_device(config: SteppedConfig, python: str, gpus: Selection) -> dict[str, int]:
-    path = common.environment(config).get("PYTHONPATH", "")
-    if not gpus.gpus or not _torch_has_cuda(python, path):
+    if not gpus.gpus or not programs.succeeds(python, _CUDA_PROBE, config):
         return CPU_MODEL_SHAPE
     memory_mib = min(gpu.memory_mib or 0 for gpu in gpus.gpus)
     return _LARGE_GPU_SHAPE if memory_mib >= _LARGE_GPU_MIB else _SMALL_GPU_SHAPE

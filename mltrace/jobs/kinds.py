@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mltrace.jobs import attention, run, serve, train
+from mltrace.jobs import attention, common, profilers, run, serve, train
 from mltrace.jobs.common import JobConfig
 from mltrace.runner.plan import Plan
+
+_ABOUT_TRAIN = "Run a training script under torchrun; without script=, a small language model."
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,7 @@ KINDS = {
         train.TrainConfig,
         train.plan,
         summary="run a training script under torchrun, or sweep it with -m",
-        description="Run a training script under torchrun; without script=, a small language "
-        "model.",
+        description=_ABOUT_TRAIN,
         complete_stored_config=train.complete_stored_config,
     ),
     "serve": Kind(
@@ -69,7 +70,11 @@ KINDS = {
 
 def plan_here(job: str, config: JobConfig) -> Plan:
     """Check the config, and plan the job for this machine."""
-    return KINDS[job].plan(config)
+    common.check(config)
+    plan = KINDS[job].plan(config)
+    allowed = common.allowed_outcomes(config)
+    plan = replace(plan, kind=job, telemetry_hz=config.telemetry.hz, allow=allowed)
+    return profilers.attach(plan, config)
 
 
 def plan_for_elsewhere(job: str, config: JobConfig) -> Plan:

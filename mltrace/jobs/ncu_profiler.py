@@ -1,23 +1,24 @@
-"""`profiler=ncu`: wrap any job's command in Nsight Compute."""
+"""`profiler=ncu`: run any job's command under Nsight Compute."""
 
 import functools
 import os
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from mltrace.errors import UsageError
-from mltrace.formats.ncu.launch import LaunchGrid, to_grid
+from mltrace.formats.ncu.launch import to_grid
 from mltrace.jobs import common
-from mltrace.jobs.common import JobConfig, NcuConfig, text_of
+from mltrace.jobs.common import JobConfig, text_of
 from mltrace.probes import ncu
-from mltrace.probes.visible import Selection
-from mltrace.process.command import Command
 from mltrace.record.model import Capture
 from mltrace.record.rundir import NCU_EXPORT
 from mltrace.runner.plan import Plan
 
-_CACHE = {"all": "cold", "none": "warm"}
-_CLOCKS = ("none", "base", "boost", "force-boost")
+# The state of the GPU's caches in a capture, for each value of cache_control.
+_CACHE_STATES = {"all": "cold", "none": "warm"}
+_CLOCK_CONTROLS = ("none", "base", "boost", "force-boost")
+# Examples of NCCL's kernel names, to try the user's filter on.
 _NCCL_KERNELS = (
     "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<(unsigned long)4096>)",
     "ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<(unsigned long)4096>)",
@@ -26,52 +27,73 @@ _NCCL_KERNELS = (
     "ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<(unsigned long)4096>)",
     "ncclKernel_AllReduce_RING_LL_Sum_half(ncclDevComm *, unsigned long, ncclWork *)",
 )
-_DURATION = "gpu__time_duration.sum"
+_DURATION_METRIC = "gpu__time_duration.sum"
+_EACH_SHAPE = "per-launch-config"
 
 
-def _grid(config: NcuConfig) -> LaunchGrid | None:
-    grid = None if config.grid is None else to_grid(text_of(config.grid))
-    if config.grid is not None and not (grid and all(grid)):
-        raise UsageError(
-            f"profiler.grid={text_of(config.grid)} is no grid. Write it as [327,1,28]."
-        )
-    return grid
+@dataclass
+class NcuConfig(common.ProfilerConfig):
+    """The keys are explained in conf/profiler/ncu.yaml."""
+
+    kernel: str | None
+    grid: Any
+    survey: bool
+    launch_skip: int | None
+    launch_count: int
+    cache_control: str
+    clock_control: str
+    set: str | None
+    sections: list[str]
+    args: dict[str, Any]
+    path: str | None
+    auto: bool
 
 
-def _check(config: NcuConfig) -> None:
-    for key, choices in (("cache_control", _CACHE), ("clock_control", _CLOCKS)):
-        if (value := getattr(config, key)) not in choices:
-            raise UsageError(
-                f"profiler.{key}={value} is unknown. Choose from {', '.join(choices)}."
-            )
+def _parse_grid(config: NcuConfig) -> list[int] | None:
+    if config.grid is None:
+        return None
+    text = text_of(config.grid)
+    grid = to_grid(text)
+    if not grid or 0 in grid:
+        raise UsageError(f"profiler.grid={text} is not a grid. Write it as [327,1,28].")
+    return list(grid)
+
+
+def _check_config(config: NcuConfig) -> None:
+    common.require_choice("profiler.cache_control", config.cache_control, _CACHE_STATES)
+    common.require_choice("profiler.clock_control", config.clock_control, _CLOCK_CONTROLS)
     if not (config.kernel or config.survey):
         raise UsageError(
             "Name the kernel with profiler.kernel=REGEX. profiler.survey=true lists them."
         )
     if config.grid is not None and not config.kernel:
-        raise UsageError("A launch_skip counts the launches that match. Set profiler.kernel=REGEX.")
+        raise UsageError("profiler.grid needs a kernel to look for. Set profiler.kernel=REGEX.")
     try:
         re.compile(config.kernel or "")
     except re.error as error:
         raise UsageError(f"profiler.kernel is not a regular expression: {error}. Fix it.") from None
-    common.require_positive(**{"profiler.launch_count": config.launch_count})
+    common.require_positive("profiler.launch_count", config.launch_count)
     if (config.launch_skip or 0) < 0:
         raise UsageError("profiler.launch_skip makes no sense. Give 0 or more launches.")
-    if own := _options(config).keys() & {name.lstrip("-") for name in config.args}:
-        raise UsageError(f"mltrace sets profiler.args.{min(own)} itself. Use the profiler.* key.")
+    taken = _own_options(config).keys() & {name.lstrip("-") for name in config.args}
+    if taken:
+        raise UsageError(f"mltrace sets profiler.args.{min(taken)} itself. Use the profiler.* key.")
 
 
-def _options(config: NcuConfig) -> dict[str, object]:
-    """ncu cannot filter by grid, so it takes one launch of every shape, and mltrace chooses."""
+def _own_options(config: NcuConfig) -> dict[str, object]:
+    """Return the options that mltrace sets. One that is None is reserved, but not passed.
+
+    ncu cannot filter by grid. So it captures a launch of every shape, and mltrace picks one later.
+    """
     every_launch = config.survey and config.grid is not None
-    exact = config.launch_skip is not None and not config.survey
+    exact_launch = config.launch_skip is not None and not config.survey
     return {
         "force-overwrite": [],
         "target-processes": "all",
         "kernel-name-base": "demangled",
         "kernel-name": config.kernel and f"regex:{config.kernel}",
-        "filter-mode": None if exact or every_launch else "per-launch-config",
-        "launch-skip": config.launch_skip if exact else None,
+        "filter-mode": None if exact_launch or every_launch else _EACH_SHAPE,
+        "launch-skip": config.launch_skip if exact_launch else None,
         "launch-count": None if every_launch else config.launch_count,
         "replay-mode": "kernel",
         "cache-control": config.cache_control,
@@ -84,63 +106,71 @@ def _options(config: NcuConfig) -> dict[str, object]:
 
 
 def _arguments(config: NcuConfig) -> list[str]:
+    """Return the words that go between `ncu` and the job's command."""
+    arguments = common.flags(_own_options(config))
+    if not config.survey:
+        for section in config.sections:
+            arguments += ["--section", section]
     extra = dict(config.args)
     if isinstance(extra.get("metrics"), list):
         extra["metrics"] = ",".join(extra["metrics"])
     if config.survey or not config.set:
-        # Choosing and validating need the duration, whatever else is collected.
-        extra["metrics"] = ",".join(filter(None, [_DURATION, extra.get("metrics")]))
-    sections = [] if config.survey else config.sections
-    repeated = [word for section in sections for word in ("--section", section)]
-    return [*common.flags(_options(config)), *repeated, *common.flags(extra)]
+        # Picking and checking a launch need its duration, whatever else is collected.
+        extra["metrics"] = ",".join(filter(None, [_DURATION_METRIC, extra.get("metrics")]))
+    return arguments + common.flags(extra)
+
+
+def _require_identifier(program: str, kind: str, name: str) -> None:
+    """Check the name of a "set" or a "section". ncu itself would warn and collect nothing."""
+    choices = ncu.identifiers(program, f"{kind}s")
+    if name not in choices:
+        raise UsageError(f"ncu has no {kind} '{name}'. Choose from {', '.join(choices)}.")
 
 
 def _check_support(program: str, config: NcuConfig) -> None:
+    """Raise UsageError if this version of ncu lacks something that the config needs."""
     version = ncu.version(program)
     if version is None:
         raise UsageError(f"{program} does not answer as ncu does. Correct profiler.path.")
-    known = ncu.options(program)
-    for word in _arguments(config):
-        if word.startswith("--") and word not in known:
+    help_texts = ncu.options(program)
+    arguments = _arguments(config)
+    for word in arguments:
+        if word.startswith("--") and word not in help_texts:
             raise UsageError(f"ncu {version} has no {word}. Upgrade it, or change profiler.*.")
-    if not re.search(rf"^ +{config.clock_control}\b", known["--clock-control"], re.MULTILINE):
+    if not re.search(rf"^ +{config.clock_control}\b", help_texts["--clock-control"], re.MULTILINE):
         raise UsageError(
             f"ncu {version} has no --clock-control {config.clock_control}, which came with 2025.4. "
             "Upgrade it, or set profiler.clock_control=none."
         )
-    if (
-        "per-launch-config" in _arguments(config)
-        and "per-launch-config" not in known["--filter-mode"]
-    ):
+    if _EACH_SHAPE in arguments and _EACH_SHAPE not in help_texts["--filter-mode"]:
         raise UsageError(
             f"ncu {version} cannot filter by shape. Upgrade it, or set profiler.launch_skip."
         )
-    # An unknown set would only draw a warning, and collect nothing.
-    for kind, names in (("sets", filter(None, [config.set])), ("sections", config.sections)):
-        for name in () if config.survey else names:
-            if name not in (choices := ncu.identifiers(program, kind)):
-                raise UsageError(
-                    f"ncu has no {kind[:-1]} '{name}'. Choose from {', '.join(choices)}."
-                )
+    if not config.survey:
+        if config.set:
+            _require_identifier(program, "set", config.set)
+        for section in config.sections:
+            _require_identifier(program, "section", section)
 
 
 @functools.cache
-def _counter_problem(program: str, env: tuple[tuple[str, str], ...]) -> str | None:
+def _counter_problem(program: str, env: frozenset[tuple[str, str]]) -> str | None:
+    """Try a capture once for each environment, and not for each point of a sweep."""
     return ncu.counter_problem(program, dict(env))
 
 
-def _preflight(
-    program: str | None, config: NcuConfig, command: Command, gpus: Selection
-) -> list[str]:
-    if not gpus.gpus:
+def _preflight(program: str | None, config: NcuConfig, plan: Plan) -> list[str]:
+    """Raise UsageError if the capture would fail, before the job loads a model. Return warnings."""
+    if not plan.gpus.gpus:
         raise UsageError(
-            f"ncu needs a GPU, and the job has none ({gpus.problem}). Set profiler=none."
+            f"ncu needs a GPU, and the job has none ({plan.gpus.problem}). Set profiler=none."
         )
     if program is None:
         where = config.path or "PATH or in /usr/local/cuda/bin"
         raise UsageError(f"There is no ncu on {where}. Install it, or set profiler.path.")
     _check_support(program, config)
-    if problem := _counter_problem(program, tuple(sorted(command.environment(os.environ).items()))):
+    problem = _counter_problem(program, frozenset(plan.command.environment(os.environ).items()))
+    if problem:
         raise UsageError(f"ncu cannot profile: {problem}.")
     if any(re.search(config.kernel or "", name) for name in _NCCL_KERNELS):
         return [
@@ -150,39 +180,40 @@ def _preflight(
     return []
 
 
-def chosen(job: JobConfig) -> NcuConfig | None:
-    """Under profiler=auto, ncu runs once something is asked of it."""
-    config = job.profiler
-    if not (config and config.auto):
-        return config
-    given = (config.kernel, config.grid, config.launch_skip)
-    asked = config.survey or config.cache_control != "all" or config.args
-    return config if asked or any(value is not None for value in given) else None
+def _asks_for_capture(config: NcuConfig) -> bool:
+    """Return whether the user has set a key that only makes sense with a capture."""
+    if any(value is not None for value in (config.kernel, config.grid, config.launch_skip)):
+        return True
+    return config.survey or config.cache_control != "all" or bool(config.args)
 
 
-def wrap(plan: Plan, job: JobConfig, config: NcuConfig | None) -> Plan:
-    if config is None:
-        return replace(plan, settled=plan.settled | {"profiler": "none"})
-    _check(config)
-    grid = _grid(config)
+def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
+    """Return the plan with ncu in front of its command.
+
+    Under profiler=auto, return None unless the user asks for a capture, or the job knows which
+    kernel to capture and ncu can run here.
+    """
     program = ncu.find(config.path, common.environment(job).get("PATH"))
-    name = program or config.path or "ncu"
-    argv = (name, *_arguments(config), *plan.command.argv)
+    captures_by_default = plan.default_kernel and plan.gpus.gpus and program
+    if config.auto and not (captures_by_default or _asks_for_capture(config)):
+        return None
+    surveys_all_kernels = config.survey and config.grid is None
+    if plan.default_kernel and not (config.kernel or surveys_all_kernels):
+        config = replace(config, kernel=plan.default_kernel)
+    _check_config(config)
     capture = Capture(
-        ncu=name,
+        ncu=program or config.path or "ncu",
         kernel=config.kernel or ".*",
-        grid=list(grid) if grid else None,
-        cache=_CACHE[config.cache_control],
+        grid=_parse_grid(config),
+        cache=_CACHE_STATES[config.cache_control],
         survey=config.survey,
-        every_launch=config.survey and grid is not None,
+        every_launch=config.survey and config.grid is not None,
     )
+    argv = (capture.ncu, *_arguments(config), *plan.command.argv)
     return replace(
         plan,
         command=replace(plan.command, argv=argv, wrapper_word=NCU_EXPORT),
         hints=replace(plan.hints, capture=capture),
         settled=plan.settled | {"profiler": asdict(config)},
-        checks=(
-            *plan.checks,
-            functools.partial(_preflight, program, config, plan.command, plan.gpus),
-        ),
+        checks=(*plan.checks, functools.partial(_preflight, program, config, plan)),
     )

@@ -1,18 +1,48 @@
-"""The table of profilers."""
+"""The table of profilers.
 
-from dataclasses import dataclass
+A new profiler is a row in PROFILERS, its defaults in conf/profiler/NAME.yaml, and a row in
+finalize/collectors.py that reads what it recorded.
+"""
 
-from mltrace.jobs.common import NcuConfig
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
-PROFILER_TAG = "mltrace.profiler"
+from mltrace.finalize.evidence import PROFILER_TAG as PROFILER_TAG
+from mltrace.jobs import ncu_profiler
+from mltrace.jobs.common import JobConfig, ProfilerConfig
+from mltrace.record import tag_names
+from mltrace.runner.plan import Plan
 
 
 @dataclass(frozen=True)
 class Profiler:
     """One profiler. Its name in PROFILERS selects it: `profiler=NAME`."""
 
-    schema: type
+    # The dataclass of its `profiler.*` keys.
+    schema: type[ProfilerConfig]
+    # Takes the plan, the job's config and the profiler's own config. Returns the plan with its
+    # command or environment changed, or None if the job is to run without the profiler.
+    attach: Callable[[Plan, JobConfig, Any], Plan | None]
+    # Whether the job's times under this profiler differ from its real ones. Such a run gets the tag
+    # mltrace.timed_under, and none of the findings that depend on times.
     distorts_timings: bool
 
 
-PROFILERS = {"ncu": Profiler(NcuConfig, distorts_timings=True)}
+PROFILERS = {
+    "ncu": Profiler(ncu_profiler.NcuConfig, ncu_profiler.attach, distorts_timings=True),
+}
+
+
+def attach(plan: Plan, job: JobConfig) -> Plan:
+    """Return the plan under the job's profiler, with the tags that tell finalizing about it."""
+    for name, profiler in PROFILERS.items():
+        if type(job.profiler) is not profiler.schema:
+            continue
+        profiled = profiler.attach(plan, job, job.profiler)
+        if profiled:
+            tags = {PROFILER_TAG: name}
+            if profiler.distorts_timings:
+                tags[tag_names.TIMED_UNDER] = name
+            return replace(profiled, profiler_tags=tags)
+    return replace(plan, settled=plan.settled | {"profiler": "none"})

@@ -1,62 +1,72 @@
-"""The job's GPUs around a run: opening them, snapshots, and waiting for their memory."""
+"""Read the GPUs before and after a job: take snapshots, and see whether they are free."""
 
 import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 
-from mltrace.probes.nvml import Device, Gpu, Sample
+from mltrace.probes.nvml import Device, Gpu
 from mltrace.record import clock
 from mltrace.record.files import write_json
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 
 RELEASE_WAIT_S = 30.0
+# Memory that grew by less than this counts as released.
 _SLACK_MIB = 64
-# More than an old driver reserves for itself.
+# A GPU with less memory in use counts as idle. This is more than an old driver reserves.
 _IDLE_MIB = 1024
 
 
+def _read_all_fields(gpu: Gpu) -> dict[str, float]:
+    with closing(Device(gpu)) as device:
+        return device.cheap() | device.dear(clock.now())
+
+
 class Snapshots:
+    """The artifact that holds every field of the job's GPUs at a few moments."""
+
     def __init__(self, run: RunDir, gpus: tuple[Gpu, ...]) -> None:
         self._path = run.artifacts.snapshots
         self._gpus = gpus
-        self._taken: dict[str, list[Sample]] = {}
+        self._taken: dict[str, list[dict[str, float]]] = {}
 
     def take(self, moment: str) -> None:
-        samples = []
-        for device in map(Device, self._gpus):
-            samples.append({"time": clock.now(), **device.cheap(), **device.dear(clock.now())})
-            samples[-1].pop("job_processes", None)
-            device.close()
+        samples = [{"time": clock.now(), **_read_all_fields(gpu)} for gpu in self._gpus]
+        for sample in samples:
+            sample.pop("job_processes", None)
         self._taken[moment] = samples
         write_json(self._path, {"gpus": list(map(asdict, self._gpus)), **self._taken})
 
 
 def memory_in_use(gpus: tuple[Gpu, ...]) -> dict[Gpu, float]:
+    """Return the MiB in use on each GPU that reports it."""
     samples = {gpu: Device(gpu).cheap() for gpu in gpus}
     return {gpu: sample["memory_mib"] for gpu, sample in samples.items() if "memory_mib" in sample}
 
 
 def occupant(gpu: Gpu) -> str | None:
-    """What shows that somebody uses the GPU. A container may not see other people's processes."""
+    """Return the evidence that somebody uses the GPU, or None if it is free.
+
+    Memory counts as evidence too, because a container may not see other people's processes.
+    """
     try:
-        with closing(Device(gpu)) as device:
-            sample = device.cheap() | device.dear(clock.now())
+        sample = _read_all_fields(gpu)
     except Exception as error:
         return f"it cannot be read: {error}"
-    mib, processes = sample.get("memory_mib", 0), sample.get("processes", 0)
-    return f"{mib:,.0f} MiB in use" if processes or mib > _IDLE_MIB else None
+    mib = sample.get("memory_mib", 0)
+    return f"{mib:,.0f} MiB in use" if sample.get("processes") or mib > _IDLE_MIB else None
 
 
 def await_release(before: dict[Gpu, float], cancelled: Callable[[], bool]) -> None:
-    """The driver frees a dead process's memory some time after the process has gone."""
+    """Wait until the GPUs' memory is back at its level `before`, or warn that it is not.
+
+    The driver frees a dead process's memory some time after the process has gone.
+    """
     deadline = time.monotonic() + RELEASE_WAIT_S
     while not cancelled():
-        now = memory_in_use(tuple(before))
-        held = {
-            gpu: mib - before[gpu] for gpu, mib in now.items() if mib > before[gpu] + _SLACK_MIB
-        }
+        growth = {gpu: mib - before[gpu] for gpu, mib in memory_in_use(tuple(before)).items()}
+        held = {gpu: mib for gpu, mib in growth.items() if mib > _SLACK_MIB}
         if not held:
             return
         if time.monotonic() > deadline:

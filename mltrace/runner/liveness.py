@@ -1,4 +1,4 @@
-"""Whether a run without a result is still alive, here or on another host."""
+"""Find out whether a run without a result is still alive, and if it is not, how it ended."""
 
 import re
 from collections.abc import Iterator
@@ -6,34 +6,40 @@ from contextlib import contextmanager
 
 from filelock import Timeout
 
+from mltrace.analysis.outcome import StopReason
 from mltrace.probes import slurm
 from mltrace.process.supervised import await_abandoned
 from mltrace.record import owner
 from mltrace.record.journal import Ended, read_history
-from mltrace.record.model import Outcome
 from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir
 
 
 class AliveError(Exception):
-    """The message completes "The run is ..."."""
+    """The run may still be alive. The message completes the sentence "The run is ..."."""
 
 
 def _ended_jobs(record: owner.Owner, jobs: list[str]) -> dict[str, str]:
+    """Return the final Slurm state of each of these jobs that has ended."""
     # Another cluster would know nothing of these ids, or have other jobs under them.
     same_cluster = jobs and record.cluster and record.cluster == slurm.cluster()
     return slurm.ended(jobs) if same_cluster else {}
 
 
-def _check_elsewhere(run: RunDir) -> None:
-    """A lock proves nothing between hosts: many shared file systems keep it to each one."""
-    record = owner.read(run.owner)
-    me = owner.current()
-    requeued = (me.job, me.cluster) == (
-        record.job,
-        record.cluster,
-    ) and me.restarts != record.restarts
-    if not (record.is_here or requeued or _ended_jobs(record, [record.job] if record.job else [])):
+def _final_state(record: owner.Owner) -> str | None:
+    """Return the state in which the owner's own Slurm job ended, if it had one that has ended."""
+    return _ended_jobs(record, [record.job]).get(record.job) if record.job else None
+
+
+def _require_dead_elsewhere(run: RunDir) -> None:
+    """Raise AliveError if the run may be alive on another host or in Slurm's queue.
+
+    A free lock does not prove that it is dead: many shared file systems keep locks to each host.
+    """
+    record, current = owner.read(run.owner), owner.current()
+    same_job = current.job == record.job and current.cluster == record.cluster
+    was_requeued = same_job and current.restarts != record.restarts
+    if not (record.is_here or was_requeued or _final_state(record)):
         raise AliveError(f"perhaps still running on {record.host} (if not: `mltrace sync --dead`)")
     points = run.points() if run.header.is_sweep else []
     finished = {point.header.id for point in points if point.result()}
@@ -44,7 +50,7 @@ def _check_elsewhere(run: RunDir) -> None:
 
 @contextmanager
 def abandoned(run: RunDir, known_dead: bool = False) -> Iterator[None]:
-    """Hold a dead or final run as its owner would. Raises AliveError for one that may be alive."""
+    """Hold the owner's lock of a dead or final run. Raises AliveError if it may be alive."""
     lock = run.lock("owner")
     try:
         lock.acquire(timeout=0)
@@ -52,7 +58,7 @@ def abandoned(run: RunDir, known_dead: bool = False) -> Iterator[None]:
         raise AliveError("still running") from None
     try:
         if not (known_dead or run.result()):
-            _check_elsewhere(run)
+            _require_dead_elsewhere(run)
         await_abandoned(run)
         yield
     finally:
@@ -60,33 +66,37 @@ def abandoned(run: RunDir, known_dead: bool = False) -> Iterator[None]:
 
 
 def slurm_ending(run: RunDir, state: str | None = None) -> Ended | None:
-    """The end of a run that was killed before it could note one, if Slurm knows why."""
+    """Return the end of a run that was killed before it could record one, if Slurm knows why."""
     if read_history(run.journal).ended:
         return None
     record = owner.read(run.owner)
     if record.submitted:
-        return _of_submitted(run, record)
-    if state is None and record.job:
-        state = _ended_jobs(record, [record.job]).get(record.job)
+        return _submitted_sweep_ending(run, record)
+    if state is None:
+        state = _final_state(record)
     if state not in slurm.ENDINGS:
         return None
     return Ended(run.last_sign_of_life(), None, *slurm.ENDINGS[state])
 
 
-def _of_submitted(sweep: RunDir, record: owner.Owner) -> Ended:
-    """A sweep needs its submitter for nothing but its upload."""
+def _submitted_sweep_ending(sweep: RunDir, record: owner.Owner) -> Ended:
+    """Return a sweep's end from its points, which go on under Slurm when their submitter dies."""
     runs = [Run.of(run, run.result()) for run in sweep.points() if run.header.id in record.points]
     time = max(run.last_sign_of_life() for run in (sweep, *sweep.points()))
-    bad = [
-        f"{r.name}: {r.outcome}"
-        for r in runs
-        if r.outcome not in ("ok", *re.findall(r"\w+", r.params["allow"]))
-    ]
+    bad = []
+    for run in runs:
+        if run.outcome not in ("ok", *re.findall(r"\w+", run.params["allow"])):
+            bad.append(f"{run.name}: {run.outcome}")
     return sweep_ending(time, bad, (len(runs), record.total) if len(runs) < record.total else None)
 
 
 def sweep_ending(time: float, bad: list[str], stopped_after: tuple[int, int] | None) -> Ended:
+    """Return the end of a sweep's own run.
+
+    `bad` describes each point whose outcome is not allowed. If the sweep was cut short,
+    `stopped_after` holds the number of points that ran and the number that were planned.
+    """
     if stopped_after:
         detail = "stopped after {} of {} points".format(*stopped_after)
-        return Ended(time, None, Outcome.INTERRUPTED, detail)
-    return Ended(time, None, "error", ", ".join(bad)) if bad else Ended(time, 0)
+        return Ended(time, None, StopReason.INTERRUPTED, detail)
+    return Ended(time, None, StopReason.ERROR, ", ".join(bad)) if bad else Ended(time, 0)

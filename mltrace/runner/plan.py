@@ -1,4 +1,4 @@
-"""A Plan: everything that executing one job needs, settled before anything starts."""
+"""The Plan: everything that is needed to execute one job, decided before anything starts."""
 
 import os
 import re
@@ -14,51 +14,60 @@ from mltrace.record.model import Hints, Outcome, Place
 _SEARCH_PATH = re.compile(r"(PYTHON)?PATH|LD_.*")
 
 
-def _paths_set(command: Command) -> list[str]:
-    """Search paths lead to code and programs, and not to inputs."""
-    return [f"{k}={v}" for k, v in command.env.items() if v and not _SEARCH_PATH.fullmatch(k)]
+def _input_candidates(command: Command) -> list[str]:
+    """Return the words that may name input files. A search path leads to code, and is left out."""
+    variables = [f"{k}={v}" for k, v in command.env.items() if v and not _SEARCH_PATH.fullmatch(k)]
+    return [*command.argv, *variables]
 
 
 @dataclass(frozen=True)
 class Service:
-    """Makes the plan's command a server, which is stopped when its client has ended."""
+    """The extra settings of a plan whose command is a server. It stops when its client ends."""
 
     health_url: str
     start_timeout_s: float
-    # Each port that it takes, with the config key that sets it.
+    # Each port that the server takes, with the config key that sets it.
     ports: dict[int, str]
     client: Command
 
 
 @dataclass(frozen=True)
 class Plan:
-    kind: str
+    """One job, ready to run. A job kind makes it, and a profiler may then change it."""
+
     # The run's name where neither the config nor a sweep gives one.
     default_name: str
     command: Command
     gpus: Selection
     hints: Hints
-    telemetry_hz: float
-    allow: frozenset[Outcome]
-    # For provenance.
+    # For provenance: the job's interpreter, its script, and a folder in its code's repository.
     python: str | None
     script: Path | None
     code_dir: Path
-    # Further files that are copied and hashed as the script is.
+    # jobs.kinds.plan_here sets these three for every kind.
+    kind: str = ""
+    telemetry_hz: float = 0.0
+    allow: frozenset[Outcome] = frozenset()
+    # Further files that are copied and hashed like the script.
     sources: tuple[Path, ...] = ()
-    # The values that config keys left at null turned out to have.
+    # The values that planning chose for config keys, such as those left at null.
     settled: dict[str, object] = field(default_factory=dict)
     service: Service | None = None
-    # Run before anything starts, but not in a dry run. Each gives warnings, or raises UsageError.
+    # These run before anything starts, except in a dry run. Each returns warnings, or raises
+    # UsageError.
     checks: tuple[Callable[[], list[str]], ...] = ()
-    # In a job of several nodes.
+    # The kernel that a profiler of single kernels captures if the user names none.
+    default_kernel: str | None = None
+    # The tags that name the profiler, and say whether it distorts timings.
+    profiler_tags: dict[str, str] = field(default_factory=dict)
+    # This node's place in a job of several nodes.
     place: Place | None = None
     # In a reproduction: the temporary checkout, and the folder that it stands for.
     stands_for: tuple[Path, Path] | None = None
 
     @property
     def commands(self) -> list[Command]:
-        return [self.command, *([self.service.client] if self.service else [])]
+        return [self.command, self.service.client] if self.service else [self.command]
 
     @property
     def node_rank(self) -> int:
@@ -66,10 +75,12 @@ class Plan:
 
     @property
     def tags(self) -> dict[str, str]:
-        return self.place.tags if self.place else {}
+        """Return the tags that the plan adds to its run's header."""
+        return self.profiler_tags | (self.place.tags if self.place else {})
 
     @property
     def subject(self) -> Subject:
+        """Return what provenance needs to know about the job."""
         return Subject(
             self.code_dir,
             self.script,
@@ -79,7 +90,7 @@ class Plan:
             list(self.command.env),
             self.gpus.gpus,
             self.sources,
-            [word for command in self.commands for word in (*command.argv, *_paths_set(command))],
+            [word for command in self.commands for word in _input_candidates(command)],
             self.stands_for,
             self.command.secret_names,
         )

@@ -1,4 +1,4 @@
-"""A fault in mltrace's own measuring is reported, once, and never reaches the job."""
+"""Write a running job's journal, and keep mltrace's own faults away from the job."""
 
 import threading
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ class Recorder:
         self._journal = journal
         self._lock = threading.Lock()
         self._failed: set[str] = set()
-        # What a full disk refused, and cannot be derived again. There is room once the job ends.
+        # Events that a full disk refused and that cannot be derived again. They are tried once
+        # more at the end, when the run's reserve of disk space has been freed.
         self._unwritten: list[Event] = []
 
     def write(self, event: Event) -> None:
@@ -39,6 +40,7 @@ class Recorder:
             self._journal.close()
 
     def fault(self, doing: str, error: Exception) -> None:
+        """Report a fault on the terminal and in the journal, once for each activity `doing`."""
         if doing not in self._failed:
             self._failed.add(doing)
             text = f"A fault in {doing} ({describe(error)}) may have left a gap in the record; "
@@ -47,11 +49,13 @@ class Recorder:
             self.note(text)
 
     def note(self, text: str) -> None:
+        """Add a note to the run, without failing if the disk is full or the journal closed."""
         with suppress(OSError, ValueError):
             self.write(Note(text))
 
     @contextmanager
     def guard(self, doing: str) -> Iterator[None]:
+        """Report any exception in the block as a fault, and continue after the block."""
         try:
             yield
         except Exception as error:

@@ -85,7 +85,7 @@ def test_a_grid_needs_no_skip_and_clocks_are_left_alone(ws):
     [
         ("profiler.kernel=null", "Name the kernel"),
         ("profiler.kernel=(a", "not a regular expression"),
-        ("profiler.grid=[327,0]", "is no grid"),
+        ("profiler.grid=[327,0]", "is not a grid"),
         ("profiler.clock_control=boost", "has no --clock-control boost, which came with 2025.4"),
         ("profiler.set=detialed", "ncu has no set 'detialed'. Choose from basic, detailed"),
         ("profiler.sections=[Warps]", "ncu has no section 'Warps'"),

@@ -179,7 +179,7 @@ def test_frontier_gets_term_and_then_kill_at_its_time_limit(ws, frontier):
         ("env.CUDA_VISIBLE_DEVICES=null", "exactly one GPU, by its number, and has '0,1'"),
         ("gpus=0", "exactly one GPU"),
         ("model=Qwen3", "Qwen3.json (No such file"),
-        ("paths.frontier=.", "is no checkout of Frontier"),
+        ("paths.frontier=.", "is not a checkout of Frontier"),
         ("grid.prefill_lengths=[8]", "Frontier decides grid.prefill_lengths itself"),
         ("args.block_size=8", "mltrace sets args.block_size"),
     ],

@@ -131,7 +131,7 @@ def test_a_fault_in_parsing_never_ends_the_job(ws):
     ws.write(
         "site/sitecustomize.py",
         """
-        from mltrace.formats.tagged import TaggedReader
+        from mltrace.formats.logs.readers.tagged import TaggedReader
         TaggedReader.read = lambda self, line: 1 / 0
         """,
     )

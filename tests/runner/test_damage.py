@@ -230,7 +230,7 @@ def test_a_note_that_a_full_disk_refused_is_written_at_the_end(tmp_path):
 import resource
 from pathlib import Path
 from mltrace.record.journal import Journal
-from mltrace.runner.faults import Recorder
+from mltrace.runner.recorder import Recorder
 recorder = Recorder(Journal(Path("journal")))
 _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (5, most))

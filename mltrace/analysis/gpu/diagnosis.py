@@ -1,35 +1,42 @@
-"""Findings on one run, each with its evidence and a next step. None without the data for it."""
+"""Find what held one run's GPUs back.
+
+Each rule returns its finding as {name: text}, with the evidence and a next step. It returns {} if
+it finds nothing, or lacks the data to tell.
+"""
 
 from collections.abc import Mapping
 from statistics import median
 
 from mltrace.analysis.gpu.telemetry import DeviceStats
 
+# A GPU is starved below this utilization. Input is the cause if it takes this share of a step.
 _STARVED_BELOW_PCT = 70
 _INPUT_BOUND_PCT = 20
 _MIN_STEADY_SAMPLES = 8
+# Throttling counts if it lasts for this share of the time, and costs this share of the clock.
 _THROTTLED_PCT, _CLOCK_LOSS_PCT = 20, 5
-_LAG_CLOCK_SHARE, _LAG_POINTS = 0.08, 15
-# A job's own process is not known as such until the next look at its tree.
+# A GPU lags if it is this far below the others: in a share of the clock, or in utilization.
+_LAG_CLOCK_SHARE, _LAG_UTIL_POINTS = 0.08, 15
+# A new process of the job's own looks foreign until the sampler next reads the process tree.
 _MIN_FOREIGN_SAMPLES = 3
+# A peak of memory outside this range is worth a finding.
 _ROOMY_PCT, _TIGHT_PCT = 50, 95
 
 Gpus = Mapping[str, DeviceStats]
 
 
-def _steady(gpus: Gpus, field: str) -> dict[str, float]:
-    """The steady mean of each GPU; of none unless all have one."""
-    stats = {name: gpu.fields.get(field) for name, gpu in gpus.items()}
-    means = {
-        name: s.steady_total / s.steady_count
-        for name, s in stats.items()
-        if s and s.steady_count >= _MIN_STEADY_SAMPLES
-    }
+def _steady_means(gpus: Gpus, field: str) -> dict[str, float]:
+    """Return each GPU's mean in the steady phase, or nothing if any GPU has too few samples."""
+    means = {}
+    for name, gpu in gpus.items():
+        if field in gpu.fields and gpu.fields[field].steady_count >= _MIN_STEADY_SAMPLES:
+            means[name] = gpu.fields[field].steady_mean
     return means if len(means) == len(gpus) else {}
 
 
 def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
-    busy = max(_steady(gpus, "util_pct").values(), default=100)
+    """Report GPUs that are all often idle, and what they wait for if the log shows that."""
+    busy = max(_steady_means(gpus, "util_pct").values(), default=100)
     if busy >= _STARVED_BELOW_PCT:
         return {}
     evidence = f"it is busy for {busy:.0f}% of the steady phase"
@@ -47,18 +54,25 @@ def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
 
 
 def _throttled(gpus: Gpus) -> dict[str, str]:
-    """A card at its power limit often reports throttling while it loses almost nothing."""
+    """Report the GPU that lost most to throttling.
+
+    A card at its power limit often reports throttling while it loses almost nothing, so the clock
+    must have fallen too.
+    """
     cases = []
     for name, gpu in gpus.items():
-        if slowed := gpu.fields.get("throttled_clock_mhz"):
-            flagged, top = gpu.fields["throttled_pct"], gpu.fields["sm_clock_mhz"].peak
-            share, when = flagged.mean, "run"
-            if flagged.steady_count >= _MIN_STEADY_SAMPLES:
-                share, when = flagged.steady_total / flagged.steady_count, "steady phase"
-            loss = 100 * (1 - slowed.mean / top) if top else 0
-            if share >= _THROTTLED_PCT and loss >= _CLOCK_LOSS_PCT:
-                clocks = f"at {slowed.mean:,.0f} MHz against {top:,.0f}"
-                cases.append((share * loss, name, f"for {share:.0f}% of the {when}, {clocks}"))
+        if "throttled_clock_mhz" not in gpu.fields:
+            continue
+        throttled = gpu.fields["throttled_pct"]
+        share, when = throttled.mean, "run"
+        if throttled.steady_count >= _MIN_STEADY_SAMPLES:
+            share, when = throttled.steady_mean, "steady phase"
+        slow_mhz = gpu.fields["throttled_clock_mhz"].mean
+        top_mhz = gpu.fields["sm_clock_mhz"].peak
+        loss = 100 * (1 - slow_mhz / top_mhz) if top_mhz else 0
+        if share >= _THROTTLED_PCT and loss >= _CLOCK_LOSS_PCT:
+            clocks = f"at {slow_mhz:,.0f} MHz against {top_mhz:,.0f}"
+            cases.append((share * loss, name, f"for {share:.0f}% of the {when}, {clocks}"))
     if not cases:
         return {}
     _, name, evidence = max(cases)
@@ -70,16 +84,19 @@ def _throttled(gpus: Gpus) -> dict[str, str]:
 
 
 def _lagging(gpus: Gpus) -> dict[str, str]:
-    """Ranks that wait spin in NCCL and look busy, so the idle GPU is the one that they wait for."""
-    clocks, busy = _steady(gpus, "sm_clock_mhz"), _steady(gpus, "util_pct")
-    for values, unit, advice in (
-        (busy, "% busy", "Check that rank's loader, its share of the data and its CPU cores."),
-        (clocks, " MHz", "Check that card's cooling and power limit."),
+    """Report a GPU that is less busy, or has a lower clock, than the others.
+
+    Ranks that wait spin in NCCL and look busy, so the idle GPU is the one that they wait for.
+    """
+    for field, unit, advice in (
+        ("util_pct", "% busy", "Check that rank's loader, its share of data and its CPU cores."),
+        ("sm_clock_mhz", " MHz", "Check that card's cooling and power limit."),
     ):
+        values = _steady_means(gpus, field)
         if len(values) > 1:
             name = min(values, key=values.__getitem__)
             others = median(value for other, value in values.items() if other != name)
-            gap = _LAG_POINTS if values is busy else _LAG_CLOCK_SHARE * others
+            gap = _LAG_UTIL_POINTS if field == "util_pct" else _LAG_CLOCK_SHARE * others
             if others - values[name] >= gap:
                 evidence = f"{values[name]:,.0f}{unit}, against {others:,.0f}"
                 return {"lagging": f"{name} lags the other GPUs: {evidence}. {advice}"}
@@ -87,6 +104,7 @@ def _lagging(gpus: Gpus) -> dict[str, str]:
 
 
 def _shared(gpus: Gpus) -> dict[str, str]:
+    """Report a GPU on which a process ran that was not the job's."""
     for name, gpu in gpus.items():
         present, foreign = gpu.fields.get("processes"), gpu.fields.get("has_foreign")
         at_start = present and present.first > 0
@@ -98,6 +116,7 @@ def _shared(gpus: Gpus) -> dict[str, str]:
 
 
 def _headroom(metrics: Mapping[str, float]) -> dict[str, str]:
+    """Report a peak of memory that leaves much room, or very little."""
     share = metrics.get("gpu/peak_memory_pct")
     if share is None or _ROOMY_PCT <= share <= _TIGHT_PCT:
         return {}
@@ -107,9 +126,13 @@ def _headroom(metrics: Mapping[str, float]) -> dict[str, str]:
     return {"memory": f"The peak takes {share:.0f}% of the GPU's memory. {advice}"}
 
 
-def diagnose(gpus: Gpus, metrics: Mapping[str, float], profiled: bool) -> dict[str, str]:
-    """By the finding's name. A profiler's replays make any job look starved."""
+def diagnose(gpus: Gpus, metrics: Mapping[str, float], distorted: bool) -> dict[str, str]:
+    """Return the text of each finding, by its name.
+
+    If a profiler has `distorted` the timings, findings on the steps are left out: ncu's replays,
+    for example, make any job look starved.
+    """
     findings = _throttled(gpus) | _shared(gpus)
-    if gpus and "step_time_s" in metrics and not profiled:
+    if gpus and "step_time_s" in metrics and not distorted:
         findings |= _starved(gpus, metrics) | _lagging(gpus) | _headroom(metrics)
     return findings

@@ -1,4 +1,4 @@
-"""The figures of a GPU trace that another tool recorded, for all its GPUs and for each."""
+"""Summarise a monitor file, such as nvidia-smi's CSV: for all its GPUs, and for each one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,17 +6,18 @@ from itertools import chain, islice
 
 import numpy as np
 
-from mltrace.analysis.gpu import resources
-from mltrace.analysis.gpu.telemetry import DeviceStats
-from mltrace.formats.gpu.monitor_file import Sample, Trace
-from mltrace.record.catalogue import GPU_FIELDS
+from mlfile.analysis.gpu import resources
+from mlfile.analysis.gpu.telemetry import DeviceStats
+from mlfile.formats.gpu.monitor_file import Sample, Trace
+from mlfile.record.catalogue import GPU_FIELDS
 
 _SAMPLES_AT_ONCE = 2000
+# A GPU counts as idle below this mean utilization, and as busy above that.
 _IDLE_PCT, _BUSY_PCT = 1, 10
 
 
 @dataclass(frozen=True)
-class TraceFigures:
+class MonitorFigures:
     samples: int
     # The gpu/ figures, and the last value of each system/ series.
     metrics: dict[str, float]
@@ -25,14 +26,15 @@ class TraceFigures:
     notes: list[str]
 
 
-def _add(gpu: DeviceStats, samples: list[Sample]) -> None:
+def _add_samples(gpu: DeviceStats, samples: list[Sample]) -> None:
     rows = [sample.values for sample in samples]
     names = set(chain.from_iterable(rows))
     columns = {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
     gpu.add(np.array([sample.time for sample in samples], np.float64), columns)
 
 
-def _gather(samples: Iterable[Sample]) -> dict[int, DeviceStats]:
+def _statistics_by_gpu(samples: Iterable[Sample]) -> dict[int, DeviceStats]:
+    """Read the samples in batches, so that a long file takes little memory."""
     gpus: dict[int, DeviceStats] = {}
     remaining = iter(samples)
     while batch := list(islice(remaining, _SAMPLES_AT_ONCE)):
@@ -40,15 +42,16 @@ def _gather(samples: Iterable[Sample]) -> dict[int, DeviceStats]:
         for sample in batch:
             by_gpu.setdefault(sample.gpu, []).append(sample)
         for number, own in by_gpu.items():
-            _add(gpus.setdefault(number, DeviceStats()), own)
+            _add_samples(gpus.setdefault(number, DeviceStats()), own)
     return dict(sorted(gpus.items()))
 
 
 def figures(
     gpus: Mapping[str, DeviceStats], capacities_mib: Mapping[str, float | None]
 ) -> tuple[dict[str, float], list[str]]:
-    """The gpu/ metrics and notes on them, for `inspect` and for `import` alike."""
+    """Return the gpu/ metrics and notes on them, for both `inspect` and `import`."""
     metrics, notes = resources.summarise(gpus, capacities_mib, assigned=True, samples_per_s=None)
+    # New errors are the difference between the first sample and the last.
     if any(gpu.samples < 2 for gpu in gpus.values()):
         metrics.pop("gpu/ecc_errors", None)
     timed = [gpu for gpu in gpus.values() if gpu.times.span_s]
@@ -68,7 +71,7 @@ def _notes(
 ) -> list[str]:
     notes = []
     if not timed and any("power_w" in gpu.fields and gpu.samples > 2 for gpu in gpus.values()):
-        notes.append("The trace has no times, so there is no energy. Give --interval.")
+        notes.append("The monitor file has no times, so there is no energy. Give --interval.")
     means = {n: own["gpu/mean_util_pct"] for n, own in by_gpu.items() if "gpu/mean_util_pct" in own}
     idle = [str(number) for number, mean in means.items() if mean < _IDLE_PCT]
     if idle and max(means.values()) > _BUSY_PCT:
@@ -76,24 +79,22 @@ def _notes(
     return notes
 
 
-def summarise(trace: Trace) -> TraceFigures:
-    """Reads the trace to its end. No figure is of a steady phase: a trace shows no steps."""
-    gpus = _gather(trace)
-    sizes_mib = {str(number): gpu.capacity_mib for number, gpu in trace.gpus.items()}
+def summarise(file: Trace) -> MonitorFigures:
+    """Read the file to its end. It shows no steps, so no figure is of a steady phase."""
+    gpus = _statistics_by_gpu(file)
+    sizes_mib = {str(number): gpu.capacity_mib for number, gpu in file.gpus.items()}
     metrics, notes = figures({str(number): gpu for number, gpu in gpus.items()}, sizes_mib)
     by_gpu = {number: figures({str(number): gpu}, sizes_mib)[0] for number, gpu in gpus.items()}
-    last = {
-        f"system/gpu{number}/{series.name}": gpu.fields[series.name].last
-        for number, gpu in gpus.items()
-        for series in GPU_FIELDS
-        if series.merge and series.name in gpu.fields
-    }
+    for number, gpu in gpus.items():
+        for field in GPU_FIELDS:
+            if field.merge and field.name in gpu.fields:
+                metrics[f"system/gpu{number}/{field.name}"] = gpu.fields[field.name].last
     spans_s = [gpu.times.span_s for gpu in gpus.values()]
-    known = trace.timed and not any(gpu.times.goes_back for gpu in gpus.values())
-    return TraceFigures(
+    has_duration = file.timed and not any(gpu.times.goes_back for gpu in gpus.values())
+    return MonitorFigures(
         sum(gpu.samples for gpu in gpus.values()),
-        metrics | last,
+        metrics,
         by_gpu,
-        round(max(spans_s), 3) if known and spans_s else None,
-        trace.notes + notes + _notes(gpus, by_gpu, trace.timed),
+        round(max(spans_s), 3) if has_duration and spans_s else None,
+        file.notes + notes + _notes(gpus, by_gpu, file.timed),
     )

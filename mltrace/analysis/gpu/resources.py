@@ -1,4 +1,4 @@
-"""The gpu/ and host/ summary metrics. A figure that any of the job's GPUs lacks is absent."""
+"""Compute the gpu/ and host/ metrics. A figure that any of the job's GPUs lacks is left out."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -12,31 +12,39 @@ _MIN_COVERAGE = 0.95
 _AVERAGED = ("memory_mib", "util_pct", "power_w")
 
 
+def _shows_the_job(gpu: DeviceStats) -> bool:
+    return "job_processes" in gpu.fields and gpu.fields["job_processes"].peak > 0
+
+
 def own_gpus(
     devices: Mapping[str, DeviceStats], assigned: bool
 ) -> tuple[dict[str, DeviceStats], list[str]]:
-    """A job that was free to choose has the GPUs on which its processes were seen."""
+    """Return the job's GPUs, and a note if any were left out.
+
+    Unless GPUs were `assigned` to it, a job has those on which its processes were seen.
+    """
     gpus = {name: device for name, device in devices.items() if not name.endswith("host")}
-    used = {
-        name: gpu
-        for name, gpu in gpus.items()
-        if "job_processes" in gpu.fields and gpu.fields["job_processes"].peak > 0
-    }
+    used = {name: gpu for name, gpu in gpus.items() if _shows_the_job(gpu)}
     if assigned or not used or len(used) == len(gpus):
         return gpus, []
     return used, [f"The job used only {', '.join(used)}; the gpu/ figures leave out the others."]
 
 
 def _is_covered(gpu: DeviceStats, name: str) -> bool:
-    """By the count of samples and by their time, since the rate of sampling can change."""
+    """Return whether a field was read in nearly all of the run.
+
+    This goes by the count of samples and by their time, since the rate of sampling can change.
+    """
     stats = gpu.fields[name]
     if gpu.samples - stats.count <= 1:
         return True
-    read_s, whole_s = (times.span_s - times.paused_s for times in (stats.times, gpu.times))
+    read_s = stats.times.span_s - stats.times.paused_s
+    whole_s = gpu.times.span_s - gpu.times.paused_s
     return stats.count >= _MIN_COVERAGE * gpu.samples and read_s >= _MIN_COVERAGE * whole_s
 
 
 def _energy_j(gpu: DeviceStats) -> float | None:
+    """Return the energy from the GPU's own counter, or else from its mean power."""
     seconds = gpu.times.span_s
     counter, power = gpu.fields.get("energy_j"), gpu.fields.get("power_w")
     # The counter is read once a second, and may have failed part of the way.
@@ -51,8 +59,9 @@ def _notes_on_sampling(gpus: Sequence[DeviceStats], has_energy: bool) -> list[st
     notes = []
     for name in _AVERAGED:
         having = [gpu for gpu in gpus if name in gpu.fields]
-        if gpu := next((gpu for gpu in having if not _is_covered(gpu, name)), None):
-            energy = " and no energy" * (name == "power_w" and not has_energy)
+        gpu = next((gpu for gpu in having if not _is_covered(gpu, name)), None)
+        if gpu:
+            energy = " and no energy" if name == "power_w" and not has_energy else ""
             notes.append(
                 f"A GPU's {name} was read in only {gpu.fields[name].count} of {gpu.samples} "
                 f"samples, so it has no mean{energy}, and its peak may have been missed."
@@ -60,7 +69,7 @@ def _notes_on_sampling(gpus: Sequence[DeviceStats], has_energy: bool) -> list[st
         elif any(gpu.fields[name].is_weighted for gpu in having):
             notes.append("The samples are unevenly spaced, so the means are weighted by time.")
     broken = [gpu.times for gpu in gpus if gpu.times.span_s and not gpu.times.is_unbroken]
-    energy = "there is no energy, and " * (not has_energy)
+    energy = "" if has_energy else "there is no energy, and "
     if any(times.repeats for times in broken):
         notes.append(
             f"A GPU has several samples at one time, so {energy}its means may be of several GPUs. "
@@ -73,10 +82,35 @@ def _notes_on_sampling(gpus: Sequence[DeviceStats], has_energy: bool) -> list[st
     return list(dict.fromkeys(notes))
 
 
-def _steady_means(stats: Sequence[Stats]) -> list[float]:
-    if not all(s.steady_count for s in stats):
-        return []
-    return [s.steady_total / s.steady_count for s in stats]
+def _field_of_all(gpus: Sequence[DeviceStats], name: str) -> list[Stats]:
+    """Return a field's statistics for every GPU, or nothing if any GPU lacks the field."""
+    stats = [gpu.fields[name] for gpu in gpus if name in gpu.fields]
+    return stats if len(stats) == len(gpus) else []
+
+
+def _field_metrics(gpus: Sequence[DeviceStats], samples_per_s: float | None) -> dict[str, float]:
+    """Return the gpu/ metrics that come from a single field."""
+    metrics = {}
+    steady_means = {}
+    for name in _AVERAGED:
+        stats = _field_of_all(gpus, name)
+        if stats:
+            metrics[f"gpu/peak_{name}"] = max(s.peak for s in stats)
+        if stats and all(_is_covered(gpu, name) for gpu in gpus):
+            metrics[f"gpu/mean_{name}"] = fmean(s.mean for s in stats)
+            if all(s.steady_count for s in stats):
+                steady_means[name] = [s.steady_mean for s in stats]
+    if "util_pct" in steady_means:
+        metrics["gpu/steady_util_pct"] = fmean(steady_means["util_pct"])
+    if "power_w" in steady_means and samples_per_s:
+        metrics["gpu/joules_per_sample"] = sum(steady_means["power_w"]) / samples_per_s
+    if stats := _field_of_all(gpus, "temperature_c"):
+        metrics["gpu/peak_temperature_c"] = max(s.peak for s in stats)
+    if stats := _field_of_all(gpus, "throttled_pct"):
+        metrics["gpu/throttled_pct"] = fmean(s.mean for s in stats)
+    if stats := _field_of_all(gpus, "ecc_uncorrected"):
+        metrics["gpu/ecc_errors"] = sum(s.last - s.first for s in stats)
+    return metrics
 
 
 def summarise(
@@ -85,46 +119,22 @@ def summarise(
     assigned: bool,
     samples_per_s: float | None,
 ) -> tuple[dict[str, float], list[str]]:
-    """The metrics, and notes on them."""
-    gpus, notes = own_gpus(devices, assigned)
-
-    def of_all(name: str) -> list[Stats]:
-        stats = [gpu.fields[name] for gpu in gpus.values() if name in gpu.fields]
-        return stats if len(stats) == len(gpus) else []
-
-    def throughout(name: str) -> list[Stats]:
-        stats = of_all(name)
-        return stats if stats and all(_is_covered(gpu, name) for gpu in gpus.values()) else []
-
-    metrics: dict[str, float] = {}
-    for name in _AVERAGED:
-        if stats := of_all(name):
-            metrics[f"gpu/peak_{name}"] = max(s.peak for s in stats)
-        if stats := throughout(name):
-            metrics[f"gpu/mean_{name}"] = fmean(s.mean for s in stats)
-    sizes = [size for name in gpus if (size := capacities_mib.get(name))]
-    if (stats := of_all("memory_mib")) and len(sizes) == len(stats):
-        shares = (s.peak / size for s, size in zip(stats, sizes, strict=True))
+    """Return the gpu/ and host/ metrics, and notes on them."""
+    by_name, notes = own_gpus(devices, assigned)
+    gpus = list(by_name.values())
+    metrics = _field_metrics(gpus, samples_per_s)
+    memory = _field_of_all(gpus, "memory_mib")
+    sizes = [capacities_mib.get(name) or 0 for name in by_name]
+    if memory and all(sizes):
+        shares = (stats.peak / size for stats, size in zip(memory, sizes, strict=True))
         metrics["gpu/peak_memory_pct"] = 100 * max(shares)
-    if means := _steady_means(throughout("util_pct")):
-        metrics["gpu/steady_util_pct"] = fmean(means)
-    if samples_per_s and (means := _steady_means(throughout("power_w"))):
-        metrics["gpu/joules_per_sample"] = sum(means) / samples_per_s
-    energies = [energy for gpu in gpus.values() if (energy := _energy_j(gpu)) is not None]
+    energies = [energy for energy in map(_energy_j, gpus) if energy is not None]
     if energies and len(energies) == len(gpus):
         metrics["gpu/energy_j"] = sum(energies)
-    notes += _notes_on_sampling(list(gpus.values()), "gpu/energy_j" in metrics)
-    if stats := of_all("temperature_c"):
-        metrics["gpu/peak_temperature_c"] = max(s.peak for s in stats)
-    if stats := of_all("throttled_pct"):
-        metrics["gpu/throttled_pct"] = fmean(s.mean for s in stats)
-    if stats := of_all("ecc_uncorrected"):
-        metrics["gpu/ecc_errors"] = sum(s.last - s.first for s in stats)
-
     host = devices["host"].fields if "host" in devices else {}
     if "cpu_pct" in host:
         metrics["host/mean_cpu_pct"] = host["cpu_pct"].mean
-        # The first sample is of a process that has barely started; alone, it is no peak.
+        # The first sample is of a process that has barely started, so alone it is not a peak.
         if "rss_mib" in host and host["rss_mib"].count > 1:
             metrics["host/peak_rss_mib"] = host["rss_mib"].peak
-    return metrics, notes
+    return metrics, notes + _notes_on_sampling(gpus, "gpu/energy_j" in metrics)

@@ -1,0 +1,81 @@
+"""The table of collectors. Each turns one kind of evidence into a Part of the run's result.
+
+To read a new kind of evidence, write a function from Evidence to Part and add a row for it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from mltrace.analysis.part import Part
+from mltrace.errors import UsageError
+from mltrace.finalize import attention, measurements, ncu, serving
+from mltrace.finalize.evidence import Evidence, profiler_of
+from mltrace.record.model import Header
+
+
+class Stage(Enum):
+    """Which runs a collector is for, and when it runs."""
+
+    # For a job that mltrace started. These also make the preview while the job runs.
+    MEASURED = auto()
+    # For an imported run, in place of MEASURED.
+    IMPORTED = auto()
+    # For every run, once it has ended, and even if its job never started.
+    FINAL = auto()
+
+
+@dataclass(frozen=True)
+class Collector:
+    # These words complete "mltrace failed in ...".
+    doing: str
+    collect: Callable[[Evidence], Part]
+    stage: Stage = Stage.FINAL
+    # If given, the collector is only for these job kinds, or for runs under this profiler.
+    kinds: tuple[str, ...] = ()
+    profiler: str | None = None
+
+    def applies_to(self, header: Header) -> bool:
+        if self.kinds and header.kind not in self.kinds:
+            return False
+        return self.profiler in (None, profiler_of(header))
+
+
+# The job kinds whose log may show training steps.
+_STEPPED = ("train", "run")
+
+# Within a stage they run in this order, and each can use what the earlier ones found.
+COLLECTORS = [
+    Collector("checking the exit status", measurements.exit_status, Stage.MEASURED),
+    Collector("timing the steps", measurements.step_times, Stage.MEASURED, _STEPPED),
+    Collector("timing the server", serving.server_times, Stage.MEASURED, ("serve",)),
+    Collector("reading the job's totals", measurements.totals, Stage.MEASURED),
+    Collector("reading the samples", measurements.samples, Stage.MEASURED),
+    Collector("looking for a step", measurements.missing_steps, Stage.MEASURED, ("train",)),
+    Collector("timing the steps", measurements.imported_step_times, Stage.IMPORTED, _STEPPED),
+    Collector("reading the monitor file", measurements.imported_figures, Stage.IMPORTED),
+    Collector("reading the client's results", serving.client_results, kinds=("serve",)),
+    Collector("reading the attention tables", attention.collect, kinds=("attention",)),
+    Collector("marking distorted timings", measurements.distortion),
+    Collector("reading ncu's report", ncu.collect, profiler="ncu"),
+]
+
+
+def collect(evidence: Evidence, stage: Stage) -> None:
+    """Run one stage's collectors, and add their parts to `evidence.result` and its curves.
+
+    A fault in one collector becomes a note, so that it does not cost the run its other figures.
+    """
+    for collector in COLLECTORS:
+        if collector.stage != stage or not collector.applies_to(evidence.run.header):
+            continue
+        try:
+            part = collector.collect(evidence)
+        except (OSError, UsageError):
+            # The user can fix the cause, such as a full disk, and then finalize the run again.
+            raise
+        except Exception as error:
+            fault = f"mltrace failed in {collector.doing} ({error!r}). Please report this."
+            part = Part(notes=[f"{fault} The raw files are in {evidence.run.raw}."])
+        evidence.result = part.added_to(evidence.result)
+        evidence.curves += part.curves

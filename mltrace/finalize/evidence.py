@@ -1,0 +1,47 @@
+"""The input of every collector: one run's files, and what has been derived from them so far."""
+
+from dataclasses import dataclass, field
+
+from mltrace.analysis.training.progress import Speed, Training
+from mltrace.record import tag_names
+from mltrace.record.journal import History, Started
+from mltrace.record.model import Header, Result
+from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.record.secrets.redact import Redactor
+
+# The header's tag that names the run's profiler, whether or not that distorts timings.
+PROFILER_TAG = "mltrace.profiler"
+
+
+def profiler_of(header: Header) -> str | None:
+    """Return the name of the run's profiler. Old and imported runs have only ncu's hints."""
+    return "ncu" if header.hints.capture else header.tags.get(PROFILER_TAG)
+
+
+def distorting_profiler_of(header: Header) -> str | None:
+    """Return the name of the run's profiler if it distorts timings."""
+    return "ncu" if header.hints.capture else header.tags.get(tag_names.TIMED_UNDER)
+
+
+@dataclass
+class Evidence:
+    run: RunDir
+    history: History
+    # It has read the whole log already.
+    training: Training
+    # Everything that is written to `artifacts` must pass through this.
+    redactor: Redactor
+    # Where collectors write their files: the run's artifacts, or its preview while it runs.
+    artifacts: Artifacts
+    # The outcome, with the parts of all earlier collectors added.
+    result: Result
+    # The collector that times the job sets this, so that later ones know the steady phase.
+    speed: Speed = field(default_factory=Speed)
+    # The curves of all earlier collectors.
+    curves: list[tuple[str, int, float]] = field(default_factory=list)
+
+    @property
+    def started(self) -> Started:
+        """Return the job's start. A collector of Stage.FINAL must first check that there is one."""
+        assert self.history.started is not None
+        return self.history.started

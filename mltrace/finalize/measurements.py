@@ -1,0 +1,116 @@
+"""The collectors of what every job leaves: its log, and the samples of its GPUs and its host."""
+
+from collections.abc import Sequence
+
+import pyarrow.parquet
+
+from mltrace.analysis import imported, outcome
+from mltrace.analysis.gpu import diagnosis, resources, telemetry
+from mltrace.analysis.gpu.telemetry import DeviceStats
+from mltrace.analysis.part import Part
+from mltrace.analysis.training.intervals import Interval
+from mltrace.analysis.training.phases import TOO_SHORT
+from mltrace.finalize.evidence import Evidence, distorting_profiler_of
+from mltrace.record import tag_names
+from mltrace.record.files import replacing
+from mltrace.record.model import Outcome
+
+_NO_STEPS = (
+    "The job exited with status 0, but its log shows no training step, so it may not have trained. "
+    "Read the log. If it did train, describe its lines with patterns.NAME=REGEX."
+)
+
+
+def exit_status(evidence: Evidence) -> Part:
+    """Note where an exit status of 0 and the log disagree."""
+    return Part(notes=outcome.notes_on_status(evidence.history.ended, evidence.training))
+
+
+def _notes_on_steps(evidence: Evidence) -> list[str]:
+    training, speed = evidence.training, evidence.speed
+    if distorting_profiler_of(evidence.run.header):
+        # Such a job is often not a training, and its steps are of no interest.
+        return []
+    if evidence.result.outcome in (Outcome.OK, Outcome.DIVERGED) or "step_time_s" in speed.metrics:
+        return training.log.notes + speed.notes
+    # Advice on log formats or on the number of steps does not help a job that has failed.
+    if not training.shows_a_step:
+        return training.log.remarks
+    ended_early = "No step_time_s: the job ended before it had shown a steady pace."
+    notes = [ended_early if note.startswith(TOO_SHORT) else note for note in speed.notes]
+    return training.log.remarks + notes
+
+
+def step_times(evidence: Evidence) -> Part:
+    """Time the training steps by when their log lines arrived."""
+    evidence.speed = evidence.training.speed(evidence.started.time)
+    return Part(evidence.speed.metrics, evidence.speed.tags, _notes_on_steps(evidence))
+
+
+def totals(evidence: Evidence) -> Part:
+    """Collect the figures that the job itself reported, and its wall time."""
+    metrics = dict(evidence.training.log.reported)
+    if evidence.history.ended:
+        metrics["wall_s"] = evidence.history.ended.time - evidence.started.time
+    return Part(metrics)
+
+
+def _convert_samples(evidence: Evidence, steady: Sequence[Interval]) -> dict[str, DeviceStats]:
+    """Write the samples as Parquet, and return each device's statistics.
+
+    Both come from one pass, which holds only one block of samples in memory at a time.
+    """
+    devices: dict[str, DeviceStats] = {}
+    with (
+        replacing(evidence.artifacts.telemetry) as scratch,
+        pyarrow.parquet.ParquetWriter(scratch, telemetry.SCHEMA, compression="zstd") as writer,
+    ):
+        for path in evidence.run.sample_files():
+            for table in telemetry.read_blocks(path, evidence.started.time):
+                writer.write_table(table)
+                telemetry.add_block(devices, table, steady)
+    return devices
+
+
+def samples(evidence: Evidence) -> Part:
+    """Collect the gpu/ and host/ metrics, and the findings that rest on them."""
+    header, speed = evidence.run.header, evidence.speed
+    assigned = header.hints.gpus_assigned
+    devices = _convert_samples(evidence, speed.phases.steady)
+    metrics, notes = resources.summarise(
+        devices, evidence.started.gpu_memory_mib, assigned, speed.metrics.get("samples_per_s")
+    )
+    gpus, _ = resources.own_gpus(devices, assigned)
+    distorted = distorting_profiler_of(header) is not None
+    findings = diagnosis.diagnose(gpus, speed.metrics | metrics, distorted)
+    tags = {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()}
+    return Part(metrics, tags, notes)
+
+
+def missing_steps(evidence: Evidence) -> Part:
+    """Warn of a training that ended well without showing a single step."""
+    if evidence.result.outcome == Outcome.OK and not evidence.training.shows_a_step:
+        return Part(tags={f"{tag_names.FINDING_PREFIX}no_steps": _NO_STEPS})
+    return Part()
+
+
+def distortion(evidence: Evidence) -> Part:
+    """Tag a run whose profiler distorts timings, so that comparisons warn about it."""
+    profiler = distorting_profiler_of(evidence.run.header)
+    return Part(tags={tag_names.TIMED_UNDER: profiler}) if profiler else Part()
+
+
+def imported_step_times(evidence: Evidence) -> Part:
+    """Time the steps of an imported log, which has no arrival times."""
+    if not evidence.run.log.exists() or distorting_profiler_of(evidence.run.header):
+        return Part()
+    return imported.step_times(evidence.run, evidence.training, evidence.started.time)
+
+
+def imported_figures(evidence: Evidence) -> Part:
+    """Collect an imported run's totals and gpu/ metrics, as far as its files support them."""
+    hints = evidence.run.header.hints.imported
+    assert hints is not None
+    # The log and the samples have no common clock, so no sample is known to be steady.
+    gpus = _convert_samples(evidence, steady=[]) if evidence.run.gpu_samples.exists() else None
+    return imported.figures(hints, evidence.history, evidence.training, evidence.result, gpus)

@@ -1,0 +1,99 @@
+"""Find the program, the interpreter and the script that a job will run."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from mltrace.errors import UsageError
+from mltrace.jobs.common import JobConfig, environment, working_dir
+
+_PYTHON = re.compile(r"python[\d.]*")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
+
+
+def _which(name: str, config: JobConfig) -> str | None:
+    """Find a program as a shell in the job's folder would.
+
+    Symbolic links are not resolved, because a virtual environment's python is one.
+    """
+    if "/" in name:
+        name = str(working_dir(config) / Path(name).expanduser())
+    return shutil.which(name, path=environment(config).get("PATH"))
+
+
+def interpreter(config: JobConfig) -> str:
+    """Return the path of the `python` key's interpreter, or else that of mltrace's own."""
+    python = _which(config.python, config) if config.python else sys.executable
+    if python is None:
+        raise UsageError(f"python={config.python} is not an interpreter here. Give its full path.")
+    return python
+
+
+@functools.cache
+def _succeeds(python: str, code: str, python_path: str) -> bool:
+    env = {**os.environ, "PYTHONPATH": python_path}
+    try:
+        return subprocess.run([python, "-c", code], env=env, capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def succeeds(python: str, code: str, config: JobConfig) -> bool:
+    """Return whether the code exits with status 0 under the job's PYTHONPATH. It runs only once."""
+    return _succeeds(python, code, environment(config).get("PYTHONPATH", ""))
+
+
+def has_module(python: str, name: str, config: JobConfig) -> bool:
+    code = f"import importlib.util as u; raise SystemExit(not u.find_spec({name!r}))"
+    return succeeds(python, code, config)
+
+
+def torch_interpreter(config: JobConfig) -> str:
+    """Return the job's interpreter, or raise UsageError if it has no torch."""
+    python = interpreter(config)
+    if not has_module(python, "torch", config):
+        raise UsageError(f"{python} has no torch. Set python= to an interpreter that has it.")
+    return python
+
+
+def resolve(config: JobConfig, argv: list[str]) -> tuple[list[str], str]:
+    """Return the command with a bare `python` set to the configured one, and its program's path."""
+    if config.python and _PYTHON.fullmatch(argv[0]):
+        argv = [interpreter(config), *argv[1:]]
+    program = _which(argv[0], config)
+    if program is None:
+        raise UsageError(f"'{argv[0]}' is not an executable file, here or on PATH. Check its name.")
+    return argv, program
+
+
+def _shebang_words(program: str) -> list[str]:
+    """Return the words of the program's `#!` line. A binary has none."""
+    try:
+        with Path(program).open("rb") as file:
+            line = file.readline(256).decode(errors="replace")
+    except OSError:
+        return []
+    return line[2:].split() if line.startswith("#!") else []
+
+
+def python_of(config: JobConfig, program: str) -> str | None:
+    """Return the interpreter that the program is likely to use. Its packages are recorded."""
+    if config.python:
+        return interpreter(config)
+    for candidate in (program, *_shebang_words(program)):
+        if _PYTHON.fullmatch(Path(candidate).name):
+            return _which(candidate, config)
+    return _which("python", config) or _which("python3", config)
+
+
+def script_in(argv: list[str], program: str, cwd: Path) -> Path | None:
+    """Return the script that a command runs, if it names one."""
+    for word in argv:
+        # A longer word cannot be a file's name, and looking for it would raise an error.
+        if word.endswith(_SCRIPT_SUFFIXES) and len(word) < 255 and (cwd / word).is_file():
+            return cwd / word
+    return Path(program) if "/" in argv[0] and _shebang_words(program) else None

@@ -6,10 +6,10 @@ from itertools import chain, islice
 
 import numpy as np
 
-from mlfile.analysis.gpu import resources
-from mlfile.analysis.gpu.telemetry import DeviceStats
-from mlfile.formats.gpu.monitor_file import Sample, Trace
-from mlfile.record.catalogue import GPU_FIELDS
+from mltrace.analysis.gpu import resources
+from mltrace.analysis.gpu.telemetry import DeviceStats
+from mltrace.formats.gpu.monitor_file import Sample, Trace
+from mltrace.record.catalogue import GPU_FIELDS
 
 _SAMPLES_AT_ONCE = 2000
 # A GPU counts as idle below this mean utilization, and as busy above that.

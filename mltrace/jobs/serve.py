@@ -150,9 +150,11 @@ def plan(config: ServeConfig) -> Plan:
         default_name=config.scenario or (script or Path(program)).stem,
         command=common.command(config, argv + common.flags(config.args), gpus),
         service=Service(
+            host=server.host,
             health_url=f"{url}/{server.health.lstrip('/')}",
             start_timeout_s=server.start_timeout_s,
             ports=server_ports,
+            port_stride=config.port_stride,
             client=_client_command(config, url, gpus),
         ),
         gpus=gpus,

@@ -1,11 +1,12 @@
 """Simulated trainings, whose true pace is known."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 
-from mltrace.analysis.training.phases import split
+from mltrace.analysis.training.intervals import Interval, Reports, Timing
+from mltrace.analysis.training.phases import split, split_intervals
 from mltrace.analysis.training.progress import Training
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
@@ -19,7 +20,8 @@ def phases_of(durations, every=1, evaluations=(), first=0, seed=0):
     times = list(accumulate(durations, initial=STARTUP_S))
     steps = list(range(first, len(times), every))
     arrivals = [times[step] + rng.uniform(0, 0.004) for step in steps]
-    return split(steps, arrivals, [times[step] + after for step, after in evaluations], 0.0)
+    evaluated = [times[step] + after for step, after in evaluations]
+    return split(Reports(steps, arrivals), evaluated, 0.0)
 
 
 @pytest.mark.parametrize("every", [1, 3, 10])
@@ -90,6 +92,14 @@ def test_steps_from_zero_and_evaluations_in_the_users_own_format():
 def test_a_recurring_stall_is_part_of_the_pace():
     metrics = phases_of([3.0] + ([0.1] * 7 + [0.9]) * 40).metrics
     assert metrics["step_time_s"] == pytest.approx(0.2, rel=0.02)
+
+
+def test_intervals_that_were_measured_exactly_are_never_taken_for_bursts():
+    times = list(accumulate([3.0] + ([0.001] * 7 + [0.793]) * 10, initial=STARTUP_S))
+    intervals = [Interval(start, end, 1) for start, end in pairwise(times)]
+    metrics = split_intervals(Timing(intervals), 0.0, STARTUP_S).metrics
+    expected = {"startup_s": STARTUP_S, "warmup_s": 3, "steady_s": 8, "step_time_s": 0.1}
+    assert metrics == pytest.approx(expected)
 
 
 def test_a_checkpoint_and_evaluations_are_pauses():

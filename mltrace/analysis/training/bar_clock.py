@@ -1,7 +1,12 @@
-"""The steady pace of a training whose log has no arrival times, by its progress bar's clock.
+"""Get the step time of an imported log, which has no arrival times, from its progress bar's clock.
 
-tqdm shows whole seconds. The first frame of a new second was drawn within one frame's gap of it,
-so a fast bar tells the time much better than to a second.
+     40%|####      | 398/1000 [00:41<01:02, 9.70it/s]
+     40%|####      | 399/1000 [00:41<01:02, 9.70it/s]
+     40%|####      | 400/1000 [00:42<01:01, 9.70it/s]     <- step 400 ended just after 42.0 s
+
+tqdm shows only whole seconds. But the first frame that shows a new second was drawn at most one
+frame's gap after that second began. With ten frames in a second, it gives the time to 0.1 s. Those
+first frames serve as reports for `phases.py`, and the result is kept if its error is small enough.
 """
 
 import re
@@ -12,27 +17,32 @@ from statistics import median_high
 from typing import NamedTuple
 
 from mltrace.analysis.training import phases
+from mltrace.analysis.training.intervals import Reports
 
 MAX_ERROR = 0.02
-# Over this many times the clock's error, no rounding looks like a stall.
-_ERRORS_AN_INTERVAL = 6
+# An interval is at least this many times the clock's error, so that no rounding looks like a stall.
+_MIN_INTERVAL_IN_ERRORS = 6
 _MAX_BARS = 1000
-_FRAME = re.compile(
+# A frame that is not nested:    | 400/1000 [00:42<01:01, 9.70it/s]
+# Or the result of a Trainer's evaluation:    {'eval_loss': 1.9, 'epoch': 0.4}
+_FRAME_OR_EVALUATION = re.compile(
     r"\| *(\d{1,15})/(\d{1,15}) \[(?:(\d{1,6}):)?(\d\d):(\d\d)<[^\]]{0,1000}\](?! *\x1b\[A)"
-    r"|\{'eval_"
+    r"|(?P<evaluation>\{'eval_)"
 )
 
 
 class Pace(NamedTuple):
     step_time_s: float
     steady_s: float
-    # By what share the rounding of the clock may have changed it.
+    # The share by which the rounding of the clock may have changed the step time.
     error: float
 
 
 @dataclass
 class _Second:
-    shown: int
+    """The frames in which a bar's clock showed the same time."""
+
+    clock_s: int
     first_step: int
     frames: int = 1
 
@@ -41,59 +51,65 @@ class _Second:
 class _Bar:
     step: int = -1
     seconds: list[_Second] = field(default_factory=list)
+    # The times of evaluations, by this bar's clock.
     evaluations: list[float] = field(default_factory=list)
     # Another bar of the same length has been drawn, so their frames cannot be told apart.
-    ambiguous: bool = False
+    is_ambiguous: bool = False
 
-    def add(self, step: int, shown: int) -> None:
+    def add_frame(self, step: int, clock_s: int) -> None:
         last = self.seconds[-1] if self.seconds else None
-        if step < self.step or (last and shown < last.shown):
-            self.ambiguous = True
+        if step < self.step or (last and clock_s < last.clock_s):
+            self.is_ambiguous = True
         elif step > self.step:
             self.step = step
-            if last and last.shown == shown:
+            if last and last.clock_s == clock_s:
                 last.frames += 1
             else:
-                self.seconds.append(_Second(shown, step))
-
-
-def _bars(lines: Iterable[str]) -> list[_Bar]:
-    bars: dict[str, _Bar] = {}
-    for line in lines:
-        for match in _FRAME.finditer(line) if "%|" in line or "{'eval_" in line else ():
-            step, total, hours, minutes, seconds = match.groups("0")
-            if match[1] is None:
-                for bar in bars.values():
-                    bar.evaluations.append(bar.seconds[-1].shown + 0.5)
-            elif total in bars or len(bars) < _MAX_BARS:
-                shown = 3600 * int(hours) + 60 * int(minutes) + int(seconds)
-                bars.setdefault(total, _Bar()).add(int(step), shown)
-    return list(bars.values())
-
-
-def _error_s(before: _Second, after: _Second) -> float:
-    """How long after the second began its first frame may have been drawn."""
-    return 1 / max(before.frames - 1, 1) if after.shown == before.shown + 1 else 1
+                self.seconds.append(_Second(clock_s, step))
 
 
 def pace(lines: Iterable[str], steps: int) -> Pace | None:
-    """Of the one bar that ends at `steps`. None if it has no steady phase, or too short a one."""
-    bars = [bar for bar in _bars(lines) if bar.step == steps]
-    if len(bars) != 1 or (bar := bars[0]).ambiguous or len(bar.seconds) < 3:
+    """Return the pace of the one bar that ends at `steps`, or None if it cannot be timed well."""
+    bars = [bar for bar in _read_bars(lines) if bar.step == steps]
+    if len(bars) != 1 or bars[0].is_ambiguous or len(bars[0].seconds) < 3:
         return None
-    errors_s = [_error_s(before, after) for before, after in pairwise(bar.seconds)]
-    error_s = median_high(errors_s[len(errors_s) // 2 :])
-    kept = bar.seconds[:1]
-    for second, own_error_s in zip(bar.seconds[1:], errors_s, strict=True):
-        # The first frame after a pause tells the time less well than the others.
-        is_exact = own_error_s <= 1.5 * error_s
-        if is_exact and second.shown - kept[-1].shown >= _ERRORS_AN_INTERVAL * error_s:
-            kept.append(second)
-    counts, times = [s.first_step for s in kept], [float(s.shown) for s in kept]
-    metrics = phases.split(counts, times, bar.evaluations, 0).metrics
+    bar = bars[0]
+    errors_s = [_first_frame_error_s(before, after) for before, after in pairwise(bar.seconds)]
+    usual_error_s = median_high(errors_s[len(errors_s) // 2 :])
+    reports = Reports([bar.seconds[0].first_step], [bar.seconds[0].clock_s])
+    for second, error_s in zip(bar.seconds[1:], errors_s, strict=True):
+        # The first frame after a pause gives the time less accurately than the others.
+        is_accurate = error_s <= 1.5 * usual_error_s
+        since_last_s = second.clock_s - reports.times[-1]
+        if is_accurate and since_last_s >= _MIN_INTERVAL_IN_ERRORS * usual_error_s:
+            reports.steps.append(second.first_step)
+            reports.times.append(float(second.clock_s))
+    metrics = phases.split(reports, bar.evaluations, started=0).metrics
     if "step_time_s" not in metrics:
         return None
-    # Each pause cuts the steady phase in two, and so adds two ends.
-    pauses = len(bar.evaluations) + ("paused_s" in metrics)
-    error = error_s * (1 + pauses) ** 0.5 / metrics["steady_s"]
+    # Each pause cuts the steady phase in two, and the ends of each stretch have their own error.
+    stretches = 1 + len(bar.evaluations) + ("paused_s" in metrics)
+    error = usual_error_s * stretches**0.5 / metrics["steady_s"]
     return Pace(metrics["step_time_s"], metrics["steady_s"], error) if error <= MAX_ERROR else None
+
+
+def _read_bars(lines: Iterable[str]) -> list[_Bar]:
+    """Return one bar for each length that the log shows."""
+    bars: dict[str, _Bar] = {}
+    for line in lines:
+        if "%|" not in line and "{'eval_" not in line:
+            continue
+        for match in _FRAME_OR_EVALUATION.finditer(line):
+            step, total, hours, minutes, seconds, _ = match.groups(default="0")
+            if match["evaluation"]:
+                for bar in bars.values():
+                    bar.evaluations.append(bar.seconds[-1].clock_s + 0.5)
+            elif total in bars or len(bars) < _MAX_BARS:
+                clock_s = 3600 * int(hours) + 60 * int(minutes) + int(seconds)
+                bars.setdefault(total, _Bar()).add_frame(int(step), clock_s)
+    return list(bars.values())
+
+
+def _first_frame_error_s(before: _Second, second: _Second) -> float:
+    """Return how long after a second began its first frame may have been drawn."""
+    return 1 / max(before.frames - 1, 1) if second.clock_s == before.clock_s + 1 else 1

@@ -1,32 +1,46 @@
-"""From the times at which steps were reported to the intervals that can be timed.
+"""Turn the times at which steps were reported into intervals that hold only training.
 
-An interval cannot be timed if it holds an evaluation, or if the counter starts again, goes back or
-jumps within it. Reports that arrive in a burst tell only when the last of them was written.
+The time between two reports, divided by the steps between them, is a step's time: the pace. That is
+wrong in these cases, so such intervals are left out:
+
+- An evaluation ran in the interval.
+- The counter started again or went back, or it jumped ahead, as when a job loads a checkpoint.
+- It holds the first step, which allocates memory, loads kernels and compiles.
+
+Output can also be buffered on its way, and arrive in bursts. Only the last report of a burst
+arrives at about the time at which it was written. So a whole burst becomes a single interval.
+
+Nothing here depends on the text of a log. Throughout, interval `n` is the one that ends at report
+`n`, and `gaps[n]` is its number of steps.
 """
 
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-# Arrival times are good to about this.
-_RESOLUTION_S = 0.005
-# Reports that follow each other this closely may have been held back and passed on together.
-_BURST_SPACING_S = 0.025
-# A burst passes in less than this share of the time that its steps seem to have taken.
-_BURST_SHARE = 0.25
-# A one-off stall this early is late warm-up, such as a recompilation.
+# A stall within this many steps of the start is late warm-up, such as a recompilation.
 EARLY_STEPS = 20
-_JUMP_FACTOR, _CERTAIN_JUMP_FACTOR = 3, 20
+# The bytes of one write can arrive this far apart.
+SAME_TIME_S = 0.02
+# Arrival times are accurate to about this.
+_RESOLUTION_S = 0.005
+# Reports that follow each other this closely may have been buffered and passed on together.
+_BURST_SPACING_S = 0.025
+# A burst arrives in less than this share of the time that its steps seem to have taken.
+_BURST_SHARE = 0.25
+# A gap that is this many times the usual one may be a jump, or is certainly one.
+_DOUBTFUL_JUMP_FACTOR = 3
+_CERTAIN_JUMP_FACTOR = 20
 _MAX_DOUBTFUL_JUMPS = 3
 
 
 class Interval(NamedTuple):
-    """From one report of progress to the next."""
+    """A span of time in which the job took `steps` training steps."""
 
     start: float
     end: float
@@ -38,147 +52,173 @@ class Interval(NamedTuple):
 
     @property
     def pace(self) -> float:
+        """The seconds per step."""
         return self.seconds / self.steps
 
 
 @dataclass
 class Reports:
-    """`steps[i]` steps were complete at `times[i]`. Times never fall."""
+    """`steps[n]` steps were complete at `times[n]`. The times never fall."""
 
-    steps: "array[int]" = field(default_factory=lambda: array("q"))
-    times: "array[float]" = field(default_factory=lambda: array("d"))
-    # The reports that begin a segment, by their index. Within a segment the steps rise.
+    # Arrays take less memory than lists, and a log can hold millions of reports.
+    steps: MutableSequence[int] = field(default_factory=lambda: array("q"))
+    times: MutableSequence[float] = field(default_factory=lambda: array("d"))
+    # The indexes of the reports that begin a new segment. Within a segment the steps rise.
     breaks: set[int] = field(default_factory=set)
-    # A progress bar is drawn by the clock, and so after any number of steps.
+    # A progress bar is drawn at regular times, and so after any number of steps.
     from_bar: bool = False
 
 
 @dataclass
-class Timed:
+class Timing:
+    """The intervals that hold only training, in order, and what was noticed in selecting them.
+
+    A source that measures its own intervals exactly needs to give only `intervals`.
+    """
+
     intervals: list[Interval] = field(default_factory=list)
-    # How many intervals were left out for an evaluation, and for a new segment.
-    evaluating: int = 0
-    broken: int = 0
-    # The bursts among the intervals, and the usual number of steps between two reports.
+    # How many intervals were left out for an evaluation, and for a new segment or a jump.
+    evaluation_count: int = 0
+    break_count: int = 0
+    # The times are those at which reports arrived, which buffering may have delayed.
+    may_be_delayed: bool = False
     bursts: list[Interval] = field(default_factory=list)
-    stride: int = 1
-    # The first interval's pace, if it is known.
+    # The usual number of steps between two reports.
+    usual_gap: int = 1
+    # The pace of the first interval, even if that interval was left out.
     first_pace: float | None = None
 
 
-def _jumps(reports: Reports, gaps: Sequence[int], stride: int) -> set[int]:
-    """Return the reports whose step is further ahead than the job can have trained."""
-    times = reports.times
-    longer = [n for n, gap in enumerate(gaps) if gap > stride]
-    is_regular = not reports.from_bar and 3 * gaps.count(stride) >= 2 * sum(g > 0 for g in gaps)
-    if not longer:
-        return set()
-    paces = [(times[n] - times[n - 1]) / gap for n, gap in enumerate(gaps) if gap > 0]
-    # A long stride at the usual pace is no jump. Reports in bursts have no usual pace.
-    usual_pace = median(paces) if 2 * median(paces) > fmean(paces) else math.nan
-    certain, doubtful = set(), set()
-    for n in longer:
-        beside = [gaps[k] for k in (n - 1, n + 1) if k < len(gaps) and gaps[k] > 0]
-        pace = (times[n] - times[n - 1]) / gaps[n]
-        if gaps[n] in beside or abs(pace - usual_pace) <= 0.05 * usual_pace:
-            continue
-        factor = gaps[n] / max(stride, min(beside, default=stride))
-        if is_regular or factor > _CERTAIN_JUMP_FACTOR:
-            certain.add(n)
-        elif factor > _JUMP_FACTOR:
-            doubtful.add(n)
-    # Where reports come by the clock, many long strides are a job whose pace is uneven.
-    return certain | (doubtful if len(doubtful) <= _MAX_DOUBTFUL_JUMPS else set())
+def total_seconds(intervals: Sequence[Interval]) -> float:
+    return sum(interval.seconds for interval in intervals)
 
 
-def _evaluating(times: Sequence[float], evaluations: Sequence[float]) -> set[int]:
-    """Return the reports that end an interval with an evaluation in it."""
-    found = set()
-    for time in evaluations:
-        n = bisect_left(times, time - 0.02)
-        found.add(n)
-        # An evaluation's result and the redrawn bar arrive together, so look on both sides.
-        if n < len(times) and times[n] <= time + 0.02:
-            found.add(n + 1)
-    return found
+def total_steps(intervals: Sequence[Interval]) -> int:
+    return sum(interval.steps for interval in intervals)
 
 
-def _bursts(times: Sequence[float], gaps: Sequence[int]) -> dict[int, int]:
-    """Return the last report of each burst, by its first."""
-    found, first, steps_before = {}, 0, 0
-    ends = [n for n in range(1, len(times)) if times[n] - times[n - 1] > _BURST_SPACING_S]
-    is_late = False
-    for end in (*ends, len(times)):
-        steps = sum(gaps[first + 1 : end])
-        if first and steps:
-            pace = (times[end - 1] - times[first - 1]) / (steps + gaps[first])
-            if times[end - 1] - times[first] + _RESOLUTION_S < _BURST_SHARE * steps * pace:
-                found[first] = end - 1
-                is_late |= steps_before > EARLY_STEPS
-        first, steps_before = end, steps_before + sum(gaps[first:end])
-    # A fast job's first steps, after a compilation, look like a burst too.
-    return found if is_late else {}
-
-
-def _spans(times: Sequence[float], bursts: dict[int, int]) -> Iterator[range]:
-    """Yield the reports that make up each interval. The first burst has no start, so it is none."""
-    first = 1
-    while first < len(times) and (
-        times[first] - times[first - 1] <= (_BURST_SPACING_S if bursts else 0)
-    ):
-        first += 1
-    while first < len(times):
-        last = bursts.get(first, first)
-        # Of the reports that arrived together, only the last was written at that time.
-        while last + 1 < len(times) and times[last + 1] == times[last]:
-            last += 1
-        yield range(first, last + 1)
-        first = last + 1
-
-
-def usual_delay(intervals: Sequence[Interval]) -> float:
-    """Return how many steps reports are held back for, if that keeps happening; otherwise 0."""
-    fast = _BURST_SHARE * sum(i.seconds for i in intervals) / (sum(i.steps for i in intervals) or 1)
-    runs = groupby(intervals, key=lambda interval: interval.pace < fast)
-    delays = [sum(i.steps for i in run) for is_held, run in runs if is_held]
-    return median(delays) if len(delays) > 1 else 0
-
-
-def timed(reports: Reports, evaluations: Sequence[float]) -> Timed:
-    """`evaluations` are times within or at the end of evaluations."""
+def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
+    """Select the intervals of training. `evaluations` are times within or at the end of one."""
     steps, times = reports.steps, reports.times
     gaps = array("q", [0])
     gaps.extend(0 if n in reports.breaks else steps[n] - steps[n - 1] for n in range(1, len(steps)))
     if not any(gaps):
-        return Timed(broken=len(reports.breaks))
-    result = Timed(stride=median_low(filter(None, gaps)))
-    broken = reports.breaks | _jumps(reports, gaps, result.stride)
+        return Timing(break_count=len(reports.breaks))
+    timing = Timing(may_be_delayed=True, usual_gap=median_low(filter(None, gaps)))
+    broken = reports.breaks | _find_jumps(reports, gaps, timing.usual_gap)
     for n in broken:
         gaps[n] = 0
-    evaluating, bursts = _evaluating(times, evaluations), _bursts(times, gaps)
-    for span in _spans(times, bursts):
-        # A bar that ends is followed at once by the next one's first frame.
-        ends_bar = reports.from_bar and span[-1] in reports.breaks and span[0] not in bursts
-        interval = Interval(times[span[0] - 1], times[span[-1]], sum(gaps[span.start : span.stop]))
-        if not broken.isdisjoint(span[:-1] if ends_bar else span) or not interval.steps:
-            result.broken += 1
+    with_evaluation = _find_evaluations(times, evaluations)
+    bursts = _find_bursts(times, gaps)
+
+    def merged(first: int, last: int) -> Interval:
+        return Interval(times[first - 1], times[last], sum(gaps[first : last + 1]))
+
+    for first, last in _group_by_arrival(times, bursts):
+        interval = merged(first, last)
+        # A bar's last frame arrives together with the next bar's first. That break does no harm.
+        ends_bar = reports.from_bar and last in reports.breaks and first not in bursts
+        if not interval.steps or not broken.isdisjoint(
+            range(first, last if ends_bar else last + 1)
+        ):
+            timing.break_count += 1
             continue
-        if result.first_pace is None:
-            result.first_pace = interval.pace
-        if not evaluating.isdisjoint(span):
-            result.evaluating += 1
-        # The first step is never steady: it allocates, loads kernels and compiles.
-        elif steps[span[0] - 1] or span[0] > 1:
-            result.intervals.append(interval)
-    result.bursts = [
-        Interval(times[first - 1], times[last], sum(gaps[first : last + 1]))
-        for first, last in bursts.items()
-    ]
-    if (
-        bursts
-        and result.intervals
-        and result.intervals[-1].end == result.bursts[-1].end == times[-1]
-    ):
-        # The last burst is passed on when the job exits, which can be long after its last step.
-        result.intervals.pop()
-    return result
+        if timing.first_pace is None:
+            timing.first_pace = interval.pace
+        holds_first_step = first == 1 and steps[0] == 0
+        if not with_evaluation.isdisjoint(range(first, last + 1)):
+            timing.evaluation_count += 1
+        elif not holds_first_step:
+            timing.intervals.append(interval)
+    timing.bursts = [merged(first, last) for first, last in bursts.items()]
+    # The last burst is passed on when the job exits, which can be long after its last step.
+    ends_in_burst = bursts and timing.bursts[-1].end == times[-1]
+    if ends_in_burst and timing.intervals and timing.intervals[-1].end == times[-1]:
+        timing.intervals.pop()
+    return timing
+
+
+def usual_delay(intervals: Sequence[Interval]) -> float:
+    """Return for how many steps reports are usually held back, or 0 if that does not recur.
+
+    Reports that were held back show as a run of intervals that are far faster than the mean.
+    """
+    too_fast = _BURST_SHARE * total_seconds(intervals) / (total_steps(intervals) or 1)
+    runs = groupby(intervals, key=lambda interval: interval.pace < too_fast)
+    delays = [total_steps(list(run)) for was_held, run in runs if was_held]
+    return median(delays) if len(delays) > 1 else 0
+
+
+def _find_jumps(reports: Reports, gaps: Sequence[int], usual_gap: int) -> set[int]:
+    """Return the intervals in which the counter rose by more than the job can have trained."""
+    long_ones = [n for n, gap in enumerate(gaps) if gap > usual_gap]
+    if not long_ones:
+        return set()
+    times = reports.times
+    paces = [(times[n] - times[n - 1]) / gap for n, gap in enumerate(gaps) if gap > 0]
+    # If the script reports every N steps, at least two thirds of the gaps are the usual one.
+    is_regular = not reports.from_bar and 3 * gaps.count(usual_gap) >= 2 * len(paces)
+    # Reports in bursts have no usual pace: their median is far below their mean.
+    usual_pace = median(paces) if 2 * median(paces) > fmean(paces) else math.nan
+    certain, doubtful = set(), set()
+    for n in long_ones:
+        neighbours = [gaps[k] for k in (n - 1, n + 1) if k < len(gaps) and gaps[k] > 0]
+        pace = (times[n] - times[n - 1]) / gaps[n]
+        # A long gap is no jump if it repeats, or if it took as long as its steps need.
+        if gaps[n] in neighbours or abs(pace - usual_pace) <= 0.05 * usual_pace:
+            continue
+        factor = gaps[n] / max(usual_gap, min(neighbours, default=usual_gap))
+        if is_regular or factor > _CERTAIN_JUMP_FACTOR:
+            certain.add(n)
+        elif factor > _DOUBTFUL_JUMP_FACTOR:
+            doubtful.add(n)
+    # If reports come at regular times, many long gaps only mean that the pace is uneven.
+    return certain | doubtful if len(doubtful) <= _MAX_DOUBTFUL_JUMPS else certain
+
+
+def _find_evaluations(times: Sequence[float], evaluations: Sequence[float]) -> set[int]:
+    """Return the intervals that hold an evaluation."""
+    found = set()
+    for time in evaluations:
+        n = bisect_left(times, time - SAME_TIME_S)
+        found.add(n)
+        # An evaluation's result and the redrawn bar arrive together, so look on both sides.
+        if n < len(times) and times[n] <= time + SAME_TIME_S:
+            found.add(n + 1)
+    return found
+
+
+def _find_bursts(times: Sequence[float], gaps: Sequence[int]) -> dict[int, int]:
+    """Return the index of the last report of each burst, by the index of its first."""
+    bursts = {}
+    has_late_burst = False
+    first = steps_before = 0
+    after_pauses = [n for n in range(1, len(times)) if times[n] - times[n - 1] > _BURST_SPACING_S]
+    for end in (*after_pauses, len(times)):
+        # The reports from `first` to `end - 1` followed each other closely.
+        steps = sum(gaps[first + 1 : end])
+        if first and steps:
+            pace_with_pause = (times[end - 1] - times[first - 1]) / (steps + gaps[first])
+            duration = times[end - 1] - times[first] + _RESOLUTION_S
+            if duration < _BURST_SHARE * steps * pace_with_pause:
+                bursts[first] = end - 1
+                has_late_burst |= steps_before > EARLY_STEPS
+        steps_before += sum(gaps[first:end])
+        first = end
+    # A fast job's first steps, after a long compilation, look like a burst too.
+    return bursts if has_late_burst else {}
+
+
+def _group_by_arrival(times: Sequence[float], bursts: dict[int, int]) -> Iterator[tuple[int, int]]:
+    """Yield the first and last index of each group of reports that arrived together."""
+    # The reports that arrived with the very first one are skipped: their interval has no start.
+    spacing = _BURST_SPACING_S if bursts else 0
+    first = 1
+    while first < len(times) and times[first] - times[first - 1] <= spacing:
+        first += 1
+    while first < len(times):
+        last = bursts.get(first, first)
+        while last + 1 < len(times) and times[last + 1] == times[last]:
+            last += 1
+        yield first, last
+        first = last + 1

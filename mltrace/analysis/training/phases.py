@@ -1,7 +1,18 @@
-"""Split a training into start-up, warm-up and steady state, from when its steps were reported."""
+"""Split a training into start-up, warm-up and a steady phase, and give its step time.
+
+    job starts      first step begins      pace settles                              last step
+        |-- startup_s --|---- warmup_s ----|-- steady_s --|- paused_s -|-- steady_s --|
+
+The later half of the run is taken to show the true pace. Warm-up ends where the pace first stays
+that fast. A stall that happens once or twice, such as saving a checkpoint, is a pause. A stall that
+keeps coming back is part of the pace. `step_time_s` is the mean pace of the steady phase. If that
+phase is too short or its times cannot be trusted, there is no `step_time_s`, and a note says why.
+
+The step times may come from any source. Call `split` with the times at which step numbers were
+reported, or `split_intervals` with intervals that are already known to hold only training.
+"""
 
 import math
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -10,229 +21,238 @@ from mltrace.analysis.training.intervals import (
     EARLY_STEPS,
     Interval,
     Reports,
-    Timed,
-    timed,
+    Timing,
+    select_intervals,
+    total_seconds,
+    total_steps,
     usual_delay,
 )
 
-# Arrival times are good to about 5 ms, which is 1% of this.
+# Arrival times are accurate to about 5 ms, which is 1% of this.
 MIN_STEADY_S = 0.5
 MIN_STEADY_STEPS = 5
 MIN_INTERVALS = 3
 TOO_SHORT = "Too short for step_time_s"
 # A stall that comes this often is part of the job's pace.
-_RECURRING = 3
+_RECURRING_STALLS = 3
 _MIN_STALL_S = 0.25
-_DRIFT = 0.1
-# This many steps and reports at the usual pace end the warm-up, whatever comes later.
-_SUSTAINED_STEPS, _SUSTAINED_INTERVALS = 20, 5
-# A steady phase with less of the run than this is only its fastest part.
+# A change of pace by less than this share is not reported.
+_MIN_DRIFT = 0.1
+# This many steps and intervals at the usual pace end the warm-up, whatever comes later.
+_SUSTAINED_STEPS = 20
+_SUSTAINED_INTERVALS = 5
+# A steady phase that covers less of the run than this is only the run's fastest part.
 _MIN_STEADY_SHARE = 1 / 3
-# From the end of one burst to the end of another, time is good to one report. With this many
-# bursts and reports that is close enough.
-_MIN_BURSTS, _MIN_REPORTS_IN_BURSTS = 12, 60
+# The time from the end of one burst to the end of another is accurate to one report. With this many
+# bursts and reports, that is close enough.
+_MIN_BURSTS = 12
+_MIN_REPORTS_IN_BURSTS = 60
 _MAX_DELAY_SHARE = 0.03
-# Bars that are not known to belong together must agree in their pace to within this share.
-_BARS_AGREE = 0.08
 
 
 @dataclass(frozen=True)
 class Phases:
     metrics: dict[str, float] = field(default_factory=dict)
-    # The steady phase, as unbroken stretches of training.
+    # The steady phase, as unbroken stretches of training. It is empty if there is no step time.
     steady: list[Interval] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def _pace(intervals: Sequence[Interval]) -> float:
-    return sum(i.seconds for i in intervals) / sum(i.steps for i in intervals)
+def split(reports: Reports, evaluations: Sequence[float], started: float) -> Phases:
+    """Return the phases of a job that started at `started` and has at least one report."""
+    timing = select_intervals(reports, evaluations)
+    began = _first_step_began(reports, timing, started)
+    phases = split_intervals(timing, started, began)
+    if not reports.steps[-1]:
+        phases.notes[:] = ["The job reported no finished step, so there is no step_time_s."]
+    elif began is not None and reports.steps[0]:
+        note = (
+            f"The first reported step is {reports.steps[0]}: startup_s is extrapolated back from "
+            "there, and includes any compilation before it."
+        )
+        phases.notes.insert(0, note)
+    return phases
 
 
-def _error(intervals: Sequence[Interval]) -> float:
-    """The standard error of the pace."""
-    pace = _pace(intervals)
-    spread = math.sqrt(sum((i.seconds - pace * i.steps) ** 2 for i in intervals))
-    return spread / sum(i.steps for i in intervals)
+def split_intervals(timing: Timing, started: float, began: float | None) -> Phases:
+    """Return the phases. The job started at `started`, and its first step at `began`, if known."""
+    steady = _steady_intervals(timing.intervals)
+    metrics = {} if began is None else {"startup_s": began - started}
+    reason = _why_no_step_time(timing, steady)
+    if reason:
+        return Phases(metrics, notes=[reason])
+    if began is not None:
+        metrics["warmup_s"] = steady[0].start - began
+    metrics["steady_s"] = total_seconds(steady)
+    metrics["step_time_s"] = _mean_pace(steady)
+    phases = Phases(metrics, _join_adjacent(steady))
+    if len(phases.steady) > 1:
+        metrics["paused_s"] = steady[-1].end - steady[0].start - metrics["steady_s"]
+    drift = _drift(steady)
+    if drift:
+        change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
+        phases.notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
+    return phases
 
 
-def _later_half(intervals: Sequence[Interval]) -> Sequence[Interval]:
-    return intervals[len(intervals) // 2 :]
+def _first_step_began(reports: Reports, timing: Timing, started: float) -> float | None:
+    """Return when the first step began, or None if the reports do not show that."""
+    first_step = reports.steps[0]
+    if first_step == 0:
+        return reports.times[0]
+    # A job that starts at a high step was resumed, so its earlier steps were not part of this run.
+    if timing.first_pace is None or first_step > 2 * timing.usual_gap or timing.bursts:
+        return None
+    began = reports.times[0] - first_step * timing.first_pace
+    return began if began > started else None
 
 
-def _typical(intervals: Sequence[Interval]) -> tuple[float, float]:
-    """The usual pace late in the run, and how far an interval usually strays from it."""
-    paces = [i.pace for i in _later_half(intervals)]
-    usual = median(paces)
-    return usual, 1.5 * median(abs(pace - usual) for pace in paces)
-
-
-def _one_off_stalls(intervals: Sequence[Interval]) -> list[Interval]:
-    usual, scatter = _typical(intervals)
-    stalls: list[Interval] = []
-    occasions = 0
-    for i in intervals:
-        excess = i.pace - usual
-        if excess * i.steps > _MIN_STALL_S and excess > max(usual / 4, 8 * scatter):
-            # Slow intervals at the very start are warm-up, not an occasion.
-            occasions += i is not intervals[0] and not (stalls and stalls[-1].end == i.start)
-            stalls.append(i)
-    later = [i for n, i in enumerate(stalls) if n >= len(intervals) or intervals[n] is not i]
-    lasting = len(later) > occasions + 2
-    return [] if occasions >= _RECURRING or lasting else later
-
-
-def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
-    """Drop the start, up to where a stretch, or all the rest, is as fast as the later half."""
-    usual, scatter = _typical(intervals)
-    later = _later_half(intervals)
-    slow = max(usual, _pace(later)) + max(0.03 * usual, 3 * scatter)
-    limit = _pace(later) * 1.005 + 2 * _error(later)
-    seconds, steps = sum(i.seconds for i in intervals), sum(i.steps for i in intervals)
-    for n, interval in enumerate(intervals[: -len(later)]):
-        length = max(_SUSTAINED_INTERVALS, _SUSTAINED_STEPS // interval.steps)
-        if (
-            interval.pace <= slow
-            and min(seconds / steps, _pace(intervals[n : n + length])) <= limit
-        ):
-            return intervals[n:]
-        seconds, steps = seconds - interval.seconds, steps - interval.steps
-    return later
-
-
-def _drift(intervals: Sequence[Interval]) -> float:
-    """By what share the second half is slower than the first; 0 if that is small, or noise."""
-    first, second = intervals[: len(intervals) // 2], _later_half(intervals)
-    if not first:
-        return 0.0
-    change = _pace(second) - _pace(first)
-    real = abs(change) > max(_DRIFT * _pace(first), 2 * math.hypot(_error(first), _error(second)))
-    return change / _pace(first) if real else 0.0
-
-
-def _steady(intervals: Sequence[Interval]) -> Sequence[Interval]:
+def _steady_intervals(intervals: Sequence[Interval]) -> Sequence[Interval]:
+    """Return the intervals without the warm-up and without rare stalls."""
     if len(intervals) < MIN_INTERVALS:
         return intervals
-    stalls = _one_off_stalls(intervals)
-    early, steps = min(EARLY_STEPS, sum(i.steps for i in intervals) // 4), 0
+    stalls = _rare_stalls(intervals)
+    early_steps = min(EARLY_STEPS, total_steps(intervals) // 4)
+    steps_before = 0
     kept: list[Interval] = []
     for interval in intervals:
         if interval not in stalls:
             kept.append(interval)
-        elif steps < early:
-            kept.clear()
-        steps += interval.steps
+        elif steps_before < early_steps:
+            kept.clear()  # All that came before such an early stall is warm-up too.
+        steps_before += interval.steps
     steady = _after_warmup(kept) if kept else kept
-    # A warm-up longer than half the run shows as a steady phase that is still speeding up.
+    # A warm-up that is longer than half the run shows as a steady phase that is still speeding up.
     while len(steady) >= MIN_INTERVALS and _drift(steady) < 0:
-        steady, longer = _after_warmup(steady), steady
-        if len(steady) == len(longer):
+        shorter = _after_warmup(steady)
+        if len(shorter) == len(steady):
             break
+        steady = shorter
     return steady
 
 
-def _joined(intervals: Sequence[Interval]) -> list[Interval]:
-    stretches: list[Interval] = []
-    for i in intervals:
-        if stretches and stretches[-1].end == i.start:
-            stretches[-1] = Interval(stretches[-1].start, i.end, stretches[-1].steps + i.steps)
+def _rare_stalls(intervals: Sequence[Interval]) -> list[Interval]:
+    """Return the far too slow intervals, or none if stalls are frequent or last for long."""
+    usual, scatter = _usual_pace_and_scatter(intervals)
+    stalls: list[Interval] = []
+    occasions = 0
+    # Slow intervals at the very start are warm-up. `_after_warmup` removes those.
+    at_start = True
+    previous_stall_end = None
+    for index, interval in enumerate(intervals):
+        excess = interval.pace - usual
+        if excess * interval.steps > _MIN_STALL_S and excess > max(usual / 4, 8 * scatter):
+            if index > 0 and interval.start != previous_stall_end:
+                occasions += 1
+            previous_stall_end = interval.end
+            if not at_start:
+                stalls.append(interval)
         else:
-            stretches.append(i)
-    return stretches
+            at_start = False
+    is_lasting_slowdown = len(stalls) > occasions + 2
+    return [] if occasions >= _RECURRING_STALLS or is_lasting_slowdown else stalls
 
 
-def _began(reports: Reports, found: Timed, started: float) -> float | None:
-    """Return when the first step began. A resumed job's earlier steps were not of this run."""
-    first = reports.steps[0]
-    if not first:
-        return reports.times[0]
-    if found.first_pace is None or first > 2 * found.stride or found.bursts:
-        return None
-    began = reports.times[0] - first * found.first_pace
-    return began if began > started else None
+def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
+    """Drop the start, up to where the next stretch or all the rest is as fast as the later half."""
+    usual, scatter = _usual_pace_and_scatter(intervals)
+    later = _later_half(intervals)
+    # One interval may be slower than the mean of many may be.
+    limit_for_one = max(usual, _mean_pace(later)) + max(0.03 * usual, 3 * scatter)
+    limit_for_mean = _mean_pace(later) * 1.005 + 2 * _standard_error(later)
+    seconds_left, steps_left = total_seconds(intervals), total_steps(intervals)
+    for index, interval in enumerate(intervals[: -len(later)]):
+        if interval.pace <= limit_for_one:
+            length = max(_SUSTAINED_INTERVALS, _SUSTAINED_STEPS // interval.steps)
+            next_stretch = intervals[index : index + length]
+            if min(seconds_left / steps_left, _mean_pace(next_stretch)) <= limit_for_mean:
+                return intervals[index:]
+        seconds_left -= interval.seconds
+        steps_left -= interval.steps
+    return later
 
 
-def _why_no_pace(found: Timed, steady: Sequence[Interval]) -> str | None:
-    training = found.intervals
-    seconds, count = sum(i.seconds for i in steady), sum(i.steps for i in steady)
-    in_bursts = sum(burst.steps for burst in found.bursts)
-    too_few = len(found.bursts) < _MIN_BURSTS or count < _MIN_REPORTS_IN_BURSTS * found.stride
-    is_bursty = 4 * in_bursts > sum(i.steps for i in training) and (too_few or found.broken)
-    # Each unbroken stretch can be wrong by the delay of the report at its end.
-    if is_bursty or usual_delay(steady) * len(_joined(steady)) > _MAX_DELAY_SHARE * count:
+def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
+    """Return a note on why the steady intervals give no step time, or None if they give one."""
+    training = timing.intervals
+    seconds, steps = total_seconds(steady), total_steps(steady)
+    if timing.may_be_delayed and _is_distorted_by_bursts(timing, steady):
         return (
             "No step_time_s: the log's steps arrived in bursts, so their times are not the job's. "
             "Either a pipe or a relay buffers its output (try `stdbuf -oL` or `srun -u`), or the "
             "job stalls for most of its time."
         )
     if len(steady) < _MIN_STEADY_SHARE * len(training) and len(training) > EARLY_STEPS // 2:
-        late = f"{_pace(steady):.3g} s at the end, but " if steady else ""
+        at_end = f"{_mean_pace(steady):.3g} s at the end, but " if steady else ""
         return (
-            f"No step_time_s, as the pace never settled: a step took {late}"
-            f"{_pace(training):.3g} s on average. Raise steps."
+            f"No step_time_s, as the pace never settled: a step took {at_end}"
+            f"{_mean_pace(training):.3g} s on average. Raise steps."
         )
-    if len(steady) >= MIN_INTERVALS and count >= MIN_STEADY_STEPS and seconds >= MIN_STEADY_S:
+    if len(steady) >= MIN_INTERVALS and steps >= MIN_STEADY_STEPS and seconds >= MIN_STEADY_S:
         return None
-    if found.evaluating + found.broken > max(len(training), 1):
-        between = "an evaluation" if found.evaluating > found.broken else "a new epoch or a jump"
+    if timing.evaluation_count + timing.break_count > max(len(training), 1):
+        mostly_evaluations = timing.evaluation_count > timing.break_count
+        obstacle = "an evaluation" if mostly_evaluations else "a new epoch or a jump"
         return (
-            f"No step_time_s: {between} lies between most of the log's reports of a step. "
+            f"No step_time_s: {obstacle} lies between most of the job's reports of a step. "
             "Report steps more often."
         )
     advice = "Train for more steps"
     if seconds >= MIN_STEADY_S or not steady:
         advice += ", or report them more often"
     return (
-        f"{TOO_SHORT}: after warm-up the log shows {count} steps in "
+        f"{TOO_SHORT}: after warm-up the job reported {steps} steps in "
         f"{len(steady)} reports over {seconds:.2f} s; it takes {MIN_STEADY_STEPS} steps, "
         f"{MIN_INTERVALS} reports and {MIN_STEADY_S} s. {advice}."
     )
 
 
-def bars_agree(reports: Reports) -> bool:
-    """Whether the segments have one pace. Of three or more, the first may be a slow warm-up."""
-    starts = [0, *sorted(reports.breaks)]
-    ends = [*starts[1:], len(reports.steps)]
-    paces = [
-        (reports.times[end - 1] - reports.times[start])
-        / (reports.steps[end - 1] - reports.steps[start])
-        for start, end in zip(starts, ends, strict=True)
-        if end - 1 > start
-    ]
-    if len(paces) > 2 and paces[0] == max(paces):
-        del paces[0]
-    return not paces or max(paces) <= (1 + _BARS_AGREE) * min(paces)
+def _is_distorted_by_bursts(timing: Timing, steady: Sequence[Interval]) -> bool:
+    steps = total_steps(steady)
+    has_many_in_bursts = 4 * total_steps(timing.bursts) > total_steps(timing.intervals)
+    too_few = len(timing.bursts) < _MIN_BURSTS or steps < _MIN_REPORTS_IN_BURSTS * timing.usual_gap
+    if has_many_in_bursts and (too_few or timing.break_count):
+        return True
+    # Each unbroken stretch can be wrong by the delay of the report at its end.
+    return usual_delay(steady) * len(_join_adjacent(steady)) > _MAX_DELAY_SHARE * steps
 
 
-def split(
-    steps: Sequence[int], times: Sequence[float], evaluations: Sequence[float], started: float
-) -> Phases:
-    """`steps[i]` steps were complete at `times[i]`; both rise. `evaluations` are their ends."""
-    return of_reports(Reports(array("q", steps), array("d", times)), evaluations, started)
+def _mean_pace(intervals: Sequence[Interval]) -> float:
+    return total_seconds(intervals) / total_steps(intervals)
 
 
-def of_reports(reports: Reports, evaluations: Sequence[float], started: float) -> Phases:
-    found = timed(reports, evaluations)
-    steady = _steady(found.intervals)
-    began = _began(reports, found, started)
-    metrics = {} if began is None else {"startup_s": began - started}
-    if not reports.steps[-1]:
-        return Phases(metrics, [], ["The log shows no finished step, so there is no step_time_s."])
-    notes = []
-    if began is not None and reports.steps[0]:
-        notes.append(
-            f"The log's first step is {reports.steps[0]}: startup_s is extrapolated back from "
-            "there, and holds any compilation before it."
-        )
-    if why := _why_no_pace(found, steady):
-        return Phases(metrics, [], [*notes, why])
-    if began is not None:
-        metrics["warmup_s"] = steady[0].start - began
-    stretches = _joined(steady)
-    seconds = sum(i.seconds for i in steady)
-    metrics |= {"steady_s": seconds, "step_time_s": _pace(steady)}
-    if len(stretches) > 1:
-        metrics["paused_s"] = steady[-1].end - steady[0].start - seconds
-    if drift := _drift(steady):
-        change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
-        notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
-    return Phases(metrics, stretches, notes)
+def _standard_error(intervals: Sequence[Interval]) -> float:
+    """Return the standard error of the mean pace."""
+    pace = _mean_pace(intervals)
+    squares = sum((interval.seconds - pace * interval.steps) ** 2 for interval in intervals)
+    return math.sqrt(squares) / total_steps(intervals)
+
+
+def _later_half(intervals: Sequence[Interval]) -> Sequence[Interval]:
+    return intervals[len(intervals) // 2 :]
+
+
+def _usual_pace_and_scatter(intervals: Sequence[Interval]) -> tuple[float, float]:
+    """Return the later half's median pace, and a standard deviation that ignores outliers."""
+    paces = [interval.pace for interval in _later_half(intervals)]
+    usual = median(paces)
+    return usual, 1.5 * median(abs(pace - usual) for pace in paces)
+
+
+def _drift(intervals: Sequence[Interval]) -> float:
+    """Return by what share the second half is slower than the first; 0 if small or only noise."""
+    first, second = intervals[: len(intervals) // 2], _later_half(intervals)
+    first_pace = _mean_pace(first)
+    change = _mean_pace(second) - first_pace
+    noise = 2 * math.hypot(_standard_error(first), _standard_error(second))
+    return change / first_pace if abs(change) > max(_MIN_DRIFT * first_pace, noise) else 0.0
+
+
+def _join_adjacent(intervals: Sequence[Interval]) -> list[Interval]:
+    stretches: list[Interval] = []
+    for interval in intervals:
+        if stretches and stretches[-1].end == interval.start:
+            previous = stretches.pop()
+            interval = Interval(previous.start, interval.end, previous.steps + interval.steps)
+        stretches.append(interval)
+    return stretches

@@ -1,14 +1,20 @@
-"""What a log says of a training: its progress, its speed and whether it diverged."""
+"""What a log says about a training: how far it got, how fast it was, and whether it diverged.
+
+A log can count steps in several ways at once, such as with a progress bar and with a line every
+hundred steps. The ticks of each such source are collected separately. At the end, the most trusted
+source that has enough reports gives the step time, through `phases.py`.
+"""
 
 import math
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 
 from mltrace.analysis.training import phases
-from mltrace.analysis.training.intervals import Reports
+from mltrace.analysis.training.intervals import SAME_TIME_S, Reports
 from mltrace.analysis.training.phases import Phases
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.observations import (
@@ -19,20 +25,22 @@ from mltrace.formats.logs.observations import (
     Tick,
     original_key,
 )
-from mltrace.formats.logs.readers import bars
+from mltrace.formats.logs.readers.bars import BAR_PREFIX, LOOP_PREFIX
 from mltrace.formats.logs.readers.frameworks import FrameworkReader
 from mltrace.formats.logs.readers.lightning import LightningReader
 from mltrace.record import tag_names
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
 
-# Under fp16 a step whose gradients overflow is skipped, and a few in a row are normal.
-_OVERFLOWS_IN_A_ROW = 3
-# Each progress bar is one, and a log can hold millions.
+# The Trainer's loss, where its steps are unknown.
+_LOSS_BY_LINE = "by_line/loss"
+# A training has diverged if a series ends in this many values that are not finite. Under fp16, a
+# step whose gradients overflow is skipped, and a few of those in a row are normal.
+_DIVERGED_AFTER = {LOSS: 1, _LOSS_BY_LINE: 1, "train/grad_norm": 3}
+# Each progress bar is a source of ticks, and a log can hold millions of bars.
 _MAX_SOURCES = 5000
-_LOSSES = (LOSS, "by_line/loss")
-# A line's first and last bytes can arrive this far apart.
-_SAME_TIME_S = 0.02
+# Bars that are not known to belong together must agree in their pace to within this share.
+_MAX_PACE_DIFFERENCE = 0.08
 _SEVERAL_BARS = (
     "No step_time_s: several different progress bars may count the steps. Set steps to the length "
     "of the training's bar, or describe it with patterns.NAME=REGEX."
@@ -41,55 +49,73 @@ _RICH_BAR = (
     "No step_time_s: Lightning's rich progress bar leaves only its last frame in a log. Give the "
     "Trainer a TQDMProgressBar."
 )
+# The series of the time spent waiting for input:    profile/data_ms    profile/dataloader_s
 _INPUT_WAIT = re.compile(r"profile/(data|dataload(er|ing)?|data_(load(ing)?|time|wait))_(ms|s)")
 
 
-class _Progress:
-    """One source's reports, without the copies that other ranks print."""
+class _Source:
+    """The ticks of one source, without the copies that other ranks print."""
 
-    def __init__(self, source: str) -> None:
-        from_bar = source.startswith(bars.SOURCE_PREFIX) or source == LightningReader.SOURCE
+    def __init__(self, first: Tick) -> None:
+        from_bar = first.source.startswith(BAR_PREFIX) or first.source == LightningReader.SOURCE
+        # Only the ticks that have a time become reports.
         self.reports = Reports(from_bar=from_bar)
-        self._last: Tick | None = None
-        self._first_steps: list[int] = []
-        self._starts_at_zero = False
-        # How many copies have followed the last report, and how many followed the one before.
+        self._last = first
+        self._first_steps = [first.step]
+        self._starts_at_zero = first.step == 0 and first.has_values
+        # How many copies have followed the last tick, and how many followed the one before it.
         self._copies = self._usual_copies = 0
+        self._report(first, is_break=False)
 
     def add(self, tick: Tick) -> None:
-        last = self._last
-        if last and (tick.segment, tick.step) <= (last.segment, last.step):
+        if (tick.segment, tick.step) <= (self._last.segment, self._last.step):
             self._copies += 1
             return
-        self._last = tick
-        self._starts_at_zero |= last is None and tick.step == 0 and tick.with_values
         if len(self._first_steps) < 3:
             self._first_steps.append(tick.step)
-        # A step that is reported once more than usual may have been done again.
+        # A step that was reported more often than usual may have been done again.
         was_repeated = self._copies > self._usual_copies and not self.reports.from_bar
-        self._copies, self._usual_copies = 0, self._copies
+        self._report(tick, is_break=was_repeated or tick.segment != self._last.segment)
+        self._last = tick
+        self._usual_copies, self._copies = self._copies, 0
+
+    def _report(self, tick: Tick, is_break: bool) -> None:
         steps, times = self.reports.steps, self.reports.times
         if tick.time is not None:
-            if last and steps and (tick.segment != last.segment or was_repeated):
+            if is_break and steps:
                 self.reports.breaks.add(len(steps))
             steps.append(tick.step + self._starts_at_zero)
             times.append(max(tick.time, times[-1]) if times else tick.time)
 
     @property
     def steps(self) -> int:
-        """How many steps the job had taken by its last report."""
-        assert self._last
-        # nanoGPT counts from 0 to max_iters, and calls that number its count of steps.
-        if self._last.source == FrameworkReader.NANOGPT or self._last.step == self._last.total:
-            return self._last.step
+        """How many steps the job had taken by its last tick."""
+        last = self._last
+        # nanoGPT counts from 0 to max_iters, and calls max_iters its number of steps.
+        if last.source == FrameworkReader.NANOGPT_SOURCE or last.step == last.total:
+            return last.step
         # A job that logs step 0 and then resumes from a checkpoint does not count from 0.
         first = self._first_steps
-        resumed = len(first) == 3 and first[1] > 3 * (first[2] - first[1]) > 0
-        return self._last.step + (self._starts_at_zero and not resumed)
+        was_resumed = len(first) == 3 and first[1] > 3 * (first[2] - first[1]) > 0
+        return last.step + 1 if self._starts_at_zero and not was_resumed else last.step
+
+    def segments_agree(self) -> bool:
+        """Return whether all segments have the same pace."""
+        steps, times = self.reports.steps, self.reports.times
+        paces = []
+        for start, end in pairwise([0, *sorted(self.reports.breaks), len(steps)]):
+            if end - 1 > start:
+                paces.append((times[end - 1] - times[start]) / (steps[end - 1] - steps[start]))
+        # Of three or more segments, the first may be a slow warm-up.
+        if len(paces) > 2 and paces[0] == max(paces):
+            del paces[0]
+        return not paces or max(paces) <= (1 + _MAX_PACE_DIFFERENCE) * min(paces)
 
 
 @dataclass(frozen=True)
 class Speed:
+    """A job's phases and speed, with the tags and notes that say where the figures come from."""
+
     phases: Phases = field(default_factory=Phases)
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
@@ -97,153 +123,153 @@ class Speed:
 
 
 class Training:
+    """Consume all that `read` yields, and then ask for the results."""
+
     def __init__(self, hints: Hints, redactor: Redactor) -> None:
         self.log = TrainLog(hints, redactor.text)
         self._hints = hints
-        self._progress: dict[str, _Progress] = {}
+        self._sources: dict[str, _Source] = {}
         self._evaluations: list[float] = []
-        # The readings, by key, since its last finite one: the first of them, and their number.
+        # For each series that now ends in values that are not finite: the first, and their number.
         self._not_finite: dict[str, tuple[Reading, int]] = {}
         self._keys: set[str] = set()
-        self._first_loss: float | None = None
+        self._first_loss_time: float | None = None
         self._input_waits_s: deque[float] = deque(maxlen=1000)
 
     def read(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
-        """Read a whole log, passing on what is in it."""
+        """Read a whole log, given as pieces with their arrival times, and yield what it shows."""
         for data, time in pieces:
-            yield from map(self._observe, self.log.feed(data, time))
-        yield from map(self._observe, self.log.close())
+            yield from map(self._record, self.log.feed(data, time))
+        yield from map(self._record, self.log.close())
 
-    def _observe(self, seen: Observation) -> Observation:
-        if isinstance(seen, Tick):
-            if seen.source not in self._progress:
-                self._forget_closed_bars()
-                self._progress[seen.source] = _Progress(seen.source)
-            self._progress[seen.source].add(seen)
-        elif isinstance(seen, Evaluation) and seen.time is not None:
-            self._evaluations.append(seen.time)
-        elif isinstance(seen, Reading):
-            self._keys.add(seen.key)
-            key = original_key(seen.key)
-            if seen.key in _LOSSES and self._first_loss is None:
-                self._first_loss = seen.time
-            if math.isfinite(seen.value):
-                if _INPUT_WAIT.fullmatch(seen.key):
-                    self._input_waits_s.append(seen.value / (1000 if "_ms" in seen.key else 1))
-                self._not_finite.pop(key, None)
+    def _record(self, observation: Observation) -> Observation:
+        if isinstance(observation, Reading):
+            self._record_reading(observation)
+        elif isinstance(observation, Tick):
+            if observation.source in self._sources:
+                self._sources[observation.source].add(observation)
             else:
-                first, count = self._not_finite.get(key, (seen, 0))
-                self._not_finite[key] = first, count + 1
-        return seen
+                self._forget_closed_bars()
+                self._sources[observation.source] = _Source(observation)
+        elif isinstance(observation, Evaluation) and observation.time is not None:
+            self._evaluations.append(observation.time)
+        return observation
+
+    def _record_reading(self, reading: Reading) -> None:
+        self._keys.add(reading.key)
+        if self._first_loss_time is None and reading.key in (LOSS, _LOSS_BY_LINE):
+            self._first_loss_time = reading.time
+        key = original_key(reading.key)
+        if math.isfinite(reading.value):
+            self._not_finite.pop(key, None)
+            if _INPUT_WAIT.fullmatch(reading.key):
+                self._input_waits_s.append(reading.value / (1000 if "_ms" in key else 1))
+        else:
+            first, count = self._not_finite.get(key, (reading, 0))
+            self._not_finite[key] = first, count + 1
 
     def _forget_closed_bars(self) -> None:
-        if len(self._progress) >= _MAX_SOURCES:
-            kept = self.log.trainer.open_bars.union(self.log.step_sources)
-            self._progress = {
-                name: progress
-                for name, progress in self._progress.items()
-                if name in kept or name.startswith(bars.LOOP_PREFIX)
-            }
+        if len(self._sources) >= _MAX_SOURCES:
+            for name in self._sources.keys() - self.log.trainer.open_bars:
+                if not name.startswith(LOOP_PREFIX) and name not in self.log.step_sources:
+                    del self._sources[name]
 
     @property
     def shows_a_step(self) -> bool:
-        sources = (self._progress.get(name) for name in self.log.step_sources)
-        has_steps = any(progress and progress.steps for progress in sources)
+        """Whether anything in the log shows that the job has trained."""
+        sources = filter(None, map(self._sources.get, self.log.step_sources))
+        has_steps = any(source.steps for source in sources)
         has_values = any(key.startswith(("train/", "by_line/")) for key in self._keys)
+        # `Steps: 100` alone may be a setting that is printed before the training.
         return has_steps or has_values or bool(self.log.reported.keys() - {"reported/steps"})
 
     def divergence(self) -> str | None:
-        """The evidence, if the training ended without a finite loss or gradient."""
-        for key, times in (
-            *((loss, 1) for loss in _LOSSES),
-            ("train/grad_norm", _OVERFLOWS_IN_A_ROW),
-        ):
+        """Return the evidence, if the training ended without a finite loss or gradient."""
+        for key, limit in _DIVERGED_AFTER.items():
             first, count = self._not_finite.get(key, (None, 0))
-            if (
-                first
-                and count >= times
-                and not (key == "by_line/loss" and _LOSSES[0] in self._keys)
-            ):
-                where = "log line" if key == "by_line/loss" else "step"
+            is_by_line = key == _LOSS_BY_LINE
+            if first and count >= limit and not (is_by_line and LOSS in self._keys):
+                where = "log line" if is_by_line else "step"
                 return f"{key.partition('/')[2]} is {first.value} from {where} {first.step} on"
         return None
 
-    def _counts_steps(self, source: str) -> bool:
-        """A bar of the right length that was over before the first loss counted something else."""
-        progress = self._progress.get(source)
-        if (
-            progress
-            and source.startswith(bars.SOURCE_PREFIX)
-            and not self.log.trainer.bar_is_certain
-        ):
-            times = progress.reports.times
-            return not (times and self._first_loss and times[-1] < self._first_loss - _SAME_TIME_S)
-        return progress is not None
-
-    def _phases(self, source: str, started: float) -> Phases:
-        reports = self._progress[source].reports
-        is_untitled = source.startswith(bars.LOOP_PREFIX) and not self.log.bars.is_titled
-        if is_untitled and not phases.bars_agree(reports):
-            return Phases(notes=[_SEVERAL_BARS])
-        found = phases.of_reports(reports, self._evaluations, started)
-        if source == LightningReader.SOURCE and self.log.lightning.uses_rich and not found.steady:
-            return Phases(notes=[_RICH_BAR])
-        return found
-
     def speed(self, started: float) -> Speed:
-        sources = list(filter(self._counts_steps, self.log.step_sources))
-        if not sources:
+        """Return the speed of the job, which started at `started`."""
+        names = [name for name in self.log.step_sources if self._counts_steps(name)]
+        if not names:
             if self.log.bars.is_ambiguous:
                 return Speed(notes=[_SEVERAL_BARS])
-            why = ["The log shows no training steps, so there is no step_time_s."]
-            return Speed(notes=why if self._keys or self.log.reported else [])
-        # The most trusted source that is dense enough, such as the bar behind a sparse pattern.
-        splits = [self._phases(s, started) for s in sources if self._progress[s].reports.steps]
-        split = next((s for s in splits if s.steady), splits[0] if splits else Phases())
-        metrics = {**split.metrics, "steps": max(self._progress[s].steps for s in sources)}
-        notes = list(split.notes)
-        if split.steady and self._input_waits_s:
-            # More than a step is a sum over several, of which the log does not say how many.
-            share = median(self._input_waits_s) / metrics["step_time_s"]
-            metrics |= {"input_wait_pct": 100 * share} if share <= 1 else {}
-        if _SEVERAL_BARS in notes:
-            del metrics["steps"]
-        elif self.log.counters.has_no_total(sources[0]):
-            del metrics["steps"]
-            notes.append("The log's step count starts again in a way that leaves no clear total.")
-        samples, source = self._samples_per_step()
-        if samples is None:
-            if split.steady:
-                notes.append(f"No samples_per_s: {source}. Set samples_per_step.")
-            return Speed(split, metrics, {}, notes)
-        metrics["samples_per_step"] = samples
-        if split.steady:
-            metrics["samples_per_s"] = samples / metrics["step_time_s"]
-        return Speed(split, metrics, {tag_names.SAMPLES_PER_STEP_FROM: source}, notes)
+            note = "The log shows no training steps, so there is no step_time_s."
+            return Speed(notes=[note] if self._keys or self.log.reported else [])
+        # Take the most trusted source that gives a step time: a pattern may match too few lines.
+        results = [
+            self._phases(name, started) for name in names if self._sources[name].reports.steps
+        ]
+        best = max(results, key=lambda result: bool(result.steady), default=Phases())
+        speed = Speed(best, dict(best.metrics), notes=list(best.notes))
+        if _SEVERAL_BARS not in best.notes:
+            if self.log.counters.total_is_unclear(names[0]):
+                speed.notes.append("The log's step count starts again, and its total is unclear.")
+            else:
+                speed.metrics["steps"] = max(self._sources[name].steps for name in names)
+        if best.steady and self._input_waits_s:
+            share = median(self._input_waits_s) / best.metrics["step_time_s"]
+            # A wait that is longer than a step is a sum over an unknown number of steps.
+            if share <= 1:
+                speed.metrics["input_wait_pct"] = 100 * share
+        self._add_samples(speed)
+        return speed
 
-    def _samples_per_step(self) -> tuple[float | None, str]:
-        """The number and where it comes from, or None and why."""
-        if self._hints.samples_per_step:
-            return self._hints.samples_per_step, "samples_per_step"
-        if samples := self._from_closing_figures():
-            return samples, "the Trainer's closing figures"
-        if samples := self.log.frameworks.global_batch:
-            return samples, "the log's global batch size"
-        if self._hints.global_batch:
-            return self._hints.global_batch, "bs x processes"
-        return None, self._hints.no_global_batch
+    def _counts_steps(self, name: str) -> bool:
+        if name not in self._sources:
+            return False
+        if not name.startswith(BAR_PREFIX) or self.log.trainer.bar_is_certain:
+            return True
+        # A bar that ended before the first loss counted something else, whatever its length.
+        times, first_loss = self._sources[name].reports.times, self._first_loss_time
+        return not (times and first_loss and times[-1] < first_loss - SAME_TIME_S)
 
-    def _from_closing_figures(self) -> float | None:
+    def _phases(self, name: str, started: float) -> Phases:
+        source = self._sources[name]
+        may_mix_loops = name.startswith(LOOP_PREFIX) and not self.log.bars.is_surely_one_loop
+        if may_mix_loops and not source.segments_agree():
+            return Phases(notes=[_SEVERAL_BARS])
+        result = phases.split(source.reports, self._evaluations, started)
+        if name == LightningReader.SOURCE and self.log.lightning.uses_rich and not result.steady:
+            return Phases(notes=[_RICH_BAR])
+        return result
+
+    def _add_samples(self, speed: Speed) -> None:
+        """Add the samples per step, from the most trusted place that has them, and per second."""
+        candidates = {
+            "samples_per_step": self._hints.samples_per_step,
+            "the Trainer's closing figures": self._samples_from_closing_figures(),
+            "the log's global batch size": self.log.global_batch,
+            "bs x processes": self._hints.global_batch,
+        }
+        for origin, samples in candidates.items():
+            if samples:
+                speed.tags[tag_names.SAMPLES_PER_STEP_FROM] = origin
+                speed.metrics["samples_per_step"] = samples
+                if speed.phases.steady:
+                    speed.metrics["samples_per_s"] = samples / speed.metrics["step_time_s"]
+                return
+        if speed.phases.steady:
+            reason = self._hints.no_global_batch
+            speed.notes.append(f"No samples_per_s: {reason}. Set samples_per_step.")
+
+    def _samples_from_closing_figures(self) -> float | None:
+        """Return the samples per step that the Trainer's closing speeds imply."""
         reported, steps = self.log.reported, self.log.trainer.total_steps()
-        speed = reported.get("reported/train_samples_per_second", 0)
-        # Speeds have three decimals, so a slow job's steps per second can have two digits.
-        if steps is None or not 0.05 <= speed < math.inf or steps.high > 1.01 * steps.low:
+        per_second = reported.get("reported/train_samples_per_second", 0)
+        # The speeds have three decimals, so those of a slow job have too few digits.
+        if steps is None or not 0.05 <= per_second < math.inf or steps.high > 1.01 * steps.low:
             return None
-        samples = speed * reported["reported/train_runtime"] / ((steps.low + steps.high) / 2)
-        rounding = samples * (0.0015 + 0.0005 / speed + (steps.high / steps.low - 1) / 2)
-        if self._hints.global_batch:
-            # At 4 digits, 4,096 may come out as 4,094: prefer a whole number of batches.
-            batches = round(samples / self._hints.global_batch) * self._hints.global_batch
-            if abs(batches - samples) <= rounding:
-                return batches
-        return round(samples) if abs(round(samples) - samples) <= rounding else samples
+        samples = per_second * reported["reported/train_runtime"] / ((steps.low + steps.high) / 2)
+        tolerance = samples * (0.0015 + 0.0005 / per_second + (steps.high / steps.low - 1) / 2)
+        # With four digits, 4,096 may come out as 4,094. Prefer whole batches, then whole samples.
+        for unit in (self._hints.global_batch or 1, 1):
+            rounded = round(samples / unit) * unit
+            if abs(rounded - samples) <= tolerance:
+                return rounded
+        return samples

@@ -1,1 +1,1 @@
-"""A job's log: its lines, its step counters and its failures."""
+"""Read a job's log: its steps, its values and why it failed. Start with `job_log.py`."""

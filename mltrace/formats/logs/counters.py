@@ -1,138 +1,121 @@
-"""Turn the step counter that a job prints into a running step, in segments.
+"""Turn the step that a job prints into a running step, which counts through the whole training.
 
-A counter that starts again with each epoch is added up. One that goes back, as after a loss spike,
-keeps its numbers. Either begins a new segment. A lower number can also be a late copy from another
-rank, so its report is held back until the next reports show which it was.
+A printed step that is lower than the one before has three possible meanings:
+
+    printed               running               meaning
+    10 20 30 10 20 30     10 20 30 40 50 60     A new epoch: the epochs are added up.
+    30 40 50 30 40 50     30 40 50 30 40 50     The job went back to a checkpoint.
+    10 20 10 30 20 40     10 20 10 30 20 40     Late copies, printed by another rank.
+
+One line cannot show which it is. So a lower report is held back. If the next new report is above
+the old maximum, the held ones were copies. If several different lower steps come first, the
+counter really fell: to its first step for a new epoch, and otherwise to a checkpoint.
+
+Both kinds of fall begin a new segment. Steps are never timed across two segments.
 """
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from mltrace.formats.logs.observations import (
-    MAX_STEP,
-    NO_STEP,
-    Observation,
-    Reading,
-    Tick,
-    repeated_key,
-)
+from mltrace.formats.logs.fields import MAX_STEP
+from mltrace.formats.logs.observations import NO_STEP, REPEATED, Observation, Reading, Tick
 
-# This many different earlier steps, with no new step between them, are no late copies.
+# This many different lower steps, with no new step between them, are not late copies.
 _CONFIRMING_STEPS = 3
 _MAX_HELD = 10_000
 _MAX_COUNTERS = 10_000
 
 
-class Report(NamedTuple):
+class _Report(NamedTuple):
     """One line's step, and its values at that step."""
 
     tick: Tick
     readings: list[Reading]
-
-    @property
-    def position(self) -> tuple[int, int]:
-        return self.tick.epoch or 0, self.tick.step
+    # The epoch and the printed step, by which reports are ordered.
+    position: tuple[int, int]
 
 
-class StepCounter:
+class _StepCounter:
     """Follows one counter of one process, or of all processes that the log does not tell apart."""
 
-    def __init__(self, may_restart: bool) -> None:
-        self._may_restart = may_restart
-        self._last: Report | None = None
-        self._held: list[Report] = []
-        self._held_positions: set[tuple[int, int]] = set()
-        self._has_copies = False
-        # The last two gaps between reports, in steps.
-        self._gaps = (0, 0)
-        self._has_risen = False
-        self._starts_at_zero = False
+    def __init__(self, first: Tick) -> None:
+        # An epoch's length had to be taken from its last report, which may not be its last step.
+        self.guessed_length = False
+        # The running steps from and to which the job last went back.
+        self.went_back: tuple[int, int] | None = None
+        self._starts_at_zero = first.step == 0 and first.has_values
         # A step 0 without values or a total may announce the start, or report the first step.
-        self._zero_is_unclear = False
+        self._zero_is_unclear = not (first.step or first.has_values or first.total)
+        # The last two gaps between reports, in steps.
+        self._gaps = (first.step or 1, 0)
+        self._last: _Report | None = None
+        self._held: list[_Report] = []
+        self._held_positions: set[tuple[int, int]] = set()
+        self._has_copies = self._has_risen = self._has_restarted = False
         self._segment = 0
         # What is added to a printed step: now, and in each numbered epoch.
         self._offset = 0
         self._epoch_offsets: dict[int | None, int] = {}
-        # After going back, the steps up to this one are being done again.
-        self._redoing_until = -1
-        # True once an epoch's length had to be taken from its last report.
-        self.guessed_length = False
-        self.restarted = False
-        self.went_back: tuple[int, int] | None = None
+        # After going back, the running steps up to this one are being done again.
+        self._repeating_until = -1
 
     @property
-    def has_no_total(self) -> bool:
-        # Starting again and going back, without epochs, is also how buffered ranks take turns.
-        takes_turns = bool(self.went_back) and len(self._epoch_offsets) <= 1
-        return self.restarted and (takes_turns or self._zero_is_unclear)
+    def total_is_unclear(self) -> bool:
+        # Ranks that buffer their output take turns in the log. Without epoch numbers, that looks
+        # like a counter that both starts again and goes back.
+        may_take_turns = self.went_back is not None and len(self._epoch_offsets) <= 1
+        return self._has_restarted and (may_take_turns or self._zero_is_unclear)
 
-    def add(self, report: Report) -> Iterator[Observation]:
+    def add(self, report: _Report) -> Iterator[Observation]:
+        """Take the next report, and yield those whose running step is now known."""
         last = self._last
         if last is None:
-            first = report.tick
-            self._starts_at_zero = first.step == 0 and first.with_values
-            self._zero_is_unclear = not (first.step or first.with_values or first.total)
-            self._gaps = (first.step or 1, 0)
             yield from self._accept(report)
         elif report.position > last.position:
-            yield from self._release_copies()
-            yield from self._advance(last.tick, report)
+            yield from self._release_as_copies()
+            self._advance(last.tick, report.tick)
+            yield from self._accept(report)
         elif report.position == last.position and not self._held:
             self._has_copies = True
-            yield from self._placed(report)
+            yield from self._renumbered(report)
         else:
             self._held.append(report)
             self._held_positions.add(report.position)
-            if self._has_gone_back(last, report):
-                yield from self._go_back(last)
+            if self._has_fallen(last, report):
+                yield from self._release_as_new_segment(last)
             elif len(self._held) >= _MAX_HELD:
-                yield from self._release_copies()
+                yield from self._release_as_copies()
 
     def close(self) -> Iterator[Observation]:
+        """Yield the reports that are still held. They are copies only if the log had others."""
         while self._held and self._last and not self._has_copies:
-            yield from self._go_back(self._last)
-        yield from self._release_copies()
+            yield from self._release_as_new_segment(self._last)
+        yield from self._release_as_copies()
 
     def running_step(self, step: int) -> int:
-        """Return the running step for a line that does not advance the counter, as of a score."""
+        """Return the running step of an evaluation, whose line does not advance the counter."""
         is_near = self._last and abs(step - self._last.tick.step) <= max(self._gaps)
         return step + self._offset if is_near else step
 
-    def _has_gone_back(self, last: Report, report: Report) -> bool:
+    def _has_fallen(self, last: _Report, report: _Report) -> bool:
+        """Return whether the held reports, which end with `report`, cannot be copies."""
         if report.tick.step == 0 and last.tick.step == last.tick.total:
             return True
         if report.position == last.position:
             return not self._has_copies
         return len(self._held_positions - {last.position}) >= _CONFIRMING_STEPS
 
-    def _advance(self, last: Tick, report: Report) -> Iterator[Observation]:
-        gap = report.tick.step - last.step
+    def _advance(self, last: Tick, tick: Tick) -> None:
+        gap = tick.step - last.step
         if gap > 0:
             self._gaps = (gap, self._gaps[0] if self._has_risen else gap)
             self._has_risen = True
         elif gap < 0 or not self._has_risen:
-            # Only the epoch has risen. An equal step is a new epoch's if each has one report.
-            self._restart(last)
-        yield from self._accept(report)
+            # Only the epoch has risen. An equal step is a restart if each epoch has one report.
+            self._begin_epoch(last)
 
-    def _go_back(self, last: Report) -> Iterator[Observation]:
-        first, *later = self._held
-        self._held, self._held_positions = [], set()
-        if self._may_restart and first.tick.step <= max(self._gaps):
-            self._restart(last.tick)
-        else:
-            before = last.tick.step + self._offset
-            self._redoing_until = max(self._redoing_until, before)
-            self._offset = self._epoch_offsets.get(first.tick.epoch, self._offset)
-            self._segment += 1
-            self.went_back = before, first.tick.step + self._offset
-        yield from self._accept(first)
-        for report in later:
-            # Another rank's copy of the old last step can come after the first new one.
-            if report.position != last.position or report is later[-1]:
-                yield from self.add(report)
-
-    def _restart(self, last: Tick) -> None:
+    def _begin_epoch(self, last: Tick) -> None:
+        """Add the length of the epoch whose last report was `last` to all later steps."""
         length = last.step + self._starts_at_zero
         if last.total and last.total - last.step <= 2 * max(self._gaps):
             length = max(length, last.total)
@@ -140,88 +123,106 @@ class StepCounter:
             self.guessed_length = True
         self._offset += length
         self._segment += 1
-        self.restarted = True
+        self._has_restarted = True
 
-    def _accept(self, report: Report) -> Iterator[Observation]:
+    def _take_held(self) -> list[_Report]:
+        held, self._held = self._held, []
+        self._held_positions.clear()
+        return held
+
+    def _release_as_new_segment(self, last: _Report) -> Iterator[Observation]:
+        first, *later = self._take_held()
+        if first.tick.may_restart and first.tick.step <= max(self._gaps):
+            self._begin_epoch(last.tick)
+        else:
+            reached = last.tick.step + self._offset
+            self._repeating_until = max(self._repeating_until, reached)
+            self._offset = self._epoch_offsets.get(first.tick.epoch, self._offset)
+            self._segment += 1
+            self.went_back = reached, first.tick.step + self._offset
+        yield from self._accept(first)
+        for report in later:
+            # Another rank's copy of the old last step can come after the first new step.
+            if report.position != last.position or report is later[-1]:
+                yield from self.add(report)
+
+    def _release_as_copies(self) -> Iterator[Observation]:
+        for report in self._take_held():
+            self._has_copies = True
+            yield from self._renumbered(report)
+
+    def _accept(self, report: _Report) -> list[Observation]:
         self._last = report
         self._epoch_offsets[report.tick.epoch] = self._offset
-        return self._placed(report)
+        return self._renumbered(report)
 
-    def _release_copies(self) -> Iterator[Observation]:
-        held, self._held, self._held_positions = self._held, [], set()
-        self._has_copies |= bool(held)
-        for report in held:
-            yield from self._placed(report)
-
-    def _placed(self, report: Report) -> Iterator[Observation]:
-        offset = self._epoch_offsets.get(report.tick.epoch, self._offset)
-        step = min(report.tick.step + offset, MAX_STEP)
-        if not (offset or self._segment):
-            return iter((report.tick, *report.readings))
-        readings = [reading._replace(step=step) for reading in report.readings]
-        if step <= self._redoing_until:
-            readings = [reading._replace(key=repeated_key(reading.key)) for reading in readings]
-        total = report.tick.total and report.tick.total + offset
-        return iter(
-            (report.tick._replace(step=step, total=total, segment=self._segment), *readings)
-        )
+    def _renumbered(self, report: _Report) -> list[Observation]:
+        """Return the report's tick and readings at their running step."""
+        tick, readings, _ = report
+        if self._segment == 0:
+            return [tick, *readings]
+        offset = self._epoch_offsets.get(tick.epoch, self._offset)
+        step = min(tick.step + offset, MAX_STEP)
+        total = tick.total + offset if tick.total else tick.total
+        prefix = REPEATED if step <= self._repeating_until else ""
+        readings = [Reading(prefix + key, value, step, time) for key, value, _, time in readings]
+        return [tick._replace(step=step, total=total, segment=self._segment), *readings]
 
 
 class StepCounters:
     """Keeps a counter for each source of steps and each process."""
 
-    def __init__(self, global_sources: Collection[str]) -> None:
-        self._global_sources = global_sources
-        self._counters: dict[tuple[str, str], StepCounter] = {}
-        self._latest: StepCounter | None = None
+    def __init__(self) -> None:
+        self._counters: dict[tuple[str, str], _StepCounter] = {}
+        # The counter that last came with values. Evaluations are placed on its running step.
+        self._current: _StepCounter | None = None
 
-    def count(self, observations: list[Observation], writer: str) -> Iterator[Observation]:
-        """Renumber what one reader has found in one line."""
-        tick = next(
-            (seen for seen in observations if isinstance(seen, Tick) and seen.printed), None
-        )
+    def renumber(self, observations: list[Observation], writer: str) -> Iterator[Observation]:
+        """Give running steps to what one reader has found in one line."""
+        ticks = (one for one in observations if isinstance(one, Tick) and not one.is_running_step)
+        tick = next(ticks, None)
         readings = []
-        for seen in observations:
-            if isinstance(seen, Reading) and tick and seen.step == tick.step:
-                readings.append(seen)
-            elif (
-                isinstance(seen, Reading)
-                and self._latest
-                and seen.step != NO_STEP
-                and seen.key.startswith("eval/")
-            ):
-                yield seen._replace(step=self._latest.running_step(seen.step))
-            elif seen is not tick:
-                yield seen
+        for one in observations:
+            if not isinstance(one, Reading):
+                if one is not tick:
+                    yield one
+            elif tick and one.step == tick.step:
+                readings.append(one)
+            elif self._current and one.step != NO_STEP and one.key.startswith("eval/"):
+                yield one._replace(step=self._current.running_step(one.step))
+            else:
+                yield one
         if tick:
             key = (tick.source, writer if len(self._counters) < _MAX_COUNTERS else "")
             if key not in self._counters:
-                self._counters[key] = StepCounter(tick.source not in self._global_sources)
+                self._counters[key] = _StepCounter(tick)
             if readings:
-                self._latest = self._counters[key]
-            yield from self._counters[key].add(Report(tick, readings))
+                self._current = self._counters[key]
+            position = (tick.epoch or 0, tick.step)
+            yield from self._counters[key].add(_Report(tick, readings, position))
 
     def close(self) -> Iterator[Observation]:
         for counter in self._counters.values():
             yield from counter.close()
 
-    def has_no_total(self, source: str) -> bool:
-        return any(counter.has_no_total for counter in self._of([source]))
+    def total_is_unclear(self, source: str) -> bool:
+        """Return whether the source's last running step may not be the job's number of steps."""
+        return any(counter.total_is_unclear for counter in self._of_sources([source]))
 
-    def notes(self, sources: Collection[str]) -> list[str]:
-        notes = []
-        counters = self._of(sources)
+    def notes(self, sources: Collection[str]) -> Iterator[str]:
+        """Yield notes that tell the user how the steps of these sources were renumbered."""
+        counters = self._of_sources(sources)
         if any(counter.guessed_length for counter in counters):
-            notes.append(
+            yield (
                 "The log's step count starts again with each epoch. The epochs are added up, each "
                 "as far as its last report."
             )
-        if went_back := next((c.went_back for c in counters if c.went_back), None):
-            notes.append(
+        went_back = next((counter.went_back for counter in counters if counter.went_back), None)
+        if went_back:
+            yield (
                 f"The job went back from step {went_back[0]} to step {went_back[1]}. The values "
-                "of the steps that it did again are under repeated/."
+                f"of the steps that it did again are under {REPEATED}."
             )
-        return notes
 
-    def _of(self, sources: Collection[str]) -> list[StepCounter]:
+    def _of_sources(self, sources: Collection[str]) -> list[_StepCounter]:
         return [counter for (source, _), counter in self._counters.items() if source in sources]

@@ -1,22 +1,30 @@
-"""What a line or an exception says about a failure, and how much that counts."""
+"""What a line or an exception says about a failure, and how close that is to the root cause.
+
+When one rank of a job runs out of memory, the log also shows the other ranks losing their
+connection, the launcher stopping them, and the launcher's own exception. All of these are true,
+but only the first is the cause, and it is not always printed first. So each piece of evidence is
+a `Clue` with a `Priority`, and the clue with the best priority names the cause.
+"""
 
 import re
 import signal
+from dataclasses import dataclass
 from enum import IntEnum
 
+from mltrace.formats.logs.tracebacks import Announcement, Traceback
 from mltrace.record.model import Outcome
 
 
-class Weight(IntEnum):
-    """The cause of a failure is the evidence that stands highest here; of equals, the earliest."""
+class Priority(IntEnum):
+    """The clue with the lowest number is the cause. Among equals, the earliest one is."""
 
     # A kernel's assertion. The exception that follows it blames whichever CUDA call came next.
     ASSERTION = 1
     # An exception, or Slurm's statement of why it ended the job.
     ERROR = 2
     # A line that speaks of running out of GPU memory, without a traceback.
-    MENTION = 3
-    # A process was killed, or one rank exited without a word.
+    OOM_MENTION = 3
+    # A process was killed, or one rank exited without a message.
     DEATH = 4
     # A rank gave up waiting for the others.
     WAITING = 5
@@ -28,86 +36,145 @@ class Weight(IntEnum):
     RELAYED = 8
 
 
+# torch.OutOfMemoryError: CUDA out of memory.        CUBLAS_STATUS_ALLOC_FAILED
+# The other forms are those of NCCL, Triton, JAX, TensorFlow and CuPy.
 GPU_OOM = re.compile(
     r"(?:CUDA|HIP)(?: error:| failed with error)? out of memory|torch\.(?:cuda\.)?OutOfMemoryError"
     r"|_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|\[CUDA\]: out of memory"
     r"|Cuda failure (?:2 )?'out of memory'|RESOURCE_EXHAUSTED: Out of memory"
     r"|OOM when allocating tensor.{0,300}GPU|cupy\.cuda\.memory\.OutOfMemoryError"
 )
-# Exceptions that only follow from another failure. Any other exception is an ERROR.
+# The exceptions that only follow from another failure. Any other exception is an ERROR.
 _CONSEQUENCES = {
-    Weight.DEATH: r"killed by signal|exited unexpectedly|terminated with signal|died with <Signals"
-    r"|BrokenProcessPool|WorkerCrashedError|ActorDiedError",
-    Weight.WAITING: r"Watchdog caught collective|Dist(?:Network|Store)Error|Rendezvous\w+Error"
+    # RuntimeError: DataLoader worker (pid 81) is killed by signal: Killed.
+    Priority.DEATH: r"killed by signal|exited unexpectedly|terminated with signal"
+    r"|died with <Signals|BrokenProcessPool|WorkerCrashedError|ActorDiedError",
+    # [Rank 1] Watchdog caught collective operation timeout
+    Priority.WAITING: r"Watchdog caught collective|Dist(?:Network|Store)Error|Rendezvous\w+Error"
     r"|Timed out waiting \d+ms|NCCL error|NCCL communicator was aborted|monitoredBarrier",
-    Weight.DISCONNECTED: r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe"
+    # RuntimeError: Connection closed by peer [10.0.0.2]:1429
+    Priority.DISCONNECTED: r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe"
     r"|ncclRemoteError|Connection was likely closed|^EOFError$",
-    Weight.STOPPED: r"SignalException|^SystemExit",
-    Weight.RELAYED: r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception"
+    # SignalException: Process 812 got signal: 15
+    Priority.STOPPED: r"SignalException|^SystemExit",
+    # RuntimeError: Engine core initialization failed. See root cause above.
+    Priority.RELAYED: r"ChildFailedError|CalledProcessError|Process(?:Raised|Exited)Exception"
     r"|[Ss]ee (?:the )?(?:root cause|stack trace|errors?) \(?above|EngineDeadError",
 }
-_CONSEQUENCE_PATTERNS = {weight: re.compile(text) for weight, text in _CONSEQUENCES.items()}
 _SIGNAL_WORDS = r"(?:Killed|Segmentation fault|Bus error|Aborted|Illegal instruction)"
-# Lines outside tracebacks, from kernels, the C++ runtime, Slurm, launchers and shells.
+# Lines outside tracebacks, from kernels, Slurm, launchers and shells.
 _STATEMENTS = {
-    Weight.ASSERTION: r"thread: \[[\d,]+\] Assertion `.*failed",
-    Weight.ERROR: r"CANCELLED AT \S+ DUE TO |Detected \d+ oom.kill event|^Fatal Python error: "
+    # Loss.cu:250: nll_loss: block: [0,0,0], thread: [3,0,0] Assertion `t < n_classes` failed.
+    Priority.ASSERTION: r"thread: \[[\d,]+\] Assertion `.*failed",
+    # slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-02T10:00:00 DUE TO TIME LIMIT ***
+    Priority.ERROR: r"CANCELLED AT \S+ DUE TO |Detected \d+ oom.kill event|^Fatal Python error: "
     r"|Exceeded job memory limit|^srun: error: .*Out Of Memory|PBS: job killed",
-    Weight.DEATH: rf"(?:line \d+: +\d+ |^){_SIGNAL_WORDS}(?:  | \(core dumped\)|$)"
+    # run.sh: line 4:   812 Killed                  python train.py
+    Priority.DEATH: rf"(?:line \d+: +\d+ |^){_SIGNAL_WORDS}(?:  | \(core dumped\)|$)"
     rf"|^srun: error: .*: {_SIGNAL_WORDS}|exits with return code = -(?!15\b)\d|exited on signal \d",
-    Weight.STOPPED: r"\*\*\* (?:JOB|STEP) .* CANCELLED AT ",
-    Weight.RELAYED: r"exits with return code = |^srun: error: .*Exited with exit code",
+    # slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-02T10:00:00 ***
+    Priority.STOPPED: r"\*\*\* (?:JOB|STEP) .* CANCELLED AT ",
+    # srun: error: n1: task 0: Exited with exit code 1
+    Priority.RELAYED: r"exits with return code = |^srun: error: .*Exited with exit code",
 }
-_STATEMENT_PATTERNS = {weight: re.compile(text) for weight, text in _STATEMENTS.items()}
-# Every line that a pattern above finds outside a traceback holds one of these.
+# Every line that `GPU_OOM` or `_STATEMENTS` finds outside a traceback holds one of these.
 MARKERS = (
     *("of memory", "OUT_OF_MEMORY", "_ALLOC_FAILED", "OOM when", "Assertion `", "CANCELLED AT"),
     *("kill event", "Fatal Python", "memory limit", "srun: error", "job killed", "return code ="),
     *("Killed", "Segmentation fault", "Bus error", "Aborted", "Illegal instr", "on signal"),
 )
-_TIMED_OUT = re.compile(r"DUE TO TIME LIMIT|PBS: job killed: walltime")
-_INTERRUPTED = re.compile(
-    r"KeyboardInterrupt|SignalException"
-    r"|CANCELLED AT \S+ (?:\*\*\*|DUE TO (?:PREEMPT|JOB REQ|SIGNAL))"
-)
+# *** JOB 7 ON n1 CANCELLED AT 2026-03-02T10:00:00 DUE TO TIME LIMIT ***
+_TIMED_OUT = r"DUE TO TIME LIMIT|PBS: job killed: walltime"
+# *** JOB 7 ON n1 CANCELLED AT 2026-03-02T10:00:00 DUE TO PREEMPTION ***
+_CANCELLED = r"CANCELLED AT \S+ (?:\*\*\*|DUE TO (?:PREEMPT|JOB REQ|SIGNAL))"
+# GPU 0 has a total capacity of 79.19 GiB of which 1.02 GiB is free.
+# (GPU 0; 15.78 GiB total capacity; 14.2 GiB already allocated; 21.75 MiB free)
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (GiB|MiB|KiB|bytes)"
-_CAPACITY = re.compile(rf"total capaci?ty of {_SIZE}|{_SIZE} total capacity")
-_FREE = re.compile(rf"{_SIZE} (?:is )?free")
-_MIB = {"GiB": 1024, "MiB": 1, "KiB": 2**-10, "bytes": 2**-20}
+_MIB_PER_UNIT = {"GiB": 1024, "MiB": 1, "KiB": 2**-10, "bytes": 2**-20}
+# A job that prints this many ordinary lines after an error that it caught has dealt with it.
+HANDLED_AFTER_LINES = 3
 
 
-def weigh_exception(text: str) -> Weight:
+@dataclass(eq=False)
+class Clue:
+    """One piece of evidence of a failure, and what the log has shown since."""
+
+    priority: Priority
+    text: str
+    writer: str
+    rank: int | None
+    # A process seems to have ended here. It did not just print an error that it caught.
+    fatal: bool
+    traceback: Traceback | None = None
+    # The C++ runtime printed it, just before it raised SIGABRT.
+    is_abort: bool = False
+    # What has followed: reports of new training steps, lines of any kind, and ordinary output.
+    steps_since: int = 0
+    lines_since: int = 0
+    ordinary_lines_since: int = 0
+
+    @property
+    def job_went_on(self) -> bool:
+        in_thread = self.traceback and self.traceback.announcement == Announcement.IN_THREAD
+        return bool(in_thread or self.ordinary_lines_since)
+
+    @property
+    def was_handled(self) -> bool:
+        return not self.fatal and self.ordinary_lines_since >= HANDLED_AFTER_LINES
+
+    @property
+    def can_be_survived(self) -> bool:
+        # After one rank has died, whatever follows is only the output of the others.
+        return not (self.fatal and self.rank is not None)
+
+    @property
+    def was_survived(self) -> bool:
+        # One more step can be reported after a crash, by another rank or by a bar as it closes.
+        return self.can_be_survived and self.steps_since >= (2 if self.fatal else 1)
+
+
+def _first_match(patterns: dict[Priority, str], text: str) -> Priority | None:
+    return next((priority for priority, regex in patterns.items() if re.search(regex, text)), None)
+
+
+def exception_priority(text: str) -> Priority:
     if GPU_OOM.search(text):
-        return Weight.ERROR
-    weights = [weight for weight, pattern in _CONSEQUENCE_PATTERNS.items() if pattern.search(text)]
-    return min(weights, default=Weight.ERROR)
+        return Priority.ERROR
+    return _first_match(_CONSEQUENCES, text) or Priority.ERROR
 
 
-def weigh_statement(text: str) -> Weight | None:
-    weights = (weight for weight, pattern in _STATEMENT_PATTERNS.items() if pattern.search(text))
-    return next(weights, None)
+def statement_priority(text: str) -> Priority | None:
+    """Return the priority of a line outside a traceback, or None if it shows no failure."""
+    return _first_match(_STATEMENTS, text)
 
 
 def outcome_of(cause: str) -> Outcome:
     """Return the outcome of a failure other than running out of GPU memory."""
-    if _TIMED_OUT.search(cause):
+    if re.search(_TIMED_OUT, cause):
         return Outcome.TIMEOUT
-    return Outcome.INTERRUPTED if _INTERRUPTED.search(cause) else Outcome.FAILED
+    was_stopped = re.search(f"KeyboardInterrupt|SignalException|{_CANCELLED}", cause)
+    return Outcome.INTERRUPTED if was_stopped else Outcome.FAILED
 
 
 def is_echo(cause: str) -> bool:
-    """Whether it is only what a job says when another of its nodes has failed."""
-    return weigh_exception(cause) in (Weight.WAITING, Weight.DISCONNECTED)
+    """Return whether the cause is only what a job says when another of its nodes has failed."""
+    return exception_priority(cause) in (Priority.WAITING, Priority.DISCONNECTED)
 
 
 def memory_in_use_mib(cause: str) -> float | None:
-    """Return the GPU memory in use, as torch's message on running out of it gives it."""
-    found = [size for pattern in (_CAPACITY, _FREE) if (size := pattern.search(cause))]
-    sizes = [float(n) * _MIB[unit] for n, unit in (filter(None, one.groups()) for one in found)]
-    return sizes[0] - sizes[1] if len(sizes) == 2 else None
+    """Return the GPU memory that was in use, according to torch's out-of-memory message."""
+    capacity = re.search(f"total capaci?ty of {_SIZE}|{_SIZE} total capacity", cause)
+    free = re.search(f"{_SIZE} (?:is )?free", cause)
+    return _to_mib(capacity) - _to_mib(free) if capacity and free else None
+
+
+def _to_mib(size: re.Match[str]) -> float:
+    number, unit = filter(None, size.groups())
+    return float(number) * _MIB_PER_UNIT[unit]
 
 
 def describe_exit(code: int) -> str:
+    """Say how a process ended. A negative code is the number of a signal."""
     if code >= 0:
         return f"exited with status {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"

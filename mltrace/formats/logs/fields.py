@@ -1,49 +1,128 @@
-"""Named numbers in a line of text, and which of the names mean a step or the loss."""
+"""Find named numbers in a line of text, and decide what the names mean.
+
+Scripts print the same facts in many ways: `loss=0.86`, `Loss: 0.86`, `"train/loss": 0.86`. So this
+module looks for the numbers first, and takes the words just before each number as its name. Lists
+of words then decide whether a name means a step counter, the loss or an evaluation's score.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from mltrace.record.catalogue import key_part
 
-_UNITS = {
-    **{unit: unit for unit in ("ns", "us", "ms", "s", "min", "h", "w", "j")},
-    **{unit: unit for unit in ("kb", "mb", "gb", "tb", "kib", "mib", "gib", "tib")},
-    **{"%": "pct", "µs": "us", "μs": "us", "sec": "s", "secs": "s", "seconds": "s"},
-}
-_ANY_UNIT = "|".join(sorted(_UNITS, key=len, reverse=True))
-# An optional unit after a number, unless that word is the name of the next number.
+# Masks the secrets in a text. Any word of a line can end up in a metric key, which is uploaded.
+Redact = Callable[[str], str]
+
+# Steps are stored as 64-bit integers.
+MAX_STEP = 10**15
+# 12    -0.5    37,515    1.5e-3
+NUMBER = (
+    r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{0,30})?|\.\d{1,30})"
+    r"(?:[eE][-+]?\d{1,4})?"
+)
+# A number, or:    nan    -inf
+VALUE = rf"{NUMBER}|[-+]?(?i:nan|inf)"
+
+_UNITS = "ns us ms s min h w j kb mb gb tb kib mib gib tib"
+_UNIT_ALIASES = {"%": "pct", "µs": "us", "μs": "us", "sec": "s", "secs": "s", "seconds": "s"}
+_UNIT_SPELLINGS = sorted([*_UNITS.split(), *_UNIT_ALIASES], key=len, reverse=True)
+_ANY_UNIT = "|".join(_UNIT_SPELLINGS)
+# An optional unit after a number:    12 ms    3.1 GB/s    120 samples/s
+# In `a=1 s=2`, the `s` is no unit, but the name of the next number.
 UNIT = rf"(?: ?(?P<unit>(?i:(?:{_ANY_UNIT})(?:/[a-z]+)?|[a-z]+/(?:s|sec)))(?![\w/]| *[=:]))?"
+# 0.86    10/50    10 of 50    12 ms
+# It does not match within a word, a path, a time or a version:    fp16    12:30:01    1.2.3
+_LONE_NUMBER = re.compile(
+    rf"(?<![\w.+\-/@])(?<!\d[:,])(?P<value>{VALUE})"
+    rf"(?:(?: ?/ *| of )(?P<total>\d[\d,]{{0,18}}\d|\d))?{UNIT}(?![\w/]|[.:,\-]\d)"
+)
+# These characters may stand between a name and its number, as in `Step [10/50]`.
+_BEFORE_NUMBER = " \t:=[(\"'#"
+# What ends one field and begins the next:    lr 0.1 | loss 2, acc 3
 _SEPARATOR = re.compile(r"""[,;|:="'{}\t]|  """)
 _MAX_NAME_CHARS = 100
 _MAX_NAME_WORDS = 4
 
 _EVAL_WORDS = {"val", "valid", "validate", "validating", "validation", "dev", "test", "testing"}
 _EVAL_WORDS |= {"eval", "evaluate", "evaluating", "evaluation"}
-# Not within a path or a longer name, and not as the name of a score such as "val loss".
+# Validation: step 10, loss 0.9
+# It does not match within a path or a longer name, or in the name of a score such as `val loss`.
 _EVAL_WORD = re.compile(
     rf"(?<![\w./\-])(?:{'|'.join(_EVAL_WORDS)})(?![\w/\-]|\.\w| (?:loss|acc))", re.IGNORECASE
 )
-_TRAIN_WORDS = {"train", "training", "trn"}
-# These words leave "loss" the training's whole loss. Any other makes it a part, as in "kl loss".
-_LOSS_QUALIFIERS = _TRAIN_WORDS | {"total", "reduced", "lm", "batch", "step", "iter", "current"}
+_PHASE_WORDS = {"train", "training", "trn"} | _EVAL_WORDS
+# With these words, "loss" still means the whole loss. With any other it is a part, as in "kl loss".
+_LOSS_QUALIFIERS = _PHASE_WORDS | {"total", "reduced", "lm", "batch", "step", "iter", "current"}
 _LOSS_QUALIFIERS |= {"avg", "average", "mean", "running", "value", "with", "the", "and", "is"}
+# With these words, the number is no measured loss, as in "loss scale".
 _LOSS_SETTINGS = {"scale", "scaler", "weight", "coef", "coeff", "factor", "type", "fn", "best"}
-# The names of a step counter, the most trusted first.
-_STEP_NAMES = (
-    *("global_step", "global_step/max_steps", "global_steps", "current_steps", "num_updates"),
-    *("step", "steps", "update", "iteration", "iter", "itr", "it", "batch", "batch_idx"),
-)
-_GLOBAL_STEP_NAMES = 5
-_STEP_PREFIX = re.compile(r"^(?:train(?:ing|er)?|val|valid|eval|test|optimizer)[_/]|^_|\(\w+\)$")
-# After one of these words, "step" names a setting or a past event.
+
+# The names of step counters, the most trusted first. The global ones never restart with an epoch.
+_GLOBAL_STEPS = "global_step global_step/max_steps global_steps current_steps num_updates"
+_STEP_NAMES = f"{_GLOBAL_STEPS} step steps update iteration iter itr it batch batch_idx".split()
+# What may surround such a name:    train/step    _step    Iter(train)
+_STEP_AFFIX = re.compile(r"^(?:train(?:ing|er)?|val|valid|eval|test|optimizer)[_/]|^_|\(\w+\)$")
+# These words make "step" a setting or a past event:    max steps: 500    resuming from step 40
 _NO_COUNTER = re.compile(
     r"\b(?:max|total|warm|best|resum|restor|from|sav|checkpoint|load|start|every|per\b|accum|last"
     r"|skip|micro|log\b|logging|global batch|time|num\b)"
 )
 
 
-def name_before(text: str) -> str:
+class NamedNumber(NamedTuple):
+    name: str
+    value: float
+    # The 50 of `10/50`.
+    total: int | None
+    unit: str | None
+
+
+def to_number(text: str) -> float | None:
+    """Parse a number such as `1.5e3`, `37,515`, `nan` or `inf`. Return None for `1,5` or words."""
+    if "," in text:
+        head, *groups = text.partition(".")[0].split(",")
+        if groups and (not 1 <= len(head.lstrip("+-")) <= 3 or any(len(g) != 3 for g in groups)):
+            return None
+    try:
+        return float(text.replace(",", ""))
+    except ValueError:
+        return None
+
+
+def to_step(value: float | str | None) -> int | None:
+    """Return the number or text as a step, or None if it is not a whole number from 0 up."""
+    if isinstance(value, str):
+        value = to_number(value)
+    if value is None or not 0 <= value < MAX_STEP or value != int(value):
+        return None
+    return int(value)
+
+
+def to_numbers(texts: Iterable[tuple[str, str]]) -> dict[str, float]:
+    """Parse the text in each (name, text) pair, and leave out those that are not numbers."""
+    numbers = {name: to_number(text) for name, text in texts}
+    return {name: value for name, value in numbers.items() if value is not None}
+
+
+def named_numbers(text: str) -> dict[str, NamedNumber]:
+    """Return each number that follows a name. Of two with the same name, the first is kept."""
+    found: dict[str, NamedNumber] = {}
+    start = 0
+    for match in _LONE_NUMBER.finditer(text):
+        before = text[start : match.start()].removesuffix("tensor(")
+        start = match.end()
+        name = name_at_end(before.rstrip(_BEFORE_NUMBER))
+        value = to_number(match["value"])
+        if name and value is not None and name not in found:
+            found[name] = NamedNumber(name, value, to_step(match["total"]), match["unit"])
+    return found
+
+
+# The functions with a cache get the same few names on every line of a log.
+@lru_cache(maxsize=1024)
+def name_at_end(text: str) -> str:
     """Return the whole name that the text ends with, such as `kl(ref)/loss` or `grad norm`."""
     text = text[-_MAX_NAME_CHARS:].rstrip()
     tail = _SEPARATOR.split(text)[-1]
@@ -52,22 +131,57 @@ def name_before(text: str) -> str:
         del words[0]  # It is the value of the field before, as in `mode=train loss`.
     name: list[str] = []
     for word in reversed(words[-_MAX_NAME_WORDS:]):
-        is_label = word.endswith("]") and bool(name)
-        if is_label or not any(map(str.isalpha, word)) or (name and word[0].isdigit()):
+        # A label such as `[train]`, or a value such as `3x`, does not belong to the name after it.
+        is_label_or_value = word.endswith("]") or word[0].isdigit()
+        if (name and is_label_or_value) or not any(map(str.isalpha, word)):
             break
         name.insert(0, word)
     return " ".join(name).lstrip("([-")
 
 
-def series_name(name: str, unit: str | None) -> str:
-    """Return the name as part of a metric key: `fwd` in ms is `fwd_ms`."""
+@lru_cache(maxsize=4096)
+def metric_key(prefix: str, name: str) -> str:
+    """Return a key that MLflow accepts: `train` and `grad norm` give `train/grad_norm`."""
+    return f"{prefix}/{key_part(name)}"
+
+
+@lru_cache(maxsize=4096)
+def name_with_unit(name: str, unit: str | None) -> str:
+    """Return the name as the last part of a metric key: `Fwd` in `ms` gives `fwd_ms`."""
     key = key_part(name).lower()
-    suffix = "_per_".join(_UNITS.get(part, part) for part in (unit or "").lower().split("/"))
+    parts = (unit or "").lower().split("/")
+    suffix = "_per_".join(_UNIT_ALIASES.get(part, part) for part in parts)
     return f"{key}_{suffix}" if suffix and not key.endswith(f"_{suffix}") else key
 
 
 def ends_in_unit(key: str) -> bool:
-    return key.rpartition("_")[2] in _UNITS
+    return key.rpartition("_")[2] in _UNIT_SPELLINGS
+
+
+def metric_values(
+    numbers: dict[str, NamedNumber], redact: Redact, all_evaluation: bool = False
+) -> dict[str, float]:
+    """Return the numbers by their metric keys, without step counters, fractions and the rank."""
+    values: dict[str, float] = {}
+    # The shortest name comes first, so that `loss` is the loss where `avg loss` stands beside it.
+    for number in sorted(numbers.values(), key=lambda one: len(_without_phase(one.name))):
+        if number.total is not None or _step_priority(number.name) is not None:
+            continue
+        phase = "eval" if all_evaluation or names_evaluation(number.name) else "train"
+        name = name_with_unit(redact(_without_phase(number.name)), number.unit)
+        is_whole_loss = set(words_of(number.name)) - _LOSS_QUALIFIERS == {"loss"}
+        if is_whole_loss and not number.unit and f"{phase}/loss" not in values:
+            name = "loss"
+        if name != "rank":
+            values.setdefault(f"{phase}/{name}", number.value)
+    return values
+
+
+@lru_cache(maxsize=4096)
+def _without_phase(name: str) -> str:
+    """Drop a first word such as "train" or "val", because the key's prefix says that."""
+    first, *rest = re.split(r"[ _/]", name, maxsplit=1)
+    return rest[0] if rest and first.lower() in _PHASE_WORDS else name
 
 
 @lru_cache(maxsize=4096)
@@ -75,34 +189,27 @@ def words_of(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", name.lower()))
 
 
-def is_of_evaluation(name: str) -> bool:
+def names_evaluation(name: str) -> bool:
+    """Return whether a number's name belongs to an evaluation, as `val_loss` does."""
     return not _EVAL_WORDS.isdisjoint(words_of(name))
 
 
 def mentions_evaluation(text: str) -> bool:
+    """Return whether a line or a title as a whole is about an evaluation."""
     return bool(_EVAL_WORD.search(text))
 
 
-def without_phase(name: str) -> str:
-    """Drop a first word that says "training" or "evaluation": the key's prefix says that."""
-    first, *rest = re.split(r"[ _/]", name, maxsplit=1)
-    return rest[0] if rest and first.lower() in _TRAIN_WORDS | _EVAL_WORDS else name
-
-
-def is_a_loss(name: str) -> bool:
-    """Whether it is the loss or one of its parts."""
+def names_loss(name: str) -> bool:
+    """Return whether the name is that of the loss or of one of its parts."""
     words = words_of(name)
     return any(word.endswith("loss") for word in words) and _LOSS_SETTINGS.isdisjoint(words)
 
 
-def is_the_loss(name: str) -> bool:
-    return set(words_of(name)) - _LOSS_QUALIFIERS - _EVAL_WORDS == {"loss"}
-
-
 @lru_cache(maxsize=4096)
-def _step_rank(name: str) -> int | None:
+def _step_priority(name: str) -> int | None:
+    """Return the name's position in `_STEP_NAMES`, or None if it names no step counter."""
     name = name.lower().replace("global step", "global_step")
-    last_word = _STEP_PREFIX.sub("", name.rpartition(" ")[2])
+    last_word = _STEP_AFFIX.sub("", name.rpartition(" ")[2])
     if last_word not in _STEP_NAMES or _NO_COUNTER.search(name.removesuffix("/max_steps")):
         return None
     return _STEP_NAMES.index(last_word)
@@ -110,9 +217,10 @@ def _step_rank(name: str) -> int | None:
 
 def step_names(names: Iterable[str]) -> list[str]:
     """Return the names that count steps, the most trusted first."""
-    return sorted((n for n in names if _step_rank(n) is not None), key=lambda n: _step_rank(n) or 0)
+    counters = [name for name in names if _step_priority(name) is not None]
+    return sorted(counters, key=lambda name: _step_priority(name) or 0)
 
 
 def is_global_step(name: str) -> bool:
-    """Whether this counter is known to run on through the epochs."""
-    return _step_rank(name) in range(_GLOBAL_STEP_NAMES)
+    """Return whether this counter is known to count on through the epochs."""
+    return _step_priority(name) in range(_STEP_NAMES.index("step"))

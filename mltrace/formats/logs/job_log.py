@@ -1,17 +1,28 @@
-"""A job's log as a stream: bytes in, observations out, the same however it is split."""
+"""Read a job's log as a stream: bytes go in, and observations come out.
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+The result is the same however the bytes are split into pieces. Each piece passes these stages:
 
-from mltrace.formats.logs.attempts import Attempts
+1. `markers.py` skips the lines that no reader can use, and `lines.py` cuts the rest into lines.
+2. `prefixes.py` removes times, levels and ranks from the start of a line.
+3. The readers of known formats, in `readers/`, turn the line into observations. If none of them
+   knows the log, two general readers try it: one for progress bars and one for step lines.
+4. `counters.py` turns printed steps into running steps, and `_accept` drops other ranks' copies.
+
+Beside this, `failures.py` collects the evidence of errors, and `attempts.py` notices a log that
+holds the job more than once. To add a format, see `readers/base.py`.
+"""
+
+from collections.abc import Iterable, Iterator
+
 from mltrace.formats.logs.counters import StepCounters
 from mltrace.formats.logs.failures import FailureReader
-from mltrace.formats.logs.lines import LineSplitter, has_text
-from mltrace.formats.logs.markers import Markers
-from mltrace.formats.logs.observations import LOSS, NO_STEP, Line, Observation, Reading, Tick
+from mltrace.formats.logs.fields import Redact
+from mltrace.formats.logs.lines import Line, LineSplitter, find_frames
+from mltrace.formats.logs.markers import Skimmer, any_of
+from mltrace.formats.logs.observations import LOSS, NO_STEP, Observation, Reading, Tick
 from mltrace.formats.logs.prefixes import Prefixes
-from mltrace.formats.logs.readers import bars
-from mltrace.formats.logs.readers.bars import BarReader, Frame
+from mltrace.formats.logs.readers.bars import BarReader
+from mltrace.formats.logs.readers.base import Context, Reader
 from mltrace.formats.logs.readers.frameworks import FrameworkReader
 from mltrace.formats.logs.readers.lightning import LightningReader
 from mltrace.formats.logs.readers.patterns import PatternReader
@@ -22,229 +33,204 @@ from mltrace.formats.logs.readers.trainer import TrainerReader
 from mltrace.record.model import Hints
 
 MAX_SERIES = 500
-_TAIL_BYTES = 2048
-_STRIDE_BYTES = 4096
-_ALL_MARKERS = {
-    *(*TrainerReader.MARKERS, *TaggedReader.MARKERS, *FailureReader.MARKERS),
-    *(*FrameworkReader.MARKERS, *LightningReader.MARKERS, *ServerReader.MARKERS),
-    *(*StepLineReader.MARKERS, *BarReader.MARKERS),
-}
-_MARKERS = Markers(*_ALL_MARKERS)
-
-
-def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(markers))))
-
-
-_FOR_ANY = _any_of(_ALL_MARKERS)
-_FOR_TRAINER = _any_of(TrainerReader.MARKERS)
-_FOR_TAGGED = _any_of(TaggedReader.MARKERS)
-_FOR_FAILURES = _any_of(FailureReader.MARKERS)
-_FOR_FRAMEWORKS = _any_of(FrameworkReader.MARKERS)
-_FOR_LIGHTNING = _any_of(LightningReader.MARKERS)
-_FOR_SERVER = _any_of(ServerReader.MARKERS)
-_FOR_STEP_LINES = _any_of(StepLineReader.MARKERS)
-# The counters of these sources never start again with an epoch.
-_GLOBAL_COUNTERS = (FrameworkReader.SOURCE, FrameworkReader.NANOGPT)
+_FAILURE_MARKER = any_of(FailureReader.MARKERS)
 
 
 class TrainLog:
-    def __init__(self, hints: Hints, redact: Callable[[str], str] = str) -> None:
-        self.attempts = Attempts()
-        self.trainer = TrainerReader(hints.steps, hints.log_steps, self.attempts)
-        self.failures = FailureReader()
-        self.frameworks = FrameworkReader(redact, self.attempts)
-        self.lightning = LightningReader(redact, self.attempts)
-        self.bars = BarReader(hints.steps, redact)
-        self.server = ServerReader(redact)
-        self.counters = StepCounters(_GLOBAL_COUNTERS)
-        self.last_line = ""
-        self._tagged = TaggedReader(redact, self.attempts)
+    """Call `feed` with each piece of the log and then `close`, and consume what they yield."""
+
+    def __init__(self, hints: Hints, redact: Redact = str) -> None:
+        context = Context(hints, redact)
         self._patterns = PatternReader(hints.patterns)
-        self._step_lines = StepLineReader(redact, self.attempts)
-        self._lines = LineSplitter()
+        self.lightning = LightningReader(context)
+        self.trainer = TrainerReader(context)
+        self.server = ServerReader(context)
+        # The readers of known formats, the most trusted first. A new format is one more row.
+        self._readers: list[Reader] = [
+            self._patterns,
+            TaggedReader(context),
+            FrameworkReader(context),
+            self.lightning,
+            self.trainer,
+            self.server,
+        ]
+        self.bars = BarReader(context)
+        self._step_lines = StepLineReader(context)
+        self.attempts = context.attempts
+        self.failures = FailureReader()
+        self.counters = StepCounters()
+        # The last line that shows any text.
+        self.last_line = ""
+
+        markers = [*FailureReader.MARKERS, *BarReader.MARKERS, *StepLineReader.MARKERS]
+        markers += [marker for reader in self._readers for marker in reader.MARKERS]
+        self._any_marker = any_of(markers)
+        self._skimmer = Skimmer(markers)
+        self._known_sources = [source for reader in self._readers for source in reader.STEP_SOURCES]
+        self._splitter = LineSplitter()
         self._prefixes = Prefixes()
-        # The general readers give way to one that knows the program's format.
+        # Once a known format has given a loss, the general readers give no more values.
         self._format_is_known = False
-        self._step: int | None = None
-        self._last_steps: dict[str, int] = {}
-        self._printed_steps: dict[str, int] = {}
+        self._has_ended = False
+        self._highest_step: int | None = None
+        self._last_step_by_key: dict[str, int] = {}
+        self._printed_step_by_source: dict[str, int] = {}
         self._too_many_series = False
 
     @property
     def reported(self) -> dict[str, float]:
-        """The program's own closing figures."""
-        ended = self.frameworks.ended or self.lightning.ended
-        steps = {"reported/completed_steps": float(self._step)} if ended and self._step else {}
-        return steps | self._tagged.reported | self.trainer.reported
+        """The program's own closing figures. If it only says that it ended, its last step."""
+        figures: dict[str, float] = {}
+        for reader in self._readers:
+            if reader.ended and not reader.reported and self._highest_step:
+                figures["reported/completed_steps"] = float(self._highest_step)
+            figures |= reader.reported
+        return figures
+
+    @property
+    def global_batch(self) -> float | None:
+        """The number of samples in a step, if the log states it."""
+        return next((reader.global_batch for reader in self._readers if reader.global_batch), None)
 
     @property
     def bar_source(self) -> str | None:
-        """The source of the progress bar that counts training steps."""
+        """The source of the ticks of the progress bar that counts training steps."""
         if self.lightning.recognised:
             return LightningReader.SOURCE
-        # A bar that only its title speaks for may count batches where the lines count steps.
-        has_lines = self._format_is_known or self._step_lines.source
-        own = self.bars.source if self.bars.is_named or not has_lines else None
-        return self.trainer.bar_source or own
+        if self.trainer.bar_source:
+            return self.trainer.bar_source
+        # A bar that was chosen only by its title may count batches where the lines count steps.
+        has_step_lines = self._format_is_known or self._step_lines.source
+        return self.bars.source if self.bars.has_expected_length or not has_step_lines else None
 
     @property
     def step_sources(self) -> list[str]:
-        """The sources of ticks that count training steps, the most trusted first."""
+        """The sources of the ticks that count training steps, the most trusted first."""
         general = None if self._format_is_known else self._step_lines.source
-        known = (PatternReader.SOURCE, "train", FrameworkReader.SOURCE, FrameworkReader.NANOGPT)
-        return [*filter(None, (*known, general, self.bar_source, TrainerReader.SOURCE, "profile"))]
+        others = (general, self.bar_source, TrainerReader.SOURCE, TaggedReader.PROFILE_SOURCE)
+        return self._known_sources + [source for source in others if source]
 
     @property
     def notes(self) -> list[str]:
+        """The `remarks`, and advice on the job's settings where the log could not be read."""
         notes = [f"patterns.{name} matched no number." for name in sorted(self._patterns.unmatched)]
-        if not (self._last_steps or self.reported or self._step is not None):
+        if not self._last_step_by_key and not self.reported and self._highest_step is None:
             note = (
                 "Nothing in the log matched a known format, so there are no steps or losses. "
                 "Describe its lines with patterns.NAME=REGEX."
             )
-            if length := self.bars.other_length:
+            length = self.bars.longest_unused
+            if length:
                 note += f" If its progress bar of length {length} counts steps, set steps={length}."
             notes.append(note)
         return notes + self.remarks
 
     @property
     def remarks(self) -> list[str]:
-        """The notes that hold whatever the job's settings were."""
-        many = f"The log has more than {MAX_SERIES} series; the later ones were not read."
-        readers = (*self.trainer.notes, *self.lightning.notes, *self.server.notes)
-        return [*[many] * self._too_many_series, *readers, *self.counters.notes(self.step_sources)]
+        """The notes about the log itself, which are true whatever the job's settings were."""
+        notes = [note for reader in self._readers for note in reader.notes]
+        if self._too_many_series:
+            notes.append(f"The log has more than {MAX_SERIES} series; later ones were not read.")
+        return [*notes, *self.counters.notes(self.step_sources)]
 
     def feed(self, data: bytes, time: float | None) -> Iterator[Observation]:
-        for part in self._worth_reading(data):
-            for line in self._lines.feed(part, time):
+        """Read the next piece of the log, which arrived at `time`."""
+        offset = self._splitter.offset
+        for start, end in self._skimmer.parts(data, self._wants_every_line):
+            self._splitter.offset = offset + start
+            for line in self._splitter.feed(data[start:end], time):
                 yield from self._accept(self._read(line))
 
     def close(self) -> Iterator[Observation]:
-        for line in self._lines.close():
+        """Yield what was held back in case more of the log would follow."""
+        for line in self._splitter.close():
             yield from self._accept(self._read(line))
         self.attempts.close()
-        yield from self._accept(self._final_bar_values())
+        yield from self._accept(self.counters.renumber(*self.bars.take_final_values()))
         yield from self._accept(self.counters.close())
-        yield from self._accept(self.trainer.close())
-        yield from self._accept(self.lightning.close())
+        for reader in self._readers:
+            yield from self._accept(reader.close())
 
-    def _worth_reading(self, data: bytes) -> Iterator[bytes]:
-        """In the middle of a large piece, leave out the lines that no reader could want."""
-        at = data.find(b"\n") + 1
-        yield data[:at]
-        tail = data.rfind(b"\n", at, max(at, len(data) - _TAIL_BYTES)) + 1
-        # The tail is read whatever it holds, for the sake of `last_line`.
-        if tail and has_text(data[tail : data.rfind(b"\n")]):
-            for start, end in [*_MARKERS.lines(data, at, tail), (tail, tail)]:
-                while at < start and self._wants_every_line:
-                    stop = data.find(b"\n", min(at + _STRIDE_BYTES, start - 1)) + 1
-                    yield data[at:stop]
-                    at = stop
-                self._lines.offset += start - at
-                yield data[start:end]
-                at = end
-        yield data[at:]
-
-    @property
     def _wants_every_line(self) -> bool:
-        inside = self._tagged.in_report or self.failures.wants_every_line
-        return inside or self.lightning.recognised or bool(self._patterns.patterns)
+        return self.failures.wants_every_line or any(one.wants_every_line for one in self._readers)
 
     def _read(self, raw: Line) -> Iterator[Observation]:
         if not raw.text.isspace():
             self.last_line = raw.text
-        if not (self._wants_every_line or _FOR_ANY.search(raw.text)):
+        if not (self._any_marker.search(raw.text) or self._wants_every_line()):
             return
         text, writer, rank = self._prefixes.strip(raw.text)
-        line = Line(text, raw.first_byte, raw.last_byte, raw.end, writer, rank)
-        frames = bars.frames(text)
-        if frames and frames[0].n != frames[0].total:
-            yield from self._final_bar_values()
-        had_ended, losses = self._has_ended, self.trainer.training_logs
+        frames = find_frames(text)
+        line = Line(text, raw.start_time, raw.time, raw.end, raw.text, writer, rank, frames)
+        if frames and frames[0].done != frames[0].total:
+            yield from self.counters.renumber(*self.bars.take_final_values())
+        had_ended = self._has_ended
+        trainer_losses = self.trainer.loss_count
         went_on = False
-        for observations in self._read_training(raw, line, frames):
+        for observations in self._run_readers(line):
             went_on |= self._shows_new_step(observations)
-            yield from self.counters.count(observations, writer)
-        if _FOR_SERVER.search(raw.text):
-            yield from self.server.read(raw)
+            yield from self.counters.renumber(observations, writer)
         if self._has_ended and not had_ended:
             self.failures.training_ended()
-        elif went_on or self.trainer.training_logs > losses:
+        elif went_on or self.trainer.loss_count > trainer_losses:
             self.failures.training_went_on()
-        if self.failures.wants_every_line or _FOR_FAILURES.search(text):
-            self._read_failure(line, frames)
+        if self.failures.wants_every_line or _FAILURE_MARKER.search(text):
+            self._read_failure(line)
 
-    def _read_failure(self, line: Line, frames: list[Frame]) -> None:
-        appended = self._prefixes.strip_appended(line.text, frames[-1].end if frames else 0)
-        if appended and appended.writer:
-            line = line._replace(**appended._asdict())
-        elif appended:
-            line = line._replace(text=appended.text)
-        end = self.failures.read(line)
-        if end is not None:
-            self.attempts.failed(end, line.end)
-
-    def _read_training(
-        self, raw: Line, line: Line, frames: list[Frame]
-    ) -> Iterator[list[Observation]]:
-        """Yield what each reader finds in the line."""
-        text, logs = line.text, self.trainer.logs
-        known: list[list[Observation]] = []
-        if self._patterns.patterns:
-            known.append(list(self._patterns.read(raw)))
-        if self._tagged.in_report or _FOR_TAGGED.search(text):
-            known.append(list(self._tagged.read(line)))
-        if _FOR_FRAMEWORKS.search(text):
-            known.append(list(self.frameworks.read(line)))
-        if self.lightning.recognised or _FOR_LIGHTNING.search(text):
-            known.append(list(self.lightning.read(line)))
-        is_taken = any(known)
-        if _FOR_TRAINER.search(text):
-            known.append(list(self.trainer.read(line, frames)))
-        yield from known
-        if not self._format_is_known:
-            keys = (seen.key for some in known for seen in some if isinstance(seen, Reading))
-            self._format_is_known = LOSS in keys or self.trainer.training_logs > 0
+    def _run_readers(self, line: Line) -> Iterator[list[Observation]]:
+        """Yield what each reader finds in the line, first the known formats and then the rest."""
+        is_recognised = False
+        for reader in self._readers:
+            if reader.wants_every_line or reader.marker.search(line.text):
+                observations = list(reader.read(line))
+                yield observations
+                is_recognised |= reader.recognised_line(observations)
+                self._has_ended |= reader.ended
+                if not self._format_is_known:
+                    keys = [one.key for one in observations if isinstance(one, Reading)]
+                    self._format_is_known = LOSS in keys or self.trainer.loss_count > 0
         if not (self.lightning.recognised or self.trainer.bar_is_certain):
-            for frame in frames:
-                with_values = not (self._format_is_known or self._step_lines.source)
+            with_values = not (self._format_is_known or self._step_lines.source)
+            for frame in line.frames:
                 yield list(self.bars.read(frame, line, with_values))
-        is_taken = is_taken or self._format_is_known or self.trainer.logs > logs
-        rest = text[frames[-1].end :] if frames else text
-        if not is_taken and _FOR_STEP_LINES.search(rest):
-            yield list(self._step_lines.read(line._replace(text=rest)))
-
-    def _final_bar_values(self) -> Iterator[Observation]:
-        return self.counters.count(*self.bars.take_final_values())
-
-    @property
-    def _has_ended(self) -> bool:
-        return bool(self.trainer.reported or self.frameworks.ended or self.lightning.ended)
+        if not (is_recognised or self._format_is_known):
+            yield list(self._step_lines.read(line))
 
     def _shows_new_step(self, observations: list[Observation]) -> bool:
-        found = False
-        for seen in observations:
-            if isinstance(seen, Tick) and seen.source in self.step_sources:
-                found |= self._printed_steps.get(seen.source) != seen.step
-                self._printed_steps[seen.source] = seen.step
-        return found
+        """Return whether a training step differs from the last one that its source printed."""
+        is_new = False
+        for tick in observations:
+            if isinstance(tick, Tick) and tick.source in self.step_sources:
+                is_new |= self._printed_step_by_source.get(tick.source) != tick.step
+                self._printed_step_by_source[tick.source] = tick.step
+        return is_new
+
+    def _read_failure(self, line: Line) -> None:
+        bar_end = line.frames[-1].end if line.frames else 0
+        appended = self._prefixes.strip_appended(line.text, bar_end)
+        if appended:
+            line = line._replace(text=appended.text)
+            if appended.writer:
+                line = line._replace(writer=appended.writer, rank=appended.rank)
+        ending = self.failures.read(line)
+        if ending is not None:
+            self.attempts.failed(ending, line.end)
 
     def _accept(self, observations: Iterable[Observation]) -> Iterator[Observation]:
-        """Give steps to readings that lack one, and keep one value of a series for each step."""
-        for seen in observations:
-            if isinstance(seen, Tick):
-                is_later = self._step is None or seen.step > self._step
-                if is_later and seen.source in self.step_sources:
-                    self._step = seen.step
-            elif isinstance(seen, Reading):
-                last = self._last_steps.get(seen.key)
-                if last is None and len(self._last_steps) >= MAX_SERIES:
+        """Give a step to each reading that has none, and keep one value of a series per step."""
+        for one in observations:
+            if isinstance(one, Reading):
+                last_step = self._last_step_by_key.get(one.key)
+                if last_step is None and len(self._last_step_by_key) >= MAX_SERIES:
                     self._too_many_series = True
                     continue
-                if seen.step == NO_STEP:
-                    seen = seen._replace(step=(last or 0) + 1 if self._step is None else self._step)
-                if last is not None and seen.step <= last:
-                    continue  # Another rank's copy.
-                self._last_steps[seen.key] = seen.step
-            yield seen
+                if one.step == NO_STEP:
+                    # In a log without any steps, the values of a series are numbered from 1.
+                    step = self._highest_step
+                    one = one._replace(step=(last_step or 0) + 1 if step is None else step)
+                if last_step is not None and one.step <= last_step:
+                    continue  # It is another rank's copy.
+                self._last_step_by_key[one.key] = one.step
+            elif isinstance(one, Tick) and one.source in self.step_sources:
+                self._highest_step = max(one.step, self._highest_step or 0)
+            yield one

@@ -1,37 +1,108 @@
-"""Cut a byte stream into lines, however it is split on arrival, in bounded memory."""
+"""Cut a log's bytes into lines, and find the progress bars in a line.
 
+The bytes arrive in pieces of any size, so a line can be spread over several pieces. A carriage
+return also ends a line: that is how tqdm draws its bar again. One such drawing is called a frame.
+"""
+
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from mltrace.formats.logs.observations import Line
-
-# Only the start of a longer line is read. The log itself keeps all of it.
+# Only the start of a longer line is read, which bounds memory. The log itself keeps all of it.
 MAX_LINE_BYTES = 16384
-# Colours and cursor movements, except "up", by which tqdm's nested bars are known.
+# Colours and cursor movements:    \x1b[31m    \x1b[2K
+# "Cursor up" (\x1b[A) is kept, because it marks tqdm's nested bars.
 _ESCAPE = re.compile(r"\x1b\[(?!A)[0-9;?]*[A-Za-z]")
+#  40%|####      | 20/50 [00:02<00:03, 9.80it/s, loss=0.86]
+# 20it [00:02, 9.80it/s]
+_FRAME = re.compile(
+    r"(?:\d%\|[^|]{0,1000}\| *(?P<done>\d{1,15})/(?P<total>\d{1,15})|(?<!\d)(?P<its>\d{1,15})it)"
+    r" \[(?P<status>[^\]]{0,1000})\](?P<nested> *\x1b\[A)?"
+)
+# The title of a bar that counts something other than training steps:    Loading checkpoint shards
+_OTHER_WORK = re.compile(
+    r"(?:^|\])\W*(?:(?:down|up)?load|fetch|map|filter|tokeniz|sav|writ|generat|eval|valid|test)"
+    r"[^\]|]*$",
+    re.IGNORECASE,
+)
+_MAX_TITLE_CHARS = 120
 
 
-def _line(data: bytes, first: float | None, last: float | None, end: int = 0) -> Line:
+class Frame(NamedTuple):
+    """One drawing of a tqdm bar."""
+
+    title: str
+    # The 20 and the 50 of `20/50`.
+    done: int
+    total: int | None
+    # The text in the brackets: times, the rate, and the script's own values.
+    status: str
+    # The bar is drawn below another bar.
+    is_nested: bool
+    # Its position in the line.
+    start: int
+    end: int
+
+    @property
+    def is_other_work(self) -> bool:
+        """Whether the title says that the bar counts something other than training steps."""
+        return bool(self.title and _OTHER_WORK.search(self.title))
+
+
+class Line(NamedTuple):
+    """The text between two line ends or carriage returns, without colours."""
+
+    text: str
+    # When its first and its last byte arrived, if that is known.
+    start_time: float | None = None
+    time: float | None = None
+    # The offset of its end in the log.
+    end: int = 0
+    # `TrainLog` fills in the rest, when it removes the prefixes from `text`.
+    with_prefixes: str = ""
+    # The process that wrote the line and that process's rank, if a prefix names them.
+    writer: str = ""
+    rank: int | None = None
+    frames: Sequence[Frame] = ()
+
+
+def find_frames(text: str) -> list[Frame]:
+    """Return the tqdm frames in a line, from left to right."""
+    frames: list[Frame] = []
+    if "%|" not in text and "it [" not in text:
+        return frames
+    for match in _FRAME.finditer(text):
+        before = text[frames[-1].end if frames else 0 : match.start()]
+        # The match starts at the last digit of the percentage.
+        before = before[-_MAX_TITLE_CHARS:].rstrip("0123456789").rstrip()
+        title = before[:-1].strip() if before.endswith(":") else ""
+        done = int(match["done"] or match["its"])
+        total = int(match["total"]) if match["total"] else None
+        is_nested = bool(match["nested"])
+        frames.append(Frame(title, done, total, match["status"], is_nested, *match.span()))
+    return frames
+
+
+def decode(data: bytes) -> str:
+    """Return the text of one line, without colours."""
     text = data[:MAX_LINE_BYTES].decode(errors="replace")
-    return Line(_ESCAPE.sub("", text) if "\x1b" in text else text, first, last, end)
-
-
-def has_text(data: bytes) -> bool:
-    """Whether any of these whole lines shows something."""
-    return any(_line(line, None, None).text.strip() for line in reversed(data.splitlines()))
+    return _ESCAPE.sub("", text) if "\x1b" in text else text
 
 
 class LineSplitter:
+    """Collects pieces of a log, and returns each line once it is complete."""
+
     def __init__(self) -> None:
-        # Whoever leaves bytes out adds their number.
+        # How far the log has been read. A caller that skips whole lines must move it forward.
         self.offset = 0
-        self._open = b""
-        self._first: float | None = None
-        self._last: float | None = None
+        self._unfinished = b""
+        self._start_time: float | None = None
+        self._time: float | None = None
 
     def feed(self, data: bytes, time: float | None) -> Iterator[Line]:
-        """The non-empty lines that `data` completes."""
+        """Yield the non-empty lines that `data` completes."""
         head, *lines = data.replace(b"\r", b"\n").split(b"\n")
         self._extend(head, time)
         if lines:
@@ -40,29 +111,31 @@ class LineSplitter:
             for line in lines:
                 self.offset += len(line) + 1
                 if line:
-                    yield _line(line, time, time, self.offset)
+                    yield Line(decode(line), time, time, self.offset)
             self.offset += 1
             self._extend(rest, time)
 
     def close(self) -> Iterator[Line]:
-        data, self._open = self._open, b""
+        """Yield the unfinished line, if there is one."""
+        data, self._unfinished = self._unfinished, b""
         if data:
-            yield _line(data, self._first, self._last, self.offset)
+            yield Line(decode(data), self._start_time, self._time, self.offset)
 
     def _extend(self, data: bytes, time: float | None) -> None:
         self.offset += len(data)
         if data:
-            if not self._open:
-                self._first = time
-            self._last = time
-            self._open += data[: MAX_LINE_BYTES - len(self._open)]
+            if not self._unfinished:
+                self._start_time = time
+            self._time = time
+            self._unfinished += data[: MAX_LINE_BYTES - len(self._unfinished)]
 
 
 def file_lines(path: Path, last_bytes: int | None = None) -> Iterator[str]:
-    """The non-empty lines of a log, or the whole ones among its last bytes."""
+    """Yield the non-empty lines of a log, or only the whole lines within its `last_bytes`."""
     splitter = LineSplitter()
     with path.open("rb") as file:
-        if last_bytes and file.seek(max(0, path.stat().st_size - last_bytes)):
+        if last_bytes and path.stat().st_size > last_bytes:
+            file.seek(-last_bytes, os.SEEK_END)
             file.readline()
         while piece := file.read(1 << 20):
             yield from (line.text for line in splitter.feed(piece, None))

@@ -1,34 +1,74 @@
-"""Find the few lines of a large piece of log that hold any of some strings."""
+"""Skip the lines of a log that no reader can use, without looking at them one by one.
 
-from collections.abc import Iterator
+Most lines of a large log hold nothing of interest. Each reader therefore lists markers: strings of
+which at least one is in every line that it can read. Searching a megabyte of bytes for the markers
+is many times faster than splitting it into lines in Python.
+"""
 
-# By how common they are in logs. Any other byte is taken for rarer.
-_COMMON = b" etaoinrsldc0123456789:.mupfhg"
-# With a marker in every so many bytes, reading all lines is faster than picking them.
+import re
+from collections.abc import Callable, Collection, Iterator
+
+from mltrace.formats.logs.lines import decode
+
+# The bytes that are common in logs, the most common first. Any other byte counts as rare.
+_COMMON_BYTES = b" etaoinrsldc0123456789:.mupfhg"
+# With more than one marked line in this many bytes, it is faster to read all lines.
 _DENSE_BYTES = 128
+# The end of a piece is always read, because it may hold the log's last line.
+_TAIL_BYTES = 2048
+# While a reader wants every line, it is asked again after this many bytes.
+_STRIDE_BYTES = 4096
 
 
-class Markers:
-    def __init__(self, *markers: str) -> None:
-        # Looking for one byte is many times faster than for a string, and may rule the string out.
-        self._by_rarest: dict[int, list[bytes]] = {}
+def any_of(markers: Collection[str]) -> re.Pattern[str]:
+    """Return a pattern that finds any of the markers. Without markers it finds nothing."""
+    return re.compile("|".join(map(re.escape, markers)) or "^(?!)")
+
+
+class Skimmer:
+    """Selects the parts of a piece of log that need to be read."""
+
+    def __init__(self, markers: Collection[str]) -> None:
+        # A search for one byte is much faster than for a string. If the rarest byte of a marker
+        # is absent, the search for the marker itself is not needed.
+        self._by_rarest_byte: dict[int, list[bytes]] = {}
         for marker in map(str.encode, markers):
-            rarest = max(marker, key=(_COMMON + marker).index)
-            self._by_rarest.setdefault(rarest, []).append(marker)
+            rarest = max(marker, key=(_COMMON_BYTES + marker).index)
+            self._by_rarest_byte.setdefault(rarest, []).append(marker)
 
-    def _line_starts(self, data: bytes, start: int, end: int) -> Iterator[int]:
-        for rarest, markers in self._by_rarest.items():
-            for marker in markers if data.find(rarest, start, end) >= 0 else ():
-                at = start
-                while (at := data.find(marker, at, end)) >= 0:
-                    yield data.rfind(b"\n", 0, at) + 1
-                    at = data.index(b"\n", at)
+    def parts(self, data: bytes, wants_every_line: Callable[[], bool]) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each part to read. Only whole lines lie between the parts.
 
-    def lines(self, data: bytes, start: int, end: int) -> list[tuple[int, int]]:
-        """Where each such line starts and ends, in order. `data[start:end]` is whole lines."""
-        starts: set[int] = set()
-        for at in self._line_starts(data, start, end):
-            starts.add(at)
-            if len(starts) * _DENSE_BYTES > end - start:
-                return [(start, end)]
-        return [(at, data.index(b"\n", at) + 1) for at in sorted(starts)]
+        The caller must read each part before it takes the next: what it reads, such as the start
+        of a traceback, can change the answer of `wants_every_line`.
+        """
+        # The first line may continue the previous piece, so its marker may lie there.
+        position = data.find(b"\n") + 1
+        yield 0, position
+        tail = data.rfind(b"\n", position, max(position, len(data) - _TAIL_BYTES)) + 1
+        tail_lines = data[tail : data.rfind(b"\n")].splitlines() if tail else []
+        if any(decode(line).strip() for line in tail_lines):
+            for start, end in [*self._marked_lines(data, position, tail), (tail, tail)]:
+                while position < start and wants_every_line():
+                    stop = data.find(b"\n", min(position + _STRIDE_BYTES, start - 1)) + 1
+                    yield position, stop
+                    position = stop
+                yield start, end
+                position = end
+        yield position, len(data)
+
+    def _marked_lines(self, data: bytes, start: int, end: int) -> list[tuple[int, int]]:
+        """Return the start and end of each line in `data[start:end]` that has a marker."""
+        lines: set[tuple[int, int]] = set()
+        for rarest, markers in self._by_rarest_byte.items():
+            if data.find(rarest, start, end) < 0:
+                continue
+            for marker in markers:
+                found = data.find(marker, start, end)
+                while found >= 0:
+                    line_end = data.index(b"\n", found) + 1
+                    lines.add((data.rfind(b"\n", 0, found) + 1, line_end))
+                    if len(lines) * _DENSE_BYTES > end - start:
+                        return [(start, end)]
+                    found = data.find(marker, line_end, end)
+        return sorted(lines)

@@ -1,31 +1,21 @@
-"""What the log readers find."""
+"""The things that a log reader can find in a line.
 
+The line `step 10/50 | loss 0.86` gives one `Tick` (10 of 50 steps are done) and one `Reading`
+(train/loss is 0.86 at step 10). Ticks are used to time the training, and readings become series.
+
+A `time` is when the text arrived in the log. It is None for a log that mltrace did not record.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
-NUMBER = (
-    r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{0,30})?|\.\d{1,30})"
-    r"(?:[eE][-+]?\d{1,4})?"
-)
-VALUE = rf"{NUMBER}|[-+]?(?i:nan|inf)"
-# Steps are stored as 64-bit integers.
-MAX_STEP = 10**15
-# For a value whose line names no step: it belongs to the latest one that the log has shown.
+from mltrace.formats.logs.fields import to_number as to_number
+
+# The step of a value whose line names none. It gets the latest step that the log has shown.
 NO_STEP = -1
 LOSS = "train/loss"
-_REPEATED = "repeated/"
-
-
-class Line(NamedTuple):
-    """The text between two line ends or carriage returns. Times are None where unknown."""
-
-    text: str
-    first_byte: float | None
-    last_byte: float | None
-    # The offset in the log just past it.
-    end: int = 0
-    # The process that wrote it and that process's rank, where a prefix names them.
-    writer: str = ""
-    rank: int | None = None
+# The prefix for the values of steps that a job does again after it went back to a checkpoint.
+REPEATED = "repeated/"
 
 
 class Reading(NamedTuple):
@@ -38,30 +28,33 @@ class Reading(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """Evidence, from one source, that `step` steps were complete at `time`."""
+    """Evidence that `step` steps were complete at `time`."""
 
+    # The name of the counter. A log can have several, such as a progress bar and printed lines.
     source: str
     step: int
     time: float | None
-    # The line reports on the step, so even a step 0 has been taken.
-    with_values: bool = False
-    # The 50 of `10/50`, and the epoch, where the line gives them.
+    # The line reports values of the step. A step 0 with values means that the job counts from 0.
+    has_values: bool = False
+    # The 50 of `10/50`, and the epoch, if the line gives them.
     total: int | None = None
     epoch: int | None = None
-    # It rises when the counter starts again or goes back. No time is measured across that.
+    # False if the program is known to count on through its epochs.
+    may_restart: bool = True
+    # True if the reader has already added up the epochs, so that `counters.py` has nothing to do.
+    is_running_step: bool = False
+    # This rises when the counter starts again or goes back. No time is measured across that.
     segment: int = 0
-    # False where the reader has already made it a running step.
-    printed: bool = True
 
 
 class Evaluation(NamedTuple):
-    """An evaluation ended: the time around it was not spent training."""
+    """Evidence that the job was evaluating at `time`, so the time around it is not training."""
 
     time: float | None
 
 
 class ProfileLine(NamedTuple):
-    """A line of the program's own profile, to be kept verbatim."""
+    """A line of the program's own profiling output, to be kept as it is."""
 
     text: str
 
@@ -69,27 +62,11 @@ class ProfileLine(NamedTuple):
 Observation = Reading | Tick | Evaluation | ProfileLine
 
 
-def repeated_key(key: str) -> str:
-    """Return the key for a value of a step that is done again: `repeated/train/loss`."""
-    return _REPEATED + key
+def readings(values: Mapping[str, float], step: int, time: float | None) -> list[Reading]:
+    """Return a reading for each metric key in `values`."""
+    return [Reading(key, value, step, time) for key, value in values.items()]
 
 
 def original_key(key: str) -> str:
-    return key.removeprefix(_REPEATED)
-
-
-def to_number(text: str) -> float | None:
-    """`1.5e3`, `37,515`, `nan` and `inf` are numbers; `1,5` is not."""
-    head, *groups = text.partition(".")[0].split(",")
-    if groups and (not 1 <= len(head.lstrip("+-")) <= 3 or any(len(g) != 3 for g in groups)):
-        return None
-    try:
-        return float(text.replace(",", ""))
-    except ValueError:
-        return None
-
-
-def to_step(value: float | None) -> int | None:
-    if value is None or not 0 <= value < MAX_STEP or value != int(value):
-        return None
-    return int(value)
+    """Return `train/loss` for both `train/loss` and `repeated/train/loss`."""
+    return key.removeprefix(REPEATED)

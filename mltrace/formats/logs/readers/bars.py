@@ -1,96 +1,83 @@
-"""tqdm's progress bars in a script's own loop, and which of them count training steps."""
+"""The general reader for tqdm bars in a script's own loop. It decides which bar counts steps.
+
+    Tokenizing: 100%|##########| 900/900 [00:01<00:00, 800it/s]
+    Epoch 2:  40%|####      | 20/50 [00:02<00:03, 9.80it/s, loss=0.86]
+
+A log can have many bars. They are grouped into loops: bars with the same title apart from its
+numbers, or bars without a title and of the same length. Three signs suggest that a loop counts
+steps. From the strongest down: its length is the `steps` setting, it shows a loss, and its title
+has an epoch. The loop with the strongest signs is chosen. If several are equal, none is chosen.
+"""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from mltrace.formats.logs import fields
-from mltrace.formats.logs.observations import LOSS, Evaluation, Line, Observation, Reading, Tick
-from mltrace.formats.logs.readers.step_lines import as_series, read_fields
+from mltrace.formats.logs.lines import Frame, Line
+from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Tick, readings
+from mltrace.formats.logs.readers.base import Context
 
-_FRAME = re.compile(
-    r"(?:\d%\|[^|]{0,1000}\| *(?P<n>\d{1,15})/(?P<total>\d{1,15})|(?<!\d)(?P<count>\d{1,15})it)"
-    r" \[(?P<status>[^\]]{0,1000})\](?P<nested> *\x1b\[A)?"
-)
-# The title of a bar that counts something other than training steps.
-_CHORE = re.compile(
-    r"(?:^|\])\W*(?:(?:down|up)?load|fetch|map|filter|tokeniz|sav|writ|generat|eval|valid|test)"
-    r"[^\]|]*$",
-    re.IGNORECASE,
-)
+# The sources of all tqdm bars start with the first prefix, and this reader's with the second.
+BAR_PREFIX = "bar"
+LOOP_PREFIX = f"{BAR_PREFIX} of a loop"
+# Epoch 2    epoch [2/10]    Epochs
 _EPOCH = re.compile(r"\bepochs?\b(?:\W{0,3}(\d{1,9}))?", re.IGNORECASE)
+# The numbers in a title:    Epoch 2, loss 8.6e-1
 _NUMBERS = re.compile(r" *(?:[-+]?\d[\d.]*(?:e[-+]?\d+)?|\bnan\b|\binf\b)")
-_MAX_TITLE_CHARS = 120
-_MAX_KINDS = 50
-SOURCE_PREFIX = "bar"
-LOOP_PREFIX = f"{SOURCE_PREFIX} of a loop"
-
-
-class Frame(NamedTuple):
-    """One drawing of a bar."""
-
-    title: str
-    n: int
-    total: int | None
-    # What stands in the brackets: times, the rate, and the script's values.
-    status: str
-    nested: bool
-    # Its place in the line.
-    start: int
-    end: int
-
-    @property
-    def is_chore(self) -> bool:
-        return bool(self.title and _CHORE.search(self.title))
-
-
-def frames(text: str) -> list[Frame]:
-    found, end = [], 0
-    for match in _FRAME.finditer(text) if "%|" in text or "it [" in text else ():
-        before = text[end : match.start()][-_MAX_TITLE_CHARS:].rstrip("0123456789").rstrip()
-        title = before[:-1].strip() if before.endswith(":") else ""
-        total = int(match["total"]) if match["total"] else None
-        n, end = int(match["n"] or match["count"]), match.end()
-        found.append(Frame(title, n, total, match["status"], bool(match["nested"]), *match.span()))
-    return found
+_MAX_LOOPS = 50
 
 
 @dataclass
-class _Kind:
-    """The bars with one title apart from its numbers, or the untitled bars of one length."""
+class _Loop:
+    """The bars that one loop of the script draws, often one for each epoch."""
 
     source: str
-    titled: bool
-    n: int
+    has_title: bool
+    # The position and the epoch in its latest frame.
+    done: int
     epoch: int | None
     has_advanced: bool = False
-    has_wanted_length: bool = False
+    has_expected_length: bool = False
     shows_loss: bool = False
     counts_epochs: bool = False
 
     @property
-    def evidence(self) -> tuple[bool, bool, bool]:
-        return self.has_wanted_length, self.shows_loss, self.epoch is not None
+    def may_count_steps(self) -> bool:
+        return self.has_advanced and (self.has_expected_length or not self.counts_epochs)
+
+    @property
+    def signs(self) -> tuple[bool, bool, bool]:
+        """The signs that it counts steps, the strongest first."""
+        return self.has_expected_length, self.shows_loss, self.epoch is not None
+
+    def advance(self, frame: Frame, epoch: int | None) -> None:
+        if epoch is None or self.epoch is None:
+            # The word stands in the title or the rate (`2.1s/epoch`), before any value's name.
+            self.counts_epochs |= bool(_EPOCH.search(f"{frame.title} {frame.status.split('=')[0]}"))
+        elif epoch > self.epoch and frame.done >= self.done:
+            # A bar over the epochs gets a new title each time that it advances.
+            self.counts_epochs = abs(frame.done - epoch) <= 1
+        self.has_advanced |= frame.done > self.done
+        self.done, self.epoch = frame.done, epoch
 
 
 class BarReader:
-    """A bar counts steps if it is `steps` long, shows a loss, or has an epoch in its title."""
-
     MARKERS = ("%|", "it [")
 
-    def __init__(self, steps: int | None, redact: Callable[[str], str]) -> None:
-        self._steps = steps
-        self._redact = redact
-        self._kinds: dict[str | int | None, _Kind] = {}
-        self._best: list[_Kind] = []
-        # A complete bar's values and their writer. They count once nothing redraws them.
-        self._final: tuple[list[Observation], str] = [], ""
+    def __init__(self, context: Context) -> None:
         # The length of the longest bar that shows no sign of counting steps.
-        self.other_length = 0
+        self.longest_unused = 0
+        self._context = context
+        # The key is the title without its numbers, or else the length.
+        self._loops: dict[str | int | None, _Loop] = {}
+        # The loops with the strongest signs.
+        self._best: list[_Loop] = []
+        self._final_values: tuple[list[Observation], str] = [], ""
 
     @property
     def source(self) -> str | None:
+        """The source of the ticks of the chosen loop."""
         return self._best[0].source if len(self._best) == 1 else None
 
     @property
@@ -98,83 +85,71 @@ class BarReader:
         return len(self._best) > 1
 
     @property
-    def is_named(self) -> bool:
-        """Whether the `steps` setting names the bar that counts steps."""
-        return bool(self._best) and self._best[0].has_wanted_length
+    def has_expected_length(self) -> bool:
+        """Whether the chosen bar is as long as the `steps` setting says."""
+        return bool(self._best) and self._best[0].has_expected_length
 
     @property
-    def is_titled(self) -> bool:
-        """Whether something other than their length shows that the bars belong together."""
-        return bool(self._best) and (self._best[0].titled or self._best[0].shows_loss)
+    def is_surely_one_loop(self) -> bool:
+        """Whether more than their length shows that the chosen bars belong together."""
+        return bool(self._best) and (self._best[0].has_title or self._best[0].shows_loss)
 
     def read(self, frame: Frame, line: Line, with_values: bool) -> Iterator[Observation]:
+        """Yield the frame's tick. With `with_values`, also yield the chosen bar's values."""
         if fields.mentions_evaluation(frame.title):
-            yield Evaluation(line.first_byte)
+            yield Evaluation(line.start_time)
             return
-        values = {} if frame.is_chore else self._values(frame)
-        kind = None if frame.is_chore else self._kind(frame, LOSS in values)
-        if kind is None:
+        if frame.is_other_work:
             return
-        advanced = self._update(kind, frame, LOSS in values)
-        readings = [Reading(key, value, frame.n, line.last_byte) for key, value in values.items()]
-        tick = Tick(kind.source, frame.n, line.first_byte, False, frame.total, kind.epoch)
+        values = self._values(frame)
+        epoch_match = _EPOCH.search(frame.title)
+        epoch = fields.to_step(epoch_match[1]) if epoch_match else None
+        loop = self._loop_of(frame, epoch, LOSS in values)
+        if loop is None:
+            return
+        has_advanced = frame.done > loop.done
+        loop.advance(frame, epoch)
+        candidates = [one for one in self._loops.values() if one.may_count_steps]
+        strongest = max((one.signs for one in candidates), default=None)
+        self._best = [one for one in candidates if one.signs == strongest]
+
+        tick = Tick(loop.source, frame.done, line.start_time, total=frame.total, epoch=epoch)
         yield tick
-        if kind.source != self.source or not with_values:
-            return
-        if frame.n == frame.total:
-            self._final = [tick, *readings], line.writer
-        elif advanced:
-            yield from readings
+        if loop.source == self.source and with_values:
+            if frame.done == frame.total:
+                self._final_values = [tick, *readings(values, frame.done, line.time)], line.writer
+            elif has_advanced:
+                yield from readings(values, frame.done, line.time)
 
     def take_final_values(self) -> tuple[list[Observation], str]:
-        final, self._final = self._final, ([], "")
+        """Return the values of the last complete bar and their writer, and forget them.
+
+        A complete bar is often drawn again with newer values. So call this only when another bar
+        has begun, or at the end of the log.
+        """
+        final, self._final_values = self._final_values, ([], "")
         return final
 
     def _values(self, frame: Frame) -> dict[str, float]:
+        # The status starts with the times and the rate. The script's own values follow them.
         text = f"{frame.title}, {','.join(frame.status.split(',')[2:])}"
         if "loss" not in text.lower():
             return {}
-        found = read_fields(text)
-        counters = fields.step_names(found)
-        values = [field for name, field in found.items() if name not in counters]
-        return as_series(values, False, self._redact)
+        return fields.metric_values(fields.named_numbers(text), self._context.redact)
 
-    def _kind(self, frame: Frame, shows_loss: bool) -> _Kind | None:
+    def _loop_of(self, frame: Frame, epoch: int | None, shows_loss: bool) -> _Loop | None:
+        """Return the frame's loop with its signs updated, or None if it never showed a sign."""
         key = _NUMBERS.sub("", frame.title) or frame.total
-        if key not in self._kinds:
-            epoch = _epoch_number(frame)
-            has_wanted_length = frame.total is not None and frame.total == self._steps
-            if not (shows_loss or epoch is not None or has_wanted_length):
-                self.other_length = max(self.other_length, frame.total or 0)
+        has_expected_length = frame.total is not None and frame.total == self._context.hints.steps
+        if key not in self._loops:
+            if not (has_expected_length or shows_loss or epoch is not None):
+                self.longest_unused = max(self.longest_unused, frame.total or 0)
                 return None
-            if len(self._kinds) >= _MAX_KINDS:
+            if len(self._loops) >= _MAX_LOOPS:
                 return None
-            source = f"{LOOP_PREFIX} {len(self._kinds)}"
-            self._kinds[key] = _Kind(source, isinstance(key, str), frame.n, epoch)
-        return self._kinds[key]
-
-    def _update(self, kind: _Kind, frame: Frame, shows_loss: bool) -> bool:
-        """Returns whether the bar has advanced."""
-        epoch, advanced = _epoch_number(frame), frame.n > kind.n
-        if epoch is None or kind.epoch is None:
-            kind.counts_epochs |= bool(_EPOCH.search(f"{frame.title} {frame.status.split('=')[0]}"))
-        elif epoch > kind.epoch and frame.n >= kind.n:
-            # A bar over the epochs is renamed as often as it advances.
-            kind.counts_epochs = abs(frame.n - epoch) <= 1
-        kind.has_advanced |= advanced
-        kind.has_wanted_length |= frame.total is not None and frame.total == self._steps
-        kind.shows_loss |= shows_loss
-        kind.n, kind.epoch = frame.n, epoch
-        candidates = [
-            one
-            for one in self._kinds.values()
-            if one.has_advanced and (one.has_wanted_length or not one.counts_epochs)
-        ]
-        most = max((one.evidence for one in candidates), default=None)
-        self._best = [one for one in candidates if one.evidence == most]
-        return advanced
-
-
-def _epoch_number(frame: Frame) -> int | None:
-    match = _EPOCH.search(frame.title)
-    return int(match[1]) if match and match[1] else None
+            source = f"{LOOP_PREFIX} {len(self._loops)}"
+            self._loops[key] = _Loop(source, isinstance(key, str), frame.done, epoch)
+        loop = self._loops[key]
+        loop.has_expected_length |= has_expected_length
+        loop.shows_loss |= shows_loss
+        return loop

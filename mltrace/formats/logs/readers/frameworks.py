@@ -1,34 +1,39 @@
-"""Trainers that print a line for a step: torchtitan, Megatron and nanoGPT."""
+"""The reader for frameworks that print one line for a step: torchtitan, Megatron and nanoGPT.
+
+The general reader would find the step and the loss in these lines too. This one also knows each
+framework's placeholder values, its batch size and its last line, and it gives the same quantity
+the same key in all three, such as `train/step_ms`.
+"""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from mltrace.formats.logs.attempts import Attempts
-from mltrace.formats.logs.observations import (
-    VALUE,
-    Evaluation,
-    Line,
-    Observation,
-    Reading,
-    Tick,
-    to_number,
-)
-from mltrace.record.catalogue import key_part
+from mltrace.formats.logs.fields import VALUE, metric_key, to_numbers
+from mltrace.formats.logs.lines import Line
+from mltrace.formats.logs.observations import Evaluation, Observation, Reading, Tick
+from mltrace.formats.logs.readers.base import Reader
 
+# step: 10  loss: 9.25  memory: 41.50GiB(52.40%)  tps: 6,120  mfu: 41.20%
 _TITAN = re.compile(r"(?<!\w)(validate )?step: +(\d{1,15}) +(?=loss: .* [tw]ps: )")
-_TITAN_PAIR = re.compile(rf"(?<!\w)(\w+): +({VALUE})(GiB|%|s)?(?![\w.]|,\d)")
-_TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s"}
+# memory: 41.50GiB
+_TITAN_FIELD = re.compile(rf"(?<!\w)(\w+): +({VALUE})(GiB|%|s)?(?![\w.]|,\d)")
+_TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s", "": ""}
+# Trainer is initialized with local batch size 2, global batch size 16
 _TITAN_BATCH = re.compile(r"local batch size \d+, global batch size (\d{1,9})")
-# From version 0.4 on, a step takes a number of tokens, packed into rows of the context length.
+# From version 0.4 on, a step takes a number of tokens, packed into rows of the context length:
+# Trainer is initialized with 65536 tokens per train step, ..., maximum context length 2048
 _TITAN_TOKENS = re.compile(r"(\d{1,15}) tokens per train step, .*context length ([1-9]\d{0,9})")
+
+# iteration  10/  50 | elapsed time per iteration (ms): 812.4 | lm loss: 1.025E+01 |
 _MEGATRON = re.compile(r"iteration +(\d{1,15})/ *\d+ \|")
-# The closing evaluation of the test set is left out: it would pass for the validation's.
+# validation loss at iteration 20 | lm loss value: 8.75E+00 |
+# The final evaluation "on test set" is not matched, because it would be taken for a validation.
 _MEGATRON_EVAL = re.compile(
     r"validation(?:-(?P<set>\S{1,100}))? loss at iteration +(?P<step>\d{1,15})"
     r"(?: on validation set)?(?: \[(?P<label>[\w\-]+)\])? *\|"
 )
-# Some forks follow a value with `/` and its mean.
+# lm loss: 1.025E+01        Some forks add the mean:    elapsed time per iteration (ms): 812.4/640.1
 _MEGATRON_FIELD = re.compile(rf" *([A-Za-z][^:]{{0,80}}): +({VALUE})(?:/[\d.]+)? *")
 _MEGATRON_NAMES = {
     "lm_loss": "loss",
@@ -37,107 +42,100 @@ _MEGATRON_NAMES = {
     "elapsed_time_per_iteration_ms": "step_ms",
     "throughput_per_gpu_tflop_s_gpu": "tflops",
 }
-_NANO = re.compile(
-    rf"(?<!\w)iter (\d{{1,15}}): loss ({VALUE}), time ({VALUE})ms(?:, mfu ({VALUE})%)?"
+
+# iter 10: loss 3.1250, time 30.12ms, mfu 11.90%
+_NANOGPT = re.compile(
+    rf"(?<!\w)iter (?P<step>\d{{1,15}}): loss (?P<loss>{VALUE}), time (?P<step_ms>{VALUE})ms"
+    rf"(?:, mfu (?P<mfu_pct>{VALUE})%)?"
 )
-_NANO_EVAL = re.compile(rf"(?<!\w)step (\d{{1,15}}): train loss ({VALUE}), val loss ({VALUE})")
+# step 20: train loss 2.7500, val loss 2.8750
+_NANOGPT_EVAL = re.compile(rf"(?<!\w)step (\d{{1,15}}): train loss ({VALUE}), val loss ({VALUE})")
+# The last lines of torchtitan and of Megatron.
 _ENDS = ("Training completed", "[after training is done]")
 
-Values = dict[str, float | None]
 
-
-def _titan_values(text: str) -> Values:
-    values = {
-        name + _TITAN_UNITS.get(unit, ""): to_number(value)
-        for name, value, unit in _TITAN_PAIR.findall(text)
-    }
-    # What the pipeline stages print that have no loss.
-    if values.get("loss") == -1:
-        del values["loss"]
-    return values
-
-
-def _megatron_values(text: str, redact: Callable[[str], str]) -> Values:
-    values: Values = {}
-    # Each field ends in a bar, so one that was cut short is not among these.
-    for field in filter(None, map(_MEGATRON_FIELD.fullmatch, text.split("|")[:-1])):
-        name = re.sub(r"\W+", "_", redact(field[1]).lower()).strip("_")
-        values[_MEGATRON_NAMES.get(name, name)] = to_number(field[2])
-    if seconds := values.pop("elapsed_time_per_iteration_s", None):
-        values["step_ms"] = 1000 * seconds
-    # Megatron leaves a loss out unless it is above 0, which NaN is not.
-    if values.get("number_of_nan_iterations") and not any(k.endswith("loss") for k in values):
-        values["loss"] = math.nan
-    return values
-
-
-class FrameworkReader:
+class FrameworkReader(Reader):
     MARKERS = (
         *("tps: ", "wps: ", "global batch size", "time per iteration", "loss at iteration"),
         *(": loss ", ": train loss ", "tokens per train step", *_ENDS),
     )
     SOURCE = "framework"
-    # Its iterations are numbered from 0 to max_iters, which it calls their count.
-    NANOGPT = "nanogpt"
-
-    def __init__(self, redact: Callable[[str], str], attempts: Attempts) -> None:
-        self.ended = False
-        self._attempts = attempts
-        self._redact = redact
-        self._has_steps = False
-        self._batch_range = math.inf, 0.0
-
-    @property
-    def global_batch(self) -> float | None:
-        """None also if it was ramped up."""
-        low, high = self._batch_range
-        return low if low == high else None
+    # nanoGPT has its own source, because it counts differently: from 0 to max_iters inclusive.
+    NANOGPT_SOURCE = "nanogpt"
+    STEP_SOURCES = (SOURCE, NANOGPT_SOURCE)
+    _has_steps = False
+    _batch_is_ramped = False
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
-        if found := _TITAN.search(text):
-            values = _titan_values(self._redact(text[found.end() :]))
-            yield from self._report(not found[1], int(found[2]), values, line)
-        elif found := _MEGATRON.search(text):
-            values = _megatron_values(text[found.end() :], self._redact)
-            self._saw_batch(values.get("global_batch_size"))
-            yield from self._report(True, int(found[1]), values, line)
-        elif found := _MEGATRON_EVAL.search(text):
-            values = _megatron_values(text[found.end() :], self._redact)
-            data_set = found["set"] or found["label"]
-            part = f"{self._redact(data_set)}/" if data_set else ""
-            values = {part + name: value for name, value in values.items()}
-            yield from self._report(False, int(found["step"]), values, line)
-        elif found := _NANO.search(text):
-            loss, ms, mfu = (to_number(number or "") for number in found.groups()[1:])
-            # -100% stands for "not estimated yet".
-            values = {"loss": loss, "step_ms": ms, "mfu_pct": mfu if mfu and mfu > 0 else None}
-            yield from self._report(True, int(found[1]), values, line, self.NANOGPT)
-        elif found := _NANO_EVAL.search(text):
-            values = {"train_loss": to_number(found[2]), "loss": to_number(found[3])}
-            yield from self._report(False, int(found[1]), values, line)
-        elif found := _TITAN_BATCH.search(text):
-            self._saw_batch(int(found[1]))
-        elif found := _TITAN_TOKENS.search(text):
-            self._saw_batch(int(found[1]) / int(found[2]))
+        if match := _TITAN.search(text):
+            values = self._titan_values(text[match.end() :])
+            source = None if match[1] else self.SOURCE
+            yield from self._observations(source, int(match[2]), values, line)
+        elif match := _MEGATRON.search(text):
+            values = self._megatron_values(text[match.end() :])
+            self._record_batch(values.get("global_batch_size", 0))
+            yield from self._observations(self.SOURCE, int(match[1]), values, line)
+        elif match := _MEGATRON_EVAL.search(text):
+            values = self._megatron_values(text[match.end() :])
+            data_set = self.context.redact(match["set"] or match["label"] or "")
+            if data_set:
+                values = {f"{data_set}/{name}": value for name, value in values.items()}
+            yield from self._observations(None, int(match["step"]), values, line)
+        elif match := _NANOGPT.search(text):
+            values = to_numbers(match.groupdict("").items())
+            del values["step"]
+            if not values.get("mfu_pct", 0) > 0:
+                values.pop("mfu_pct", None)  # -100% stands for "not estimated yet".
+            yield from self._observations(self.NANOGPT_SOURCE, int(match["step"]), values, line)
+        elif match := _NANOGPT_EVAL.search(text):
+            values = to_numbers([("train_loss", match[2]), ("loss", match[3])])
+            yield from self._observations(None, int(match[1]), values, line)
+        elif match := _TITAN_BATCH.search(text):
+            self._record_batch(int(match[1]))
+        elif match := _TITAN_TOKENS.search(text):
+            self._record_batch(int(match[1]) / int(match[2]))
         elif self._has_steps and any(end in text for end in _ENDS):
-            self.ended = True
-            self._attempts.finished(line.end)
+            self.end_training(line)
 
-    def _saw_batch(self, size: float | None) -> None:
-        if size and 0 < size < math.inf:
-            self._batch_range = min(self._batch_range[0], size), max(self._batch_range[1], size)
+    def _titan_values(self, text: str) -> dict[str, float]:
+        found = _TITAN_FIELD.findall(self.context.redact(text))
+        values = to_numbers((name + _TITAN_UNITS[unit], value) for name, value, unit in found)
+        # The stages of a pipeline that have no loss print -1.
+        if values.get("loss") == -1:
+            del values["loss"]
+        return values
 
-    def _report(
-        self, training: bool, step: int, values: Values, line: Line, source: str = SOURCE
+    def _megatron_values(self, text: str) -> dict[str, float]:
+        texts = []
+        # Each field ends with `|`, so a field that was cut short is left out.
+        for field in filter(None, map(_MEGATRON_FIELD.fullmatch, text.split("|")[:-1])):
+            name = re.sub(r"\W+", "_", self.context.redact(field[1]).lower()).strip("_")
+            texts.append((_MEGATRON_NAMES.get(name, name), field[2]))
+        values = to_numbers(texts)
+        seconds = values.pop("elapsed_time_per_iteration_s", None)
+        if seconds:
+            values["step_ms"] = 1000 * seconds
+        # Megatron prints a loss only if it is above 0, which NaN is not.
+        if values.get("number_of_nan_iterations") and not any(n.endswith("loss") for n in values):
+            values["loss"] = math.nan
+        return values
+
+    def _record_batch(self, size: float) -> None:
+        """Keep the global batch size, unless it changes during the training."""
+        if 0 < size < math.inf:
+            self._batch_is_ramped |= self.global_batch not in (None, size)
+            self.global_batch = None if self._batch_is_ramped else size
+
+    def _observations(
+        self, source: str | None, step: int, values: dict[str, float], line: Line
     ) -> Iterator[Observation]:
-        if training:
+        """Yield a training step of `source` with its values, or an evaluation if that is None."""
+        if source:
             self._has_steps = True
-            self._attempts.progress(source, step, line.end)
-            yield Tick(source, step, line.last_byte, with_values=True)
+            self.context.attempts.progress(source, step, line.end)
+            yield Tick(source, step, line.time, has_values=True, may_restart=False)
         else:
-            yield Evaluation(line.last_byte)
+            yield Evaluation(line.time)
         for name, value in values.items():
-            if value is not None:
-                key = f"{'train' if training else 'eval'}/{key_part(name)}"
-                yield Reading(key, value, step, line.last_byte)
+            yield Reading(metric_key("train" if source else "eval", name), value, step, line.time)

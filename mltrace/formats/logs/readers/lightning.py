@@ -1,137 +1,142 @@
-"""PyTorch Lightning, whose metrics are only in its progress bar: tqdm's or rich's.
+"""The reader for PyTorch Lightning, which prints its metrics only in its progress bar.
 
-A step is a batch, counted through the epochs. The bar is drawn several times for each, first with
-the values of the step before, so values are taken from a step's last frame.
+    Epoch 1:  50%|#####     | 2/4 [00:01<00:01, 2.00it/s, v_num=0, train_loss=0.86]
+
+A step is a batch, counted through the epochs: this frame is at step 6. The bar is drawn several
+times for each batch, at first with the values of the batch before. So the values of a step are
+taken from its last frame, which is known only when the next step's first frame arrives.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from mltrace.formats.logs.attempts import Attempts
-from mltrace.formats.logs.lines import MAX_LINE_BYTES
-from mltrace.formats.logs.observations import (
-    LOSS,
-    MAX_STEP,
-    VALUE,
-    Evaluation,
-    Line,
-    Observation,
-    Reading,
-    Tick,
-    to_number,
-)
-from mltrace.record.catalogue import key_part
+from mltrace.formats.logs.fields import MAX_STEP, VALUE, metric_key, to_numbers
+from mltrace.formats.logs.lines import MAX_LINE_BYTES, Line
+from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Reading, Tick
+from mltrace.formats.logs.readers.base import SEVERAL_TRAININGS, Context, Reader
 
-_COUNT = r"[^|\[]{0,20}?(?:\|[^|]{0,1000}\| *)?(?P<n>\d{1,9})(?:/(?P<total>\d{1,9})|/\?|it) \["
-_TQDM = re.compile(rf"Epoch (?P<epoch>\d{{1,6}}):{_COUNT}(?P<values>[^\]]*)\]")
-_RICH = re.compile(
-    r"Epoch (?P<epoch>\d{1,6})(?:/-?\d+)? +[━╸╺ ]{0,300}(?P<n>\d{1,9})/(?:(?P<total>\d{1,9})|--) +"
-    r"[\d:]+ • [\d:\-]+ +\S+it/s(?P<values>.*)"
+#  50%|#####     | 2/4 [        |          | 2/? [        2it [
+_COUNT = r"[^|\[]{0,20}?(?:\|[^|]{0,1000}\| *)?(?P<done>\d{1,9})(?:/(?P<total>\d{1,9})|/\?|it) \["
+# Epoch 1:  50%|#####     | 2/4 [00:01<00:01, 2.00it/s, v_num=0, train_loss=0.86]
+_TQDM_FRAME = re.compile(rf"Epoch (?P<epoch>\d{{1,6}}):{_COUNT}(?P<values>[^\]]*)\]")
+# Epoch 1/1  ━━━━━━━━━━ 4/4 0:00:02 • 0:00:00 2.00it/s v_num: 0.000 train_loss: 0.86
+_RICH_FRAME = re.compile(
+    r"Epoch (?P<epoch>\d{1,6})(?:/-?\d+)? +[━╸╺ ]{0,300}(?P<done>\d{1,9})"
+    r"/(?:(?P<total>\d{1,9})|--) +[\d:]+ • [\d:\-]+ +\S+it/s(?P<values>.*)"
 )
-_VALIDATION = re.compile(rf"Validat(?:ion|ing)(?: DataLoader \d+)?:{_COUNT}")
-# A hand-written loop can call its bar `Epoch 1` too, and count its epochs and batches otherwise.
-_SIGN = re.compile(r"Training: +(?:\| +\| 0/\?|-?\dit) \[|v_num[=:]")
-# tqdm puts commas between its values, so a name may hold spaces. rich puts only spaces.
-_PAIR = re.compile(
+# Validation DataLoader 0:  50%|#####     | 1/2 [00:00<00:00, 9.00it/s]
+_VALIDATION_FRAME = re.compile(rf"Validat(?:ion|ing)(?: DataLoader \d+)?:{_COUNT}")
+# A hand-written loop can also call its bar `Epoch 1`, and count its epochs and batches differently.
+# Only Lightning prints these:    Training: |          | 0/? [00:00<?, ?it/s]        v_num=0
+_ONLY_LIGHTNING = re.compile(r"Training: +(?:\| +\| 0/\?|-?\dit) \[|v_num[=:]")
+# tqdm puts commas between its values, so a name may hold spaces:    , grad norm=1.5, loss=0.86
+# rich puts only spaces:    v_num: 0.000 train_loss: 0.86
+_NAMED_VALUE = re.compile(
     rf"(?:(?<=, )([^,=]{{1,200}})=|(?<!\S)([^\s,=:]{{1,200}}): +)({VALUE})(?=,? |\s*$)"
 )
-_PART = re.compile(r"(?:(?P<eval>val|valid|validation|eval)|train|training)[_/]")
-# rich wraps the values in their own column.
-_WRAPPED = " " * 20
+# The start of a name:    train_loss    val/acc
+_PHASE = re.compile(r"(?:(?P<eval>val|valid|validation|eval)|train|training)[_/]")
+# rich wraps the values within their own column, so the lines that continue them are indented.
+_WRAP_INDENT = " " * 20
 _END = "`Trainer.fit` stopped"
 
 
-def _series(name: str) -> str:
-    """`train_loss_step` is train/loss, and `val/acc` is eval/acc."""
-    if name == "reduced_train_loss":  # NeMo's name.
+def _key_for(name: str) -> str:
+    """Return the metric key: `train_loss_step` gives train/loss, and `val/acc` gives eval/acc."""
+    if name == "reduced_train_loss":  # NeMo's name for the loss.
         return LOSS
-    part = _PART.match(name)
-    rest = name[part.end() if part else 0 :].removesuffix("_step")
-    return f"{'eval' if part and part['eval'] else 'train'}/{key_part(rest)}"
+    phase = _PHASE.match(name)
+    rest = name[phase.end() if phase else 0 :].removesuffix("_step")
+    return metric_key("eval" if phase and phase["eval"] else "train", rest)
 
 
-class LightningReader:
+class LightningReader(Reader):
     MARKERS = ("Epoch ", "Training: ", _END)
     SOURCE = "lightning"
 
-    def __init__(self, redact: Callable[[str], str], attempts: Attempts) -> None:
-        self.notes: list[str] = []
-        self._attempts = attempts
-        # Once it is, the reader wants every line.
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # The log has shown something that only Lightning prints.
         self.recognised = False
-        self.ended = False
-        # rich draws its bar only on a terminal, and leaves one last frame in a log.
+        # rich draws its bar only on a terminal, and leaves just the last frame in a log.
         self.uses_rich = False
-        self._redact = redact
+        # The latest frame: its position, the text of its values, and its time.
         self._epoch: int | None = None
-        self._batches_before = self._batch = self._total = 0
-        self._values = ""
+        self._batch = self._total = self._batches_in_earlier_epochs = 0
+        self._values_text = ""
         self._time: float | None = None
-        self._given: dict[str, str] = {}
-        self._wraps = self._validating = self._validated = self._restarted = False
+        self._previous_values: dict[str, str] = {}
+        self._values_may_continue = self._in_second_training = False
+        # A validation's bar is unfinished; a validation has run during this step.
+        self._is_validating = self._has_validated = False
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
         if _END in text:
-            self.ended = True
-            self._attempts.finished(line.end)
-        if self._wraps and text.startswith(_WRAPPED):
-            self._values = f"{self._values} {text.strip()}"[:MAX_LINE_BYTES]
+            self.end_training(line)
+        if self._values_may_continue and text.startswith(_WRAP_INDENT):
+            self._values_text = f"{self._values_text} {text.strip()}"[:MAX_LINE_BYTES]
             return
-        rich = _RICH.search(text) if "•" in text else None
-        self._wraps = bool(rich)
-        self.uses_rich |= bool(rich)
-        self.recognised = self.recognised or bool(rich or _SIGN.search(text))
-        if not self.recognised:
+        rich_frame = _RICH_FRAME.search(text) if "•" in text else None
+        self._values_may_continue = bool(rich_frame)
+        self.uses_rich |= bool(rich_frame)
+        if not (self.recognised or rich_frame or _ONLY_LIGHTNING.search(text)):
             return
-        if (frame := rich or _TQDM.search(text)) and (batch := int(frame["n"])):
-            count = int(frame["epoch"]) * int(frame["total"] or 0) + batch
-            self._attempts.progress(self.SOURCE, count, line.end, may_wrap=not frame["total"])
-        if self._restarted:
-            return
+        self.recognised = self.wants_every_line = True
+        frame = rich_frame or _TQDM_FRAME.search(text)
         if frame:
-            yield from self._frame(frame, line)
-        elif self._epoch is not None and (frame := _VALIDATION.search(text)):
-            self._validating, self._validated = frame["total"] not in (None, frame["n"]), True
-            yield Evaluation(line.last_byte)
+            yield from self._read_frame(frame, line)
+        elif self._epoch is not None and not self._in_second_training:
+            validation = _VALIDATION_FRAME.search(text)
+            if validation:
+                self._is_validating = validation["total"] not in (None, validation["done"])
+                self._has_validated = True
+                yield Evaluation(line.time)
 
-    def _frame(self, frame: re.Match[str], line: Line) -> Iterator[Observation]:
-        epoch, batch, total = int(frame["epoch"]), int(frame["n"]), int(frame["total"] or 0)
+    def _read_frame(self, frame: re.Match[str], line: Line) -> Iterator[Observation]:
+        epoch, batch, total = int(frame["epoch"]), int(frame["done"]), int(frame["total"] or 0)
+        if batch:
+            count = epoch * total + batch
+            self.context.attempts.progress(self.SOURCE, count, line.end, not frame["total"])
+        if self._in_second_training:
+            return
         if self._epoch is None:
-            self._epoch, self._batches_before = epoch, epoch * total
+            self._batches_in_earlier_epochs = epoch * total
         elif (epoch, batch) < (self._epoch, self._batch):
-            # Between two epochs the bar is emptied before it is renamed.
+            # A frame at batch 0 means nothing: the bar is emptied before it gets its next title.
             if batch:
-                self._restarted, self._wraps = True, False
-                self._note("The log holds more than one training; only the first was read.")
+                self._in_second_training = True
+                self._values_may_continue = False
+                self.add_note(SEVERAL_TRAININGS)
             return
         elif (epoch, batch) > (self._epoch, self._batch):
             yield from self.close()
-            if self._validating and epoch == self._epoch:
-                self._note("This Lightning's bar counts validation batches among its steps.")
-            self._batches_before += (epoch - self._epoch) * (self._total or self._batch)
+            if self._is_validating and epoch == self._epoch:
+                self.add_note("This Lightning's bar counts validation batches among its steps.")
+            self._batches_in_earlier_epochs += (epoch - self._epoch) * (self._total or self._batch)
         self._epoch, self._batch, self._total = epoch, batch, total
-        self._values, self._time = frame["values"], line.last_byte
-        yield Tick(self.SOURCE, self._step, line.first_byte, segment=epoch, printed=False)
+        self._values_text = frame["values"]
+        self._time = line.time
+        yield Tick(self.SOURCE, self._step, line.start_time, is_running_step=True, segment=epoch)
 
     @property
     def _step(self) -> int:
-        return min(self._batches_before + self._batch, MAX_STEP)
+        return min(self._batches_in_earlier_epochs + self._batch, MAX_STEP)
 
     def close(self) -> Iterator[Observation]:
-        """The step's values. The bar goes on showing old ones, which are no new measurements."""
+        """Yield the values of the current step, now that no more of its frames will follow."""
         shown: dict[str, str] = {}
-        for in_tqdm, in_rich, text in _PAIR.findall(self._redact(self._values)):
-            name = in_tqdm or in_rich
-            key = _series(name)
+        values_text = self.context.redact(self._values_text)
+        for tqdm_name, rich_name, text in _NAMED_VALUE.findall(values_text):
+            name = tqdm_name or rich_name
+            key = _key_for(name)
             # Version 1 shows a running `loss` of its own, before the program's `train_loss`.
-            shown[f"train/{key_part(name)}" if key in shown else key] = text
+            shown[metric_key("train", name) if key in shown else key] = text
         shown.pop("train/v_num", None)
-        for key, text in shown.items():
-            fresh = self._given.get(key) != text or (self._validated and key.startswith("eval/"))
-            if fresh and (value := to_number(text)) is not None:
+        for key, value in to_numbers(shown.items()).items():
+            # The bar goes on showing old values, which are not new measurements.
+            is_new_score = self._has_validated and key.startswith("eval/")
+            if is_new_score or self._previous_values.get(key) != shown[key]:
                 yield Reading(key, value, self._step, self._time)
-        self._given, self._validated = shown or self._given, False
-
-    def _note(self, text: str) -> None:
-        self.notes += [text] * (text not in self.notes)
+        self._previous_values = shown or self._previous_values
+        self._has_validated = False

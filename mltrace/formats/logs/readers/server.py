@@ -1,14 +1,23 @@
-"""What an sglang server logs of its work: batches of an LLM, or stages of a diffusion pipeline."""
+"""The reader for an sglang server's log: the batches of an LLM, or the stages of a diffusion model.
+
+A server has no training steps. The step of a value is the number of its line among the lines of
+the same kind, counted from 1.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from mltrace.formats.logs.observations import NUMBER, Line, Observation, Reading, to_number
+from mltrace.formats.logs.fields import NUMBER, to_number
+from mltrace.formats.logs.lines import Line
+from mltrace.formats.logs.observations import Observation, Reading
+from mltrace.formats.logs.readers.base import Context, Reader
 from mltrace.record.catalogue import key_part
 
 PREFIX = "server/"
+# Decode batch. #running-req: 4, token usage: 0.25, gen throughput (token/s): 812.25, #queue-req: 0
 _BATCH = re.compile(r"(Decode|Prefill) batch(?: \[[^\]]{0,40}\])?[.,] ")
+# , token usage: 0.25
 _FIELD = re.compile(rf"(?:^|, )([^,:]+): ({NUMBER})%?(?=,|\s*$)")
 # Versions add and reorder fields. A model with sliding windows has a `full` and an `swa` pool.
 _NAMES = {
@@ -26,51 +35,53 @@ _NAMES = {
         "#cached-token": "cached_tokens",
     },
 }
-_REPLICA = re.compile(r" DP[1-9]\d* ")
+# A data-parallel rank other than the first:    [2026-03-02 10:00:00 DP1 TP0]
+_LATER_REPLICA = re.compile(r" DP[1-9]\d* ")
+# [DenoisingStage] finished in 9.5000 seconds
+# [DenoisingStage] average time per step: 0.1900 seconds
 _STAGE = re.compile(
-    rf"\[(\w[\w.\-]{{0,120}})\] (finished in|average time per step:) ({NUMBER}) (seconds|ms)"
+    rf"\[(?P<name>\w[\w.\-]{{0,120}})\] (?:finished in|(?P<per_step>average time per step:)) "
+    rf"(?P<value>{NUMBER}) (?P<unit>seconds|ms)"
 )
+# 9.5000 seconds
 _SGLANG_SECONDS = re.compile(r"\d+\.\d{4} seconds")
 _MAX_STAGES = 200
 
 
-def _find_stage(text: str) -> re.Match[str] | None:
-    """A pipeline can give a stage any name, such as `shape_denoising`.
-
-    Other programs also print "[name] finished in", so a name without the word "stage" counts only
-    if its time is written exactly as sglang writes it.
-    """
-    match = _STAGE.search(text)
-    if match and ("stage" in match[1].lower() or _SGLANG_SECONDS.match(text, match.start(3))):
-        return match
-    return None
-
-
-class ServerReader:
-    """A series' step is the number of its line among those of its kind, from 1."""
-
+class ServerReader(Reader):
     MARKERS = ("#running-req", "] finished in", "time per step: ")
 
-    def __init__(self, redact: Callable[[str], str]) -> None:
-        self.notes: list[str] = []
-        # By "Decode", "Prefill", or the series of a stage.
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # The number of lines of each kind: "Decode", "Prefill", or the metric key of a stage.
         self.lines: Counter[str] = Counter()
-        self._redact = redact
 
     def read(self, line: Line) -> Iterator[Observation]:
-        text = line.text
-        if batch := _BATCH.search(text):
-            kind, names = batch[1], _NAMES[batch[1]]
-            self.lines[kind] += 1
-            if not self.notes and _REPLICA.search(text, 0, batch.start()):
-                self.notes.append("Each server/ value is of one data-parallel rank, not of all.")
-            for name, number in _FIELD.findall(text[batch.end() :]):
-                if name in names and (value := to_number(number)) is not None:
-                    yield Reading(PREFIX + names[name], value, self.lines[kind], line.last_byte)
-        elif (stage := _find_stage(text)) and (value := to_number(stage[3])) is not None:
-            part = "" if stage[2] == "finished in" else "_step"
-            key = f"{PREFIX}{key_part(self._redact(stage[1]))}{part}_s"
+        text = line.with_prefixes
+        batch = _BATCH.search(text)
+        if batch is None:
+            yield from self._read_stage(text, line.time)
+            return
+        kind = batch[1]
+        self.lines[kind] += 1
+        if _LATER_REPLICA.search(text, 0, batch.start()):
+            self.add_note("Each server/ value is that of one data-parallel rank, not of all.")
+        for name, number in _FIELD.findall(text[batch.end() :]):
+            value = to_number(number)
+            if name in _NAMES[kind] and value is not None:
+                yield Reading(PREFIX + _NAMES[kind][name], value, self.lines[kind], line.time)
+
+    def _read_stage(self, text: str, time: float | None) -> Iterator[Observation]:
+        stage = _STAGE.search(text)
+        value = to_number(stage["value"]) if stage else None
+        if stage is None or value is None:
+            return
+        # A stage can have any name, such as `shape_denoising`, but other programs also print
+        # "[name] finished in". Such a name counts only if the time is written as sglang writes it.
+        if "stage" in stage["name"].lower() or _SGLANG_SECONDS.match(text, stage.start("value")):
+            suffix = "_step_s" if stage["per_step"] else "_s"
+            key = PREFIX + key_part(self.context.redact(stage["name"])) + suffix
             if key in self.lines or len(self.lines) < _MAX_STAGES:
                 self.lines[key] += 1
-                seconds = value / 1000 if stage[4] == "ms" else value
-                yield Reading(key, seconds, self.lines[key], line.last_byte)
+                seconds = value / 1000 if stage["unit"] == "ms" else value
+                yield Reading(key, seconds, self.lines[key], time)

@@ -1,135 +1,148 @@
-"""Lines that announce themselves: `[train]`, `[profile]`, the profiling report, closing figures."""
+"""The reader for lines that a script marks with a tag, and for its closing figures.
 
+[train] step=10 loss=0.86                   gives train/loss
+[eval] step=10 acc=0.5                      gives eval/acc
+[profile] step=10 data=12ms fwd=45ms        gives profile/data_ms and profile/fwd_ms
+[PROFILING REPORT]                          begins a block of lines such as `forward: 12.5 ms`
+Steps: 1,200 | Elapsed: 192.0s              gives reported/steps and reported/elapsed_s
+"""
+
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from mltrace.formats.logs import fields
-from mltrace.formats.logs.attempts import Attempts
+from mltrace.formats.logs.fields import NUMBER, VALUE, Redact, to_number, to_step
+from mltrace.formats.logs.lines import Line
 from mltrace.formats.logs.observations import (
     NO_STEP,
-    NUMBER,
-    VALUE,
     Evaluation,
-    Line,
     Observation,
     ProfileLine,
     Reading,
     Tick,
-    to_number,
-    to_step,
 )
+from mltrace.formats.logs.readers.base import Context, Reader
 
-# Any word of a line can end up in a metric's name, which is uploaded.
-Redact = Callable[[str], str]
-
-_PAIR = re.compile(rf"(?:=|: ) *(?P<value>{VALUE}){fields.UNIT}(?![\w.:/%\-]*\w|,\d)")
+# [train] step=10 loss=0.86
+_TAG = re.compile(r"\[(train|eval|profile)\]")
+# The value of a pair:    =0.86    : 45 ms        but not a time or a version:    =12:30:01
+_PAIR_VALUE = re.compile(rf"(?:=|: ) *(?P<value>{VALUE}){fields.UNIT}(?![\w.:/%\-]*\w|,\d)")
+# The `data: ` of    data: mean=3ms p95=9ms
 _LABEL = re.compile(r"\s*([A-Za-z][\w ]*?) *: +(?=[A-Za-z])")
+# step=1,000    Step 20/100    global_step: 10        but not:    step=0.5s    optimizer step: 3
 _STEP = re.compile(
     r"(?<![\w/])(?<![a-z] )(?:global_)?step(?: *[=:] *| +)"
-    r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?:/([\d,]+))?"
-    r"\b(?!\.\d| ?m?s\b)",
+    r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?:/([\d,]+))?\b(?!\.\d| ?m?s\b)",
     re.IGNORECASE,
 )
+# After a word, only this exact form is the step:    phase=warmup step=10
+_STEP_AFTER_WORD = re.compile(r"(?<![\w/])step=(\d{1,15})(?:/(\d+))?(?![\w.])")
+# epoch=2        but not a fraction:    epoch=0.25
 _EPOCH = re.compile(r"(?<![\w/])epoch[ =:]+(\d{1,9})(?![\w.])", re.IGNORECASE)
-_TAG = re.compile(r"\[(train|eval|profile)\]")
-_REPORT = "[PROFILING REPORT]"
-_REPORT_LINES = 20
-_FIGURES = {
+_CLOSING_FIGURES = {
+    # Avg sec/step: 0.16
     "reported/avg_sec_per_step": re.compile(rf"Avg sec/step: +({NUMBER})"),
-    # Not "Warmup Steps: 5".
+    # Steps: 1,200        but not:    Warmup Steps: 5
     "reported/steps": re.compile(r"(?<![A-Za-z] )(?<!\w)Steps: +(\d[\d,]*\d|\d)(?![\d%])"),
+    # Elapsed: 192.0s
     "reported/elapsed_s": re.compile(rf"Elapsed: +({NUMBER}) ?s"),
 }
+_REPORT = "[PROFILING REPORT]"
+# Nothing marks the report's end, so at most this many lines are taken as part of it.
+_REPORT_LINES = 20
 
 
 def read_pairs(
     text: str, need_unit: bool = False, redact: Redact = str
 ) -> Iterator[tuple[str, float]]:
-    """Each `name=value` or `name: value`, named with its unit: `fwd: 12 ms` is `fwd_ms`.
+    """Yield each `name=value` or `name: value`, named with its unit: `fwd: 12 ms` is `fwd_ms`.
 
-    After a label, as in `data: mean=3ms p95=9ms`, names begin with the label.
+    After a label, as in `data: mean=3ms p95=9ms`, each name begins with the label.
     """
     label = _LABEL.match(text)
-    first = _PAIR.search(text)
-    if label and first and first.start() < label.end():
-        label = None  # As in `loss: nan`.
+    if label and _PAIR_VALUE.match(text, text.index(":")):
+        label = None  # The word after the colon is a value, as in `loss: nan`.
     start = label.end() if label else 0
-    for pair in _PAIR.finditer(text, start):
-        name = fields.name_before(text[start : pair.start()])
-        value, start = to_number(pair["value"]), pair.end()
+    for pair in _PAIR_VALUE.finditer(text, start):
+        name = fields.name_at_end(text[start : pair.start()])
+        value = to_number(pair["value"])
+        start = pair.end()
         if not name or value is None:
             continue
-        key = fields.series_name(redact(f"{label[1]} {name}" if label else name), pair["unit"])
+        key = fields.name_with_unit(redact(f"{label[1]} {name}" if label else name), pair["unit"])
         if not need_unit or pair["unit"] or fields.ends_in_unit(key):
             yield key, value
 
 
-class TaggedReader:
+class TaggedReader(Reader):
     MARKERS = ("[train]", "[eval]", "[profile]", _REPORT, "sec/step:", "Steps:", "Elapsed:")
+    # The source of a tick is its line's tag. Profile lines are used only if nothing else counts.
+    STEP_SOURCES = ("train",)
+    PROFILE_SOURCE = "profile"
 
-    def __init__(self, redact: Redact, attempts: Attempts) -> None:
-        self._attempts = attempts
-        self._redact = redact
-        self.reported: dict[str, float] = {}
-        self._report_lines = 0
-        self._report: dict[str, float] = {}
-
-    @property
-    def in_report(self) -> bool:
-        return self._report_lines > 0
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._report_lines_left = 0
+        self._report_values: dict[str, float] = {}
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
-        for key, figure in _FIGURES.items():
-            if (match := figure.search(text)) and (value := to_number(match[1])) is not None:
+        for key, pattern in _CLOSING_FIGURES.items():
+            match = pattern.search(text)
+            value = to_number(match[1]) if match else None
+            if value is not None:
                 self.reported[key] = value
-                self._attempts.trails(line.end)
-        if tag := _TAG.search(text):
+                self.context.attempts.extend_ending(line.end)
+        tag = _TAG.search(text)
+        if tag:
             if tag[1] == "profile":
-                yield ProfileLine(self._redact(text[tag.start() :]))
-            for seen in _series(tag[1], text[tag.end() :], line.last_byte, self._redact):
-                if isinstance(seen, Tick) and seen.source == "train":
-                    self._attempts.progress(seen.source, seen.step, line.end, may_wrap=True)
-                yield seen
+                yield ProfileLine(self.context.redact(text[tag.start() :]))
+            yield from self._read_tagged(tag[1], text[tag.end() :], line)
         elif _REPORT in text:
-            self._report_lines, self._report = _REPORT_LINES, {}
-            yield ProfileLine(self._redact(text[text.index(_REPORT) :]))
-            self._read_report(text.partition(_REPORT)[2])
-        elif self.in_report and text.strip() and "%|" not in text:
+            self._report_lines_left = _REPORT_LINES
+            self._report_values = {}
+            yield ProfileLine(self.context.redact(text[text.index(_REPORT) :]))
+            self._read_report_line(text.partition(_REPORT)[2])
+        elif self._report_lines_left and text.strip() and "%|" not in text:
             if "{'" in text or "Traceback" in text:
-                self._report_lines = 0
+                self._report_lines_left = 0
             else:
-                self._report_lines -= 1
-                self._attempts.trails(line.end)
-                yield ProfileLine(self._redact(text))
-                self._read_report(text)
+                self._report_lines_left -= 1
+                self.context.attempts.extend_ending(line.end)
+                yield ProfileLine(self.context.redact(text))
+                self._read_report_line(text)
+        self.wants_every_line = self._report_lines_left > 0
 
-    def _read_report(self, text: str) -> None:
-        if any(figure.search(text) for figure in _FIGURES.values()):
+    def _read_tagged(self, tag: str, text: str, line: Line) -> Iterator[Observation]:
+        """Read the text after a tag. Only a profile line may lack a step."""
+        step = total = None
+        match = _STEP.search(text) or _STEP_AFTER_WORD.search(text)
+        if match:
+            step, total = to_step(match[1]), to_step(match[2])
+            text = text[: match.start()] + text[match.end() :]
+        elif tag != "profile":
             return
-        for name, value in read_pairs(text, need_unit=True, redact=self._redact):
+        pairs = [pair for pair in read_pairs(text, redact=self.context.redact) if pair[0] != "rank"]
+        if tag == "eval":
+            yield Evaluation(line.time)
+        elif step is not None:
+            if tag == "train":
+                self.context.attempts.progress(tag, step, line.end, may_restart=True)
+            epoch = _EPOCH.search(text)
+            yield Tick(tag, step, line.time, bool(pairs), total, int(epoch[1]) if epoch else None)
+        for name, value in pairs:
+            yield Reading(f"{tag}/{name}", value, NO_STEP if step is None else step, line.time)
+
+    def _read_report_line(self, text: str) -> None:
+        if any(pattern.search(text) for pattern in _CLOSING_FIGURES.values()):
+            return
+        for name, value in read_pairs(text, need_unit=True, redact=self.context.redact):
             key = f"reported/profile/{name}"
-            if self._report.setdefault(key, value) == value:
+            if self._report_values.setdefault(key, value) == value:
                 self.reported[key] = value
             else:
-                # One name under two headings: either value would be a guess.
-                self._report[key] = float("nan")
+                # One name has two values, under two headings. Either would be a guess, so drop it.
+                # NaN equals nothing, so no later value brings it back.
+                self._report_values[key] = math.nan
                 self.reported.pop(key, None)
-
-
-def _series(tag: str, text: str, time: float | None, redact: Redact) -> Iterator[Observation]:
-    match = _STEP.search(text) or re.search(r"(?<![\w/])step=(\d{1,15})(?:/(\d+))?(?![\w.])", text)
-    step = to_step(to_number(match[1])) if match else None
-    if match:
-        text = text[: match.start()] + text[match.end() :]
-    elif tag != "profile":
-        return
-    pairs = [pair for pair in read_pairs(text, redact=redact) if pair[0] != "rank"]
-    if tag == "eval":
-        yield Evaluation(time)
-    elif step is not None:
-        total = to_step(to_number(match[2] or "")) if match else None
-        epoch = _EPOCH.search(text)
-        yield Tick(tag, step, time, bool(pairs), total, int(epoch[1]) if epoch else None)
-    for key, value in pairs:
-        yield Reading(f"{tag}/{key}", value, NO_STEP if step is None else step, time)

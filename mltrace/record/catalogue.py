@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Metric:
-    """One figure for a whole run."""
+    """One number that describes a whole run."""
 
     name: str
     unit: str
@@ -18,20 +18,22 @@ class Metric:
 
 @dataclass(frozen=True)
 class Field:
-    """One column of samples."""
+    """One column of the GPU samples or of the host samples."""
 
     name: str
     unit: str
-    # How samples merge into one point of an MLflow series. None stays in the Parquet file only.
+    # How several samples are merged into one point of an MLflow series. A field with None has no
+    # series, and is only in the Parquet file.
     merge: Literal["max", "mean"] | None
     meaning: str
 
 
 @dataclass(frozen=True)
 class Counter(Metric):
-    """A figure of the selected kernel, with the names that ncu gives it, the most exact first."""
+    """A metric of the kernel that Nsight Compute (ncu) captured."""
 
     ncu_unit: str
+    # The names under which ncu may report it, the most exact first.
     sources: tuple[str, ...]
 
 
@@ -64,7 +66,8 @@ SUMMARY = (
     Metric("host/peak_rss_mib", "MiB", "lower", "The job's processes together"),
 )
 
-# The series are by the number of their line. The figures of a whole log are `inspect`'s.
+# Metrics from an inference server's log. In a run they are series, whose step counts the log's
+# lines. `mltrace inspect` reports one value of each for the whole log.
 SERVER = (
     Metric("server/gen_throughput", "tokens/s", "higher", "Since the decode line before"),
     Metric("server/running_requests", "requests", None, "In the decode batch"),
@@ -110,7 +113,8 @@ HOST_FIELDS = (
 )
 
 
-def _share(name: str, meaning: str, *sources: str) -> Counter:
+def _percent(name: str, meaning: str, *sources: str) -> Counter:
+    """Return a counter that is a percentage, and better when it is higher."""
     return Counter(f"kernel/{name}_pct", "%", "higher", meaning, "%", sources)
 
 
@@ -121,10 +125,10 @@ KERNEL = (
         "ns",
         "lower",
         "Duration",
-        "ns",
-        ("gpu__time_duration.sum", "Duration"),
+        ncu_unit="ns",
+        sources=("gpu__time_duration.sum", "Duration"),
     ),
-    _share(
+    _percent(
         "compute",
         "The busiest SM unit, of its peak",
         f"sm__throughput.{_OF_PEAK}",
@@ -132,14 +136,14 @@ KERNEL = (
         "Compute (SM) [%]",
         "SM [%]",
     ),
-    _share(
+    _percent(
         "memory",
         "The busiest memory unit, of its peak",
         f"gpu__compute_memory_throughput.{_OF_PEAK}",
         "Memory Throughput",
         "Memory [%]",
     ),
-    _share(
+    _percent(
         "dram",
         "DRAM bandwidth, of its peak",
         f"gpu__dram_throughput.{_OF_PEAK}",
@@ -148,23 +152,23 @@ KERNEL = (
         "SOL DRAM",
         "SOL FB",
     ),
-    _share(
+    _percent(
         "tensor",
         "Cycles with the tensor pipe active",
         f"sm__pipe_tensor_cycles_active.{_OF_PEAK}",
         "SM: Pipe Tensor Cycles Active",
     ),
-    _share(
+    _percent(
         "l1_hit", "L1 hit rate", "l1tex__t_sector_hit_rate.pct", "L1/TEX Hit Rate", "L1 Hit Rate"
     ),
-    _share("l2_hit", "L2 hit rate", "lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
-    _share(
+    _percent("l2_hit", "L2 hit rate", "lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
+    _percent(
         "occupancy",
         "Achieved occupancy",
         "sm__warps_active.avg.pct_of_peak_sustained_active",
         "Achieved Occupancy",
     ),
-    _share(
+    _percent(
         "max_occupancy",
         "Theoretical occupancy",
         "sm__maximum_warps_per_active_cycle_pct",
@@ -175,8 +179,8 @@ KERNEL = (
         "per thread",
         None,
         "Registers",
-        "register/thread",
-        ("launch__registers_per_thread", "Registers Per Thread"),
+        ncu_unit="register/thread",
+        sources=("launch__registers_per_thread", "Registers Per Thread"),
     ),
     Counter(
         "kernel/blocks", "blocks", None, "The grid's size", "", ("launch__grid_size", "Grid Size")
@@ -186,16 +190,20 @@ KERNEL = (
         "Hz",
         None,
         "SM clock during the capture",
-        "hz",
-        ("gpc__cycles_elapsed.avg.per_second", "SM Frequency"),
+        ncu_unit="hz",
+        sources=("gpc__cycles_elapsed.avg.per_second", "SM Frequency"),
     ),
 )
-# Followed by the reason: the cycles that a warp is stalled for it, for each instruction issued.
+# A stall reason follows this prefix. The metric is the number of cycles for which a warp stalls
+# for that reason, per instruction issued.
 STALL_PREFIX = "kernel/stall/"
 
 
 def better_direction(name: str) -> str | None:
-    """ "higher" or "lower". For a program's own figure, as far as its name tells."""
+    """Return whether a "higher" or a "lower" value is better, or None if that is not known.
+
+    For a metric that is not in the catalogue, the direction is guessed from its name.
+    """
     for metric in (*SUMMARY, *SERVER, *KERNEL):
         if metric.name == name:
             return metric.better
@@ -206,6 +214,8 @@ def better_direction(name: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def key_part(text: str) -> str:
-    """A program's name for a value, spelt so that MLflow takes it in a metric key."""
-    parts = (re.sub(r"[^\w.\-]+", "_", part, flags=re.ASCII) for part in text.split("/"))
-    return "/".join(filter(None, (part.strip("._") for part in parts)))[:200].rstrip("/") or "value"
+    """Respell a program's name for a value, so that MLflow accepts it in a metric key."""
+    safe = re.sub(r"[^\w.\-/]+", "_", text, flags=re.ASCII)
+    parts = [part.strip("._") for part in safe.split("/")]
+    key = "/".join(part for part in parts if part)
+    return key[:200].rstrip("/") or "value"

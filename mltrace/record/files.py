@@ -9,12 +9,16 @@ from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 PARTIAL_SUFFIX = ".partial"
+_Record = TypeVar("_Record", bound="DataclassInstance")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path`, whole, if the block succeeds."""
+    """Yield a scratch path to write to. If the block succeeds, it atomically replaces `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
@@ -36,14 +40,17 @@ def write_json(path: Path, value: object, mode: int = 0o666) -> None:
 
 
 class LineFile:
-    """An append-only file of lines, each batch written with one unbuffered call."""
+    """An append-only file of lines. Each batch of lines is written with one unbuffered call."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("a+b", buffering=0)
-        self._cut_torn_line()
+        self._drop_unfinished_line()
 
-    def _cut_torn_line(self) -> None:
-        # Readers never pass an unfinished line, so none of them has seen what is cut here.
+    def _drop_unfinished_line(self) -> None:
+        """Truncate the file after its last newline.
+
+        That is safe because readers stop before an unfinished line, so none of them has seen it.
+        """
         end = self._file.seek(0, os.SEEK_END)
         while end:
             start = max(0, end - 65536)
@@ -58,9 +65,10 @@ class LineFile:
         data = text.encode()
         try:
             while data:
-                data = data[self._file.write(data) :]
+                written = self._file.write(data)
+                data = data[written:]
         except OSError:
-            self._cut_torn_line()
+            self._drop_unfinished_line()
             raise
 
     def close(self) -> None:
@@ -68,7 +76,7 @@ class LineFile:
 
 
 def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, int]]:
-    """Each complete line from `offset` on, with the offset that follows it."""
+    """Yield each complete line from `offset` on, with the offset at which the next one starts."""
     try:
         file = path.open("rb")
     except FileNotFoundError:
@@ -82,20 +90,14 @@ def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, int]]:
             yield line, offset
 
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-_Record = TypeVar("_Record", bound="DataclassInstance")
-
-
-def _fits(value: object, expected: Any) -> bool:
+def _has_type(value: object, expected: Any) -> bool:
     origin, arguments = get_origin(expected), get_args(expected)
     if origin is UnionType:
-        return any(_fits(value, option) for option in arguments)
+        return any(_has_type(value, option) for option in arguments)
     if origin is list:
-        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
     if origin is dict:
-        return isinstance(value, dict) and all(_fits(v, arguments[1]) for v in value.values())
+        return isinstance(value, dict) and all(_has_type(v, arguments[1]) for v in value.values())
     if expected is float:
         return isinstance(value, int | float)
     # A type of another form, such as a Literal, is not checked.
@@ -103,8 +105,11 @@ def _fits(value: object, expected: Any) -> bool:
 
 
 def checked(record: _Record) -> _Record:
-    """Return the record. Raises TypeError if one of its own fields has the wrong type."""
+    """Return a dataclass that was read from JSON, or raise TypeError if a field has the wrong type.
+
+    The fields of dataclasses nested in it are not checked.
+    """
     for field in fields(record):
-        if not _fits(getattr(record, field.name), field.type):
+        if not _has_type(getattr(record, field.name), field.type):
             raise TypeError(f"'{field.name}' has the wrong type")
     return record

@@ -1,4 +1,8 @@
-"""The run's append-only journal: one JSON event a line."""
+"""The journal: an append-only record of what happened during a run, with one JSON event per line.
+
+The sync process uploads the journal while it grows. The fields of the event classes are the stored
+format, so they must not be renamed.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -9,7 +13,7 @@ from typing import ClassVar, NamedTuple
 
 from mltrace.record.files import LineFile, checked, read_lines
 
-# MLflow's limit for one request.
+# The most metric points that MLflow accepts in one request.
 MAX_POINTS = 1000
 
 
@@ -22,31 +26,40 @@ class MetricPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Started:
+    """The job was started."""
+
     time: float
-    # The capacity of each sampled GPU, by its name in the samples.
+    # The total memory of each sampled GPU, by its device name in the samples.
     gpu_memory_mib: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Points:
+    """New points of the run's metric series."""
+
     points: list[MetricPoint]
-    # How far each sample file has been turned into points, so that another process can go on.
+    # The byte offset up to which each sample file has been turned into points, so that another
+    # process can continue from there. It is empty if the points came from the log.
     offsets: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Tags:
+    """Tags that became known after the header was written."""
+
     tags: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Note:
+    """A remark for the user, which becomes one of the result's notes."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A moment in a serve job."""
+    """A serve job reached one of these moments."""
 
     READY: ClassVar[str] = "ready"
     CLIENT_STARTED: ClassVar[str] = "client_started"
@@ -58,13 +71,15 @@ class Phase:
 
 @dataclass(frozen=True)
 class Ended:
+    """The job ended."""
+
     time: float
     # Negative for a signal. None if the command never ran, or its status was lost.
     exit_code: int | None
-    # "timeout", "interrupted" or "error" where mltrace ended the job; `detail` says more.
+    # If mltrace stopped the job: "timeout", "interrupted" or "error". `detail` explains it.
     stopped: str | None = None
     detail: str = ""
-    # In a serve job: "server" or "client", whichever decided the end.
+    # In a serve job: "server" or "client", whichever caused the job to end.
     part: str | None = None
 
 
@@ -103,13 +118,13 @@ def _point(key: object, value: object, time_ms: object, step: object) -> MetricP
 
 
 def parse_event(line: bytes) -> Event | None:
-    """Return None for a damaged line."""
+    """Return the event on one line of the journal, or None if the line is damaged."""
     try:
         fields = json.loads(line)
         kind = _EVENTS[fields.pop("event")]
         if kind is not Points:
             return checked(kind(**fields))
-        # Points are many, so they have a faster check of their own.
+        # There are many points, so they get a faster type check than `checked`.
         points = [_point(*point) for point in fields["points"]]
         return replace(checked(Points(**fields | {"points": []})), points=points)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -117,7 +132,7 @@ def parse_event(line: bytes) -> Event | None:
 
 
 def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
-    """Each event from `offset` on, with the offset that follows it. Damaged lines are skipped."""
+    """Yield each event from `offset` on, with the offset that follows it. Skip damaged lines."""
     for line, end in read_lines(path, offset):
         event = parse_event(line)
         if event:
@@ -126,12 +141,14 @@ def read_events(path: Path, offset: int = 0) -> Iterator[tuple[Event, int]]:
 
 @dataclass
 class History:
-    """The journal at a glance."""
+    """A summary of a whole journal, without the values of its points."""
 
     started: Started | None = None
     ended: Ended | None = None
     notes: list[str] = field(default_factory=list)
+    # The time of each Phase event, by its name.
     phases: dict[str, float] = field(default_factory=dict)
+    # The latest of `Points.offsets` for each sample file.
     offsets: dict[str, int] = field(default_factory=dict)
     # The (key, step) of every point that came from the log.
     logged: set[tuple[str, int]] = field(default_factory=set)

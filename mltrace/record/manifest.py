@@ -1,4 +1,7 @@
-"""The artifacts' hashes, in the format of `sha256sum`."""
+"""The manifest: a file that lists the hash of each artifact, in the format of `sha256sum`.
+
+The manifest's own hash is kept in a tag of the run, so that a change to the manifest shows too.
+"""
 
 import hashlib
 import re
@@ -29,7 +32,7 @@ def listed_in(manifest: Path) -> dict[str, str]:
 
 
 def is_intact(artifacts: Artifacts, path: Path) -> bool:
-    """Whether one artifact exists, and is as the manifest recorded it."""
+    """Return whether an artifact exists and has the hash that the manifest lists for it."""
     name = path.relative_to(artifacts.root).as_posix()
     try:
         return listed_in(artifacts.manifest).get(name) == digest(path)
@@ -38,10 +41,9 @@ def is_intact(artifacts: Artifacts, path: Path) -> bool:
 
 
 def differences(artifacts: Artifacts) -> dict[str, str]:
-    """Each file that is "changed", "missing" or "added" since the manifest was written."""
+    """Return "changed", "missing" or "added" for each file that differs from the manifest."""
     listed, found = listed_in(artifacts.manifest), _digests(artifacts)
-    return {
-        name: "missing" if name not in found else "added" if name not in listed else "changed"
-        for name in sorted(listed | found)
-        if listed.get(name) != found.get(name)
-    }
+    states = {name: "changed" for name in listed if listed[name] != found.get(name)}
+    states |= dict.fromkeys(listed.keys() - found.keys(), "missing")
+    states |= dict.fromkeys(found.keys() - listed.keys(), "added")
+    return dict(sorted(states.items()))

@@ -1,4 +1,7 @@
-"""What a run directory says of itself before the job (Header) and after it (Result)."""
+"""The two records that describe a run: its Header, written before the job, and its Result.
+
+Both are stored as JSON, so the fields of these dataclasses must not be renamed.
+"""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
@@ -8,7 +11,7 @@ from typing import Any
 from mltrace.record import tag_names
 
 FORMAT_VERSION = 1
-# The kind of the run that stands for a whole sweep. Every other kind is a job's.
+# The `kind` of the run that represents a whole sweep. All other kinds are kinds of job.
 SWEEP_KIND = "sweep"
 # The smallest difference between two arms that matters, unless the user says otherwise.
 MIN_EFFECT_PCT = 2.0
@@ -29,9 +32,9 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Capture:
-    """What ncu was asked for, and so what its report must hold."""
+    """What Nsight Compute (ncu) was asked to capture. Its report is checked against this."""
 
-    # Empty in an imported run, whose ncu is on another machine.
+    # The ncu program. It is empty in an imported run, whose ncu is on another machine.
     ncu: str
     kernel: str
     grid: list[int] | None
@@ -60,73 +63,76 @@ class AttentionGrid:
 
 @dataclass(frozen=True)
 class Attention:
-    """What an attention engine was asked for, and so what its tables must hold."""
+    """What an attention engine was asked to time. Its tables are checked against this."""
 
-    # Empty if that is not known.
+    # Empty if the engine is not known.
     engine: str
-    # Of its tables, within @OUT@.
+    # The folder of the engine's tables, relative to @OUT@.
     folder: str
-    # None if that is not known.
+    # None if the grid is not known.
     grid: AttentionGrid | None
 
 
 @dataclass(frozen=True)
 class Imported:
-    """What the files of an old run can support. Its log has no arrival times."""
+    """What is known about a run that was imported from old files. Its log has no arrival times."""
 
-    # How the files other than the log say that the job ended, and the evidence.
+    # How the job ended according to the files other than the log, and the evidence for that.
     outcome: str | None = None
     cause: str | None = None
     # False if the samples have no times.
     timed_samples: bool = True
-    # Prefixes of metrics that would mislead; and of those that would unless the job ended well.
+    # Metrics with these prefixes are left out, because they would mislead.
     withheld: list[str] = field(default_factory=list)
+    # Metrics with these prefixes are left out unless the job ended well.
     withheld_on_failure: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What the config tells the analysis. None is "not known"."""
+    """What the analysis needs to know from the job's config. None means "not known"."""
 
     patterns: dict[str, str] = field(default_factory=dict)
     steps: int | None = None
     log_steps: int | None = None
     samples_per_step: float | None = None
-    # bs times the processes, or else why that product would not be the samples of a step.
+    # The batch size times the number of processes, if that is the number of samples in a step.
     global_batch: int | None = None
+    # If `global_batch` is None: the reason, to show to the user.
     no_global_batch: str = "the batch size is not known"
-    # False where the job was free to use any of the sampled GPUs, or only some.
+    # False if the job chose its own GPUs, and so may have used only some of the sampled ones.
     gpus_assigned: bool = True
     capture: Capture | None = None
     attention: Attention | None = None
     imported: Imported | None = None
-    # For the comparison that ends a sweep.
+    # The settings of the comparison at the end of a sweep.
     metric: str | None = None
     min_effect_pct: float = MIN_EFFECT_PCT
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Hints":
-        parts: dict[str, Any] = {}
-        if capture := fields.get("capture"):
-            parts["capture"] = Capture(**capture)
+        """Rebuild the hints, with their nested dataclasses, from a stored header."""
+        nested: dict[str, Any] = {}
+        if fields.get("capture"):
+            nested["capture"] = Capture(**fields["capture"])
         if attention := fields.get("attention"):
-            grid = attention["grid"] and AttentionGrid(**attention["grid"])
-            parts["attention"] = Attention(**attention | {"grid": grid})
-        if imported := fields.get("imported"):
-            parts["imported"] = Imported(**imported)
-        return cls(**fields | parts)
+            grid = AttentionGrid(**attention["grid"]) if attention["grid"] else None
+            nested["attention"] = Attention(**attention | {"grid": grid})
+        if fields.get("imported"):
+            nested["imported"] = Imported(**fields["imported"])
+        return cls(**fields | nested)
 
 
 @dataclass(frozen=True)
 class Header:
-    """Written once, before anything starts. It holds no secret."""
+    """What a run is. It is written once, before anything starts, and holds no secret."""
 
     id: str
     kind: str
     name: str
     created: float
     experiment: str
-    # Without its password. None is mlflow.db beside the outputs folder.
+    # The store's URI without its password. None means mlflow.db beside the outputs folder.
     store: str | None
     sweep: str | None = None
     params: dict[str, str] = field(default_factory=dict)
@@ -141,7 +147,7 @@ class Header:
 
 @dataclass(frozen=True)
 class Result:
-    """Written last: a run that has one is final."""
+    """How a run ended, and its metrics. It is written last: a run that has one is "final"."""
 
     outcome: Outcome
     ended: float
@@ -149,18 +155,21 @@ class Result:
     exit_code: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
-    # Why a figure is absent, or how it was obtained.
+    # Remarks for the user, such as why a metric is absent or how it was obtained.
     notes: list[str] = field(default_factory=list)
 
 
-_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
+_PLACE_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
 
 
 @dataclass(frozen=True)
 class Place:
+    """The place of one node in a job that runs on several nodes. It is stored as tags."""
+
+    # The number of nodes, and this node's rank among them.
     count: int
     rank: int
-    # HOST:PORT, which no other job can have at the same time.
+    # The HOST:PORT at which the nodes meet. No other job can have it at the same time.
     rendezvous: str
 
     @property
@@ -169,11 +178,12 @@ class Place:
 
     @property
     def tags(self) -> dict[str, str]:
-        return dict(zip(_TAGS, map(str, astuple(self)), strict=True))
+        return dict(zip(_PLACE_TAGS, map(str, astuple(self)), strict=True))
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> "Place | None":
-        if _TAGS[0] not in tags:
+        """Return the place that a run's tags record, or None for a job on one node."""
+        if tag_names.NODES not in tags:
             return None
-        count, rank, rendezvous = (tags[name] for name in _TAGS)
+        count, rank, rendezvous = (tags[name] for name in _PLACE_TAGS)
         return cls(int(count), int(rank), rendezvous)

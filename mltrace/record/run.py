@@ -1,4 +1,4 @@
-"""A run as comparisons and reports see it, whether it lies in a folder or in a store."""
+"""A run as comparisons and reports see it, whether it comes from a run directory or a store."""
 
 import math
 import re
@@ -15,29 +15,37 @@ from mltrace.record.rundir import ATTENTION_TABLES, Artifacts, RunDir
 
 # The outcome of a run that has none yet.
 UNFINISHED = "no result"
-# Where each artifact lies, relative to a run's.
+# The path of each artifact relative to a run's artifacts folder, as `Run.artifact` takes it.
 NAMES = Artifacts(Path())
-_NO_FIGURES = re.compile(r"system/|by_line/|attention/.*/us_by_")
-# These are read to compare, draw and resume runs, all of which can do without them.
+# The last value of a series describes the run only if the series is by training step, as the loss
+# is. These series are by time, by line of the log, or by attention shape.
+_NOT_BY_STEP = re.compile(r"system/|by_line/|attention/.*/us_by_")
+# These artifacts are checked against their hashes when they are read. They serve to compare, draw
+# and resume runs, and all of that also works without them.
 _CHECKED = {
     *(NAMES.summary, NAMES.timeline, NAMES.telemetry, NAMES.provenance, NAMES.packages),
     *(NAMES.attention / name for name in ATTENTION_TABLES),
 }
+# Takes one of NAMES and returns the local file, or None if the run has no such artifact.
 ArtifactSource = Callable[[Path], Path | None]
 
 
-def figures(latest: Mapping[str, float]) -> dict[str, float]:
-    """Of each metric's latest value. That stands for a series only if it is by training step."""
-    return {k: v for k, v in latest.items() if math.isfinite(v) and not _NO_FIGURES.match(k)}
+def run_metrics(latest: Mapping[str, float]) -> dict[str, float]:
+    """From the latest value of every metric, keep those that describe the whole run."""
+    return {k: v for k, v in latest.items() if math.isfinite(v) and not _NOT_BY_STEP.match(k)}
 
 
-def unless_damaged(source: ArtifactSource, run_id: str, seal: str | None) -> ArtifactSource:
-    """Treat an artifact that no longer has its recorded hash as missing, and warn of it."""
+def unless_damaged(source: ArtifactSource, run_id: str, tags: Mapping[str, str]) -> ArtifactSource:
+    """Wrap a source, so that a damaged artifact draws a warning and counts as missing."""
+    manifest_hash = tags.get(tag_names.MANIFEST_SHA256)
 
     def artifact(name: Path) -> Path | None:
         path = source(name)
-        hashes = source(NAMES.manifest) if path and seal and name in _CHECKED else None
-        if not (path and hashes and manifest.digest(hashes) == seal):
+        if not (path and manifest_hash and name in _CHECKED):
+            return path
+        hashes = source(NAMES.manifest)
+        if not hashes or manifest.digest(hashes) != manifest_hash:
+            # Without an intact manifest there is nothing to check against.
             return path
         if manifest.listed_in(hashes).get(name.as_posix()) == manifest.digest(path):
             return path
@@ -49,8 +57,9 @@ def unless_damaged(source: ArtifactSource, run_id: str, seal: str | None) -> Art
 
 
 def _trusted_events(folder: RunDir, result: Result | None) -> Iterable[Event | None]:
+    """Return the journal's events. If it is damaged, use its copy, or else leave out its points."""
     events = (event for event, _ in read_events(folder.journal))
-    # A result without a seal is still being finalized.
+    # A result that lacks the manifest's hash is still being finalized.
     if result is None or tag_names.MANIFEST_SHA256 not in result.tags:
         return events
     if folder.is_gone or not folder.journal_is_damaged(result):
@@ -68,6 +77,8 @@ def _trusted_events(folder: RunDir, result: Result | None) -> Iterable[Event | N
 
 @dataclass(frozen=True)
 class Run:
+    """A read-only view of one run."""
+
     id: str
     name: str
     kind: str
@@ -77,7 +88,7 @@ class Run:
     params: Mapping[str, str]
     tags: Mapping[str, str]
     metrics: Mapping[str, float]
-    # Gives the file for one of NAMES, or None if the run has none. It may download.
+    # For a run in a store, calling this may download the file.
     artifact: ArtifactSource
 
     @property
@@ -86,6 +97,7 @@ class Run:
 
     @property
     def findings(self) -> dict[str, str]:
+        """Return the text of each finding about the run, by the finding's name."""
         return {
             key.removeprefix(tag_names.FINDING_PREFIX): text
             for key, text in sorted(self.tags.items())
@@ -94,7 +106,9 @@ class Run:
 
     @classmethod
     def of(cls, folder: RunDir, result: Result | None) -> "Run":
-        header, tags = folder.header, dict(folder.header.tags)
+        """Read a run directory. `result` is None if the run is not final yet."""
+        header = folder.header
+        tags = dict(header.tags)
         latest: dict[str, float] = {}
         for event in _trusted_events(folder, result):
             if isinstance(event, Tags):
@@ -102,10 +116,14 @@ class Run:
             elif isinstance(event, Points) and not event.offsets:
                 latest |= {point.key: point.value for point in event.points}
         if result:
-            tags |= result.tags | ({tag_names.CAUSE: result.cause} if result.cause else {})
+            latest |= result.metrics
+            tags |= result.tags
+            if result.cause:
+                tags[tag_names.CAUSE] = result.cause
 
         def artifact(name: Path) -> Path | None:
-            return path if (path := folder.artifacts.root / name).is_file() else None
+            path = folder.artifacts.root / name
+            return path if path.is_file() else None
 
         return cls(
             header.id,
@@ -116,6 +134,6 @@ class Run:
             str(result.outcome) if result else UNFINISHED,
             header.params,
             tags,
-            figures(latest | (result.metrics if result else {})),
-            unless_damaged(artifact, header.id, tags.get(tag_names.MANIFEST_SHA256)),
+            run_metrics(latest),
+            unless_damaged(artifact, header.id, tags),
         )

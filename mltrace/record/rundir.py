@@ -1,4 +1,7 @@
-"""The run directory. This class owns every path in it; docs/run-directory.md is the format."""
+"""The run directory. Every path in it is defined here; docs/run-directory.md describes the files.
+
+A run is "final" once it has a result. From then on its journal and artifacts no longer change.
+"""
 
 import glob
 import gzip
@@ -29,6 +32,8 @@ OUT = "@OUT@"
 NCU_EXPORT = f"{OUT}/report"
 ATTENTION_TABLES = ("attention.csv", "attention_true_mixed.csv", "attention_combined.csv")
 _HEADER = "mltrace.json"
+# The stored name of the log, for the kinds of job where it is not job.log.
+_LOG_NAMES = {"serve": "server.log"}
 _RESERVE_BYTES = 16384
 _Parsed = TypeVar("_Parsed")
 
@@ -47,7 +52,8 @@ def _parse_secrets(content: object) -> list[str]:
     return content
 
 
-def _read(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
+def _read_json(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
+    """Parse a JSON file. If it is damaged, raise a UsageError that ends with `advice`."""
     try:
         return parse(json.loads(path.read_bytes()))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -68,7 +74,7 @@ def readable(runs: Iterable["RunDir"]) -> list["RunDir"]:
 
 
 class Artifacts:
-    """A folder of what is uploaded. Nothing enters it unredacted."""
+    """A folder of files to upload. Secrets are masked in everything that is written to it."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -92,6 +98,7 @@ class Artifacts:
         self.summary = root / "summary.json"
         self.snapshots = root / "gpu_snapshots.json"
         self.comparison = root / "comparison.txt"
+        # The run's overview: a picture of it, second by second.
         self.timeline = root / "timeline.json"
         self.report = root / "report.html"
         self.manifest = root / MANIFEST
@@ -103,13 +110,14 @@ class Artifacts:
         self.untracked = root / "provenance" / "untracked"
 
     def of_node(self, rank: int) -> "Artifacts":
+        """Return the subfolder for the artifacts of another node of the same job."""
         return Artifacts(self.root / f"node{rank}")
 
     def log(self, kind: str) -> Path:
-        return self.root / ("server.log" if kind == "serve" else "job.log")
+        return self.root / _LOG_NAMES.get(kind, "job.log")
 
     def files(self) -> dict[str, Path]:
-        """Every finished file, by its name in MLflow."""
+        """Return every completely written file, by its name in MLflow."""
         return {
             path.relative_to(self.root).as_posix(): path
             for path in sorted(self.root.rglob("*"))
@@ -118,12 +126,15 @@ class Artifacts:
 
 
 class RunDir:
+    """The paths in one run directory, and the reading and writing of its header and result."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.journal = self.path / "journal.jsonl"
         # Written when the run becomes final. gzip's checksum shows whether the copy is intact.
         self.journal_copy = self.path / "journal.jsonl.gz"
         self.damaged_journal = self.path / "journal.damaged"
+        # The evidence as it was recorded. It may hold secrets, and is not uploaded.
         self.raw = self.path / "raw"
         self.log = self.raw / "job.log"
         self.arrivals = self.arrivals_of(self.log)
@@ -136,20 +147,24 @@ class RunDir:
         self.artifacts = Artifacts(self.path / "artifacts")
         # Stand-ins for the final artifacts, uploaded while the job runs.
         self.preview = Artifacts(self.path / "preview")
+        # One file for each store, which says how much has been uploaded to it.
         self.cursors = self.path / "sync"
         self.owner = self.path / "owner.json"
-        # Of a sweep on a cluster: submitit's scripts and logs.
+        # For a sweep on a cluster: submitit's scripts and logs.
         self.submitted = self.path / "submitit"
-        # In the directory of a node other than 0: the id of the run that has taken it in.
+        # On a node other than node 0: the id of the run that this one was merged into.
         self.joined = self.path / "joined"
+        # The records that MLflow refused.
         self.rejected = self.path / "rejected.jsonl"
+        # Filler that is deleted just before the job's end is recorded, to make room on a full disk.
+        self.reserve = self.raw / "reserve"
         self._header = self.path / _HEADER
         self._result = self.path / "result.json"
-        self.reserve = self.raw / "reserve"
         self._secrets = self.raw / "secrets.json"
 
     @classmethod
     def all_under(cls, folder: Path, damaged_too: bool = False) -> list["RunDir"]:
+        """Return the folder itself if it is a run directory, or else the runs directly in it."""
         headers = [folder / _HEADER]
         if not headers[0].exists():
             headers = sorted(folder.glob(f"*/{_HEADER}"))
@@ -157,18 +172,25 @@ class RunDir:
         return runs if damaged_too else readable(runs)
 
     def points(self, damaged_too: bool = False) -> list["RunDir"]:
-        """Of a sweep's own run: the runs beside it that are the sweep's, in their order."""
+        """Return the runs of the sweep that this run represents, in their order.
+
+        They are beside this directory, and are named SWEEP_ID.NUMBER.
+        """
         try:
             sweep_id = self.header.id
         except (UsageError, OSError):
             sweep_id = self.path.name
         headers = self.path.parent.glob(f"{glob.escape(sweep_id)}.*/{_HEADER}")
+        # Sorting by length first puts number 10 after number 9.
         runs = [RunDir(h.parent) for h in sorted(headers, key=lambda h: (len(str(h)), h))]
         return runs if damaged_too else readable(runs)
 
     @property
     def is_gone(self) -> bool:
-        """Whether it was deleted or moved. A late write can make the bare folder again."""
+        """Return whether the directory was deleted or moved.
+
+        This looks for the header, because a late write can create the folder itself again.
+        """
         return not self._header.exists()
 
     def damage(self) -> str | None:
@@ -182,11 +204,13 @@ class RunDir:
         return None
 
     def create(self, header: Header, redactor: Redactor) -> BaseFileLock:
-        """Make the directory and return its owner's lock, held: while it is, the run is alive."""
+        """Create the directory, and return its owner's lock, already acquired.
+
+        The run counts as alive for as long as that lock is held.
+        """
         self.raw.mkdir(parents=True)
         lock = self.lock("owner")
         lock.acquire()
-        # Given up just before the job's end is recorded, so that a full disk has room for that.
         self.reserve.write_bytes(secrets.token_bytes(_RESERVE_BYTES))
         # Whoever finalizes the run after a crash must know what to hide in its log.
         write_json(self._secrets, sorted(redactor.values), mode=0o600)
@@ -195,7 +219,10 @@ class RunDir:
         return lock
 
     def reopen(self, redactor: Redactor) -> None:
-        """For a sweep's own run, which holds nothing that is not derived from its points."""
+        """Make the run of a sweep unfinished again, so that the sweep can be resumed.
+
+        Nothing is lost, because all that it holds is derived from the sweep's points.
+        """
         self._result.unlink(missing_ok=True)
         self.journal.unlink(missing_ok=True)
         self.journal_copy.unlink(missing_ok=True)
@@ -207,27 +234,28 @@ class RunDir:
         return log.with_name(f"{log.name}.arrivals")
 
     def make_out(self) -> None:
+        """Create the folder that @OUT@ stands for, with the subfolders that serve jobs use."""
         for folder in ("perf", "outputs"):
             (self.out / folder).mkdir(parents=True, exist_ok=True)
 
     def result_files(self) -> list[Path]:
-        """What a serving client left. outputs/ is for the server's media, which stay here."""
-        patterns = (f"{folder}*.{end}" for folder in ("", "perf/") for end in ("json", "jsonl"))
-        return [
-            path
-            for pattern in patterns
-            for path in sorted(self.out.glob(pattern))
-            if path.is_file()
-        ]
+        """Return the result files that a serving client wrote.
+
+        The subfolder outputs/ is not searched. It holds the server's media, which are not uploaded.
+        """
+        patterns = ("*.json", "*.jsonl", "perf/*.json", "perf/*.jsonl")
+        paths = [path for pattern in patterns for path in sorted(self.out.glob(pattern))]
+        return [path for path in paths if path.is_file()]
 
     def samples_of_node(self, rank: int, own: Path) -> Path:
-        """Where another node's copy of one of the sample files lies."""
+        """Return the path for another node's counterpart of this node's sample file `own`."""
         return self.raw / f"node{rank}.{own.name}"
 
     def sample_files(self) -> list[Path]:
         return [self.gpu_samples, self.host_samples, *sorted(self.raw.glob("node*.*.csv"))]
 
     def last_sign_of_life(self) -> float:
+        """Return the Unix time at which the run last recorded anything."""
         files = (self.journal, self.log, self.gpu_samples, self.host_samples)
         return max([self.header.created, *(p.stat().st_mtime for p in files if p.exists())])
 
@@ -236,13 +264,13 @@ class RunDir:
 
     @property
     def working_dir(self) -> Path:
-        """Where mltrace was started: the folder that holds outputs/."""
+        """Return the folder in which mltrace was started, which holds outputs/."""
         return self.path.parent.parent
 
     @cached_property
     def header(self) -> Header:
         advice = f"Restore it, or move its folder out of {OUTPUTS}/."
-        return _read(self._header, self._parse_header, advice)
+        return _read_json(self._header, self._parse_header, advice)
 
     def _parse_header(self, content: dict[str, Any]) -> Header:
         if content["format"] > FORMAT_VERSION:
@@ -253,24 +281,25 @@ class RunDir:
         return checked(Header(**{**content, "hints": Hints.from_json(content["hints"])}))
 
     def result(self) -> Result | None:
+        """Return the result, or None if the run is not final yet."""
         advice = "Delete that file, and `mltrace sync` makes it again."
         try:
-            return _read(self._result, parse_result, advice)
+            return _read_json(self._result, parse_result, advice)
         except FileNotFoundError:
             return None
 
     @property
     def remembers_secrets(self) -> bool:
-        """True from its creation until it is final."""
+        """Return whether the job's secret values are on disk, as they are until it is final."""
         return self._secrets.exists()
 
     def redactor(self) -> Redactor:
-        """Raises FileNotFoundError once the run is final."""
+        """Return a redactor for the job's secrets. Raises FileNotFoundError if the run is final."""
         advice = "Write the job's secret values there as a JSON list, or [] if it had none."
-        return Redactor(_read(self._secrets, _parse_secrets, advice))
+        return Redactor(_read_json(self._secrets, _parse_secrets, advice))
 
     def read_journal_copy(self) -> bytes | None:
-        """Return None if the copy is missing or damaged."""
+        """Return the content of the journal's copy, or None if that is missing or damaged."""
         try:
             # An empty file decompresses without an error.
             packed = self.journal_copy.read_bytes()
@@ -279,18 +308,21 @@ class RunDir:
             return None
 
     def journal_is_damaged(self, result: Result) -> bool:
-        """For a final run, whose journal no longer changes."""
+        """Return whether the journal of a final run has changed since the run ended."""
         if not self.journal.exists():
             return True
         content, copy = self.journal.read_bytes(), self.read_journal_copy()
         if copy is not None:
             return content != copy
+        # With no copy to compare with, look for signs of damage in the journal itself.
         history = read_history(self.journal)
         is_cut = content[-1:] not in (b"", b"\n")
-        lacks_an_end = "wall_s" in result.metrics and not (history.started and history.ended)
-        return bool(history.damaged_lines) or is_cut or lacks_an_end
+        # wall_s was computed from these two events, so the journal once had both.
+        lacks_events = "wall_s" in result.metrics and not (history.started and history.ended)
+        return bool(history.damaged_lines) or is_cut or lacks_events
 
     def remember_secrets(self, values: set[str]) -> None:
+        """Add to the secret values that will be masked in the run's artifacts."""
         if values:
             write_json(self._secrets, sorted(self.redactor().values | values), mode=0o600)
 
@@ -298,6 +330,7 @@ class RunDir:
         write_json(self._result, asdict(result))
 
     def commit(self, result: Result) -> None:
+        """Make the run final, and delete the files that it needed only until then."""
         with replacing(self.journal_copy) as scratch:
             scratch.write_bytes(gzip.compress(self.journal.read_bytes(), compresslevel=1))
         self.write_result(result)
@@ -305,7 +338,8 @@ class RunDir:
         self.forget_secrets()
 
     def forget_secrets(self) -> None:
+        """Delete the files that list the job's secret values or may contain them."""
         self._secrets.unlink(missing_ok=True)
-        # These hold the points' configs.
+        # submitit's pickles hold the points' configs.
         for pickle in self.submitted.glob("*.pkl"):
             pickle.unlink(missing_ok=True)

@@ -1,4 +1,7 @@
-"""Full-rate samples while a job runs: CSV, because an unclosed Parquet file is unreadable."""
+"""Write every GPU or host sample to a file while the job runs.
+
+The format is CSV, because a Parquet file cannot be read unless its writer has closed it.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +11,7 @@ from mltrace.record.files import LineFile
 
 
 class SampleFile(LineFile):
-    """Rows of `time,device,` and the fields. An empty cell was not measured."""
+    """A CSV file with the columns time, device and the fields. An empty cell was not measured."""
 
     def __init__(self, path: Path, fields: Sequence[Field]) -> None:
         super().__init__(path)
@@ -16,10 +19,10 @@ class SampleFile(LineFile):
         self.append(",".join(["time", "device", *self._names]) + "\n")
 
     def write(self, rows: Iterable[tuple[float | None, str, Mapping[str, float]]]) -> None:
-        self.append(
-            "".join(
-                f"{'' if time is None else f'{time:.3f}'},{device},"
-                f"{','.join([str(row.get(n, '')) for n in self._names])}\n"
-                for time, device, row in rows
-            )
-        )
+        """Append samples, each given as (time, device, values by field name)."""
+        lines = []
+        for time, device, values in rows:
+            time_cell = "" if time is None else f"{time:.3f}"
+            cells = ",".join([str(values.get(name, "")) for name in self._names])
+            lines.append(f"{time_cell},{device},{cells}\n")
+        self.append("".join(lines))

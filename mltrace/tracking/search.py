@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
-from mltrace.record.run import UNFINISHED, Run, figures, unless_damaged
+from mltrace.record.run import UNFINISHED, Run, run_metrics, unless_damaged
 from mltrace.tracking import address
 from mltrace.tracking.faults import RejectedError
 from mltrace.tracking.store import Store
@@ -65,8 +65,8 @@ class Reader:
             tags.get(tag_names.OUTCOME, UNFINISHED),
             stored.data.params,
             tags,
-            figures(stored.data.metrics),
-            unless_damaged(artifact, run_id, tags.get(tag_names.MANIFEST_SHA256)),
+            run_metrics(stored.data.metrics),
+            unless_damaged(artifact, run_id, tags),
         )
 
     def _search(self, condition: str) -> list[Run]:

@@ -17,7 +17,7 @@ JUDGED_CHARS = 256
 
 
 class Suspicion(IntEnum):
-    """Which values are secrets under a name."""
+    """How suspicious a name is. Each level says which values count as secrets under that name."""
 
     NONE = 0
     # A value that looks machine-made, as under `signature`.
@@ -36,7 +36,9 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
+# These words name a secret whatever comes before them.
 _PASSWORDS = _set("password passwords passwd passphrase passcode secret secrets")
+# Words of the next three sets make the noun after them a secret: `hf_token`, `api_key`, `db_pass`.
 _SERVICES = _set(
     """anthropic aws azure claude clearml cohere comet databricks datadog deepseek discord docker
     fireworks gcp gemini gh github gitlab google groq hf hub huggingface kaggle langchain langsmith
@@ -52,12 +54,12 @@ _ACCOUNTS = _set(
     """admin basic database db email ftp http keystore ldap login mail mongo mongodb mysql pg
     postgres proxy rabbitmq redis registry root smtp sql ssh sudo user vpn"""
 )
-# These follow the noun to tell one secret from another of its kind.
+# These follow the noun to tell one secret from another of its kind, as in `api_key_prod`.
 _VARIANTS = _set(
     """alt backup ci default dev development for live local new old personal primary prod
     production read readonly ro rw secondary stage staging test v work write"""
 )
-# A name that ends in one of these is about a secret, and does not hold it.
+# A name that ends in one of these describes a secret and does not hold it: `token_file`, `key_id`.
 _LOCATIONS = _set("dir directory file filename folder path sock socket")
 _ATTRIBUTES = _LOCATIONS | _set(
     """backend budget column count dim enabled endpoint env expiry field format header host id ids
@@ -69,7 +71,7 @@ _ATTRIBUTES = _LOCATIONS | _set(
 
 @dataclass(frozen=True)
 class _Noun:
-    """A word that names a secret in some company, and something ordinary in other company."""
+    """A word such as `token`, which names a secret or not depending on the word before it."""
 
     # How suspicious it is as the whole name, or at the end of a variable's upper-case name.
     alone: Suspicion
@@ -77,6 +79,7 @@ class _Noun:
     qualified: Suspicion
     # After one of these words, or a service's name, it is a secret.
     secret_after: frozenset[str] = frozenset()
+    # After one of these words it is something ordinary, as in `eos_token`.
     ordinary_after: frozenset[str] = frozenset()
 
 
@@ -131,11 +134,14 @@ _NOUNS = {
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+")
 # Words that were written without a separator, as in PGPASSWORD and wandbkey.
 _JOINED = re.compile(r"(.+?)(password|passwd|secret|token|key|pass|pwd)")
-_OTHER_WORDS = _set("bypass compass donkey hockey hotkey monkey oldpwd surpass turkey")
+# These match _JOINED, but are single words.
+_NOT_JOINED = _set("bypass compass donkey hockey hotkey monkey oldpwd surpass turkey")
 # curl takes NAME:PASSWORD after these, and docker takes UID:GID.
 _USER_FLAGS = ("-u", "--user")
+# These values choose an option, and are never secrets.
 _SWITCHES = _set("true false yes no on off none null 0 1 basic bearer auto") | {""}
 _NUMBER = re.compile(r"[-+]?(\d{1,7}|\d*\.\d+|[\d.]{1,8}e[-+]?\d+)")
+# A tokenizer's special token, such as <eos> or [CLS].
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W+", re.DOTALL)
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,9}|[A-Z]{1,7}|\w{1,5}")
 _IDENTIFIER = re.compile(r"(?!.*(secret|passw))[a-z]{1,14}(_[a-z]{1,14})*")
@@ -143,8 +149,8 @@ _FILE = re.compile(r"[\w./~\-]+\.(json|ya?ml|txt|pem|key|toml|ini|env|cfg)")
 _CHARACTER_RUN = re.compile(r"[A-Z]+[a-z]*|[a-z]+|\d+")
 
 
-def _own_part(name: str) -> str:
-    """Return a flag or a dotted key without its dashes and the keys above it."""
+def _last_part(name: str) -> str:
+    """Return `token` for both the flag `--token` and the dotted key `hub.token`."""
     return name[-JUDGED_CHARS:].strip(" .").rpartition(".")[2].lstrip("-+")
 
 
@@ -155,21 +161,26 @@ def _words(name: str) -> list[str]:
         word = written.lower()
         word = word if word == "s3" else word.rstrip("0123456789")
         joined = _JOINED.fullmatch(word)
-        if joined and word not in _OTHER_WORDS:
+        if joined and word not in _NOT_JOINED:
             words += joined.groups()
         elif word:
             words.append(word)
     return words
 
 
-def _as_head(word: str, before: Sequence[str], after: Sequence[str], upper: bool) -> Suspicion:
-    """Return how suspicious a noun is, supposing that it says what the value is."""
+def _noun_level(word: str, before: Sequence[str], after: Sequence[str], upper: bool) -> Suspicion:
+    """Return how suspicious a name is, supposing that `word` is its main noun.
+
+    `before` and `after` are the name's other words, and `upper` says whether it is in upper case.
+    """
     if word in _PASSWORDS:
         return Suspicion.ALWAYS
-    noun, previous = _NOUNS[word], before[-1] if before else ""
+    noun = _NOUNS[word]
+    previous = before[-1] if before else ""
     names_a_service = not _SERVICES.isdisjoint([*before, *after])
     if previous in noun.ordinary_after:
-        # An ordinary key is often a hash. An ordinary token or pass does not look random.
+        # An ordinary token or pass does not look random, so a random value may be a secret after
+        # all. That does not hold for an ordinary key, which is often a hash.
         is_doubtful = upper and (names_a_service or noun in (_TOKEN, _PASS))
         return Suspicion.IF_RANDOM if is_doubtful else Suspicion.NONE
     if previous in noun.secret_after or previous in _SERVICES:
@@ -184,23 +195,25 @@ def _as_head(word: str, before: Sequence[str], after: Sequence[str], upper: bool
 @lru_cache(maxsize=4096)
 def _suspicion(name: str) -> tuple[Suspicion, str]:
     """Return how suspicious a name is, and the noun that makes it so."""
-    own = _own_part(name)
-    words = _words(own)
+    last_part = _last_part(name)
+    words = _words(last_part)
     if words in (["key"], ["value"]):
         # These say little without the key above them, as in `wandb.key`.
         words = _words(" ".join(name.split(".")[-2:]))
     found = [(Suspicion.NONE, "")]
-    if own == "PWD" or not words or words[-1] in _LOCATIONS:
+    # PWD is the shell's working directory.
+    if last_part == "PWD" or not words or words[-1] in _LOCATIONS:
         return found[0]
     for place, word in enumerate(words):
         if word not in _PASSWORDS and word not in _NOUNS:
             continue
         before, after = words[:place], words[place + 1 :]
-        level = _as_head(word, before, after, own.isupper())
+        level = _noun_level(word, before, after, last_part.isupper())
         if word == "webhook" and after[:1] in (["url"], ["uri"]):
             # Whoever has a webhook's address can post to it.
             level = Suspicion.UNLESS_NUMBER
         elif after and after[-1] in _ATTRIBUTES:
+            # The name describes a secret. In the strongest cases it may still hold one.
             is_doubtful = level == Suspicion.ALWAYS or after == ["header"]
             level = min(level, Suspicion.IF_RANDOM) if is_doubtful else Suspicion.NONE
         elif not _VARIANTS.issuperset(after):
@@ -212,6 +225,7 @@ def _suspicion(name: str) -> tuple[Suspicion, str]:
 def _looks_random(value: str) -> bool:
     """Return whether a part of it is too long or too jumbled to be a name such as Llama-3-8B."""
     for part in re.findall(r"[A-Za-z0-9]{6,}", value):
+        # A run is a word or a number: "Llama3Instruct" has three.
         runs = len(_CHARACTER_RUN.findall(part))
         mixed = not part.isalpha() and not part.isdigit()
         if len(part) >= 24 or runs >= 6 or (mixed and len(part) * runs >= 30):
@@ -226,7 +240,8 @@ def _is_location(value: str) -> bool:
     return bool(_FILE.fullmatch(value)) and not _looks_random(value)
 
 
-def _fits(value: str, level: Suspicion, noun: str) -> bool:
+def _is_secret_value(value: str, level: Suspicion, noun: str) -> bool:
+    """Return whether the value is a secret under a name with this level and this noun."""
     if level == Suspicion.NONE or value.lower() in _SWITCHES or _is_location(value):
         return False
     if level == Suspicion.ALWAYS:
@@ -246,18 +261,21 @@ def _fits(value: str, level: Suspicion, noun: str) -> bool:
 
 def plain_name(name: str) -> str:
     """Return the spelling in which `env.MY_VAR`, `--my-var` and `my_var` are the same."""
-    return _own_part(name).lower().replace("-", "_")
+    return _last_part(name).lower().replace("-", "_")
 
 
 def _listed(name: str, patterns: Sequence[str]) -> bool:
+    """Return whether the name matches one of the user's wildcard patterns."""
     return any(fnmatchcase(plain_name(name), plain_name(pattern)) for pattern in patterns)
 
 
 @dataclass(frozen=True)
 class SecretNames:
-    """The built-in judgement, and the names for which the user overrules it."""
+    """Decides what is a secret, by the built-in rules and the user's exceptions to them."""
 
+    # Patterns of names that always hold secrets.
     added: tuple[str, ...] = ()
+    # Patterns of names that never do.
     exempt: tuple[str, ...] = ()
 
     def may_be_secret(self, name: str) -> bool:
@@ -273,7 +291,7 @@ class SecretNames:
         value = value[:JUDGED_CHARS]
         if name in _USER_FLAGS:
             return bool(re.fullmatch(r"[\w.@\-]+:(?!\d+$)\S+", value))
-        return _fits(value, *_suspicion(name[-JUDGED_CHARS:]))
+        return _is_secret_value(value, *_suspicion(name[-JUDGED_CHARS:]))
 
 
 BUILT_IN = SecretNames()

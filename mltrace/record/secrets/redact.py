@@ -14,13 +14,14 @@ MASK = "***"
 
 
 class _Syntax(NamedTuple):
-    """A way to write a name and its value.
+    """One way to write a name and its value, such as `name=value` or `--name value`.
 
-    The two are matched apart, and a value only after a suspicious name. One pattern for both would
-    read to the end of `x:x:x:...` from every `x`.
+    The name and the value have separate patterns, and the value is matched only after a suspicious
+    name. A single pattern would take quadratic time: in `x:x:x:...` it would read to the end from
+    every `x`.
     """
 
-    # Group 1 is the name, and group 2 reaches from there to the value.
+    # Group 1 is the name, and group 2 is the separator between the name and the value.
     name: re.Pattern[str]
     # The last group that matched is the value.
     value: re.Pattern[str]
@@ -32,14 +33,15 @@ _QUOTED_OR_BARE = re.compile(rf"""{_QUOTED}|([^\s&;,"'}}]++)""")
 # `name=value` and `"name": value` inside one string, such as a shell command or a URL.
 _ASSIGNMENT = _Syntax(re.compile(rf"""{_NAME}(?=(["']? *+[=:] *+))"""), _QUOTED_OR_BARE)
 _FLAG = _Syntax(re.compile(r"(?<![\w.\-])(--[\w.\-]++|-u)(?=( ++))"), _QUOTED_OR_BARE)
-# In Python an unquoted value is an expression. This takes `name = "value"`, with or without a type,
-# `"name": "value"` and `("NAME", "value")`.
+# In Python an unquoted value is an expression, so only quoted values count. This matches
+# `name = "value"` with or without a type annotation, `"name": "value"` and `("NAME", "value")`.
 _PYTHON = _Syntax(
     re.compile(
         rf"""{_NAME}(?=((?:["']\]? *+[=:,]|(?:: [\w\[\] |.]{{1,40}}+)? *+=(?: *+\(\s*+)?) *+))"""
     ),
     re.compile(_QUOTED),
 )
+# A shell variable's default: `${NAME:-value}`.
 _SHELL_DEFAULT = _Syntax(re.compile(r"\$\{(\w++)(?=(:?[-=]))"), re.compile(r"([^}\n]++)"))
 _IN_COMMAND = (_ASSIGNMENT, _FLAG)
 _QUOTED_ONLY_SUFFIXES = (".py", ".ipynb", ".json", ".jsonl", ".c", ".cpp", ".cu", ".h")
@@ -57,6 +59,7 @@ def _spans(syntax: _Syntax, text: str, names: SecretNames) -> Iterator[tuple[int
         limit = len(text) if text.startswith(("'", '"'), start) else start + JUDGED_CHARS
         found = syntax.value.match(text, start, limit)
         value = found[found.lastindex or 0] if found else ""
+        # A "$" starts a variable, and a "-" starts the next flag.
         if not value.startswith(("$", "-")) and names.is_secret(named[1], value):
             whole = syntax.value.match(text, start)
             assert whole is not None
@@ -64,18 +67,20 @@ def _spans(syntax: _Syntax, text: str, names: SecretNames) -> Iterator[tuple[int
             yield whole.span(whole.lastindex or 0)
 
 
-def _named(syntaxes: Iterable[_Syntax], text: str, names: SecretNames) -> set[str]:
+def _named_secrets(syntaxes: Iterable[_Syntax], text: str, names: SecretNames) -> set[str]:
+    """Return the secrets that follow their names in the text, in any of the syntaxes."""
     return {text[start:end] for one in syntaxes for start, end in _spans(one, text, names)}
 
 
 def secrets_in_file(name: str, text: str, names: SecretNames = BUILT_IN) -> set[str]:
     """Return the secrets written into a source file, a data file or a diff."""
     if text.startswith("diff --git "):
+        # Each file's section starts with a line that ends in the file's path.
         files = (part.partition("\n") for part in re.split(r"(?m)^diff --git ", text)[1:])
         return {found for path, _, hunks in files for found in secrets_in_file(path, hunks, names)}
     if name.endswith(_QUOTED_ONLY_SUFFIXES):
-        return _named([_PYTHON], text, names)
-    return _named([_PYTHON, _SHELL_DEFAULT, *_IN_COMMAND], text, names)
+        return _named_secrets([_PYTHON], text, names)
+    return _named_secrets([_PYTHON, _SHELL_DEFAULT, *_IN_COMMAND], text, names)
 
 
 def _encode(text: str) -> bytes:
@@ -97,14 +102,14 @@ def find_secrets(value: Any, name: str = "", names: SecretNames = BUILT_IN) -> I
         flag_with_value = _FLAG_WITH_VALUE.fullmatch(text)
         if flag_with_value and names.is_secret(*flag_with_value.groups()):
             yield flag_with_value[2]
-        yield from _named(_IN_COMMAND, text, names)
+        yield from _named_secrets(_IN_COMMAND, text, names)
         for found in shapes.find(_encode(text)):
             secret = found.decode(errors="surrogateescape")
             yield from (secret, unquote(secret))
 
 
 def _with_flags(items: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
-    """Name each item of a list by the flag before it, if there is one."""
+    """Yield (name, item) for each item of a list. An item that follows a flag has its name."""
     for before, item in pairwise(["", *items]):
         follows_flag = re.fullmatch(r"-[\w.\-]+", str(before)) and not str(item).startswith("--")
         yield (str(before) if follows_flag else name), item
@@ -116,6 +121,7 @@ class Redactor:
     def __init__(self, values: Iterable[str] = (), names: SecretNames = BUILT_IN) -> None:
         self.values = {value for value in values if len(value) >= echoes.MIN_LENGTH}
         self.names = names
+        # A job may print a value as it is, URL-encoded, or escaped for JSON.
         self._echoes = echoes.Echoes(
             _encode(spelling)
             for value in self.values
@@ -123,14 +129,16 @@ class Redactor:
         )
 
     def data(self, data: bytes) -> bytes:
+        """Mask the known values, and everything that has the shape of a secret."""
         mask = MASK.encode()
         return shapes.masked(self._echoes.replaced(data, lambda _: mask), mask)
 
     def keeping_length(self, data: bytes) -> bytes:
-        """Mask a binary file, whose offsets must not move."""
+        """Mask the known values in a binary file, whose offsets must not move."""
         return self._echoes.replaced(data, lambda length: b"*" * length)
 
     def text(self, text: str) -> str:
+        """Mask a string, in the same way as `data`."""
         return self.data(_encode(text)).decode(errors="replace")
 
     def file(self, name: str, text: str) -> str:
@@ -153,7 +161,8 @@ class Redactor:
             return f"{flag_with_value[1]}={MASK}"
         text = self.text(value)
         for syntax in _IN_COMMAND:
-            parts, done = [], 0
+            parts = []
+            done = 0
             for start, end in _spans(syntax, text, self.names):
                 parts += [text[done:start], MASK]
                 done = end
@@ -161,7 +170,11 @@ class Redactor:
         return text
 
     def copy(self, source: BinaryIO, target: BinaryIO) -> None:
-        """Copy a stream of any size, hiding also the secrets that straddle two reads."""
+        """Copy a stream of any size, and mask it.
+
+        The end of each block is held back and masked again with the next block, because a secret
+        can lie across the two.
+        """
         overlap = max(shapes.LONGEST_BYTES, self._echoes.longest)
         held = b""
         while piece := source.read(max(1 << 22, overlap)) + source.readline(1 << 16):

@@ -1,28 +1,35 @@
-"""Secrets that are known by their shape, whatever they are called.
+"""Recognise secrets by their shape, such as `hf_...`, whatever name they are given.
 
-Every pattern must take linear time. So a repeat without a bound either ends the pattern, where a
-long match is consumed, or cannot run over the place where the pattern could start again.
+Every pattern must take linear time. So an unbounded repeat is allowed in only two places: at the
+end of a pattern, where a long match is consumed and not read again, and where the repeat cannot
+match the text that starts the pattern.
 """
 
 import re
 from collections.abc import Iterator
 
-# No shape needs to see more than this to be recognised.
+# Every shape can be recognised from this many bytes.
 LONGEST_BYTES = 1 << 14
 
 
 def _token(prefix: str, rest: str, starts_word: bool = False) -> tuple[str, str]:
-    """`starts_word` is for a prefix that also ends ordinary words, as `sk-` ends `task-`."""
+    """Return the hint and the pattern for a secret that begins with `prefix`.
+
+    Set `starts_word` if ordinary words can end in the prefix, as `task-` ends in `sk-`.
+    """
     literal = re.escape(prefix)
     boundary = rf"(?<![A-Za-z0-9]{literal})" if starts_word else ""
     return prefix, f"({literal}{boundary}{rest})"
 
 
 def _after(prefix: str, rest: str) -> tuple[str, str]:
+    """Return the hint and the pattern for a secret that comes after `prefix`."""
     return prefix, re.escape(prefix) + rest
 
 
-# Each has a literal by which a large log is ruled out quickly. Group 1 is the secret.
+# Each value is a hint and a pattern. The hint is literal text that every match contains, so data
+# without it is ruled out quickly. Group 1 of the pattern is the secret. Some prefixes lack their
+# first letter, so that they match whether it is a capital or not.
 _PATTERNS = {
     "password in a URL": _after("://", r"[^\s/:@]{0,256}+:([^\s/]{1,1024})@"),
     "token in a URL": _after("://", r"([\w\-]{20,1024}+)@"),
@@ -80,22 +87,26 @@ _ANY_HINT = re.compile(b"|".join(re.escape(hint) for hint, _ in _SHAPES))
 _SHORT_BYTES = 500
 
 
-def _possible(data: bytes) -> list[re.Pattern[bytes]]:
+def _candidate_patterns(data: bytes) -> list[re.Pattern[bytes]]:
+    """Return the patterns whose hints occur in the data."""
     if len(data) <= _SHORT_BYTES and not _ANY_HINT.search(data):
         return []
     return [re.compile(pattern) for hint, pattern in _SHAPES if hint in data]
 
 
 def find(data: bytes) -> Iterator[bytes]:
-    for shape in _possible(data):
+    """Yield every secret in the data."""
+    for shape in _candidate_patterns(data):
         yield from shape.findall(data)
 
 
 def masked(data: bytes, mask: bytes) -> bytes:
+    """Return the data with every secret replaced by `mask`."""
+
     def without_secret(match: re.Match[bytes]) -> bytes:
         whole = match.string
         return whole[match.start() : match.start(1)] + mask + whole[match.end(1) : match.end()]
 
-    for shape in _possible(data):
+    for shape in _candidate_patterns(data):
         data = shape.sub(without_secret, data)
     return data

@@ -1,4 +1,4 @@
-"""The same as `mltrace attention`; see `--help`."""
+"""Run `mltrace attention` as a script. Pass --help to see its arguments."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `mltrace run`; see `--help`."""
+"""Run `mltrace run` as a script. Pass --help to see its arguments."""
 
 import sys
 

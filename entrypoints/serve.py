@@ -1,4 +1,4 @@
-"""The same as `mltrace serve`; see `--help`."""
+"""Run `mltrace serve` as a script. Pass --help to see its arguments."""
 
 import sys
 

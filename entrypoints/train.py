@@ -1,4 +1,4 @@
-"""The same as `mltrace train`; see `--help`."""
+"""Run `mltrace train` as a script. Pass --help to see its arguments."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Run GPU jobs from Hydra configs, and land what they did in MLflow."""
+"""Run GPU jobs from Hydra configs, and record them in MLflow."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ __all__ = ["load_runs", "load_telemetry"]
 
 
 def __getattr__(name: str) -> object:
-    # Every process of mltrace's imports this package, and must not pay for pandas.
+    # Every mltrace process imports this package, so pandas is imported only on first use.
     if name in __all__:
         from mltrace import frames
 

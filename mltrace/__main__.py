@@ -1,3 +1,5 @@
+"""The entry point of `python -m mltrace`."""
+
 import sys
 
 from mltrace.cli import main

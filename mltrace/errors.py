@@ -1,4 +1,4 @@
-"""The one error and the one warning that users are meant to see."""
+"""The error and the warning that are shown to users as plain messages, without a traceback."""
 
 import errno
 import warnings
@@ -26,7 +26,10 @@ def describe(error: Exception) -> str:
 
 @contextmanager
 def damage_warnings(tell: Callable[[str], object] = lambda _: None) -> Iterator[list[str]]:
-    """Collect the text of each DamageWarning once, and pass it to `tell` as it comes."""
+    """Yield a list that collects the text of each DamageWarning in the block, without repeats.
+
+    Each new text is also passed to `tell` at once. Other warnings are shown as usual.
+    """
     texts: list[str] = []
     with warnings.catch_warnings(action="always", category=DamageWarning):
         show_others = warnings.showwarning

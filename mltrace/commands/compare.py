@@ -1,73 +1,112 @@
-"""`mltrace compare`."""
+"""`mltrace compare`: compare the arms of runs or sweeps, and optionally fail on a regression."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from mltrace.analysis.comparison.compare import Comparison, compare
+from mltrace.commands.options import add_store_option
 from mltrace.commands.selection import selected
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.record.files import write_text
+from mltrace.record.model import MIN_EFFECT_PCT
 from mltrace.report import forms, table
 from mltrace.report.console import say, show
 
-_FORMS = {
-    "text": forms.as_text,
-    "json": forms.as_json,
-    "markdown": forms.as_markdown,
-    "csv": forms.as_csv,
-}
+# The output formats other than plain text. Each has a flag of the same name.
+_FORMATS = {"json": forms.as_json, "markdown": forms.as_markdown, "csv": forms.as_csv}
+
+
+def _percentage(text: str) -> float:
+    """Turn "5%" into 0.05. The sign is required, because a bare 0.05 could mean 5% or 0.05%."""
+    with suppress(ValueError):
+        if text.endswith("%") and 0 <= float(text[:-1]) < 1e6:
+            return float(text[:-1]) / 100
+    raise argparse.ArgumentTypeError(f"'{text}' is not a percentage; write it as 5%")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_option(parser)
+    add = parser.add_argument
+    add("runs", nargs="*", metavar="RUNS", help="sweep ids, run ids or run directories")
+    add("--filter", help="runs in the store, in MLflow's syntax: \"params.bs = '32'\"")
+    add("--metric", help="default: the job's speed")
+    add("--better", choices=["higher", "lower"], help="for a metric that mltrace does not know")
+    add("--baseline", metavar="ARM", help="default: the first")
+    about = "the smallest difference that counts as better or worse (default: %(default)s)"
+    add("--min-effect", type=_percentage, default=f"{MIN_EFFECT_PCT:g}%", metavar="N%", help=about)
+    about = "exit 1 if an arm is worse by more than this, or is not ok"
+    add("--max-regression", type=_percentage, metavar="N%", help=about)
+    add("--html", type=Path, metavar="FILE", help="also write a report")
+    group = parser.add_mutually_exclusive_group()
+    for name, render in _FORMATS.items():
+        about = f"print the table as {name}"
+        group.add_argument(
+            f"--{name}", dest="render", action="store_const", const=render, help=about
+        )
+    parser.set_defaults(render=forms.as_text)
 
 
 def _regressions(comparison: Comparison, limit: float) -> list[str]:
-    """A gate must not pass for want of a figure."""
+    """Return the reasons why --max-regression fails. A missing measurement is one of them."""
     if len(comparison.entries) < 2:
         return ["there is only one arm, so nothing was compared"]
-    found, held = [], {e.against for e in comparison.entries if e.against is not e.arm}
+    baselines = {entry.against for entry in comparison.entries if entry.against is not entry.arm}
+    reasons = []
     for entry in comparison.entries:
-        name, change = entry.arm.name, entry.difference
-        if entry.against is None or (entry.against is entry.arm and entry.arm not in held):
-            found.append(f"{name} has no namesake in the other sweep")
-        elif entry.arm.outcome not in ("ok", comparison.paired and entry.against.outcome):
-            found.append(f"{name} has a run that is not ok: {entry.arm.outcome}")
-        elif not (entry.arm.good or entry.against.good):
+        arm, baseline, change = entry.arm, entry.against, entry.difference
+        if baseline is None or (baseline is arm and arm not in baselines):
+            reasons.append(f"{arm.name} has no arm of the same name in the other sweep")
+        elif arm.outcome != "ok" and not (comparison.paired and arm.outcome == baseline.outcome):
+            reasons.append(f"{arm.name} has a run that is not ok: {arm.outcome}")
+        elif not (arm.good or baseline.good):
             continue  # An arm that runs out of memory in both sweeps has not regressed.
         elif change is None:
-            found.append(
-                f"{name} gives no ratio of {comparison.metric or 'any steady-state figure'}"
-            )
+            metric = comparison.metric or "any steady-state figure"
+            reasons.append(f"{arm.name} gives no ratio of {metric}")
         elif comparison.loss(change.ratio) > limit:
-            unsure = "" if change.verdict == "worse" else ", though that may be noise"
-            found.append(f"{comparison.metric} is {table.percent(change.ratio)} in {name}{unsure}")
-    return found
+            doubt = "" if change.verdict == "worse" else ", though that may be noise"
+            percent = table.percent(change.ratio)
+            reasons.append(f"{comparison.metric} is {percent} in {arm.name}{doubt}")
+    return reasons
+
+
+def _write_report(path: Path, comparison: Comparison) -> None:
+    # The plotting library is slow to import, and only the report needs it.
+    from mltrace.report import page
+
+    html = page.render("mltrace compare", comparison)
+    try:
+        write_text(path, html)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns the exit status."""
+    """Print the comparison. Return 1 if --max-regression was given and is not met."""
     if not args.runs and args.filter is None:
         raise UsageError("There is nothing to compare. Give a sweep's id, runs, or --filter.")
     if args.html and args.html.is_dir():
         raise UsageError(f"--html {args.html} is a folder. Name a file.")
     with damage_warnings(say) as damage, selected(args.runs, args.filter, args.uri) as selections:
         if not selections:
-            raise UsageError("No run of mltrace's passes the filter. Check it, and --uri.")
+            raise UsageError("No mltrace run matches the filter. Check it, and --uri.")
         comparison = compare(selections, args.min_effect, args.metric, args.baseline, args.better)
         if args.metric and not comparison.entries[0].difference:
             raise UsageError(
                 f"No run that is ok has a {args.metric} above 0. Choose from the metrics of --json."
             )
         comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
-        left_out = list(damage)
+        # Damage that is found later affects only the report, and not the comparison.
+        is_incomplete = bool(damage)
         if args.html:
-            from mltrace.report import page
-
-            html = page.render("mltrace compare", comparison)
-            try:
-                write_text(args.html, html)
-            except OSError as error:
-                raise UsageError(f"Cannot write {args.html}: {error.strerror}.") from error
-    show(_FORMS[args.form](comparison))
-    failures = [] if args.max_regression is None else _regressions(comparison, args.max_regression)
-    if left_out and args.max_regression is not None:
+            _write_report(args.html, comparison)
+    show(args.render(comparison))
+    if args.max_regression is None:
+        return 0
+    failures = _regressions(comparison, args.max_regression)
+    if is_incomplete:
         failures.append("something damaged was left out of the comparison")
     for failure in failures:
         say(f"--max-regression {100 * args.max_regression:g}%: {failure}.")

@@ -1,8 +1,11 @@
 """`mltrace sync`: close the runs whose mltrace has died, and upload what is not uploaded yet."""
 
+import argparse
+import functools
 import shlex
 from pathlib import Path
 
+from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError, describe
 from mltrace.finalize import nodes, repair
 from mltrace.finalize.steps import finalize
@@ -19,20 +22,40 @@ from mltrace.tracking.sync import Shipment
 from mltrace.upload.locate import store_of
 from mltrace.upload.uploader import may_write, report_rejected
 
+# After this many transient failures in a row, a store is not tried again. Each further run would
+# only wait for the same time-out.
+_MAX_FAILURES = 2
 
-class _Sync:
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_option(parser, default="each run's own")
+    add = parser.add_argument
+    add("folder", nargs="?", type=Path, help="one run, or a folder of runs (default: outputs)")
+    add("--again", action="store_true", help="upload everything again, if the store has lost runs")
+    add("--dead", action="store_true", help="also close the open runs of other hosts")
+
+
+def run(args: argparse.Namespace) -> int:
+    return sync(args.folder, args.uri, args.again, args.dead)
+
+
+class _Syncer:
+    """Closes and uploads runs one by one. The arguments are the command's flags."""
+
     def __init__(self, uri: str | None, again: bool, dead: bool) -> None:
-        self._uri = uri
+        self._uri = address.configured(uri) if uri else None
         self._again = again
         self._dead = dead
-        self._stores: dict[str, Store] = {}
-        # After a failure, each further run would wait for the same time-out.
+        self._open_store = functools.cache(Store)
+        # The transient failures of each store since its last success.
         self._failures: dict[str, list[StoreError]] = {}
+        # The runs that were found to be still running.
         self._alive: set[Path] = set()
         self.uploaded = 0
 
-    def one(self, run: RunDir) -> None:
-        if run.joined.exists() or any(p.path in self._alive for _, p in nodes.peers(run)):
+    def sync_run(self, run: RunDir) -> None:
+        # Skip a node that was merged into the run of node 0, or whose job runs on another node.
+        if run.joined.exists() or any(peer.path in self._alive for _, peer in nodes.peers(run)):
             return
         if run.result() is None:
             try:
@@ -46,6 +69,7 @@ class _Sync:
         if not (self._uri or may_write(uri)):
             raise UsageError("a compute node writes no SQLite store; sync on the login node")
         if self._again:
+            # Forget the progress, but keep the run in the experiment that `mlflow run` chose.
             old = Cursor.load(run, uri)
             Cursor(old.store, project_experiment=old.project_experiment).save(run)
         if Cursor.load(run, uri).done:
@@ -53,18 +77,20 @@ class _Sync:
         try:
             self._ship(run, uri)
         except SchemaError:
-            # The user may have followed our advice, and sent the run to another store.
+            # This is no error if the user has followed its advice, and sent the run elsewhere.
             if self._uri or not any(cursor.done for cursor in Cursor.all_of(run)):
                 raise
 
     def _close(self, run: RunDir) -> None:
+        """Finalize a run that has no result. Raises AliveError if it is still running."""
         with liveness.abandoned(run, self._dead):
             if run.header.is_sweep and any(p.path in self._alive for p in run.points()):
                 raise liveness.AliveError("waiting for its points")
             if repair.restore_result(run):
                 say(f"{run.header.id}: result.json was restored from summary.json.")
                 return
-            if ended := liveness.slurm_ending(run):
+            ended = liveness.slurm_ending(run)
+            if ended:
                 append_events(run.journal, [ended])
             result = finalize(run)
             show(f"{run.header.id}: closed as {result.outcome}")
@@ -74,15 +100,14 @@ class _Sync:
 
     def _ship(self, run: RunDir, uri: str) -> None:
         failures = self._failures.setdefault(uri, [])
-        if len(failures) >= 2:
+        if len(failures) >= _MAX_FAILURES:
             raise failures[-1]
-        if uri not in self._stores:
-            self._stores[uri] = Store(uri)
+        store = self._open_store(uri)
         with run.lock("sync"):
             note = repair.repair_final_journal(run)
             if note:
                 say(f"{run.header.id}: {note}")
-            shipment = Shipment(run, self._stores[uri], lambda: None)
+            shipment = Shipment(run, store, on_progress=lambda: None)
             try:
                 shipment.ship()
             except StoreError as error:
@@ -95,20 +120,24 @@ class _Sync:
         report_rejected(run, shipment.cursor)
 
 
-def _turn(run: RunDir) -> int:
-    """Node 0 takes in the other nodes, and a sweep compares its points."""
+def _order(run: RunDir) -> tuple[bool, bool]:
+    """Return the key by which runs are sorted before they are synced.
+
+    Node 0 comes before the other nodes of its job, because it merges them into its own run. A
+    sweep comes last, because it compares its points.
+    """
     try:
         place = Place.of(run.header.tags)
     except (UsageError, OSError, ValueError, LookupError):
-        return 0
-    return 2 if run.header.is_sweep else 1 if place and place.rank else 0
+        return False, False
+    return run.header.is_sweep, not run.header.is_sweep and bool(place and place.rank)
 
 
 def _next_step(errors: list[Exception], arguments: list[str]) -> str:
-    """Name the command that uploads the rest, with the arguments that this one was given."""
-    others = {error.command for error in errors if isinstance(error, StoreError)} - {SYNC}
-    command = " ".join([min(others, default=SYNC), *map(shlex.quote, arguments)])
-    if others:
+    """Return advice that names the command which uploads the rest, with the user's `arguments`."""
+    special_commands = {error.command for error in errors if isinstance(error, StoreError)} - {SYNC}
+    command = " ".join([min(special_commands, default=SYNC), *map(shlex.quote, arguments)])
+    if special_commands:
         return f"Run `{command}`."
     if all(isinstance(error, StoreError) and error.transient for error in errors):
         return f"Run `{command}` again once that has passed."
@@ -116,7 +145,7 @@ def _next_step(errors: list[Exception], arguments: list[str]) -> str:
 
 
 def sync(folder: Path | None, uri: str | None, again: bool, dead: bool = False) -> int:
-    """Returns the exit status."""
+    """Sync the runs in a folder, and return the exit status: 1 if any of them failed."""
     if uri == address.OFFLINE:
         raise UsageError(
             "`mltrace sync` uploads, so it needs a store. Leave out --uri, or name one."
@@ -126,11 +155,12 @@ def sync(folder: Path | None, uri: str | None, again: bool, dead: bool = False) 
     arguments = [str(folder)] if folder else []
     arguments += ["--uri", address.public(uri)] if uri else []
     folder = folder or Path(OUTPUTS)
-    runs = sorted(RunDir.all_under(folder, damaged_too=True), key=_turn)
-    syncing, errors = _Sync(uri and address.configured(uri), again, dead), list[Exception]()
+    runs = sorted(RunDir.all_under(folder, damaged_too=True), key=_order)
+    syncer = _Syncer(uri, again, dead)
+    errors: list[Exception] = []
     for run in runs:
         try:
-            syncing.one(run)
+            syncer.sync_run(run)
         # Whatever is wrong with one run, the others must still be uploaded.
         except Exception as error:
             reason = str(error) if isinstance(error, StoreError) else describe(error)
@@ -141,6 +171,6 @@ def sync(folder: Path | None, uri: str | None, again: bool, dead: bool = False) 
     if errors:
         count = f"{len(errors)} of {len(runs)} runs in {folder} were not synced"
         say(f"{count}. {_next_step(errors, arguments)}")
-    elif not syncing.uploaded:
-        show(f"Nothing to upload: {len(runs)} runs in {folder}. --again would send them anew.")
+    elif not syncer.uploaded:
+        show(f"Nothing to upload: {len(runs)} runs in {folder}. --again would upload them again.")
     return 1 if errors else 0

@@ -1,58 +1,93 @@
-"""`mltrace verify`: check a run's artifacts against the hashes taken when it ended."""
+"""`mltrace verify`: check a run's artifacts against the hashes that were taken when it ended."""
 
+import argparse
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
 from mltrace.record import manifest, tag_names
 from mltrace.record.rundir import MANIFEST, Artifacts, RunDir
 from mltrace.report.console import show
-from mltrace.tracking import address, fetch
+from mltrace.tracking import address
 from mltrace.tracking.faults import StoreError
-from mltrace.tracking.store import Store
+from mltrace.tracking.search import ID_PATTERN
+from mltrace.tracking.store import Store, if_known
 from mltrace.upload.locate import store_for_name
 
 
-def _check(artifacts: Artifacts, seal: str | None, where: str) -> int:
-    if seal is None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_option(parser)
+    parser.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
+
+
+def _check(artifacts: Artifacts, tags: Mapping[str, str], label: str) -> int:
+    """Print how the artifacts differ from their manifest, and return the exit status."""
+    if tag_names.MANIFEST_SHA256 not in tags:
         raise UsageError(
-            f"{where} has no hashes: it is not mltrace's, or not complete. "
+            f"{label} has no hashes: it is not mltrace's, or not complete. "
             "Let it end, or run `mltrace sync`."
         )
     if artifacts.manifest.exists():
         differences = manifest.differences(artifacts)
-        if manifest.digest(artifacts.manifest) != seal:
+        if manifest.digest(artifacts.manifest) != tags[tag_names.MANIFEST_SHA256]:
             differences[MANIFEST] = "changed"
     else:
         differences = {MANIFEST: "missing"}
-    for name, how in differences.items():
-        show(f"{how}: {name}")
-    # People attach files of their own to a run; that alters none of ours.
-    damaged = sum(how != "added" for how in differences.values())
+    for name, state in differences.items():
+        show(f"{state}: {name}")
+    # Users attach files of their own to a run. That is not damage.
+    damaged = sum(state != "added" for state in differences.values())
     if damaged:
-        show(f"{where}: {damaged} artifacts are not as they were recorded.")
-    else:
-        show(f"{where}: all {len(artifacts.files()) - len(differences)} artifacts are intact.")
-    return 1 if damaged else 0
+        show(f"{label}: {damaged} artifacts are not as they were recorded.")
+        return 1
+    show(f"{label}: all {len(artifacts.files()) - len(differences)} artifacts are intact.")
+    return 0
 
 
-def verify(name: str, uri: str | None) -> int:
-    """Check a run directory's own artifacts, or for an id those in the store."""
-    if Path(name).is_dir():
-        runs = RunDir.all_under(Path(name), damaged_too=True)
-        if [run.path for run in runs] != [Path(name).resolve()]:
-            raise UsageError(f"{name} is not a run directory. Name one of those under outputs/.")
-        result = runs[0].result()
-        return _check(
-            runs[0].artifacts, result.tags.get(tag_names.MANIFEST_SHA256) if result else None, name
+def _check_directory(name: str) -> int:
+    runs = RunDir.all_under(Path(name), damaged_too=True)
+    if [run.path for run in runs] != [Path(name).resolve()]:
+        raise UsageError(f"{name} is not a run directory. Name one of those under outputs/.")
+    result = runs[0].result()
+    return _check(runs[0].artifacts, result.tags if result else {}, name)
+
+
+def _find_stored_run(store: Store, name: str) -> Any:
+    """Return the MLflow run whose own id, or whose run directory's id, is `name`; or None."""
+    database = address.sqlite_path(store.uri)
+    if not ID_PATTERN.fullmatch(name) or (database and not database.exists()):
+        return None
+    with store.session() as client:
+        stored = if_known(client.get_run, name)
+        if stored:
+            return stored
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return next(iter(store.runs_tagged(experiments, name)), None)
+
+
+def _check_stored_run(store: Store, name: str) -> int:
+    stored = _find_stored_run(store, name)
+    if stored is None:
+        raise UsageError(
+            f"{store.name} has no run '{name}'. Give an MLflow run id, an mltrace.id or a run "
+            "directory, and name the store with --uri."
         )
-    store = Store(store_for_name(name, uri and address.configured(uri)), read_only=True)
+    with tempfile.TemporaryDirectory() as folder:
+        with store.session() as client:
+            for entry in client.list_artifacts(stored.info.run_id):
+                client.download_artifacts(stored.info.run_id, entry.path, folder)
+        return _check(Artifacts(Path(folder)), stored.data.tags, f"Run {name}")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Check the artifacts in a run directory or, for an id, those in the store."""
+    if Path(args.run).is_dir():
+        return _check_directory(args.run)
+    uri = store_for_name(args.run, address.configured(args.uri) if args.uri else None)
     try:
-        stored = fetch.find(store, name)
-        with tempfile.TemporaryDirectory() as folder:
-            fetch.download(store, stored, Path(folder))
-            return _check(
-                Artifacts(Path(folder)), stored.tags.get(tag_names.MANIFEST_SHA256), f"Run {name}"
-            )
+        return _check_stored_run(Store(uri, read_only=True), args.run)
     except StoreError as error:
         raise UsageError(f"Cannot read the run: {error}.") from error

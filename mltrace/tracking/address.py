@@ -1,4 +1,4 @@
-"""Where a store is, and links into its UI. This module does not import MLflow."""
+"""The URI of a store, and links into its web UI. This module does not import MLflow."""
 
 import os
 import re
@@ -8,19 +8,28 @@ from urllib.parse import quote, urlencode
 
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
+from mltrace.record.model import SWEEP_KIND
 
+# In place of a URI, this means that runs are recorded on disk and not uploaded.
 OFFLINE = "offline"
 UI_PORT = 5000
+# A filter in MLflow's syntax that leaves out the runs which represent whole sweeps.
+JOBS_ONLY = f"tags.`{tag_names.KIND}` != '{SWEEP_KIND}'"
 _SQLITE = "sqlite:///"
 _SQLITE_FILE = re.compile(r"sqlite(?:\+\w+)?:///(?P<path>[^?]*)(?P<options>\?.*)?", re.DOTALL)
 _DATABASE = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?:", re.IGNORECASE)
 # MLflow decides which schemes it knows, as plugins add their own. Only those URIs are refused here
 # that no plugin could make usable: folders, and a server or database that is not written in full.
 _ANY_SCHEME = re.compile(r"(?!file:|sqlite\b)[a-z][a-z0-9+.-]*:(//.|[a-z])|databricks$")
+# Without this link parameter the UI opens in its GenAI mode, which hides runs.
+_CLASSIC_MODE = {"workflowType": "machine_learning"}
 
 
 def configured(uri: str | None) -> str | None:
-    """The store that the user chose, made absolute; None if they chose none."""
+    """Return the store that the user chose with `uri` or MLFLOW_TRACKING_URI, or None.
+
+    The path of a SQLite file is made absolute. Raises UsageError if the URI cannot be a store.
+    """
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri or uri == OFFLINE:
         return uri or None
@@ -45,29 +54,33 @@ def with_password(uri: str) -> str:
 
 
 def default(working_dir: Path) -> str:
+    """Return the store that is used when the user chooses none."""
     return _SQLITE + str(working_dir / "mlflow.db")
 
 
 def readable(uri: str | None) -> str:
-    """The store for a command that reads one."""
+    """Return the store for a command that reads one: the chosen store, or else the default."""
     store = configured(uri)
     return default(Path.cwd()) if store is None or store == OFFLINE else store
 
 
 def sqlite_path(uri: str) -> Path | None:
+    """Return the file of a SQLite store, or None for another kind of store."""
     sqlite = _SQLITE_FILE.fullmatch(uri)
     return Path(sqlite["path"]) if sqlite else None
 
 
+def has_content(database: Path) -> bool:
+    return database.exists() and database.stat().st_size > 0
+
+
 def public(uri: str) -> str:
-    """Without its password: fit to print and to store."""
+    """Return the URI without its password or token, so that it can be printed and stored."""
+    # A web server's URI loses the user's name too. A database's URI keeps it.
     uri = re.sub(r"^(https?://)[^/]*@|(://[^/:@]*):[^/]*(@)", r"\1\2\3", uri)
     base, _, query = uri.partition("?")
-    options = [
-        option
-        for option in query.split("&")
-        if option and option.partition("=")[0].lower() not in ("password", "auth", "token")
-    ]
+    secret_option = re.compile(r"(password|auth|token)(=|$)", re.IGNORECASE)
+    options = [option for option in query.split("&") if option and not secret_option.match(option)]
     return f"{base}?{'&'.join(options)}" if options else base
 
 
@@ -76,7 +89,7 @@ def is_server(uri: str) -> bool:
 
 
 def is_database(uri: str) -> bool:
-    """Whether MLflow opens the store's SQL database itself, with no server in between."""
+    """Return whether MLflow opens the store's SQL database itself, with no server in between."""
     return bool(_DATABASE.match(uri))
 
 
@@ -85,12 +98,15 @@ def is_databricks(uri: str) -> bool:
 
 
 def has_mlflow_ui(uri: str) -> bool:
-    """Databricks and the services behind plugins have pages of their own, at other addresses."""
+    """Return whether the store is viewed in MLflow's own UI.
+
+    Databricks and the services behind plugins have their own pages, at other addresses.
+    """
     return is_server(uri) or is_database(uri)
 
 
 def how_to_serve(uri: str) -> str:
-    """What a link needs before it works, as an aside."""
+    """Return a remark in parentheses if links work only while `mltrace ui` runs, or else ""."""
     if not is_database(uri):
         return ""
     usual = os.environ.get("MLFLOW_TRACKING_URI") or default(Path.cwd())
@@ -98,31 +114,25 @@ def how_to_serve(uri: str) -> str:
     return f" (while `mltrace ui{flag}` runs)"
 
 
-def _ui(uri: str) -> str:
-    return public(uri) if is_server(uri) else f"http://127.0.0.1:{UI_PORT}"
-
-
-# Without this parameter the UI opens in its GenAI mode, which hides runs.
-_CLASSIC = {"workflowType": "machine_learning"}
+def _runs_page(uri: str, experiment_id: str) -> str:
+    server = public(uri) if is_server(uri) else f"http://127.0.0.1:{UI_PORT}"
+    return f"{server}/#/experiments/{experiment_id}/runs"
 
 
 def run_link(uri: str, experiment_id: str, run_id: str) -> str:
-    return f"{_ui(uri)}/#/experiments/{experiment_id}/runs/{run_id}?{urlencode(_CLASSIC)}"
+    return f"{_runs_page(uri, experiment_id)}/{run_id}?{urlencode(_CLASSIC_MODE)}"
 
 
 def sweep_filter(sweep: str) -> str:
-    return f"tags.`{tag_names.SWEEP}` = '{sweep}' and tags.`{tag_names.KIND}` != 'sweep'"
+    """Return a filter in MLflow's syntax that selects the jobs of a sweep."""
+    return f"tags.`{tag_names.SWEEP}` = '{sweep}' and {JOBS_ONLY}"
 
 
 def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:
-    """A filter in the link would keep the UI from applying the view."""
-    query = {**_CLASSIC, "searchFilter": sweep_filter(sweep)}
+    """Return a link to the sweep's saved view, or to a filtered list if it has no view."""
     if view:
-        query = {**_CLASSIC, "compareRunsMode": "CHART", "viewStateShareKey": view}
-    return f"{_ui(uri)}/#/experiments/{experiment_id}/runs?{urlencode(query, quote_via=quote)}"
-
-
-def quiet_environment() -> dict[str, str]:
-    """Defaults for mltrace's own MLflow processes: they talk to the store and nobody else."""
-    defaults = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+        # A filter in this link would keep the UI from applying the view.
+        query = {**_CLASSIC_MODE, "compareRunsMode": "CHART", "viewStateShareKey": view}
+    else:
+        query = {**_CLASSIC_MODE, "searchFilter": sweep_filter(sweep)}
+    return f"{_runs_page(uri, experiment_id)}?{urlencode(query, quote_via=quote)}"

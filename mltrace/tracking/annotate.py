@@ -1,38 +1,31 @@
-"""A helper process that says, in the run that `mlflow run` made, why no job is recorded there.
+"""A helper process that explains, in the run that `mlflow run` made, why no job is recorded there.
 
-The run cannot be deleted, because `mlflow run` fails if it cannot set the run's final status.
-The request comes as JSON on standard input, as the store's address may hold a password.
+That run cannot simply be deleted, because `mlflow run` fails if it cannot set the run's status.
+The arguments of `annotate` come as JSON on standard input, as the store's URI may hold a password.
 """
 
 import json
 import sys
-from dataclasses import dataclass
 
-from mltrace.tracking import project
+from mltrace.tracking.environment import client_environment
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
 
 
-@dataclass(frozen=True)
-class Request:
-    store: str
-    run_id: str
-    name: str
-    tags: dict[str, str]
-    # The text of each artifact, by its name.
-    artifacts: dict[str, str]
-
-
-def annotate(request: Request) -> None:
-    store = Store(request.store)
-    if project.adopt(store, request.run_id, request.tags, request.name):
-        with store.session() as client:
-            for name, text in request.artifacts.items():
-                client.log_text(request.run_id, text, name)
+def annotate(
+    store: str, run_id: str, name: str, tags: dict[str, str], artifacts: dict[str, str]
+) -> None:
+    """Name and tag the run, and attach `artifacts`, which maps file names to their text."""
+    opened = Store(store)
+    if opened.adopt_project_run(run_id, tags, name):
+        with opened.session() as client:
+            for file_name, text in artifacts.items():
+                client.log_text(run_id, text, file_name)
 
 
 if __name__ == "__main__":
     try:
-        annotate(Request(**json.load(sys.stdin)))
+        with client_environment():
+            annotate(**json.load(sys.stdin))
     except StoreError as error:
         sys.exit(str(error))

@@ -1,4 +1,4 @@
-"""How much of a run directory one store has. This module does not import MLflow."""
+"""Record how much of a run has been uploaded to a store. This module does not import MLflow."""
 
 import hashlib
 import json
@@ -12,36 +12,51 @@ from mltrace.tracking import address
 
 @dataclass
 class Cursor:
-    """Saved after the store has answered. Losing it costs only a harmless second sending."""
+    """The progress of uploading one run directory to one store.
 
+    It is saved after the store has confirmed each step. If it is lost, the data is sent again,
+    which does no harm. Its fields are the stored format, so they must not be renamed.
+    """
+
+    # The store's URI, without its password.
     store: str
+    # MLflow's ids, once the run exists in the store.
     experiment_id: str | None = None
     run_id: str | None = None
+    # How often the store was asked to create the run. After more than once it may have duplicates.
     creations: int = 0
+    # Whether the header's params and tags have been sent.
     described: bool = False
+    # How many bytes of the journal have been sent.
     journal_offset: int = 0
     # The size and modification time with which each artifact was sent.
     artifacts: dict[str, list[int]] = field(default_factory=dict)
+    # How many records the store has refused.
     rejected: int = 0
-    # Of a sweep: the key of its saved view.
+    # For a sweep: the key of its saved view.
     view: str | None = None
     # On Databricks: the address of the workspace, which the store's URI does not give.
     workspace_url: str | None = None
-    # What `mlflow run` made, to be used in place of a new run and the configured experiment.
+    # The experiment and the run that `mlflow run` made. They are used in place of the configured
+    # experiment and a new run.
     project_experiment: str | None = None
     project_run: str | None = None
     # Set once a sweep has been resumed.
     reopened: bool = False
+    # Whether the run is final and the store has all of it.
     done: bool = False
 
     @classmethod
     def load(cls, run: RunDir, uri: str) -> "Cursor":
+        """Return the run's cursor for a store, or a new one if that is missing or damaged."""
         store = address.public(uri)
         return cls._read(_path(run, store)) or cls(store)
 
     @classmethod
     def all_of(cls, run: RunDir) -> list["Cursor"]:
-        return [cursor for p in sorted(run.cursors.glob("*.json")) if (cursor := cls._read(p))]
+        """Return the run's cursors for all stores."""
+        cursors = map(cls._read, sorted(run.cursors.glob("*.json")))
+        return [cursor for cursor in cursors if cursor]
 
     @classmethod
     def _read(cls, path: Path) -> "Cursor | None":

@@ -1,11 +1,12 @@
-"""What went wrong with a store, in words that name the next step."""
+"""Turn the many exceptions of MLflow and its drivers into errors that tell the user what to do."""
 
 import errno
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 SYNC = "mltrace sync"
-# By a module's first name, where pip knows it under another.
+# The pip package for a top-level module, where the two have different names.
 _PACKAGES = {
     "azure": "azure-storage-blob azure-identity",
     "botocore": "boto3",
@@ -13,75 +14,72 @@ _PACKAGES = {
     "MySQLdb": "mysqlclient",
     "psycopg2": "psycopg2-binary",
 }
-# By a tracking URI's scheme.
+# The MLflow plugin for the scheme of a tracking URI.
 _PLUGINS = {"azureml": "azureml-mlflow", "arn": "sagemaker-mlflow"}
 
 
 class StoreError(Exception):
-    """The store cannot be used now. `command` uploads the rest, once the cause is removed."""
+    """The store cannot be used now. If the error is `transient`, a later attempt may succeed."""
 
-    def __init__(self, message: str, transient: bool, command: str = SYNC) -> None:
+    # The command that uploads the rest, once the cause is removed.
+    command = SYNC
+
+    def __init__(self, message: str, transient: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
-        self.command = command
 
 
 class RejectedError(StoreError):
-    """The store will never take this record, though it may take others."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, transient=False)
+    """The store will never accept this record, though it may accept others."""
 
 
 class SchemaError(StoreError):
     """The database cannot be used without a change to its schema."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, transient=False)
-
 
 class ReplacedError(StoreError):
     """The store has lost what was uploaded to it, so the cursors no longer describe it."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message, transient=False, command=f"{SYNC} --again")
+    command = f"{SYNC} --again"
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, then the error that caused it, and so on."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
 
 
-def _status(error: BaseException) -> int | None:
-    """The HTTP status, which MLflow's clients keep in one of three places."""
-    if found := re.search(r"(?:error code|too many) (\d{3})\b", str(error)):
-        return int(found[1])
-    for cause in _chain(error):
-        if status := getattr(getattr(cause, "response", None), "status_code", None):
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Return the HTTP status, which MLflow's clients keep in one of three places."""
+    if match := re.search(r"(?:error code|too many) (\d{3})\b", str(error)):
+        return int(match[1])
+    for cause in _causes(error):
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status:
             return int(status)
-    status_of = getattr(error, "get_http_status_code", None)
-    return int(status_of()) if status_of else None
+    get_status = getattr(error, "get_http_status_code", None)
+    return int(get_status()) if get_status else None
 
 
-def _on_this_machine(error: BaseException, store: str) -> StoreError | None:
-    """Return the fault if it lies here and not with the store: a missing package, a full disk."""
-    for cause in _chain(error):
+def _local_fault(error: BaseException, store: str) -> StoreError | None:
+    """Describe a fault of this machine, such as a missing package. Return None for other faults."""
+    for cause in _causes(error):
         if isinstance(cause, ModuleNotFoundError) and cause.name:
             module = cause.name.partition(".")[0]
-            package = _PACKAGES.get(module, module)
-            return StoreError(
-                f"{store} needs a package that is missing here; "
-                f"install it with `pip install {package}`",
-                transient=False,
-            )
+            advice = f"install it with `pip install {_PACKAGES.get(module, module)}`"
+            return StoreError(f"{store} needs a package that is missing here; {advice}")
+        # MLflow's error for an unknown scheme has this attribute.
         if hasattr(cause, "supported_uri_schemes"):
             scheme = store.partition(":")[0]
             plugin = f"`pip install {_PLUGINS[scheme]}`" if scheme in _PLUGINS else "pip"
             return StoreError(
                 f"MLflow has no plugin for the scheme '{scheme}' of {store}; install it with "
-                f"{plugin}, or name another store with `{SYNC} --uri`",
-                transient=False,
+                f"{plugin}, or name another store with `{SYNC} --uri`"
             )
         is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         if is_full or "disk is full" in str(cause) or "No space left" in str(cause):
@@ -89,44 +87,57 @@ def _on_this_machine(error: BaseException, store: str) -> StoreError | None:
     return None
 
 
-def of_artifact_store(error: StoreError, location: str) -> StoreError:
+def artifact_store_error(error: StoreError, location: str) -> StoreError:
     """Describe a failure at a place that the client writes to itself, such as an S3 bucket."""
     cause = error.__cause__ or error
     where = f"the artifact store {location}"
-    reason = f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}"
-    return _on_this_machine(cause, where) or StoreError(
-        f"{where} cannot be written from this machine ({reason}); check your access to it",
-        transient=False,
+    reason = f"{type(cause).__name__}: {_one_line(cause)[:200]}"
+    return _local_fault(cause, where) or StoreError(
+        f"{where} cannot be written from this machine ({reason}); check your access to it"
     )
 
 
 def classify(error: Exception, store: str) -> StoreError:
-    local_fault = _on_this_machine(error, store)
+    """Return the StoreError for any exception from the store whose printable name is `store`."""
+    local_fault = _local_fault(error, store)
     if local_fault:
         return local_fault
-    text = " ".join(str(error).split())
-    causes = list(_chain(error))
-    names = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    if "SSLError" in names:
+    text = _one_line(error)
+    causes = list(_causes(error))
+    # Classes are matched by name, because they come from libraries that may not be installed.
+    classes = {base.__name__ for cause in causes for base in type(cause).__mro__}
+    if "SSLError" in classes:
         advice = "set MLFLOW_TRACKING_SERVER_CERT_PATH if it has its own certificate"
-        return StoreError(f"TLS to {store} failed; {advice}", transient=False)
-    if names & {"Timeout", "TimeoutError"} and "ConnectionRefusedError" not in names:
+        return StoreError(f"TLS to {store} failed; {advice}")
+    if classes & {"Timeout", "TimeoutError"} and "ConnectionRefusedError" not in classes:
         return StoreError(f"{store} does not answer", transient=True)
-    if names & {"ConnectionError", "ChunkedEncodingError"}:
+    if classes & {"ConnectionError", "ChunkedEncodingError"}:
         return StoreError(f"{store} cannot be reached", transient=True)
-    status = _status(error)
+    status = _http_status(error)
     if status in (401, 403) or "authentication failed" in text:
         advice = "set MLFLOW_TRACKING_USERNAME and _PASSWORD, or MLFLOW_TRACKING_TOKEN"
-        return StoreError(f"{store} refused the credentials; {advice}", transient=False)
-    if "OperationalError" in names or "DatabaseError" in {type(c).__name__ for c in causes}:
-        reason = " ".join(str(causes[-1]).split())[:200]
-        is_damaged = "not a database" in text or "malformed" in text
-        advice = "; restore it from a backup, or name another store" if is_damaged else ""
-        return StoreError(f"the database {store} failed: {reason}{advice}", not is_damaged)
-    if status in (400, 413) or "DataError" in names:
+        return StoreError(f"{store} refused the credentials; {advice}")
+    # Only DatabaseError itself counts here: its subclasses include errors about a single record.
+    if "OperationalError" in classes or any(type(c).__name__ == "DatabaseError" for c in causes):
+        message = f"the database {store} failed: {_one_line(causes[-1])[:200]}"
+        if "not a database" in text or "malformed" in text:
+            return StoreError(f"{message}; restore it from a backup, or name another store")
+        return StoreError(message, transient=True)
+    if status in (400, 413) or "DataError" in classes:
         return RejectedError(text[:300])
     if status == 404:
-        return StoreError(f"{store} does not know the run or request: {text[:200]}", False)
+        return StoreError(f"{store} does not know the run or request: {text[:200]}")
     if status and status != 500:
         return StoreError(f"{store} answers with HTTP {status}", transient=True)
     return StoreError(f"{store} failed: {text[:200]}", transient=True)
+
+
+@contextmanager
+def as_store_error(store: str) -> Iterator[None]:
+    """Raise every exception in the block as a StoreError about `store`."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except Exception as error:
+        raise classify(error, store) from error

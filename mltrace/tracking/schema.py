@@ -14,12 +14,14 @@ import sqlalchemy
 from alembic.script import ScriptDirectory
 
 from mltrace.tracking import address
-from mltrace.tracking.faults import SchemaError
+from mltrace.tracking.faults import SchemaError, as_store_error
 
 # Every version of MLflow has these.
 CORE_TABLES = ("experiments", "runs", "params", "metrics", "tags")
 _VERSION_TABLE = "alembic_version"
 _BUSY_TIMEOUT_S = 30
+# An engine without a pool keeps no connection open after its use.
+_engine = functools.partial(sqlalchemy.create_engine, poolclass=sqlalchemy.NullPool)
 
 
 class Schema(Enum):
@@ -29,6 +31,7 @@ class Schema(Enum):
     CURRENT = auto()
     OLDER = auto()
     NEWER = auto()
+    # It is not MLflow's database, or not a database at all.
     FOREIGN = auto()
 
 
@@ -49,6 +52,7 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def read_only_connection(database: Path) -> sqlite3.Connection:
+    """Open a SQLite file without write access, unless it cannot be read that way."""
     uri = f"{database.absolute().as_uri()}?mode=ro"
     connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_TIMEOUT_S)
     try:
@@ -82,23 +86,22 @@ def _classify(connection: sqlalchemy.Connection) -> Schema:
 
 
 def inspect(uri: str) -> Schema:
-    database = sqlite_file(uri)
-    if database is None:
-        engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
-    elif database.exists() and database.stat().st_size:
-        connect = functools.partial(read_only_connection, database)
-        engine = sqlalchemy.create_engine(
-            "sqlite://", creator=connect, poolclass=sqlalchemy.NullPool
-        )
-    else:
-        return Schema.EMPTY
-    try:
-        with engine.connect() as connection:
-            return _classify(connection)
-    except sqlalchemy.exc.DatabaseError as error:
-        if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-            return Schema.FOREIGN
-        raise
+    """Return what a database holds. Raises StoreError if it cannot be read."""
+    with as_store_error(address.public(uri)):
+        database = sqlite_file(uri)
+        if database is None:
+            engine = _engine(uri)
+        elif address.has_content(database):
+            engine = _engine("sqlite://", creator=lambda: read_only_connection(database))
+        else:
+            return Schema.EMPTY
+        try:
+            with engine.connect() as connection:
+                return _classify(connection)
+        except sqlalchemy.exc.DatabaseError as error:
+            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+                return Schema.FOREIGN
+            raise
 
 
 def refusal(uri: str, schema: Schema) -> SchemaError:
@@ -130,4 +133,4 @@ def migrate(uri: str) -> None:
     """Bring a database to the installed MLflow's schema, as `mlflow db upgrade` does."""
     from mlflow.store.db.utils import _upgrade_db
 
-    _upgrade_db(sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool))
+    _upgrade_db(_engine(uri))

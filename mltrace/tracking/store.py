@@ -1,13 +1,16 @@
-"""An MLflow store, opened safely and with every failure turned into a StoreError."""
+"""An MLflow store, opened safely and with every failure turned into a StoreError.
 
-import logging
-import os
+MLflow takes seconds to import, so it is imported only inside the functions that need it.
+"""
+
+import functools
+import re
 import shutil
 import sqlite3
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,38 +18,33 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from mltrace.record import tag_names
-from mltrace.tracking import address, databricks
-from mltrace.tracking.faults import ReplacedError, StoreError, classify
+from mltrace.tracking import address
+from mltrace.tracking.faults import ReplacedError, StoreError, as_store_error
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-_CLIENT_DEFAULTS = {
-    # With MLflow's own retries, one call to a dead server blocks for minutes.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-}
-# A larger database of an older MLflow is not copied just to be read.
+# To read an older MLflow's SQLite file, mltrace upgrades a copy of it, but only up to this size.
 _MAX_COPIED_BYTES = 1 << 30
-
-
-def _client(uri: str) -> "MlflowClient":
-    from mlflow import MlflowClient
-
-    return MlflowClient(uri)
+# The names that MLflow makes up for a run when `mlflow run` is not given --run-name.
+_GENERATED_NAME = re.compile(r"[a-z]+-[a-z]+-\d+")
 
 
 def _create_database(database: Path) -> None:
-    """Migrate a scratch file and move it into place: a half-migrated database never opens."""
+    """Create a SQLite store in a scratch file, then move it into place.
+
+    Creating it in place is not safe: if MLflow is killed halfway, the database never opens again.
+    """
+    from mlflow import MlflowClient
+
+    prefix = f".{database.name}.new-"
     for stale in database.parent.iterdir():
-        if stale.name.startswith(f".{database.name}.new-"):
+        if stale.name.startswith(prefix):
             stale.unlink()
-    scratch = database.with_name(f".{database.name}.new-{uuid.uuid4().hex}")
-    _client(f"sqlite:///{scratch}").get_experiment("0")
-    if not (database.exists() and database.stat().st_size):
+    scratch = database.with_name(prefix + uuid.uuid4().hex)
+    MlflowClient(f"sqlite:///{scratch}").get_experiment("0")
+    if not address.has_content(database):
         scratch.replace(database)
     scratch.unlink(missing_ok=True)
 
@@ -57,7 +55,25 @@ def _discard_copy(database: Path) -> None:
     shutil.rmtree(database.parent, ignore_errors=True)
 
 
+@contextmanager
+def _as_global_store(uri: str) -> Iterator[None]:
+    """Make `uri` MLflow's global tracking URI until the block ends.
+
+    Some artifact stores and plugins use the global URI, whichever URI the client was given.
+    `mlflow.set_tracking_uri` is of no use here, because it also changes the environment.
+    """
+    from mlflow.tracking._tracking_service import utils
+
+    original = utils._tracking_uri
+    utils._tracking_uri = uri
+    try:
+        yield
+    finally:
+        utils._tracking_uri = original
+
+
 def if_known(fetch: Callable[[str], Any], identifier: str) -> Any:
+    """Return `fetch(identifier)`, or None if the store has nothing with that id."""
     from mlflow.exceptions import MlflowException
 
     try:
@@ -69,67 +85,67 @@ def if_known(fetch: Callable[[str], Any], identifier: str) -> Any:
 
 
 class Store:
-    """Use only in a process of mltrace's own: opening one sets MLflow's environment."""
+    """One MLflow store. Create and use it inside `environment.client_environment()`.
+
+    A `read_only` store is never created, and may be the SQLite file of an older MLflow.
+    """
 
     def __init__(self, uri: str, read_only: bool = False) -> None:
-        """A store that is only read is never created, and may be an older MLflow's SQLite file."""
         self.uri = uri
-        self._read_only = read_only
-        self._inode: int | None = None
         self.name = address.public(uri)
+        self._read_only = read_only
         self._database = address.sqlite_path(uri)
         self._client: MlflowClient | None = None
-        os.environ.update(_CLIENT_DEFAULTS | address.quiet_environment() | dict(os.environ))
-        # Asynchronous logging acknowledges what it has not stored.
-        os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
-        # Artifact proxies are resolved against this variable, whatever the client was given.
-        os.environ["MLFLOW_TRACKING_URI"] = uri
-        logging.disable(logging.ERROR)
-        # MLflow reads its environment on import; and this must not happen under the lock.
+        self._inode: int | None = None
+        # Import MLflow now, so that the slow import does not happen while the lock is held.
         import mlflow.tracking  # noqa: F401
 
     @contextmanager
     def session(self, exclusive: bool = True) -> Iterator["MlflowClient"]:
-        """SQLite sessions take turns, which is safer and faster than its own retrying."""
+        """Yield the client. Every error in the block is raised as a StoreError.
+
+        Writers of a SQLite file take turns through a lock file, which is safer and faster than
+        SQLite's own retries. Pass `exclusive=False` for work that does not write the database.
+        """
         opens_or_writes = exclusive or self._client is None
-        takes_turn = self._database and opens_or_writes and not self._read_only
-        try:
-            with FileLock(f"{self._database}.lock") if takes_turn else nullcontext():
-                if self._client is None:
-                    self._client = self._open()
-                    self._inode = self._current_inode()
-                if self._inode != self._current_inode():
-                    # The client would go on with the file that it has open.
-                    raise ReplacedError(f"{self.name} was deleted or replaced while in use")
-                yield self._client
-        except StoreError:
-            raise
-        except Exception as error:
-            raise classify(error, self.name) from error
+        needs_lock = self._database and opens_or_writes and not self._read_only
+        lock = FileLock(f"{self._database}.lock") if needs_lock else nullcontext()
+        with as_store_error(self.name), lock, _as_global_store(self.uri):
+            if self._client is None:
+                from mlflow import MlflowClient
+
+                self._client = MlflowClient(self._prepare())
+                self._inode = self._current_inode()
+            if self._inode != self._current_inode():
+                # The client would keep writing to the old file, which it still has open.
+                raise ReplacedError(f"{self.name} was deleted or replaced while in use")
+            yield self._client
 
     def _current_inode(self) -> int | None:
         database = self._database
         return database.stat().st_ino if database and database.exists() else None
 
-    def _open(self) -> "MlflowClient":
-        """Open the store, unless MLflow would change the schema of an existing database."""
+    def _prepare(self) -> str:
+        """Return the URI for MLflow to open. Refuse a database whose schema MLflow would change."""
         if not address.is_database(self.uri):
-            return _client(self.uri)
+            return self.uri
         from mltrace.tracking import schema
 
-        found, database = schema.inspect(self.uri), schema.sqlite_file(self.uri)
-        if found is schema.Schema.EMPTY and not self._read_only:
-            if database and not (database.exists() and database.stat().st_size):
-                _create_database(database)
-            return _client(self.uri)
+        found = schema.inspect(self.uri)
+        database = schema.sqlite_file(self.uri)
         if found is schema.Schema.CURRENT:
-            return _client(self.uri)
+            return self.uri
+        if found is schema.Schema.EMPTY and not self._read_only:
+            if database and not address.has_content(database):
+                _create_database(database)
+            return self.uri
         may_copy = self._read_only and found is schema.Schema.OLDER
         if may_copy and database and database.stat().st_size <= _MAX_COPIED_BYTES:
-            return self._open_upgraded_copy(database)
+            return self._upgraded_copy(database)
         raise schema.refusal(self.uri, found)
 
-    def _open_upgraded_copy(self, database: Path) -> "MlflowClient":
+    def _upgraded_copy(self, database: Path) -> str:
+        """Upgrade a temporary copy of an older MLflow's database, and return the copy's URI."""
         from mltrace.tracking import schema
 
         copy = Path(tempfile.mkdtemp(prefix="mltrace-")) / "copy.db"
@@ -140,40 +156,88 @@ class Store:
         ):
             original.backup(target)
         schema.migrate(f"sqlite:///{copy}")
-        return _client(f"sqlite:///{copy}")
+        return f"sqlite:///{copy}"
 
     def experiment_id(self, name: str) -> str:
+        """Return the id of the experiment with this name, and create it if there is none."""
         with self.session() as client:
-            if address.is_databricks(self.uri):
-                name = databricks.experiment_path(self.uri, name)
+            if address.is_databricks(self.uri) and not name.startswith("/"):
+                # Databricks takes only absolute paths, so a plain name goes into the user's folder.
+                name = f"/Users/{self._databricks_user}/{name}"
             experiment = client.get_experiment_by_name(name)
             if experiment is None:
                 try:
                     return str(client.create_experiment(name, self._artifact_location()))
                 except Exception:
-                    # Another process may have been first.
+                    # Another process may have just created it.
                     experiment = client.get_experiment_by_name(name)
                     if experiment is None:
                         raise
         if experiment.lifecycle_stage != "active":
             raise StoreError(
                 f"the experiment '{name}' was deleted; restore it with `mlflow experiments "
-                f"restore --experiment-id {experiment.experiment_id}`",
-                transient=False,
+                f"restore --experiment-id {experiment.experiment_id}`"
             )
         return str(experiment.experiment_id)
 
     def _artifact_location(self) -> str | None:
-        # MLflow's default depends on the working directory of whoever creates the experiment.
+        """Return a folder beside a SQLite store, for the artifacts of a new experiment.
+
+        MLflow's default depends on the working directory of whoever creates the experiment.
+        """
         if self._database is None:
             return None
         return (self._database.parent / "mlruns" / uuid.uuid4().hex[:8]).as_uri()
 
-    def runs_tagged(self, experiment_ids: list[str], trace_id: str) -> list["Run"]:
-        """The runs, deleted ones too, that were made from one run directory; oldest id first."""
+    def runs_tagged(self, experiment_ids: list[str], run_dir_id: str) -> list["Run"]:
+        """Return the MLflow runs that were made from one run directory.
+
+        Active runs come before deleted ones, and the order is the same for every caller.
+        """
         from mlflow.entities import ViewType
 
-        search = f"tags.`{tag_names.ID}` = '{trace_id}'"
+        search = f"tags.`{tag_names.ID}` = '{run_dir_id}'"
         with self.session() as client:
             runs = client.search_runs(experiment_ids, search, ViewType.ALL)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))
+
+    def adopt_project_run(self, run_id: str, tags: Mapping[str, str], name: str) -> bool:
+        """Take over the run that `mlflow run` made, and return whether that was possible.
+
+        It is not possible if `mlflow run` did not make the run, or if an earlier mltrace command
+        in the same project has already taken it.
+        """
+        from mlflow.entities import RunTag
+
+        with self.session() as client:
+            run = if_known(client.get_run, run_id)
+            stored_tags = run.data.tags if run else {}
+            if stored_tags.get("mlflow.source.type") != "PROJECT" or tag_names.ID in stored_tags:
+                return False
+            if _GENERATED_NAME.fullmatch(run.info.run_name or ""):
+                client.update_run(run_id, name=name)
+            client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+        return True
+
+    def databricks_url(self) -> str:
+        """Return the web address of a Databricks workspace, which its URI does not contain."""
+        from mlflow.utils.databricks_utils import get_databricks_host_creds
+
+        with self.session():
+            return str(get_databricks_host_creds(self.uri).host).rstrip("/")
+
+    @functools.cached_property
+    def _databricks_user(self) -> str:
+        from mlflow.utils.databricks_utils import get_databricks_host_creds
+        from mlflow.utils.rest_utils import http_request
+
+        credentials = get_databricks_host_creds(self.uri)
+        answer = http_request(credentials, "/api/2.0/preview/scim/v2/Me", "GET")
+        answer.raise_for_status()
+        name = answer.json().get("userName")
+        if not name:
+            raise StoreError(
+                f"{self.uri} does not say which user you are; "
+                "give tracking.experiment an absolute path"
+            )
+        return str(name)

@@ -1,11 +1,13 @@
-"""Ship a run directory to a store. Any call may be cut short and repeated: nothing doubles.
+"""Upload a run directory to a store.
 
-MLflow ignores a point that it already has, so after a lost reply only that batch is sent again.
+An upload can be interrupted at any point and repeated, and nothing is stored twice. The cursor
+says where to continue. If a reply is lost, one batch is sent again, and MLflow ignores the points
+that it already has.
 """
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,33 +17,41 @@ from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
-from mltrace.tracking import address, databricks, project, view
+from mltrace.tracking import address, view
 from mltrace.tracking.cursor import Cursor
-from mltrace.tracking.faults import RejectedError, ReplacedError, StoreError, of_artifact_store
+from mltrace.tracking.faults import RejectedError, ReplacedError, StoreError, artifact_store_error
 from mltrace.tracking.store import Store, if_known
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run as MlflowRun
 
+# MLflow's status for an outcome. Every other outcome is FAILED.
 _STATUS = {
     Outcome.OK: "FINISHED",
     Outcome.TIMEOUT: "KILLED",
     Outcome.INTERRUPTED: "KILLED",
     Outcome.LOST: "KILLED",
 }
+# MLflow's limits: params and tags in one request, and the length of a value and of a run's name.
 _MAX_TEXTS = 100
 _MAX_TEXT_LENGTH = 6000
+_MAX_NAME_LENGTH = 250
 
 
 class _Text(NamedTuple):
+    """A param or a tag, as `kind` says."""
+
     kind: str
     key: str
     value: str
 
 
+_Record = MetricPoint | _Text
+
+
 def _texts(kind: str, values: Mapping[str, str]) -> list[_Text]:
-    # PostgreSQL refuses NUL. config.yaml keeps what a long param loses.
+    # PostgreSQL refuses NUL characters. The full value of a long param is still in config.yaml.
     return [
         _Text(kind, key, value.replace("\0", "")[:_MAX_TEXT_LENGTH])
         for key, value in values.items()
@@ -49,6 +59,7 @@ def _texts(kind: str, values: Mapping[str, str]) -> list[_Text]:
 
 
 def is_complete(stored: "MlflowRun") -> bool:
+    """Return whether a run in the store has ended and has all its artifacts."""
     return stored.info.status != "RUNNING" and tag_names.UPLOAD_INCOMPLETE not in stored.data.tags
 
 
@@ -63,26 +74,64 @@ def close_as_lost(store: Store, stored: "MlflowRun", cause: str) -> None:
 
 
 class Shipment:
-    """One pass over one run. The caller holds the run's sync lock."""
+    """One attempt to bring a store up to date with a run directory.
 
-    def __init__(self, run: RunDir, store: Store, progress: Callable[[], None]) -> None:
+    The caller must hold the run's "sync" lock. `on_progress` is called after each completed step.
+    """
+
+    def __init__(self, run: RunDir, store: Store, on_progress: Callable[[], None]) -> None:
         self._run = run
         self._store = store
-        self._progress = progress
+        self._on_progress = on_progress
         self.cursor = Cursor.load(run, store.uri)
 
     def ship(self) -> None:
-        """Send what the store lacks. A final run is closed, and its cursor marked done."""
+        """Send what the store lacks. If the run is final, close it and mark its cursor as done."""
         if self.cursor.done:
             return
         try:
             self._ship()
         except StoreError as error:
             if not error.transient and self.cursor.run_id:
-                self._stored()
+                # If the store has lost the run, this raises an error with better advice.
+                self._stored_run()
             raise
 
-    def _stored(self) -> "MlflowRun":
+    def _ship(self) -> None:
+        # Read the result first: if there is one, the journal and the artifacts no longer change.
+        result = self._run.result()
+        if self.cursor.run_id is None:
+            self._find_or_create_run()
+        if self.cursor.done:
+            return
+        if not self.cursor.described:
+            self._send(_texts("param", self._new_params()) + _texts("tag", self._run.header.tags))
+            self.cursor.described = True
+            self._save_progress()
+        self._ship_journal()
+        if result is None:
+            artifacts = self._run.artifacts.files()
+            self._ship_files(self._run.preview.files() | artifacts)
+            return
+        self._ship_result(result)
+        try:
+            self._ship_files(self._run.artifacts.files())
+        except StoreError as error:
+            self._close_without_artifacts(result, error)
+            raise
+        self._close(result)
+
+    def _save_progress(self) -> None:
+        self.cursor.save(self._run)
+        self._on_progress()
+
+    @property
+    def _run_id(self) -> str:
+        assert self.cursor.run_id is not None
+        return self.cursor.run_id
+
+    def _stored_run(self) -> "MlflowRun":
+        """Return the MLflow run. Raises ReplacedError if the store no longer knows it."""
         with self._store.session() as client:
             stored: MlflowRun | None = if_known(client.get_run, self._run_id)
         if stored is None:
@@ -91,106 +140,89 @@ class Shipment:
             )
         return stored
 
-    def _ship(self) -> None:
-        # Read first: once there is a result, the journal and the artifacts no longer change.
-        result = self._run.result()
-        header = self._run.header
-        if self.cursor.run_id is None:
-            self._create()
-        if self.cursor.done:
-            return
-        if not self.cursor.described:
-            self._send(_texts("param", self._params()) + _texts("tag", header.tags))
-            self.cursor.described = True
-            self._save()
-        self._ship_journal()
-        if result:
-            self._ship_result(result)
-        files = self._run.artifacts.files()
-        try:
-            self._ship_files(files if result else self._run.preview.files() | files)
-        except StoreError as error:
-            if result:
-                self._close_without_artifacts(result, error)
-            raise
-        if result:
-            self._close(result)
-
-    def _save(self) -> None:
-        self.cursor.save(self._run)
-        self._progress()
-
-    @property
-    def _run_id(self) -> str:
-        assert self.cursor.run_id is not None
-        return self.cursor.run_id
+    def _active_run(self) -> "MlflowRun":
+        """Return the MLflow run. Raises StoreError if someone has deleted it."""
+        stored = self._stored_run()
+        if stored.info.lifecycle_stage != "active":
+            # If the whole experiment was deleted, this raises an error that says so.
+            self._store.experiment_id(self._run.header.experiment)
+            restore = f"mlflow runs restore --run-id {self._run_id}"
+            raise StoreError(f"its MLflow run was deleted; restore it with `{restore}`")
+        return stored
 
     def _experiment_id(self) -> str:
-        chosen = self.cursor.project_experiment
-        if chosen and project.has_experiment(self._store, chosen):
-            return chosen
+        """Return the experiment of `mlflow run` if the store has it, or else the configured one."""
+        if self.cursor.project_experiment:
+            with self._store.session() as client:
+                if if_known(client.get_experiment, self.cursor.project_experiment):
+                    return self.cursor.project_experiment
         return self._store.experiment_id(self._run.header.experiment)
 
-    def _params(self) -> dict[str, str]:
-        """`mlflow run` has logged its own as they were typed, and a param cannot change."""
+    def _new_params(self) -> dict[str, str]:
+        """Return the params, without those that `mlflow run` has logged: a param cannot change."""
         params = self._run.header.params
         if not self.cursor.project_experiment:
             return params
-        with self._store.session() as client:
-            logged = client.get_run(self._run_id).data.params
+        logged = self._stored_run().data.params
         return {key: value for key, value in params.items() if key not in logged}
 
-    def _create(self) -> None:
-        header = self._run.header
-        experiment_id = self.cursor.experiment_id = self._experiment_id()
+    def _find_or_create_run(self) -> None:
+        header, cursor = self._run.header, self.cursor
+        cursor.experiment_id = self._experiment_id()
         if address.is_databricks(self._store.uri):
-            with self._store.session():
-                self.cursor.workspace_url = databricks.workspace_url(self._store.uri)
-        # The reply to an earlier attempt may have been lost, and a client cannot choose the id.
-        existing = self._store.runs_tagged([experiment_id], header.id)
+            cursor.workspace_url = self._store.databricks_url()
+        name = header.name[:_MAX_NAME_LENGTH]
         tags = {tag_names.ID: header.id, tag_names.KIND: header.kind}
         if header.sweep:
             tags[tag_names.SWEEP] = header.sweep
+        # An earlier attempt may have created the run although its reply was lost. A client cannot
+        # choose the run's id, so the run is looked up by its tag.
+        existing = self._store.runs_tagged([cursor.experiment_id], header.id)
         if existing:
-            self.cursor.run_id = existing[0].info.run_id
-            # A copy of the same files was imported before, perhaps with other times.
-            known = existing[0].data.tags
-            same = known.get(tag_names.GPU_SAMPLE_TIMES) == header.tags.get(
-                tag_names.GPU_SAMPLE_TIMES
-            )
-            self.cursor.done = bool(header.hints.imported) and is_complete(existing[0]) and same
-        elif project.adopt(self._store, self.cursor.project_run, tags, header.name[:250]):
-            self.cursor.run_id = self.cursor.project_run
+            cursor.run_id = existing[0].info.run_id
+            cursor.done = self._is_already_imported(existing[0])
+        elif cursor.project_run and self._store.adopt_project_run(cursor.project_run, tags, name):
+            cursor.run_id = cursor.project_run
         else:
-            self.cursor.creations += 1
-            self.cursor.save(self._run)
+            cursor.creations += 1
+            cursor.save(self._run)
+            start_ms = int(header.created * 1000)
             with self._store.session() as client:
-                start_ms = int(header.created * 1000)
-                created = client.create_run(experiment_id, start_ms, tags, header.name[:250])
-            self.cursor.run_id = created.info.run_id
-        self._save()
+                created = client.create_run(cursor.experiment_id, start_ms, tags, name)
+            cursor.run_id = created.info.run_id
+        self._save_progress()
+
+    def _is_already_imported(self, stored: "MlflowRun") -> bool:
+        """Return whether a copy of this imported run's files was imported in full before.
+
+        The copy's points may have other times, so sending them again could store them twice.
+        """
+        header, tag = self._run.header, tag_names.GPU_SAMPLE_TIMES
+        same_source_of_times = stored.data.tags.get(tag) == header.tags.get(tag)
+        return bool(header.hints.imported) and is_complete(stored) and same_source_of_times
 
     def _ship_journal(self) -> None:
-        batch: list[MetricPoint | _Text] = []
-        end = self.cursor.journal_offset
-        for event, next_end in read_events(self._run.journal, end):
-            records: list[MetricPoint | _Text] = []
+        """Send the journal's new points and tags, in batches of whole events."""
+        batch: list[_Record] = []
+        batch_end = self.cursor.journal_offset
+        for event, event_end in read_events(self._run.journal, batch_end):
+            records: Sequence[_Record] = []
             if isinstance(event, Points):
-                records = [*event.points]
+                records = event.points
             elif isinstance(event, Tags):
-                records = [*_texts("tag", event.tags)]
+                records = _texts("tag", event.tags)
             if len(batch) + len(records) > MAX_POINTS:
-                self._advance(batch, end)
+                self._ship_journal_batch(batch, batch_end)
                 batch = []
             batch += records
-            end = next_end
-        self._advance(batch, end)
+            batch_end = event_end
+        self._ship_journal_batch(batch, batch_end)
 
-    def _advance(self, batch: list[MetricPoint | _Text], offset: int) -> None:
-        if offset != self.cursor.journal_offset:
+    def _ship_journal_batch(self, batch: list[_Record], end_offset: int) -> None:
+        if end_offset != self.cursor.journal_offset:
             self._send(batch)
-            self.cursor.journal_offset = offset
-            self._save()
+            self.cursor.journal_offset = end_offset
+            self._save_progress()
 
     def _ship_result(self, result: Result) -> None:
         tags = {**result.tags, tag_names.OUTCOME: str(result.outcome)}
@@ -201,32 +233,34 @@ class Shipment:
         self._send([*points, *_texts("tag", tags)])
 
     def _ship_files(self, files: Mapping[str, Path]) -> None:
+        """Upload the files that are new or have changed since they were last sent."""
         for name, path in files.items():
             try:
                 stat = path.stat()
             except FileNotFoundError:
-                continue  # A preview, which the final artifact has replaced.
-            if self.cursor.artifacts.get(name) == [stat.st_size, stat.st_mtime_ns]:
+                continue  # It was a preview, and the final artifact has replaced it.
+            version = [stat.st_size, stat.st_mtime_ns]
+            if self.cursor.artifacts.get(name) == version:
                 continue
             folder = PurePosixPath(name).parent.as_posix()
             try:
                 with self._store.session(exclusive=False) as client:
                     client.log_artifact(self._run_id, str(path), None if folder == "." else folder)
             except RejectedError as error:
-                self._set_aside({"artifact": name}, error)
+                self._record_rejection({"artifact": name}, error)
             except StoreError as error:
-                location = self._stored().info.artifact_uri
+                location = self._stored_run().info.artifact_uri
                 if location.startswith(("mlflow-artifacts:", "http:", "https:")):
-                    raise
-                raise of_artifact_store(error, address.public(location)) from error
-            self.cursor.artifacts[name] = [stat.st_size, stat.st_mtime_ns]
-            self._save()
+                    raise  # The server stores the artifacts, so the error is already about it.
+                raise artifact_store_error(error, address.public(location)) from error
+            self.cursor.artifacts[name] = version
+            self._save_progress()
 
     def _close_without_artifacts(self, result: Result, error: StoreError) -> None:
-        """The job is over and its figures have landed, so the run must not stay RUNNING."""
+        """End the run, and tag it as incomplete. Its job is over, so it must not stay RUNNING."""
         with suppress(StoreError), self._store.session() as client:
-            why = f"{error}. Then run `{error.command}`."
-            client.set_tag(self._run_id, tag_names.UPLOAD_INCOMPLETE, why)
+            reason = f"{error}. Then run `{error.command}`."
+            client.set_tag(self._run_id, tag_names.UPLOAD_INCOMPLETE, reason)
             self._set_status(client, result)
 
     def _set_status(self, client: "MlflowClient", result: Result) -> None:
@@ -234,36 +268,41 @@ class Shipment:
         client.set_terminated(self._run_id, status, int(result.ended * 1000))
 
     def _close(self, result: Result) -> None:
-        if self.cursor.creations > 1 and self.cursor.experiment_id:
-            # A request that had timed out can still have been carried out, after our search.
-            for twin in self._store.runs_tagged([self.cursor.experiment_id], self._run.header.id):
-                if twin.info.run_id != self._run_id and twin.info.lifecycle_stage == "active":
-                    with self._store.session() as client:
-                        client.delete_run(twin.info.run_id)
+        self._delete_duplicates()
         stored = self._active_run()
-        comparison = self._run.artifacts.comparison.with_suffix(".json")
-        if comparison.exists() and self.cursor.experiment_id:
-            where = (self._store, self.cursor.experiment_id, self._run.header.id)
-            # A damaged comparison costs only the view.
-            with suppress(ValueError, LookupError, TypeError):
-                content = json.loads(comparison.read_bytes())
-                self.cursor.view = view.save(*where, content, result.ended)
-        # An earlier end of the run, such as a sweep's before it was resumed, may have left these.
-        outdated = (
-            [tag_names.UPLOAD_INCOMPLETE]
-            if result.cause
-            else [tag_names.UPLOAD_INCOMPLETE, tag_names.CAUSE]
-        )
+        self._save_view(result)
+        # If the run was closed before, as a resumed sweep was, it may still have these tags.
+        outdated = {tag_names.UPLOAD_INCOMPLETE}
+        if not result.cause:
+            outdated.add(tag_names.CAUSE)
         with self._store.session() as client:
             for tag in stored.data.tags.keys() & outdated:
                 client.delete_tag(self._run_id, tag)
             self._set_status(client, result)
         self.cursor.done = True
-        self._save()
+        self._save_progress()
 
-    def _send(self, records: Iterable[MetricPoint | _Text]) -> None:
-        """One bad record fails its whole batch, so halve a rejected batch until it is alone."""
-        batch = list(records)
+    def _delete_duplicates(self) -> None:
+        """Delete the runs that the store created late, for requests that had timed out."""
+        if self.cursor.creations > 1 and self.cursor.experiment_id:
+            for other in self._store.runs_tagged([self.cursor.experiment_id], self._run.header.id):
+                if other.info.run_id != self._run_id and other.info.lifecycle_stage == "active":
+                    with self._store.session() as client:
+                        client.delete_run(other.info.run_id)
+
+    def _save_view(self, result: Result) -> None:
+        """Save a view for a sweep that has a comparison. If that is damaged, it gets no view."""
+        path = self._run.artifacts.comparison.with_suffix(".json")
+        if path.exists() and self.cursor.experiment_id:
+            where = (self._store, self.cursor.experiment_id, self._run.header.id)
+            with suppress(ValueError, LookupError, TypeError):
+                self.cursor.view = view.save(*where, json.loads(path.read_bytes()), result.ended)
+
+    def _send(self, batch: Sequence[_Record]) -> None:
+        """Send records. A batch that is too large, or is rejected, is sent again in two halves.
+
+        One bad record fails its whole batch. Halving isolates it, and the others are stored.
+        """
         if not batch:
             return
         if len(batch) <= MAX_POINTS and sum(isinstance(r, _Text) for r in batch) <= _MAX_TEXTS:
@@ -272,12 +311,12 @@ class Shipment:
                 return
             except RejectedError as error:
                 if len(batch) == 1:
-                    self._set_aside(batch[0]._asdict(), error)
+                    self._record_rejection(batch[0]._asdict(), error)
                     return
         self._send(batch[: len(batch) // 2])
         self._send(batch[len(batch) // 2 :])
 
-    def _log_batch(self, batch: list[MetricPoint | _Text]) -> None:
+    def _log_batch(self, batch: Sequence[_Record]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         metrics = [
@@ -292,21 +331,10 @@ class Shipment:
         with self._store.session() as client:
             client.log_batch(self._run_id, metrics, params, tags, synchronous=True)
 
-    def _set_aside(self, record: Mapping[str, object], error: RejectedError) -> None:
-        # MLflow rejects a write to a deleted run just as it rejects a bad key.
+    def _record_rejection(self, record: Mapping[str, object], error: RejectedError) -> None:
+        """Write a record that the store refused to the run's rejected.jsonl."""
+        # MLflow rejects a write to a deleted run just as it rejects a bad key, so rule that out.
         self._active_run()
         with closing(LineFile(self._run.rejected)) as file:
             file.append(json.dumps({**record, "reason": str(error)}) + "\n")
         self.cursor.rejected += 1
-
-    def _active_run(self) -> "MlflowRun":
-        """Return the MLflow run. Raises StoreError if it was deleted."""
-        stored = self._stored()
-        if stored.info.lifecycle_stage != "active":
-            self._store.experiment_id(self._run.header.experiment)
-            raise StoreError(
-                "its MLflow run was deleted; restore it with "
-                f"`mlflow runs restore --run-id {self._run_id}`",
-                transient=False,
-            )
-        return stored

@@ -1,14 +1,19 @@
-"""Which store a run belongs to, and where it can be seen. This module does not import MLflow."""
+"""Find a run's store, and the link to the run in it. This module does not import MLflow."""
 
 from pathlib import Path
 
+from mltrace.record import tag_names
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 
 
 def store_of(run: RunDir, chosen: str | None = None) -> str:
-    """The chosen store, else the run's own. An offline run goes where a new run would."""
+    """Return the chosen store, or else the run's own.
+
+    An offline run belongs to the store that it was uploaded to before. If there is none, it goes
+    where a new run would go.
+    """
     if chosen:
         return chosen
     uri = run.header.store
@@ -20,7 +25,10 @@ def store_of(run: RunDir, chosen: str | None = None) -> str:
 
 
 def store_for_name(name: str, chosen: str | None) -> str:
-    """Where to look for the run with that id: the chosen store, else its own, else the usual."""
+    """Return the store in which to look for the run with the id `name`.
+
+    That is the chosen store, or the run's own if it is under outputs/, or else the usual one.
+    """
     if not chosen:
         for run in RunDir.all_under(Path(OUTPUTS), damaged_too=True):
             names = (run.path.name, *(cursor.run_id for cursor in Cursor.all_of(run)))
@@ -30,7 +38,10 @@ def store_for_name(name: str, chosen: str | None) -> str:
 
 
 def whereabouts(cursor: Cursor, sweep: str | None) -> str:
-    """Return a heading and a link to the run, or to its sweep; or ids where no link is known."""
+    """Return two lines that tell the user where an uploaded run or sweep can be seen.
+
+    The second line is a link. For a store whose web address is not known, it gives the ids.
+    """
     store, experiment, run = cursor.store, str(cursor.experiment_id), str(cursor.run_id)
     if address.has_mlflow_ui(store):
         if sweep:
@@ -41,5 +52,5 @@ def whereabouts(cursor: Cursor, sweep: str | None) -> str:
     if cursor.workspace_url:
         page = f"{cursor.workspace_url}/ml/experiments/{experiment}"
         return f"In MLflow:\n{page}" if sweep else f"In MLflow:\n{page}/runs/{run}"
-    which = f"the runs with the tag mltrace.sweep={sweep}" if sweep else f"run {run}"
+    which = f"the runs with the tag {tag_names.SWEEP}={sweep}" if sweep else f"run {run}"
     return f"In MLflow, at {store}:\nexperiment {experiment}, {which}"

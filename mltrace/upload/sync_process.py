@@ -1,9 +1,17 @@
-"""The sync process: ships run directories while their jobs run, so that no job waits for a store.
+"""The sync process. It uploads runs while their jobs run, so that no job waits for a store.
 
-Standard input brings JSON lines: {"run": PATH, "store": URI, "experiment": NAME}, and at last
-{"finish": true}. If it closes, mltrace has died. Standard output carries {} for progress,
-{"remark": TEXT} for the user, {"problem": TEXT, "command": COMMAND}, and
-{"run": PATH, "fate": TEXT} for a run that needs no more work.
+`uploader.Uploader` starts it, and the two exchange lines of JSON. On standard input:
+
+    {"run": PATH, "store": URI, "experiment": NAME}    upload this run from now on
+    {}                                                 start the next round of uploads now
+    {"finish": true}                                   upload what is left, then exit
+
+If standard input closes, mltrace has died, and this process exits too. On standard output:
+
+    {}                                       there was progress
+    {"remark": TEXT}                         a remark for the user
+    {"problem": TEXT, "command": COMMAND}    an upload failed, and COMMAND can complete it later
+    {"run": PATH, "fate": TEXT}              the run needs no more work; TEXT says what MLflow has
 """
 
 import json
@@ -23,22 +31,28 @@ from filelock import Timeout
 from mltrace.errors import describe
 from mltrace.finalize import preview, repair
 from mltrace.record.rundir import RunDir
+from mltrace.tracking.environment import client_environment
 from mltrace.tracking.faults import SYNC, StoreError, classify
 from mltrace.tracking.store import Store
 from mltrace.tracking.sync import Shipment, close_as_lost
 from mltrace.upload.uploader import NORMAL_PRIORITY
 
-# Each upload costs CPU whatever its size, so uploads grow rarer as a run grows older.
-_FIRST_EVERY_S, _LAST_EVERY_S = 2.0, 15.0
+# The pause between two rounds of uploads. A round costs CPU however little it sends, so the pause
+# grows with the age of the newest run.
+_MIN_PAUSE_S = 2.0
+_MAX_PAUSE_S = 15.0
 _PREVIEW_EVERY_S = 20.0
-# Previews take at most this share of a core.
-_PREVIEW_SHARE = 0.001
+# Previews become rarer if they would take more than this share of a core.
+_PREVIEW_CPU_SHARE = 0.001
 _NICE = 10
-_FINISH_RETRY_S = (0.5, 1.0, 2.0, 3.0)
+# When finishing: the pauses after rounds without progress. After the last, the process gives up.
+_FINISH_PAUSES_S = (0.5, 1.0, 2.0, 3.0)
 
 
 @dataclass
 class _Task:
+    """A run that is not fully uploaded yet."""
+
     run: RunDir
     uri: str
     # With these the MLflow run can be found and closed after its run directory was deleted.
@@ -56,22 +70,24 @@ def _as_problem(error: Exception, run: RunDir) -> StoreError:
 
 
 def _urgency(problem: StoreError) -> tuple[bool, bool]:
-    """Sort first what is worth another try, and then what needs more than a plain sync."""
+    """Return a sort key: transient problems come first, then those that need a special command."""
     return not problem.transient, problem.command == SYNC
 
 
-class _Syncer:
+class _SyncLoop:
     def __init__(self) -> None:
         self._messages: queue.Queue[dict[str, Any]] = queue.Queue()
+        # Keep standard output for the replies. Whatever a library prints goes to standard error.
         self._replies = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
         self._tasks: list[_Task] = []
         self._stores: dict[str, Store] = {}
-        self._newest = time.monotonic()
+        self._last_run_added = time.monotonic()
         self._finishing = False
-        self._progressed = False
+        self._made_progress = False
 
     def listen(self) -> None:
+        """Queue the messages on standard input, and end the process when that closes."""
         with suppress(ValueError):
             for line in sys.stdin:
                 self._messages.put(json.loads(line))
@@ -81,59 +97,65 @@ class _Syncer:
         print(json.dumps(message), file=self._replies)
 
     def work(self) -> None:
-        pause_s = _LAST_EVERY_S
-        retries = iter(_FINISH_RETRY_S)
+        """Upload in rounds, until told to finish and nothing more can be uploaded."""
+        pause_s = _MAX_PAUSE_S
+        retries = 0
         while True:
             self._receive(pause_s)
             problem = self._ship_all()
             if problem:
                 self._reply(problem=str(problem), command=problem.command)
-            age_s = time.monotonic() - self._newest
-            pause_s = min(max(age_s / 4, _FIRST_EVERY_S), _LAST_EVERY_S)
-            if self._finishing:
-                if not self._tasks or (problem and not problem.transient):
-                    return
-                if self._progressed:
-                    retries = iter(_FINISH_RETRY_S)
-                if not (pause_s := next(retries, 0)):
-                    return
+            if not self._finishing:
+                age_s = time.monotonic() - self._last_run_added
+                pause_s = min(max(age_s / 4, _MIN_PAUSE_S), _MAX_PAUSE_S)
+                continue
+            if self._made_progress:
+                retries = 0
+            is_permanent = problem and not problem.transient
+            if not self._tasks or is_permanent or retries == len(_FINISH_PAUSES_S):
+                return
+            pause_s = _FINISH_PAUSES_S[retries]
+            retries += 1
 
     def _receive(self, timeout_s: float) -> None:
+        """Wait for a message until the time-out, then handle all that are queued."""
         with suppress(queue.Empty):
             message = self._messages.get(timeout=timeout_s)
             while True:
                 if "run" in message:
                     run = RunDir(Path(message["run"]))
                     self._tasks.append(_Task(run, message["store"], message["experiment"]))
-                    self._newest = time.monotonic()
+                    self._last_run_added = time.monotonic()
                 self._finishing |= "finish" in message
                 message = self._messages.get_nowait()
 
-    def _progress(self) -> None:
-        self._progressed = True
+    def _report_progress(self) -> None:
+        self._made_progress = True
         self._reply()
 
     def _ship_all(self) -> StoreError | None:
-        self._progressed = False
+        """Upload what is new in every run. Return the most urgent problem, if there was one."""
+        self._made_progress = False
         problems: list[StoreError] = []
-        failing: set[str] = set()
+        failing_stores: set[str] = set()
         for task in list(self._tasks):
             if task.uri not in self._stores:
                 self._stores[task.uri] = Store(task.uri)
+                # This tells mltrace that the slow import of MLflow is over.
                 self._reply()
-            if task.uri in failing:
+            if task.uri in failing_stores:
                 continue
             try:
                 self._ship(task)
             except Timeout:
-                continue  # `mltrace sync` is at it.
+                continue  # `mltrace sync` holds the run's lock, and is uploading it.
             except Exception as error:
                 if task.run.is_gone and not isinstance(error, StoreError):
-                    continue  # It was deleted during this pass. The next one closes it.
+                    continue  # It was deleted during this round. The next round closes it.
                 problem = _as_problem(error, task.run)
                 problems.append(problem)
                 if problem.transient:
-                    failing.add(task.uri)
+                    failing_stores.add(task.uri)
                     # It goes last next time, in case the trouble is this run's alone.
                     self._tasks.remove(task)
                     self._tasks.append(task)
@@ -144,48 +166,52 @@ class _Syncer:
         if run.is_gone:
             self._close_deleted(task, store)
             return
-        self._preview(task)
+        self._refresh_preview(task)
         with run.lock("sync").acquire(timeout=0):
             note = repair.repair_final_journal(run)
             if note:
                 self._reply(remark=f"{run.header.name}: {note}")
-            shipment = Shipment(run, store, self._progress)
+            shipment = Shipment(run, store, self._report_progress)
             try:
                 shipment.ship()
             finally:
                 task.experiment_id = shipment.cursor.experiment_id or task.experiment_id
         if shipment.cursor.done:
-            self._settle(task, "MLflow has all of it.")
+            self._finish_task(task, "MLflow has all of it.")
             shutil.rmtree(run.preview.root, ignore_errors=True)
 
     def _close_deleted(self, task: _Task, store: Store) -> None:
+        """Close the MLflow run of a run directory that was deleted."""
         experiment_id = task.experiment_id or store.experiment_id(task.experiment)
         fate = "None of it had been uploaded."
         for stored in store.runs_tagged([experiment_id], task.run.path.name):
             close_as_lost(store, stored, "its run directory was deleted while it ran")
             fate = "MLflow keeps what had been uploaded, and the run is closed there."
-        self._settle(task, f"{fate} For a whole record, run the job again.")
+        self._finish_task(task, f"{fate} For a complete record, run the job again.")
 
-    def _settle(self, task: _Task, fate: str) -> None:
+    def _finish_task(self, task: _Task, fate: str) -> None:
         self._tasks.remove(task)
         self._reply(run=str(task.run.path), fate=fate)
 
-    def _preview(self, task: _Task) -> None:
+    def _refresh_preview(self, task: _Task) -> None:
+        """Renew the files that stand in for a running job's artifacts, if that is due."""
         if self._finishing or time.monotonic() < task.preview_due:
             return
         age_s = time.time() - task.run.header.created
-        if age_s < _FIRST_EVERY_S:
+        if age_s < _MIN_PAUSE_S:
             return
-        cpu_s = time.process_time()
-        # The run may be finalized at any moment, and a preview is worth no complaint.
+        cpu_before_s = time.process_time()
+        # The run may be finalized at any moment. A failed preview is not worth a message.
         with suppress(Exception):
             preview.refresh(task.run)
-        cost_s = time.process_time() - cpu_s
-        rest_s = max(_PREVIEW_EVERY_S, cost_s / _PREVIEW_SHARE)
-        task.preview_due = time.monotonic() + min(rest_s, age_s)
+        cost_s = time.process_time() - cpu_before_s
+        pause_s = max(_PREVIEW_EVERY_S, cost_s / _PREVIEW_CPU_SHARE)
+        # A young run changes quickly, so the pause is never longer than the run's age.
+        task.preview_due = time.monotonic() + min(pause_s, age_s)
 
 
-def _give_way_to_the_job() -> None:
+def _lower_priority() -> None:
+    """Let the job have the CPU first."""
     os.nice(_NICE)
     if os.getsid(0) == os.getpid():
         # Where Linux shares the CPU between sessions first, only the session's value counts.
@@ -195,8 +221,9 @@ def _give_way_to_the_job() -> None:
 
 if __name__ == "__main__":
     if NORMAL_PRIORITY not in sys.argv:
-        _give_way_to_the_job()
-    syncer = _Syncer()
-    threading.Thread(target=syncer.listen, daemon=True).start()
-    syncer.work()
-    os._exit(0)
+        _lower_priority()
+    with client_environment():
+        loop = _SyncLoop()
+        threading.Thread(target=loop.listen, daemon=True).start()
+        loop.work()
+        os._exit(0)

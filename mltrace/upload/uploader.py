@@ -17,86 +17,99 @@ from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import SYNC
 
+# How often the sync process is started before mltrace gives up on it.
 _MAX_STARTS = 5
-# A local database does not hang, but other processes can keep it busy for a while.
-_LOCAL_PATIENCE = 6
-# Tells the sync process that there is no job left to give way to.
+# mltrace waits this many times longer for a SQLite file than for a server. A local file does not
+# hang, but other processes can keep it busy for a while.
+_LOCAL_WAIT_FACTOR = 6
+# This argument tells the sync process not to lower its priority, because no job is running.
 NORMAL_PRIORITY = "--normal-priority"
-# While mltrace waits, it looks this often at the share of a core that the sync process gets.
-_LOOK_EVERY_S = 2.0
-_STARVED_BELOW, _WORKING_ABOVE = 0.3, 0.02
+# While mltrace waits, it measures this often what share of a core the sync process gets.
+_CPU_SAMPLE_EVERY_S = 2.0
+_STARVED_BELOW_SHARE = 0.3
+_WORKING_ABOVE_SHARE = 0.02
 
 
-class _CpuWatch:
-    """Tells a sync process that waits for a core from one that waits for its store."""
+class _CpuMeter:
+    """Measures the CPU use of a process, to tell whether it waits for a core or for its store."""
 
     def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._time, self._cpu_s = time.monotonic(), self._look()[0]
+        self._pid = pid
+        self._time = time.monotonic()
+        self._cpu_s, _ = self._read()
 
-    def _look(self) -> tuple[float, bool]:
+    def _read(self) -> tuple[float, bool]:
         try:
-            process = psutil.Process(self.pid)
+            process = psutil.Process(self._pid)
             return sum(process.cpu_times()[:2]), process.status() == psutil.STATUS_RUNNING
         except psutil.Error:
             return 0.0, False
 
     def sample(self) -> tuple[float, bool] | None:
-        """Return its share of a core since the last sample, and whether it wants a core now."""
+        """Return the share of a core since the last sample, and whether the process is runnable.
+
+        Return None if the next sample is not due yet.
+        """
         elapsed_s = time.monotonic() - self._time
-        if elapsed_s < _LOOK_EVERY_S:
+        if elapsed_s < _CPU_SAMPLE_EVERY_S:
             return None
-        cpu_s, is_runnable = self._look()
+        cpu_s, is_runnable = self._read()
         share = (cpu_s - self._cpu_s) / elapsed_s
         self._time, self._cpu_s = time.monotonic(), cpu_s
         return share, is_runnable
 
 
 class Uploader:
+    """The client of the sync process. A thread reads its replies, and restarts it if it dies."""
+
     def __init__(self) -> None:
+        # The latest reason why an upload failed, and the command that completes it later.
         self.problem: str | None = None
-        # What uploads the rest, once the problem is solved.
         self.command = SYNC
         self._fates: dict[str, str] = {}
+        # The messages so far. A restarted sync process gets all of them again.
+        self._messages: list[dict[str, object]] = []
+        self._all_stores_local = True
         self._finishing = False
-        self._gives_way = False
-        self._has_loaded = False
-        self._watch: _CpuWatch | None = None
-        self._told: list[dict[str, object]] = []
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
-        self._local = True
         self._last_progress = 0.0
-        self._thread = threading.Thread(target=self._attend, name="uploader", daemon=True)
+        # The current sync process, and what is known about it.
+        self._process: subprocess.Popen[bytes] | None = None
+        self._has_low_priority = False
+        self._has_loaded_mlflow = False
+        self._meter: _CpuMeter | None = None
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._supervise, name="uploader", daemon=True)
 
     def add(self, run: RunDir, uri: str) -> None:
-        self._local &= address.sqlite_path(uri) is not None
-        self._tell({"run": str(run.path), "store": uri, "experiment": run.header.experiment})
+        """Have a run uploaded to a store, from when `start` or `finish` is called."""
+        self._all_stores_local &= address.sqlite_path(uri) is not None
+        self._send({"run": str(run.path), "store": uri, "experiment": run.header.experiment})
 
     def start(self) -> None:
+        """Start the sync process, unless it was started before or has nothing to upload."""
         with self._lock:
-            if self._told and self._thread.ident is None:
+            if self._messages and self._thread.ident is None:
                 self._thread.start()
 
     def nudge(self) -> None:
-        """There is news that should not wait for the next round."""
+        """Make the sync process upload now, and not after its usual pause."""
         with self._lock:
             self._write({})
 
     def finish(self, wait_s: float, cancelled: Callable[[], bool]) -> None:
-        """Wait until all is shipped, the store gives up, or `wait_s` pass without progress."""
+        """Wait until all is uploaded, the sync process gives up, or `wait_s` pass in vain."""
         self._finishing = True
         self.start()
         if self._thread.ident is None:
             return
-        self._tell({"finish": True})
+        self._send({"finish": True})
         self._last_progress = time.monotonic()
-        patience_s = wait_s * (_LOCAL_PATIENCE if self._local else 1)
+        limit_s = wait_s * (_LOCAL_WAIT_FACTOR if self._all_stores_local else 1)
         while self._thread.is_alive() and not cancelled():
-            self._look_at_cpu()
-            if time.monotonic() - self._last_progress > patience_s:
-                self.problem = self.problem or f"the store did not answer within {patience_s:g} s"
+            self._check_cpu_use()
+            if time.monotonic() - self._last_progress > limit_s:
+                self.problem = self.problem or f"the store did not answer within {limit_s:g} s"
                 break
             self._thread.join(0.05)
         with self._lock:
@@ -106,46 +119,50 @@ class Uploader:
         self._thread.join()
 
     def fate_of(self, run: RunDir) -> str:
-        """Say what the store has of a run whose directory was deleted."""
+        """Return a sentence on what the store has of a run whose directory was deleted."""
         unknown = "If MLflow has a part of it, that is still RUNNING there, and can be deleted."
         return self._fates.get(str(run.path), unknown)
 
-    def _look_at_cpu(self) -> None:
+    def _check_cpu_use(self) -> None:
+        """Extend the wait if the sync process is slow because of the CPU, and not of its store."""
         with self._lock:
-            process = self._process
-            if process is None:
+            if self._process is None:
                 return
-            if self._watch is None or self._watch.pid != process.pid:
-                self._watch = _CpuWatch(process.pid)
-            sample = self._watch.sample()
+            self._meter = self._meter or _CpuMeter(self._process.pid)
+            sample = self._meter.sample()
             if sample is None:
                 return
             share, is_runnable = sample
-            if self._gives_way and is_runnable and share < _STARVED_BELOW:
-                # Only root can raise a priority again. The next sync process has the normal one.
-                process.kill()
+            is_local_work = self._all_stores_local or not self._has_loaded_mlflow
+            if self._has_low_priority and is_runnable and share < _STARVED_BELOW_SHARE:
+                # Only root can raise a priority again. So end the process: the one that replaces
+                # it has the normal priority.
+                self._process.kill()
                 self._last_progress = time.monotonic()
-            elif share > _WORKING_ABOVE and (self._local or not self._has_loaded):
-                # It is loading MLflow or working on a local database, so no store is at fault.
+            elif is_local_work and share > _WORKING_ABOVE_SHARE:
                 self._last_progress = time.monotonic()
 
-    def _tell(self, message: dict[str, object]) -> None:
+    def _send(self, message: dict[str, object]) -> None:
         with self._lock:
-            self._told.append(message)
+            self._messages.append(message)
             self._write(message)
 
     def _write(self, message: dict[str, object]) -> None:
+        """Write to the current sync process, if there is one. The caller holds the lock."""
         if self._process and self._process.stdin:
             with suppress(OSError, ValueError):
                 self._process.stdin.write(json.dumps(message).encode() + b"\n")
 
-    def _attend(self) -> None:
+    def _supervise(self) -> None:
+        """Run the sync process and handle its replies. Start it again if it dies."""
         for _ in range(_MAX_STARTS):
             with self._lock:
                 if self._closed:
                     return
-                self._gives_way, self._has_loaded = not self._finishing, False
-                options = [] if self._gives_way else [NORMAL_PRIORITY]
+                self._has_low_priority = not self._finishing
+                self._has_loaded_mlflow = False
+                self._meter = None
+                options = [] if self._has_low_priority else [NORMAL_PRIORITY]
                 process = self._process = subprocess.Popen(
                     [*own_module("upload.sync_process"), *options],
                     bufsize=0,
@@ -153,20 +170,20 @@ class Uploader:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     env=own_environment(),
-                    # Ctrl-C must not end it: the interrupted run is yet to be shipped.
+                    # Ctrl-C must not end it, because the interrupted run must still be uploaded.
                     start_new_session=True,
                 )
-                for message in self._told:
+                for message in self._messages:
                     self._write(message)
             with process:
                 for line in process.stdout or ():
-                    self._hear(json.loads(line))
+                    self._handle_reply(json.loads(line))
             if process.returncode == 0 or self._closed:
                 return
         self.problem = "the sync process keeps dying"
 
-    def _hear(self, reply: dict[str, str]) -> None:
-        self._has_loaded = True
+    def _handle_reply(self, reply: dict[str, str]) -> None:
+        self._has_loaded_mlflow = True
         problem = reply.get("problem")
         if problem is None:
             self._last_progress = time.monotonic()
@@ -177,17 +194,20 @@ class Uploader:
         if "remark" in reply:
             say(reply["remark"])
         if "fate" in reply:
-            # A restarted sync process knows less about a run than the one that uploaded it.
+            # Keep the first reply: a restarted sync process knows less about the run.
             self._fates.setdefault(reply["run"], reply["fate"])
 
 
 def may_write(uri: str) -> bool:
-    """SQLite's locks do not hold between the nodes of a cluster."""
+    """Return whether this machine may write to a store.
+
+    A compute node must not write a SQLite file, whose locks do not hold between a cluster's nodes.
+    """
     return not (address.sqlite_path(uri) and slurm.on_compute_node())
 
 
 def report_rejected(run: RunDir, cursor: Cursor) -> None:
+    """Tell the user if the store has refused some of the run's records."""
     if cursor.rejected:
-        say(
-            f"MLflow rejected {cursor.rejected} of {run.header.name}'s records; see {run.rejected}."
-        )
+        name = run.header.name
+        say(f"MLflow rejected {cursor.rejected} of {name}'s records; see {run.rejected}.")

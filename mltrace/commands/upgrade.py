@@ -1,5 +1,9 @@
-"""`mltrace upgrade`: the only code that changes the schema of an existing database."""
+"""`mltrace upgrade`: back up the database of an older MLflow, then migrate it.
 
+This is the only code that changes the schema of an existing database.
+"""
+
+import argparse
 import os
 import shutil
 import sqlite3
@@ -12,13 +16,17 @@ from pathlib import Path
 import sqlalchemy
 from filelock import FileLock
 
+from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
 from mltrace.record.files import replacing
 from mltrace.tracking import address, schema
-from mltrace.tracking.faults import classify
-from mltrace.tracking.store import Store
+from mltrace.tracking.faults import StoreError, classify
 
 _BUSY_TIMEOUT_S = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_option(parser)
 
 
 def _backup_path(stem: Path, suffix: str = "") -> Path:
@@ -35,7 +43,10 @@ def _row_counts(connection: sqlite3.Connection) -> list[int]:
 
 
 def _upgrade_sqlite(database: Path) -> Path:
-    """Migrate a copy, then write it back in one transaction, so that a failure changes nothing."""
+    """Upgrade a SQLite file, and return the path of its backup.
+
+    A copy is migrated and then written back in one transaction, so that a failure changes nothing.
+    """
     backup = _backup_path(database)
     with (
         FileLock(f"{database}.lock"),
@@ -67,7 +78,10 @@ def _upgrade_sqlite(database: Path) -> Path:
 
 
 def _upgrade_postgresql(uri: str) -> Path:
-    """PostgreSQL migrates in one transaction, so a failure leaves the database as it was."""
+    """Upgrade a PostgreSQL database, and return the path of its backup.
+
+    PostgreSQL migrates in one transaction, so a failure leaves the database as it was.
+    """
     url = sqlalchemy.make_url(uri)
     password = url.password or url.query.get("password")
     # On a command line, the password would be visible to other users.
@@ -79,12 +93,12 @@ def _upgrade_postgresql(uri: str) -> Path:
         dumped = subprocess.run(command, env=environment, capture_output=True, text=True)
         if dumped.returncode:
             reason = " ".join(dumped.stderr.split())
-            raise UsageError(f"The backup failed ({reason}). {_by_hand(uri)}")
+            raise UsageError(f"The backup failed ({reason}). {_manual_steps(uri)}")
     schema.migrate(uri)
     return backup
 
 
-def _by_hand(uri: str) -> str:
+def _manual_steps(uri: str) -> str:
     return (
         "The database is unchanged. Back it up with its own tools, then run "
         f"`mlflow db upgrade {address.public(uri)}`."
@@ -92,8 +106,10 @@ def _by_hand(uri: str) -> str:
 
 
 def _upgrade(uri: str) -> str:
+    """Upgrade the database if it needs that, and return what to tell the user."""
     name = address.public(uri)
-    found, database = schema.inspect(uri), schema.sqlite_file(uri)
+    found = schema.inspect(uri)
+    database = schema.sqlite_file(uri)
     if found is schema.Schema.CURRENT:
         return f"{name} is up to date."
     if found is not schema.Schema.OLDER:
@@ -103,9 +119,8 @@ def _upgrade(uri: str) -> str:
     elif uri.startswith("postgresql") and shutil.which("pg_dump"):
         backup = _upgrade_postgresql(uri)
     else:
-        raise UsageError(
-            f"mltrace backs up only SQLite, and PostgreSQL with pg_dump on PATH. {_by_hand(uri)}"
-        )
+        reason = "mltrace backs up only SQLite, and PostgreSQL with pg_dump on PATH"
+        raise UsageError(f"{reason}. {_manual_steps(uri)}")
     return (
         f"Upgraded {name}. The older MLflow can no longer open it.\n"
         f"The backup: {backup}\n"
@@ -113,17 +128,19 @@ def _upgrade(uri: str) -> str:
     )
 
 
-def upgrade(uri: str | None) -> str:
-    """Back up and upgrade the store's database. Returns what to tell the user."""
-    store = Store(address.readable(uri))
-    if not address.is_database(store.uri):
-        raise UsageError(f"{store.name} is a service, which its owner upgrades. Name a database.")
+def run(args: argparse.Namespace) -> int:
+    uri = address.readable(args.uri)
+    name = address.public(uri)
+    if not address.is_database(uri):
+        raise UsageError(f"{name} is a service, which its owner upgrades. Name a database.")
     try:
-        return _upgrade(store.uri)
+        report = _upgrade(uri)
     except UsageError:
         raise
     except Exception as error:
-        reason = str(classify(error, store.name))
+        reason = str(error if isinstance(error, StoreError) else classify(error, name))
         if "is locked" in reason:
             reason += "; stop the programs that use it"
         raise UsageError(f"The upgrade failed, and the schema is unchanged: {reason}.") from error
+    print(report)
+    return 0

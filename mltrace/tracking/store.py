@@ -65,7 +65,7 @@ def _as_global_store(uri: str) -> Iterator[None]:
     from mlflow.tracking._tracking_service import utils
 
     original = utils._tracking_uri
-    utils._tracking_uri = uri
+    utils._tracking_uri = uri  # type: ignore[assignment]
     try:
         yield
     finally:

@@ -1,4 +1,7 @@
-"""mltrace's side of the sync process: hand it runs, restart it, and wait for it boundedly."""
+"""Start the sync process, give it runs to upload, and wait for it when the jobs have ended.
+
+sync_process.py describes the messages between the two processes.
+"""
 
 import json
 import subprocess

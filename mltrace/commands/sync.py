@@ -120,7 +120,7 @@ class _Syncer:
         report_rejected(run, shipment.cursor)
 
 
-def _order(run: RunDir) -> tuple[bool, bool]:
+def _order(run: RunDir) -> int:
     """Return the key by which runs are sorted before they are synced.
 
     Node 0 comes before the other nodes of its job, because it merges them into its own run. A
@@ -129,8 +129,11 @@ def _order(run: RunDir) -> tuple[bool, bool]:
     try:
         place = Place.of(run.header.tags)
     except (UsageError, OSError, ValueError, LookupError):
-        return False, False
-    return run.header.is_sweep, not run.header.is_sweep and bool(place and place.rank)
+        # The header is damaged. That is reported when the run is synced.
+        return 0
+    if run.header.is_sweep:
+        return 2
+    return 1 if place and place.rank else 0
 
 
 def _next_step(errors: list[Exception], arguments: list[str]) -> str:
@@ -140,7 +143,7 @@ def _next_step(errors: list[Exception], arguments: list[str]) -> str:
     if special_commands:
         return f"Run `{command}`."
     if all(isinstance(error, StoreError) and error.transient for error in errors):
-        return f"Run `{command}` again once that has passed."
+        return f"Run `{command}` again once the problem is over."
     return f"Remove the cause, then run `{command}`."
 
 

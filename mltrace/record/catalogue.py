@@ -32,9 +32,13 @@ class Field:
 class Counter(Metric):
     """A metric of the kernel that Nsight Compute (ncu) captured."""
 
-    ncu_unit: str
-    # The names under which ncu may report it, the most exact first.
-    sources: tuple[str, ...]
+    # The unit as ncu writes it.
+    ncu_unit: str = "%"
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """Return the names under which ncu may report the metric, the most exact first."""
+        return _NCU_NAMES[self.name]
 
 
 SUMMARY = (
@@ -112,88 +116,57 @@ HOST_FIELDS = (
     Field("processes", "count", None, "How many they are"),
 )
 
-
-def _percent(name: str, meaning: str, *sources: str) -> Counter:
-    """Return a counter that is a percentage, and better when it is higher."""
-    return Counter(f"kernel/{name}_pct", "%", "higher", meaning, "%", sources)
-
-
-_OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
 KERNEL = (
-    Counter(
-        "kernel/duration_ns",
-        "ns",
-        "lower",
-        "Duration",
-        ncu_unit="ns",
-        sources=("gpu__time_duration.sum", "Duration"),
-    ),
-    _percent(
-        "compute",
-        "The busiest SM unit, of its peak",
+    Counter("kernel/duration_ns", "ns", "lower", "Duration", ncu_unit="ns"),
+    Counter("kernel/compute_pct", "%", "higher", "The busiest SM unit, of its peak"),
+    Counter("kernel/memory_pct", "%", "higher", "The busiest memory unit, of its peak"),
+    Counter("kernel/dram_pct", "%", "higher", "DRAM bandwidth, of its peak"),
+    Counter("kernel/tensor_pct", "%", "higher", "Cycles with the tensor pipe active"),
+    Counter("kernel/l1_hit_pct", "%", "higher", "L1 hit rate"),
+    Counter("kernel/l2_hit_pct", "%", "higher", "L2 hit rate"),
+    Counter("kernel/occupancy_pct", "%", "higher", "Achieved occupancy"),
+    Counter("kernel/max_occupancy_pct", "%", "higher", "Theoretical occupancy"),
+    Counter("kernel/registers", "per thread", None, "Registers", ncu_unit="register/thread"),
+    Counter("kernel/blocks", "blocks", None, "The grid's size", ncu_unit=""),
+    Counter("kernel/sm_clock_hz", "Hz", None, "SM clock during the capture", ncu_unit="hz"),
+)
+_OF_PEAK = "avg.pct_of_peak_sustained_elapsed"
+# For each counter: its names in ncu's raw output, then the labels that versions of ncu give it.
+_NCU_NAMES = {
+    "kernel/duration_ns": ("gpu__time_duration.sum", "Duration"),
+    "kernel/compute_pct": (
         f"sm__throughput.{_OF_PEAK}",
         "Compute (SM) Throughput",
         "Compute (SM) [%]",
         "SM [%]",
     ),
-    _percent(
-        "memory",
-        "The busiest memory unit, of its peak",
+    "kernel/memory_pct": (
         f"gpu__compute_memory_throughput.{_OF_PEAK}",
         "Memory Throughput",
         "Memory [%]",
     ),
-    _percent(
-        "dram",
-        "DRAM bandwidth, of its peak",
+    "kernel/dram_pct": (
         f"gpu__dram_throughput.{_OF_PEAK}",
         f"dram__throughput.{_OF_PEAK}",
         "DRAM Throughput",
         "SOL DRAM",
         "SOL FB",
     ),
-    _percent(
-        "tensor",
-        "Cycles with the tensor pipe active",
+    "kernel/tensor_pct": (
         f"sm__pipe_tensor_cycles_active.{_OF_PEAK}",
         "SM: Pipe Tensor Cycles Active",
     ),
-    _percent(
-        "l1_hit", "L1 hit rate", "l1tex__t_sector_hit_rate.pct", "L1/TEX Hit Rate", "L1 Hit Rate"
-    ),
-    _percent("l2_hit", "L2 hit rate", "lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
-    _percent(
-        "occupancy",
-        "Achieved occupancy",
+    "kernel/l1_hit_pct": ("l1tex__t_sector_hit_rate.pct", "L1/TEX Hit Rate", "L1 Hit Rate"),
+    "kernel/l2_hit_pct": ("lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
+    "kernel/occupancy_pct": (
         "sm__warps_active.avg.pct_of_peak_sustained_active",
         "Achieved Occupancy",
     ),
-    _percent(
-        "max_occupancy",
-        "Theoretical occupancy",
-        "sm__maximum_warps_per_active_cycle_pct",
-        "Theoretical Occupancy",
-    ),
-    Counter(
-        "kernel/registers",
-        "per thread",
-        None,
-        "Registers",
-        ncu_unit="register/thread",
-        sources=("launch__registers_per_thread", "Registers Per Thread"),
-    ),
-    Counter(
-        "kernel/blocks", "blocks", None, "The grid's size", "", ("launch__grid_size", "Grid Size")
-    ),
-    Counter(
-        "kernel/sm_clock_hz",
-        "Hz",
-        None,
-        "SM clock during the capture",
-        ncu_unit="hz",
-        sources=("gpc__cycles_elapsed.avg.per_second", "SM Frequency"),
-    ),
-)
+    "kernel/max_occupancy_pct": ("sm__maximum_warps_per_active_cycle_pct", "Theoretical Occupancy"),
+    "kernel/registers": ("launch__registers_per_thread", "Registers Per Thread"),
+    "kernel/blocks": ("launch__grid_size", "Grid Size"),
+    "kernel/sm_clock_hz": ("gpc__cycles_elapsed.avg.per_second", "SM Frequency"),
+}
 # A stall reason follows this prefix. The metric is the number of cycles for which a warp stalls
 # for that reason, per instruction issued.
 STALL_PREFIX = "kernel/stall/"

@@ -101,7 +101,7 @@ class Uploader:
             self._write({})
 
     def finish(self, wait_s: float, cancelled: Callable[[], bool]) -> None:
-        """Wait until all is uploaded, the sync process gives up, or `wait_s` pass in vain."""
+        """Wait for the uploads to end, or until there has been no progress for `wait_s`."""
         self._finishing = True
         self.start()
         if self._thread.ident is None:

@@ -1,1 +1,1 @@
-"""From a command line to typed configs, with Hydra."""
+"""Turn a command line into typed configs, with Hydra."""

@@ -1,4 +1,4 @@
-"""The command line of a job."""
+"""Parse the command line of a job, and write its --help."""
 
 import argparse
 import re
@@ -10,107 +10,137 @@ from pathlib import Path
 from typing import NoReturn
 
 from mltrace.errors import UsageError
+from mltrace.jobs.kinds import KINDS
+from mltrace.jobs.profilers import PROFILERS
 
-_ABOUT = {
-    "train": "Run a training script under torchrun; without script=, a small language model.",
-    "serve": "Start replicas of a server, run a client against each, and stop them.",
-    "attention": "Time attention kernels over a grid of shapes, and check its coverage.",
-    "run": "Run any command, given after `--`.",
-}
+_PACKAGE = Path(__file__).resolve().parents[1]
+# The configs that ship with mltrace: inside the package in a wheel, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _OWN_FLAGS = ("--multirun", "--config-dir", "--cfg", "--resolve", "--help")
-_LIST = re.compile(r"[\w.+\-]+(,[\w.+\-]+)+")
+_COMMA_LIST = re.compile(r"[\w.+\-]+(,[\w.+\-]+)+")
 
 
 @dataclass(frozen=True)
 class Arguments:
-    overrides: list[str]
-    multirun: bool
-    config_dirs: list[Path]
-    show_config: bool
-    command: list[str]
+    """The command line of a job."""
+
+    overrides: Sequence[str]
+    multirun: bool = False
+    config_dirs: Sequence[Path] = ()
+    show_config: bool = False
+    # The words after `--`.
+    command: Sequence[str] = ()
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises UsageError, where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-def _split(text: str, what: str) -> list[str]:
+def _shell_words(text: str, source: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise UsageError(f"{what}: {error}. Check its quotes.") from None
+        raise UsageError(f"{source}: {error}. Check its quotes.") from None
 
 
-def _setting(key: str, value: str) -> list[str]:
-    """A,B sweeps, except in a variable, where it is as likely a list of devices."""
-    if not _LIST.fullmatch(value):
+def _split_off_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the words before the first `--`, and those after it."""
+    end = words.index("--") if "--" in words else len(words)
+    return list(words[:end]), list(words[end + 1 :])
+
+
+def _parameter_words(key: str, value: str) -> list[str]:
+    """Return the arguments for one parameter of `mlflow run`.
+
+    A,B starts a sweep, except in an environment variable, where it may well be a list of devices.
+    """
+    if not _COMMA_LIST.fullmatch(value):
         return [f"{key}={value}"]
     return [f"{key}='{value}'"] if key.startswith("env.") else ["-m", f"{key}={value}"]
 
 
 def unpacked(argv: Sequence[str]) -> list[str]:
-    """`mlflow run` passes `--overrides=TEXT`, and then `--KEY VALUE` for each other -P."""
-    end = argv.index("--") if "--" in argv else len(argv)
-    at = next((n for n in range(end) if argv[n].partition("=")[0] == "--overrides"), None)
-    if at is None:
+    """Turn the arguments that `mlflow run` passes into those that a person would type.
+
+    MLflow passes `--overrides=TEXT`, and then `--KEY VALUE` for each other -P. A command line
+    without --overrides is returned as it is.
+    """
+    options, last_words = _split_off_command(argv)
+    names = [word.partition("=")[0] for word in options]
+    if "--overrides" not in names:
         return list(argv)
-    rest = list(argv[at + 1 : end])
-    text = argv[at].partition("=")[2] if "=" in argv[at] or not rest else rest.pop(0)
-    inner = [*_split(text, "--overrides"), "--"]
-    words, command = [*argv[:at], *inner[: inner.index("--")]], inner[inner.index("--") + 1 : -1]
+    position = names.index("--overrides")
+    flag, *rest = options[position:]
+    text = rest.pop(0) if flag == "--overrides" and rest else flag.partition("=")[2]
+    words, command = _split_off_command(_shell_words(text, "--overrides"))
     while rest:
         word = rest.pop(0)
         if not (word.startswith("--") and rest) or word.partition("=")[0] in _OWN_FLAGS:
             words.append(word)
         elif word == "--command":
-            command += _split(rest.pop(0), "command")
+            command += _shell_words(rest.pop(0), "command")
         else:
-            # Last, so that it wins: MLflow has logged it as a param already.
-            words += _setting(word[2:], rest.pop(0))
-    command += argv[end + 1 :]
-    return words + (["--", *command] if command else [])
+            # It goes last so that it wins, as MLflow has already logged it as a param.
+            words += _parameter_words(word[2:], rest.pop(0))
+    command += last_words
+    return options[:position] + words + (["--", *command] if command else [])
 
 
-def parse(job: str, argv: Sequence[str], conf: Path) -> Arguments:
-    words, command = unpacked(argv), []
-    if "--" in words:
-        if job != "run":
-            raise UsageError("Only `mltrace run` takes a command. Pass flags as args.NAME=VALUE.")
-        words, command = words[: words.index("--")], words[words.index("--") + 1 :]
-    files = (conf / f"{job}.yaml", conf / "common.yaml")
-    keys = "\n".join(path.read_text().split("\n\n", 1)[1] for path in files)
-    ncu_keys = (conf / "profiler" / "ncu.yaml").read_text().split("\n\n", 1)[1]
-    keys += f"\n# With profiler=ncu:\nprofiler:\n{textwrap.indent(ncu_keys, '  ')}"
+def _documented_keys(name: str) -> str:
+    """Return a shipped config file from its second paragraph on, or "" if there is no such file."""
+    path = CONF / f"{name}.yaml"
+    return path.read_text().partition("\n\n")[2] if path.exists() else ""
+
+
+def _parser(job: str) -> _Parser:
+    keys = f"{_documented_keys(job)}\n{_documented_keys('common')}"
+    for name in PROFILERS:
+        own_keys = textwrap.indent(_documented_keys(f"profiler/{name}"), "  ")
+        keys += f"\n# With profiler={name}:\nprofiler:\n{own_keys}"
+    kind = KINDS[job]
     parser = _Parser(
         f"mltrace {job}",
-        usage="%(prog)s [-m] [KEY=VALUE...]" + (" -- COMMAND..." if job == "run" else ""),
-        description=_ABOUT[job],
+        usage="%(prog)s [-m] [KEY=VALUE...]" + (" -- COMMAND..." if kind.takes_command else ""),
+        description=kind.description,
         epilog=f"keys and their defaults:\n\n{keys}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="in Hydra's syntax")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B,C")
+    about = "look for recipes in DIR/experiment/, as in ./conf/experiment/"
     parser.add_argument(
-        "-cd",
-        "--config-dir",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="DIR",
-        help="look for recipes in DIR/experiment/, as in ./conf/experiment/",
+        "-cd", "--config-dir", action="append", default=[], type=Path, metavar="DIR", help=about
     )
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and run nothing")
+    # Hydra's users may add this to --cfg. The config is always printed resolved.
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--overrides", metavar="TEXT", help="all the arguments as one string")
-    parsed = parser.parse_intermixed_args(words)
+    return parser
+
+
+def check_settings(words: Sequence[str], advice: str) -> None:
+    """Raise UsageError if a word is neither KEY=VALUE nor Hydra's ~KEY."""
+    for word in words:
+        if "=" not in word and not word.startswith("~"):
+            raise UsageError(f"'{word}' is not KEY=VALUE. {advice}")
+
+
+def parse(job: str, argv: Sequence[str]) -> Arguments:
+    """Parse the words after `mltrace JOB`."""
+    words, takes_command = unpacked(argv), KINDS[job].takes_command
+    if "--" in words and not takes_command:
+        raise UsageError("Only `mltrace run` takes a command. Pass flags as args.NAME=VALUE.")
+    options, command = _split_off_command(words)
+    parser = _parser(job)
+    parsed = parser.parse_intermixed_args(options)
     for folder in parsed.config_dir:
         if not folder.is_dir():
             parser.error(f"--config-dir {folder} is not a folder")
-    for word in parsed.settings:
-        if "=" not in word and not word.startswith("~"):
-            hint = " Put the command after `--`." if job == "run" else ""
-            raise UsageError(f"'{word}' is not KEY=VALUE.{hint or f' See `{parser.prog} --help`.'}")
+    advice = "Put the command after `--`." if takes_command else f"See `{parser.prog} --help`."
+    check_settings(parsed.settings, advice)
     return Arguments(parsed.settings, parsed.multirun, parsed.config_dir, bool(parsed.cfg), command)

@@ -1,91 +1,178 @@
-"""A point's config before it is resolved, which is done where and when the point runs."""
+"""Hold a point's config unresolved, and resolve it where and when the point runs.
+
+A config can refer to its GPUs and ports, as in ${ports.http}. These are known only once the point
+has its place on a machine, so the same draft is resolved again for that Placement.
+"""
 
 import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from mltrace.config import replicas
-from mltrace.config.limits import check_runs
-from mltrace.config.usage_errors import explained, unknown_key
+from mltrace.config.overrides import check_run_count
+from mltrace.config.usage_errors import as_usage_errors, keys_of, unknown_key
 from mltrace.errors import UsageError
 from mltrace.jobs.attention import has_gpu
 from mltrace.jobs.common import JobConfig, words
 from mltrace.jobs.kinds import KINDS
-from mltrace.jobs.run import RunConfig
+from mltrace.probes import visible
+
+_MAX_REPLICAS = 1024
 
 
-def _missing(value: Any, key: str = "") -> Iterator[str]:
+@dataclass(frozen=True)
+class Placement:
+    """The GPUs and ports that a point is given when it starts. The defaults change nothing."""
+
+    # The GPUs, named as in CUDA_VISIBLE_DEVICES.
+    gpus: Sequence[str] = ()
+    # For torch.distributed on one node.
+    master_port: int | None = None
+    # For the rendezvous of a job on several nodes.
+    nodes_port: int | None = None
+    # This is added to all the ports of a server.
+    port_offset: int = 0
+
+    def apply(self, job: str, config: DictConfig) -> DictConfig:
+        """Return a copy of the unresolved config that has these GPUs and ports."""
+        config = copy.deepcopy(config)
+        if self.gpus:
+            config.env[visible.VARIABLE] = ",".join(self.gpus)
+            if KINDS[job].needs_gpu_count:
+                config.gpus = len(self.gpus)
+        if self.master_port:
+            # torchrun reads the second name. A value that the user has set stays.
+            for name in ("MASTER_PORT", "PET_MASTER_PORT"):
+                if name not in config.env:
+                    config.env[name] = self.master_port
+        if self.nodes_port:
+            config.nodes.port = self.nodes_port
+        if self.port_offset:
+            config.ports = {name: port + self.port_offset for name, port in config.ports.items()}
+        return config
+
+
+def _missing_keys(value: Any, key: str = "") -> Iterator[str]:
+    """Yield the dotted keys that a recipe requires with ???, and that nobody has set."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _missing(item, f"{key}.{name}" if key else name)
+            yield from _missing_keys(item, f"{key}.{name}" if key else name)
     elif value == "???":
         yield key
 
 
-def _register_resolver(elsewhere: bool) -> None:
+def _register_gpu_or_cpu(elsewhere: bool) -> None:
+    """Define ${gpu_or_cpu:A,B}. A job for another machine is assumed to find a GPU there."""
+
     def gpu_or_cpu(on_gpu: object, on_cpu: object, *, _root_: DictConfig) -> object:
-        gpu = _root_.gpus != 0 if elsewhere else has_gpu(_root_.gpus, _root_.env)
-        return on_gpu if gpu else on_cpu
+        uses_gpu = _root_.gpus != 0 if elsewhere else has_gpu(_root_.gpus, _root_.env)
+        return on_gpu if uses_gpu else on_cpu
 
     OmegaConf.register_new_resolver("gpu_or_cpu", gpu_or_cpu, replace=True)
 
 
+def _replica_settings(replicas: object) -> dict[str | None, object]:
+    """Return each replica's own settings by its name, given the value of the key `replicas`."""
+    if type(replicas) is int and replicas > _MAX_REPLICAS:
+        raise UsageError(f"replicas={replicas} is over the limit of {_MAX_REPLICAS:,}. Lower it.")
+    if type(replicas) is int and replicas > 0:
+        return {None: {}} if replicas == 1 else {f"replica={n}": {} for n in range(replicas)}
+    if isinstance(replicas, DictConfig):
+        named = cast(dict[object, object], OmegaConf.to_container(replicas, resolve=False))
+        # replicas.NAME=null removes one of a recipe's replicas.
+        if any(settings is not None for settings in named.values()):
+            return {str(name): settings for name, settings in named.items() if settings is not None}
+    raise UsageError("replicas must be a count, or settings by name: replicas.NAME.KEY=VALUE.")
+
+
+def _replica_configs(config: DictConfig) -> dict[str | None, DictConfig]:
+    """Return one config for each replica, by its name. A job or a lone replica has no name."""
+    if "replicas" not in config:
+        return {None: config}
+    all_settings = _replica_settings(config.replicas)
+    configs = {}
+    gpus_taken = 0
+    for index, (name, settings) in enumerate(all_settings.items()):
+        if not isinstance(settings, dict):
+            raise UsageError(f"replicas.{name} must hold settings: replicas.{name}.KEY=VALUE.")
+        if settings.get("profiler") == "none":
+            settings["profiler"] = None
+        replica = copy.deepcopy(config)
+        replica.replicas = len(all_settings)
+        replica.replica = index
+        for key, port in config.ports.items():
+            replica.ports[key] = port + index * config.port_stride
+        replica.merge_with(settings)
+        replica.first_gpu = gpus_taken
+        # A replica with a list of GPU ids takes none from the shared ones.
+        if replica.gpus is None:
+            gpus_taken += 1
+        elif type(replica.gpus) is int:
+            gpus_taken += replica.gpus
+        configs[name] = replica
+    return configs
+
+
 @dataclass(frozen=True, eq=False)
 class Draft:
+    """A point's composed config, in which the ${...} references are not yet resolved."""
+
     job: str
     config: DictConfig
     # The overrides that tell this point from the others of its sweep, as (key, value).
     swept: list[tuple[str, str]]
     # The words after `--`.
-    command: list[str]
-    # hydra.launcher, resolved.
+    command: Sequence[str]
+    # hydra.launcher, resolved. It is empty if the point runs on this machine.
     launcher: dict[str, Any]
 
     def __post_init__(self) -> None:
-        known = [field.name for field in fields(KINDS[self.job].schema)]
-        if unknown := [str(key) for key in self.config if key not in (*known, "hydra")]:
-            raise UsageError(unknown_key(unknown[0], known))
         OmegaConf.set_struct(self.config, False)
         self.config.pop("hydra", None)
         OmegaConf.set_struct(self.config, None)
-        if missing := sorted(_missing(OmegaConf.to_container(self.config))):
+        known_keys = keys_of(self.job)
+        for key in self.config:
+            if key not in known_keys:
+                raise UsageError(unknown_key(str(key), self.job))
+        missing = sorted(_missing_keys(OmegaConf.to_container(self.config)))
+        if missing:
             settings = " ".join(f"{key}=..." for key in missing)
             raise UsageError(f"Required settings are missing. Add: {settings}")
 
     def multipliers(self) -> dict[str, int]:
         """Return the point's repeats and replicas, whose product is its number of runs.
 
-        A value that is no count is taken as 1 here. Resolving the point reports it.
+        A value that is not a count is taken as 1 here. Resolving the point reports it.
         """
-        found = {}
+        counts = {}
         for key in ("repeats", "replicas"):
             value = OmegaConf.select(self.config, key, throw_on_resolution_failure=False)
             if isinstance(value, DictConfig):
-                value = sum(own is not None for _, own in value.items_ex(resolve=False))
-            found[key] = max(value, 1) if isinstance(value, int) else 1
-        return found
+                value = sum(settings is not None for _, settings in value.items_ex(resolve=False))
+            counts[key] = max(value, 1) if isinstance(value, int) else 1
+        return counts
 
     def resolve(
-        self, changes: Mapping[str, object] | None = None, elsewhere: bool = False
+        self, placement: Placement | None = None, elsewhere: bool = False
     ) -> dict[str | None, JobConfig]:
-        """What runs at once: each replica by its name, or the one job. `changes` are dotted."""
-        _register_resolver(elsewhere)
-        config = copy.deepcopy(self.config) if changes else self.config
-        with explained(KINDS[self.job].schema):
-            for key, value in (changes or {}).items():
-                OmegaConf.update(config, key, value, force_add=True)
-            resolved = {
-                name: cast(JobConfig, OmegaConf.to_object(replica))
-                for name, replica in replicas.expand(config).items()
+        """Return the configs that run at the same time: each replica by its name, or the one job.
+
+        `elsewhere` means that they will run on another machine, whose GPUs are not known yet.
+        """
+        _register_gpu_or_cpu(elsewhere)
+        with as_usage_errors(self.job):
+            config = placement.apply(self.job, self.config) if placement else self.config
+            resolved: dict[str | None, Any] = {
+                name: OmegaConf.to_object(replica)
+                for name, replica in _replica_configs(config).items()
             }
-        # A replica can have a count of repeats of its own.
-        repeats = max(one.repeats for one in resolved.values())
-        check_runs(repeats * len(resolved), "Lower repeats.")
-        for one in resolved.values():
-            if isinstance(one, RunConfig):
-                # Added after resolving, so that a shell's ${NAME} in it is left to the shell.
-                one.command = [*words(one.command, "command"), *self.command]
+        # A replica can have its own count of repeats.
+        repeats = max(typed.repeats for typed in resolved.values())
+        check_run_count(repeats * len(resolved), "Lower repeats.")
+        if KINDS[self.job].takes_command:
+            # The words are added after resolving, so that a ${NAME} in them is left to the shell.
+            for typed in resolved.values():
+                typed.command = [*words(typed.command, "command"), *self.command]
         return resolved

@@ -1,4 +1,4 @@
-"""KEY=VALUE as people type it, and as Hydra must be given it."""
+"""Parse KEY=VALUE settings, which Hydra calls overrides, and count the values that they sweep."""
 
 import math
 import re
@@ -9,50 +9,71 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 
-from mltrace.config.limits import MAX_RUNS, check_runs
 from mltrace.errors import UsageError
 
-_OVERRIDE = re.compile(r"\+{0,2}((replicas\.[^.=]+\.)?([^=]+))=(.*)", re.DOTALL)
-_PASSED_ON = re.compile(
+# There is a limit because every point is composed and planned before the first one starts, and
+# then stays in memory.
+MAX_RUNS = 10_000
+_LARGEST_COUNT_SHOWN = 10**15
+
+# The groups are: any plus signs, a replica's prefix, the rest of the key, and the value.
+_OVERRIDE = re.compile(r"(\+{0,2})(replicas\.[^.=]+\.|)([^=]+)=(.*)", re.DOTALL)
+# Maps that take any key, and whose values reach the job as text. 1e-3 must not become 0.001.
+_TEXT_MAP = re.compile(
     r"(args|env|tags|paths|patterns|torchrun|client\.args|client\.env|profiler\.args)\."
 )
-_OPEN = re.compile(r"(vars|ports|client\.args\.body)\.")
-# Text that is all brackets, commas and spaces, which Hydra's grammar would claim.
-_VERBATIM = re.compile(r"patterns\..*|profiler\.kernel|((server|client)\.)?command")
-_PLAIN = re.compile(r"(\[?)([\w.+\-]+(?:,[\w.+\-]+)*)(\]?)")
+# Maps that take any key, and whose values have the types that Hydra gives them.
+_TYPED_MAP = re.compile(r"(vars|ports|client\.args\.body)\.")
+# Keys whose values are full of brackets, commas and spaces, which Hydra would try to parse.
+_VERBATIM_KEY = re.compile(r"patterns\..*|profiler\.kernel|((server|client)\.)?command")
+# A or A,B or [A,B], where the items need no quotes.
+_PLAIN_VALUE = re.compile(r"(\[?)([\w.+\-]+(?:,[\w.+\-]+)*)(\]?)")
 
 
-def _opened(override: str) -> str:
-    """Let the open maps take new keys without `+`, and their numbers stay as they were typed."""
+def check_run_count(count: int, advice: str) -> None:
+    """Refuse a sweep that is known to have at least `count` runs, if that is too many."""
+    if count > MAX_RUNS:
+        raise UsageError(
+            f"This would start at least {min(count, _LARGEST_COUNT_SHOWN):,} runs, and the limit "
+            f"is {MAX_RUNS:,}. {advice}"
+        )
+
+
+def _quoted(text: str) -> str:
+    """Quote a value for Hydra, which unescapes only the backslashes that come before a quote."""
+    doubled = re.sub(r"(\\+)(?='|$)", r"\1\1", text)
+    return "'" + doubled.replace("'", r"\'") + "'"
+
+
+def _in_hydra_syntax(override: str) -> str:
+    """Add the quotes and plus signs that Hydra needs and that mltrace's users may leave out."""
     match = _OVERRIDE.fullmatch(override)
     if match is None or override.startswith("~"):
         return override
-    key, replica, inner, value = match.groups()
-    is_list = inner.endswith("command") and value.startswith("[")
-    if (
-        _VERBATIM.fullmatch(inner)
-        and value[:1] not in ("'", '"')
-        and not is_list
-        and value != "null"
-    ):
-        value = "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and r"\'"), value) + "'"
-    elif _OPEN.match(inner):
-        return f"++{key}={value}"
-    elif _PASSED_ON.match(inner) and (plain := _PLAIN.fullmatch(value)):
-        items = (item if item == "null" else f"'{item}'" for item in plain[2].split(","))
+    signs, replica, key, value = match.groups()
+    is_list = key.endswith("command") and value.startswith("[")
+    is_bare_text = not (is_list or value.startswith(("'", '"')) or value == "null")
+    plain = _PLAIN_VALUE.fullmatch(value)
+    if _VERBATIM_KEY.fullmatch(key) and is_bare_text:
+        value = _quoted(value)
+    elif plain and _TEXT_MAP.match(key) and not _TYPED_MAP.match(key):
+        items = [item if item == "null" else _quoted(item) for item in plain[2].split(",")]
         value = plain[1] + ",".join(items) + plain[3]
-    prefix = "++" if replica or _PASSED_ON.match(inner) else override[: match.start(1)]
-    return f"{prefix}{key}={value}"
+    if replica or _TEXT_MAP.match(key) or _TYPED_MAP.match(key):
+        # ++ sets a key whether or not it exists.
+        signs = "++"
+    return f"{signs}{replica}{key}={value}"
 
 
 def parse(words: Sequence[str]) -> dict[str, Override]:
-    """By key. A later mention of a key wins."""
+    """Return the overrides by their keys. If a key is given twice, the later value wins."""
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-    return {one.key_or_group: one for one in parser.parse_overrides(list(map(_opened, words)))}
+    overrides = parser.parse_overrides([_in_hydra_syntax(word) for word in words])
+    return {override.key_or_group: override for override in overrides}
 
 
 def _range_length(sweep: RangeSweep) -> int:
-    """A range that never ends, or whose step is 0, counts as one without values."""
+    """Return how many values a range has. That is 0 if it never ends, or if its step is 0."""
     try:
         start, stop, step = (Fraction(n or 0) for n in (sweep.start, sweep.stop, sweep.step))
         length = max(math.ceil((stop - start) / step), 0)
@@ -77,17 +98,17 @@ def count(override: Override) -> int:
     return length
 
 
-def values(override: Override) -> list[str]:
-    """As overrides of one value each: several where the key is swept."""
+def expand(override: Override) -> list[str]:
+    """Return one KEY=VALUE for each value that the key takes."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
-    check_runs(count(override), f"Give {override.key_or_group} fewer values.")
+    check_run_count(count(override), f"Give {override.key_or_group} fewer values.")
     return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
 
 
 def first(override: Override) -> str:
-    """Return an override with one of the key's values, however long its range is."""
+    """Return KEY=VALUE for one of the key's values, however long its range is."""
     value = override.value()
     if isinstance(value, RangeSweep) and count(override):
         return f"{override.get_key_element()}={next(iter(value.range()))}"
-    return values(override)[0]
+    return expand(override)[0]

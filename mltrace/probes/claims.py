@@ -1,7 +1,7 @@
-"""Promise a port or a GPU to one job, among all mltrace processes of this machine.
+"""Reserve a port or a GPU for one job, among all the mltrace processes on this machine.
 
-Either looks free until the job gets round to using it. A claim is a name in Linux's abstract
-socket namespace, which needs no file and ends with its process.
+A port or a GPU looks free until the job begins to use it, so a check alone is not enough. A claim
+is a name in Linux's abstract socket namespace. It needs no file, and it ends with its process.
 """
 
 import errno
@@ -10,14 +10,15 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 
-def claim(names: Iterable[str], owning: ExitStack) -> bool:
-    """All or none. They are held until `owning` is closed."""
+def claim(names: Iterable[str], resources: ExitStack) -> bool:
+    """Claim all the names until `resources` is closed. If one is taken, claim none of them."""
     with ExitStack() as held:
         for name in names:
             try:
                 held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0mltrace/{name}")
             except OSError as error:
+                # Other errors mean that claims do not work here, which must not stop a job.
                 if error.errno == errno.EADDRINUSE:
                     return False
-        owning.push(held.pop_all())
+        resources.push(held.pop_all())
     return True

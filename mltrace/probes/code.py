@@ -1,4 +1,4 @@
-"""The user's code: its commit, what differs from that, and the script."""
+"""Record the user's code: its commit, the changes since that commit, and the script."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from mltrace.record import manifest
 from mltrace.record.files import write_text
@@ -17,16 +17,45 @@ from mltrace.record.secrets.redact import Redactor, secrets_in_file
 _MAX_TEXT_BYTES = 10 << 20
 _MAX_UNTRACKED = 200
 _MAX_UNTRACKED_BYTES = 1 << 20
-# Of untracked files only code is kept: any other may be data, or a file of credentials.
-_CODE = ("*.py", "*.sh", "*.cu", "*.cuh", "*.cpp", "*.c", "*.h")
-_PRIVATE = re.compile(r"secret|cred|passw", re.IGNORECASE)
-_OTHERS = (
+# Of the untracked files only code is kept, as any other file may hold data or credentials.
+_CODE_FILES = ("*.py", "*.sh", "*.cu", "*.cuh", "*.cpp", "*.c", "*.h")
+_PRIVATE_NAME = re.compile(r"secret|cred|passw", re.IGNORECASE)
+_LIST_UNTRACKED = (
     *("ls-files", "-z", "--others", "--exclude-standard", "--full-name"),
     *(f"--exclude={name}" for name in (OUTPUTS, "mlruns", "mlflow.db*", ".mlflow.db*")),
 )
 
 
-def output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> str | None:
+class Script(TypedDict):
+    """A file of code, as provenance.json describes it."""
+
+    path: str
+    sha256: str
+
+
+class GitState(TypedDict):
+    """A repository, as provenance.json describes it. Older runs lack the optional fields."""
+
+    root: str
+    commit: str
+    branch: str | None
+    remote: str | None
+    # Whether tracked files differ from the commit. None if `git diff` failed.
+    dirty: bool | None
+    diff_stored: bool
+    # Untracked files and folders of every type.
+    untracked: NotRequired[list[str]]
+    # The untracked code that was copied into the run, and the untracked code that was not.
+    untracked_code: NotRequired[list[str]]
+    untracked_left: NotRequired[list[str]]
+    # A hash of what was not copied: untracked_left, and changes inside submodules.
+    unkept_sha256: NotRequired[str]
+    # The copies in which a secret was masked, so that they differ from the code that ran.
+    masked: NotRequired[list[str]]
+
+
+def command_output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> str | None:
+    """Run a command and return its output, or None if it fails or takes too long."""
     try:
         done = subprocess.run(
             command,
@@ -35,65 +64,77 @@ def output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> str | N
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=30,
-            # Out of reach of the terminal's Ctrl-C, which is meant for the job.
+            check=True,
+            # The terminal's Ctrl-C is meant for the job, and must not reach this command.
             start_new_session=True,
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.SubprocessError):
         return None
-    return None if done.returncode else done.stdout.decode(errors="surrogateescape")
-
-
-def _keep(run: RunDir, artifact: Path, text: str, names: SecretNames) -> bool:
-    """Returns whether a secret was masked, so that the copy is not the code that ran."""
-    # A traceback, or `set -x`, echoes the code's secrets into the log.
-    run.remember_secrets(secrets_in_file(artifact.name, text, names))
-    kept = Redactor(run.redactor().values, names).file(artifact.name, text)
-    write_text(artifact, kept)
-    return kept != text
+    return done.stdout.decode(errors="surrogateescape")
 
 
 def _git(folder: Path, *args: str) -> str | None:
-    return output(["git", "--no-optional-locks", *args], folder, os.environ)
+    return command_output(["git", "--no-optional-locks", *args], folder, os.environ)
 
 
-def _untracked_code(root: Path) -> dict[str, str]:
-    """The text of each file, by its name."""
-    skipped = ("--exclude=site-packages", "--exclude=__pycache__")
-    listed = _git(root, *_OTHERS, *skipped, "--", *_CODE) or ""
-    paths = {name: root / name for name in listed.split("\0")[:_MAX_UNTRACKED] if name}
-    return {
-        name: _text(path)
-        for name, path in paths.items()
-        if path.is_file() and not path.is_symlink() and path.stat().st_size <= _MAX_UNTRACKED_BYTES
-    }
-
-
-def _in_use(root: Path, untracked: Mapping[str, str], command: str) -> list[str]:
-    """Those that the command or other code names. Any other may be a private note."""
-    stems = {
-        name: path.parent.name if path.stem.startswith("__") else path.stem
-        for name in untracked
-        if not _PRIVATE.search((path := Path(name)).name)
-    }
-    patterns = [word for stem in set(stems.values()) if stem for word in ("-e", stem)]
-    search = ("grep", "--no-color", "-h", "-o", "-w", "-F", "-I", *patterns, "--", *_CODE, "*.y*ml")
-    text, used = f"{command} {patterns and _git(root, *search)}", list[str]()
-    while found := [
-        name
-        for name, stem in stems.items()
-        if name not in used and re.search(rf"(?<!\w){re.escape(stem)}(?!\w)", text)
-    ]:
-        used, text = used + found, " ".join(untracked[name] for name in found)
-    return sorted(used)
-
-
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 
 
-def repository(
+def _store_masked(run: RunDir, artifact: Path, text: str, names: SecretNames) -> bool:
+    """Write the text to an artifact with its secrets masked, and return whether it had any."""
+    # A traceback, or `set -x`, can echo these secrets into the log, where they are masked too.
+    run.remember_secrets(secrets_in_file(artifact.name, text, names))
+    masked = Redactor(run.redactor().values, names).file(artifact.name, text)
+    write_text(artifact, masked)
+    return masked != text
+
+
+def _untracked_code(root: Path) -> dict[str, str]:
+    """Return the text of each untracked file of code, by its name."""
+    skipped = ("--exclude=site-packages", "--exclude=__pycache__")
+    listed = _git(root, *_LIST_UNTRACKED, *skipped, "--", *_CODE_FILES) or ""
+    texts = {}
+    for name in listed.split("\0")[:_MAX_UNTRACKED]:
+        path = root / name
+        if path.is_file() and not path.is_symlink() and path.stat().st_size <= _MAX_UNTRACKED_BYTES:
+            texts[name] = _read_text(path)
+    return texts
+
+
+def _files_in_use(root: Path, untracked: Mapping[str, str], command: str) -> list[str]:
+    """Return the untracked files that the command or other code names.
+
+    Any other file may be a private note, and must not be uploaded.
+    """
+    stems = {}
+    for name in untracked:
+        path = Path(name)
+        if not _PRIVATE_NAME.search(path.name):
+            # Code refers to __init__.py and __main__.py by the name of their package.
+            stems[name] = path.parent.name if path.stem.startswith("__") else path.stem
+    patterns = [f"-e{stem}" for stem in set(stems.values()) if stem]
+    search = ("grep", "--no-color", "-h", "-o", "-w", "-F", "-I", *patterns)
+    in_tracked_code = _git(root, *search, "--", *_CODE_FILES, "*.y*ml") if patterns else ""
+    # A file that is in use can name further files, so its text is searched in turn.
+    texts = [f"{command} {in_tracked_code}"]
+    used = []
+    while texts:
+        text = texts.pop()
+        for name, stem in stems.items():
+            if name not in used and re.search(rf"(?<!\w){re.escape(stem)}(?!\w)", text):
+                used.append(name)
+                texts.append(untracked[name])
+    return sorted(used)
+
+
+def record_repository(
     folder: Path, command: str, run: RunDir, names: SecretNames
-) -> dict[str, Any] | None:
+) -> GitState | None:
+    """Store the uncommitted code of the folder's repository, and describe the repository.
+
+    Return None if the folder is not in a repository.
+    """
     head = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
     if head is None:
         return None
@@ -102,38 +143,44 @@ def repository(
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-relative", "--unified=3")
     diff = _git(folder, "diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD")
     code = _untracked_code(Path(root))
-    kept = _in_use(Path(root), code, command)
+    used = _files_in_use(Path(root), code, command)
+    # A secret that is found in one file must be masked in all the others too.
     for name, text in (*code.items(), ("diff", diff or "")):
         run.remember_secrets(secrets_in_file(name, text[:_MAX_TEXT_BYTES], names))
-    masked = [
-        name for name in kept if _keep(run, run.artifacts.untracked / name, code[name], names)
-    ]
-    if diff and len(diff) <= _MAX_TEXT_BYTES and _keep(run, run.artifacts.diff, diff, names):
+    artifacts = run.artifacts
+    masked = []
+    for name in used:
+        if _store_masked(run, artifacts.untracked / name, code[name], names):
+            masked.append(name)
+    if diff and len(diff) <= _MAX_TEXT_BYTES and _store_masked(run, artifacts.diff, diff, names):
         masked.append("the uncommitted diff")
-    untracked = (_git(folder, *_OTHERS, "--directory", "--", ":/") or "").split("\0")[:-1]
+    untracked = (_git(folder, *_LIST_UNTRACKED, "--directory", "--", ":/") or "").split("\0")[:-1]
     remote = (_git(folder, "remote", "get-url", "origin") or "").strip()
-    # What is not kept, in submodules or untracked files, still makes the code another.
-    left = {name: text for name, text in code.items() if name not in kept}
-    nested = (
-        diff and "Subproject commit" in diff and _git(folder, "diff", "--submodule=diff", "HEAD")
+    # Code that is not stored still counts in the hash that tells versions of the code apart.
+    unused = {name: text for name, text in code.items() if name not in used}
+    submodule_diff = None
+    if diff and "Subproject commit" in diff:
+        submodule_diff = _git(folder, "diff", "--submodule=diff", "HEAD") or None
+    return GitState(
+        root=root,
+        commit=commit,
+        branch=(_git(folder, "branch", "--show-current") or "").strip() or None,
+        remote=run.redactor().tree(remote) or None,
+        dirty=None if diff is None else bool(diff),
+        diff_stored=artifacts.diff.exists(),
+        untracked=untracked[:_MAX_UNTRACKED],
+        untracked_code=used,
+        untracked_left=list(unused),
+        unkept_sha256=hashlib.sha256(ascii([unused, submodule_diff]).encode()).hexdigest(),
+        masked=masked,
     )
-    return {
-        "root": root,
-        "commit": commit,
-        "branch": (_git(folder, "branch", "--show-current") or "").strip() or None,
-        "remote": run.redactor().tree(remote) or None,
-        "dirty": None if diff is None else bool(diff),
-        "diff_stored": run.artifacts.diff.exists(),
-        "untracked": untracked[:_MAX_UNTRACKED],
-        "untracked_code": kept,
-        "untracked_left": list(left),
-        "unkept_sha256": hashlib.sha256(ascii([left, nested or None]).encode()).hexdigest(),
-        "masked": masked,
-    }
 
 
-def script(path: Path, run: RunDir, names: SecretNames) -> dict[str, str]:
-    digest = manifest.digest(path)
-    if path.stat().st_size <= _MAX_TEXT_BYTES and "\0" not in (source := _text(path)):
-        _keep(run, run.artifacts.script_copies / path.name, source, names)
-    return {"path": str(path), "sha256": digest}
+def record_script(path: Path, run: RunDir, names: SecretNames) -> Script:
+    """Store a copy of the script unless it is binary or very large, and describe it."""
+    script = Script(path=str(path), sha256=manifest.digest(path))
+    if path.stat().st_size <= _MAX_TEXT_BYTES:
+        source = _read_text(path)
+        if "\0" not in source:
+            _store_masked(run, run.artifacts.script_copies / path.name, source, names)
+    return script

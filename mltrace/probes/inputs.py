@@ -1,4 +1,4 @@
-"""The files and folders that a command names, with fingerprints that cost little."""
+"""Find the files and folders that a command names, and take cheap fingerprints of them."""
 
 import glob
 import hashlib
@@ -12,119 +12,147 @@ from stat import S_ISREG
 
 from mltrace.record import manifest
 
+# The fingerprint of a folder with more than _MAX_ENTRIES entries.
 UNCHECKED = "a folder too large to check"
-_WHOLE_UP_TO_BYTES = 32 << 20
-_END_BYTES = 1 << 20
 _MAX_ENTRIES = 5000
 _MAX_INPUTS = 50
-_OUTPUT = re.compile(
+# Of a larger file, only the first and the last _END_BYTES are hashed.
+_HASH_WHOLE_UP_TO_BYTES = 32 << 20
+_END_BYTES = 1 << 20
+_OUTPUT_KEY = re.compile(
     r"(^|[-.])(out|outputs?|outdir|save|logs?|logging|logdir|cache|export)\b|>", re.I
 )
-_BETWEEN_WORDS = re.compile(r"[\s:,;'\"<|&]+")
-# The hash of a short password would give it away.
-_SECRET = re.compile(r"passw|secret|credential|token(?!iz|s)|api.?key", re.I)
-_NO_DATA = ("__pycache__", ".git")
+_WORD_SEPARATOR = re.compile(r"[\s:,;'\"<|&]+")
+# Such files get no fingerprint, as the hash of a short password would reveal it.
+_SECRET_NAME = re.compile(r"passw|secret|credential|token(?!iz|s)|api.?key", re.I)
+_SKIPPED_FOLDERS = ("__pycache__", ".git")
 
 
 def names_an_output(key: str) -> bool:
-    """By a flag's or a variable's name alone."""
+    """Return whether the name of a flag or a variable suggests that its value is an output."""
     name = key.replace("_", "-")
-    return bool(_OUTPUT.search(name)) and not name.startswith("--no-")
+    return bool(_OUTPUT_KEY.search(name)) and not name.startswith("--no-")
 
 
-def _walk(folder: Path, above: frozenset[int]) -> Iterator[tuple[Path, os.stat_result]]:
-    """Its files and folders. `above` has the inodes to which a link must not lead back."""
+def _walk(folder: Path, ancestors: set[int]) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield all that is under a folder. Links are followed, except to the `ancestors` inodes."""
     with os.scandir(folder) as entries:
-        for entry in (entry for entry in entries if entry.name not in _NO_DATA):
+        for entry in entries:
+            if entry.name in _SKIPPED_FOLDERS:
+                continue
             with suppress(OSError):
+                path, stat = Path(entry.path), entry.stat()
                 if entry.is_file():
-                    yield Path(entry.path), entry.stat()
-                elif entry.is_dir() and (inode := entry.stat().st_ino) not in above:
-                    yield Path(entry.path), entry.stat()
-                    yield from _walk(Path(entry.path), above | {inode})
+                    yield path, stat
+                elif entry.is_dir() and stat.st_ino not in ancestors:
+                    yield path, stat
+                    yield from _walk(path, ancestors | {stat.st_ino})
 
 
-def contents(path: Path) -> dict[Path, os.stat_result]:
-    """A file, or what is in a folder, as far as one entry beyond the limit."""
+def _contents(path: Path) -> dict[Path, os.stat_result]:
+    """Return a file, or what is under a folder. The listing stops one entry past the limit."""
     if not path.is_dir():
         return {path: path.stat()}
-    return dict(islice(_walk(path, frozenset({path.stat().st_ino})), _MAX_ENTRIES + 1))
+    return dict(islice(_walk(path, {path.stat().st_ino}), _MAX_ENTRIES + 1))
 
 
-def sizes(path: Path) -> dict[Path, int] | None:
-    """Of its files. None if there is too much to list."""
-    found = contents(path)
-    files = {file: stat.st_size for file, stat in found.items() if S_ISREG(stat.st_mode)}
-    return None if len(found) > _MAX_ENTRIES else files
+def file_sizes(path: Path) -> dict[Path, int] | None:
+    """Return the size of a file, or of each file under a folder. None means too many to list."""
+    entries = _contents(path)
+    sizes = {file: stat.st_size for file, stat in entries.items() if S_ISREG(stat.st_mode)}
+    return sizes if len(entries) <= _MAX_ENTRIES else None
 
 
 def changed_since(path: Path, time: float) -> bool:
+    """Return whether the path, or anything under it, was modified or removed after this time."""
     try:
-        return any(stat.st_mtime > time for stat in (path.stat(), *contents(path).values()))
+        return any(stat.st_mtime > time for stat in (path.stat(), *_contents(path).values()))
     except OSError:
         return True
 
 
 def fingerprint(path: Path) -> str:
+    """Return a text that changes when the file changes, or the names or sizes in the folder."""
     if path.is_dir():
-        if (listed := sizes(path)) is None:
+        sizes = file_sizes(path)
+        if sizes is None:
             return UNCHECKED
-        names = sorted((str(file.relative_to(path)), size) for file, size in listed.items())
-        return f"names and sizes {hashlib.sha256(repr(names).encode()).hexdigest()}"
-    if (size := path.stat().st_size) <= _WHOLE_UP_TO_BYTES:
+        listing = sorted((str(file.relative_to(path)), size) for file, size in sizes.items())
+        return f"names and sizes {hashlib.sha256(repr(listing).encode()).hexdigest()}"
+    size = path.stat().st_size
+    if size <= _HASH_WHOLE_UP_TO_BYTES:
         return f"sha256 {manifest.digest(path)}"
-    # To read all of it would take the disk from the job.
+    # Reading all of it would compete with the job for the disk.
     with path.open("rb") as file:
         ends = file.read(_END_BYTES) + os.pread(file.fileno(), _END_BYTES, size - _END_BYTES)
     return f"{size} bytes, ends {hashlib.sha256(ends).hexdigest()}"
 
 
-def named(words: Sequence[str], key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text of a command line that may be a path, with the flag or key that it belongs to."""
-    for before, word in pairwise(["", *words]):
-        own = before if before.startswith("-") or before.endswith(">") else key
-        name, assigned, value = word.partition("=")
-        if assigned and re.fullmatch(r"[\w.\-]+", name):
-            own, word = name, value
+def possible_paths(words: Sequence[str], default_key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield (key, text) for each part of a command line that may be a path.
+
+    The key is the flag, variable or redirection that the text belongs to, or else `default_key`.
+    """
+    for previous, word in pairwise(["", *words]):
+        key = previous if previous.startswith("-") or previous.endswith(">") else default_key
+        if assignment := re.fullmatch(r"([\w.\-]+)=(.*)", word, re.DOTALL):
+            key, word = assignment.groups()
         elif word.startswith("-"):
             continue
-        if len(parts := _BETWEEN_WORDS.split(word.replace(">", "> "))) > 1 and parts[0] != word:
-            yield from named([part for part in parts if part not in ("", word)], own)
-        if word and len(word) < 256 and "\0" not in word:
-            yield own, word
+        # One word can be a whole shell line, or a list of paths.
+        parts = _WORD_SEPARATOR.split(word.replace(">", "> "))
+        if len(parts) > 1 and parts[0] != word:
+            yield from possible_paths([part for part in parts if part not in ("", word)], key)
+        if 0 < len(word) < 256 and "\0" not in word:
+            yield key, word
 
 
-def expanded(words: Sequence[str], cwd: Path, key: str = "") -> Iterator[tuple[str, str]]:
-    """As `named`. A pattern stands for its folder, or in the working directory for its matches."""
-    for own, word in named(words, key):
+def expanded_paths(
+    words: Sequence[str], cwd: Path, default_key: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Yield the same as `possible_paths`, but with the glob patterns replaced.
+
+    `data/*.csv` becomes its folder, `data`. `*.csv` has no folder, so it becomes its matches.
+    """
+    for key, word in possible_paths(words, default_key):
+        folder = "/".join(takewhile(lambda part: "*" not in part, word.split("/")))
         if "*" not in word:
-            yield own, word
-        elif folder := "/".join(takewhile(lambda part: "*" not in part, word.split("/"))):
-            yield own, folder
+            yield key, word
+        elif folder:
+            yield key, folder
         elif word.strip("*/"):
-            first = glob.iglob(word.partition("/")[0], root_dir=cwd)  # noqa: PTH207
-            yield from ((own, match) for match in sorted(islice(first, _MAX_INPUTS)))
+            matches = glob.iglob(word.partition("/")[0], root_dir=cwd)  # noqa: PTH207
+            yield from ((key, match) for match in sorted(islice(matches, _MAX_INPUTS)))
 
 
 def is_program(path: Path) -> bool:
+    """Return whether the path is an executable file in a bin/ folder."""
     return path.parent.name == "bin" and path.is_file() and os.access(path, os.X_OK)
 
 
-def fingerprints(words: Sequence[str], cwd: Path, began: float) -> dict[str, str]:
-    """By the word that names each. Not programs, nor what the job has written since it began."""
+def _is_input(key: str, word: str, cwd: Path) -> bool:
+    """Return whether the word names data, and not a program, an output or a system folder."""
+    path = (cwd / word).resolve()
+    is_system = path.parts[1:2] in (("proc",), ("sys",), ("dev",)) or path == Path("/tmp")
+    # A descriptor resolves to whatever the shell opened for this one run.
+    if is_system or word.startswith(("/dev/fd/", "/proc/")):
+        return False
+    if path.is_dir():
+        return not (cwd.resolve().is_relative_to(path) or names_an_output(key))
+    return path.is_file() and not is_program(cwd / word)
+
+
+def fingerprints(words: Sequence[str], cwd: Path, started: float) -> dict[str, str]:
+    """Return the fingerprint of each input, by the word that names it.
+
+    What was modified after `started` is left out, as the job itself has written it.
+    """
     found: dict[str, str] = {}
-    for key, word in expanded(words, cwd):
-        if word in found or len(found) >= _MAX_INPUTS or _SECRET.search(f"{key} {Path(word).name}"):
+    for key, word in expanded_paths(words, cwd):
+        is_secret = _SECRET_NAME.search(f"{key} {Path(word).name}")
+        if is_secret or word in found or len(found) >= _MAX_INPUTS:
             continue
         with suppress(OSError, ValueError, RuntimeError):
-            path = (cwd / word).resolve()
-            is_data = path.is_file() and not is_program(cwd / word)
-            is_data |= path.is_dir() and not (
-                cwd.resolve().is_relative_to(path) or names_an_output(key)
-            )
-            is_system = path.parts[1:2] in (("proc",), ("sys",), ("dev",)) or path == Path("/tmp")
-            # A descriptor resolves to whatever the shell opened for this one run.
-            is_system |= word.startswith(("/dev/fd/", "/proc/"))
-            if is_data and not is_system and path.stat().st_mtime <= began:
-                found[word] = fingerprint(path)
+            if _is_input(key, word, cwd) and (cwd / word).stat().st_mtime <= started:
+                found[word] = fingerprint(cwd / word)
     return found

@@ -1,4 +1,4 @@
-"""A server's ports: whether they are free, and whether it answers."""
+"""Check whether a server's ports are free, and whether the server answers."""
 
 import errno
 import http.client
@@ -9,21 +9,26 @@ from urllib.parse import urlsplit
 
 from mltrace.errors import UsageError
 
+# A server that listens on all interfaces is reached through the loopback address.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _HEALTH_TIMEOUT_S = 5
 
 
 def url(host: str, port: int) -> str:
-    """How to reach a server that listens there."""
+    """Return the URL of a server that listens on this host and port."""
     host = _LOOPBACK.get(host, host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def require_free(host: str, ports: Mapping[int, str]) -> list[str]:
-    """Otherwise another server would pass the health check, and be measured in this one's place."""
+    """Raise UsageError unless all the ports are free. `ports` gives each port's config key.
+
+    Another server on one of them would pass the health check, and be measured in place of the
+    job's server. This is one of a Plan's checks, so it returns a list of warnings, which is empty.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port, key in ports.items():
         try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
             with socket.socket(family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 probe.bind((host, port))
@@ -38,13 +43,14 @@ def require_free(host: str, ports: Mapping[int, str]) -> list[str]:
     return []
 
 
-def free() -> int:
+def find_free() -> int:
+    """Return a port that is free at this moment."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 def unhealthy(health_url: str) -> str | None:
-    """Why the server is not ready, or None if it is. No proxy is asked."""
+    """Return why the server is not ready, or None if it is. The request uses no proxy."""
     parts = urlsplit(health_url)
     try:
         connection = http.client.HTTPConnection(parts.netloc, timeout=_HEALTH_TIMEOUT_S)

@@ -1,32 +1,37 @@
-"""What a run was made of: code, packages, hardware and environment."""
+"""Record what a run was made of: its code, inputs, packages, hardware and environment."""
 
 import hashlib
 import json
 import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import NotRequired, TypedDict, cast
 
 from mltrace.probes import code, inputs, nvml
-from mltrace.record import tag_names
+from mltrace.record import clock, tag_names
 from mltrace.record.files import write_json, write_text
-from mltrace.record.rundir import RunDir
+from mltrace.record.model import Header
+from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.names import SecretNames
 from mltrace.record.secrets.redact import MASK, Redactor
 
-_RELEVANT = re.compile(
+# The environment variables that can affect performance, and so are recorded.
+_RELEVANT_VARIABLE = re.compile(
     r"(CUDA|CUBLAS|CUDNN|NVIDIA|NVTE|NCCL|GLOO|UCX|FI|(PY)?TORCH\w*?|TRITON|XLA|OMP|MKL|OPENBLAS"
     r"|NUMEXPR|HF|TRANSFORMERS|TOKENIZERS|ACCELERATE|SGLANG|VLLM|FLASHINFER|SLURM|CONDA|LD)_"
     r"|PYTHON|PATH$|VIRTUAL_ENV$"
 )
-# These say where things are, and differ from shell to shell.
-_PLACES = re.compile(
+# These only say where things are. They differ from shell to shell, so changes are not reported.
+_LOCATION_VARIABLE = re.compile(
     r"(SLURM|CONDA|LD)_|VIRTUAL_ENV|.*(PATH|HOME|DIR|VISIBLE_DEVICES|MASTER_PORT)$"
 )
-# Runs in the job's interpreter, which may be old and may have no pip.
+# This runs in the job's interpreter, which may be old and may have no pip.
 _LIST_PACKAGES = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -43,30 +48,56 @@ for name in sorted(found, key=str.lower):
 
 @dataclass(frozen=True)
 class Subject:
-    """The job to describe. `code_dir` lies in the repository of the user's code, if any."""
+    """The job whose provenance is recorded."""
 
+    # A folder in the repository of the user's code, if there is a repository.
     code_dir: Path
     script: Path | None
     python: str | None
     cwd: Path
     env: Mapping[str, str]
+    # The names of the variables that the config sets.
     configured_env: Sequence[str]
     gpus: Sequence[nvml.Gpu]
+    # Further files that are copied and hashed like the script.
     sources: Sequence[Path]
-    # Of all its commands.
+    # The words of all its commands, which are searched for the names of inputs.
     words: Sequence[str]
-    # In a reproduction: the temporary checkout, and the folder that it stands for.
+    # In a reproduction: the temporary checkout, and the original folder that it stands for.
     stands_for: tuple[Path, Path] | None
     secret_names: SecretNames
 
 
-def _digest(path: Path, skip_lines: int = 0) -> str | None:
-    if not path.exists():
-        return None
-    return hashlib.sha256(path.read_bytes().split(b"\n", skip_lines)[-1]).hexdigest()
+class Provenance(TypedDict):
+    """The content of provenance.json. Older runs lack the optional fields."""
+
+    mltrace: str
+    host: str
+    system: str
+    cpus: int
+    cwd: str
+    python: str | None
+    script: code.Script | None
+    sources: NotRequired[list[code.Script]]
+    git: code.GitState | None
+    stands_for: NotRequired[list[str] | None]
+    # The fingerprint of each input, by the word that names it in the command.
+    inputs: NotRequired[dict[str, str]]
+    driver: str | None
+    cuda_driver: str | None
+    gpus: list[dict[str, object]]
+    env: dict[str, str]
+    # The inputs that changed while the job ran. It is present only if something changed.
+    written: NotRequired[list[str]]
+
+
+def parse(text: str | bytes) -> Provenance:
+    """Parse the content of a provenance.json."""
+    return cast(Provenance, json.loads(text))
 
 
 def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Describe each key whose value differs between the two mappings."""
     return [
         f"{key} {before.get(key, '(none)')} is now {now.get(key, '(none)')}"
         for key in {**before, **now}
@@ -75,104 +106,146 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def environment_changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Of the variables that bear on performance. Secrets are left out."""
+    """Describe the changes to the variables that affect performance, other than to secrets."""
     now = Redactor().tree(dict(now))
-    names = [
-        name
-        for name in {**before, **now}
-        if _RELEVANT.match(name)
-        and not _PLACES.match(name)
-        and MASK not in before.get(name, "") + now.get(name, "")
-    ]
-    return changes(*({name: env[name] for name in names if name in env} for env in (before, now)))
+
+    def matters(name: str) -> bool:
+        is_secret = MASK in before.get(name, "") + now.get(name, "")
+        is_location = _LOCATION_VARIABLE.match(name)
+        return bool(_RELEVANT_VARIABLE.match(name)) and not (is_location or is_secret)
+
+    old = {name: value for name, value in before.items() if matters(name)}
+    return changes(old, {name: value for name, value in now.items() if matters(name)})
 
 
 def own_version() -> str:
+    """Return the version of mltrace."""
     try:
         return metadata.version("mltrace-gpu")
     except metadata.PackageNotFoundError:
         return "unknown (not installed)"
 
 
-def record(subject: Subject, run: RunDir) -> dict[str, str]:
-    """Write the provenance artifacts, and return the tags that summarise them."""
-    # The code comes first, as people go on editing it once a job is under way.
+def _record_code_and_describe(subject: Subject, run: RunDir) -> Provenance:
+    # The code comes first, as people go on editing it once a job has started.
     names = subject.secret_names
-    script = code.script(subject.script, run, names) if subject.script else None
-    sources = [code.script(path, run, names) for path in subject.sources]
-    text = " ".join(subject.words)
-    git = code.repository(subject.code_dir, text, run, names)
-    git = git or code.repository(subject.cwd, text, run, names)
-    artifacts, redactor = run.artifacts, Redactor(run.redactor().values, names)
+    script = code.record_script(subject.script, run, names) if subject.script else None
+    sources = [code.record_script(path, run, names) for path in subject.sources]
+    command = " ".join(subject.words)
+    git = code.record_repository(subject.code_dir, command, run, names)
+    git = git or code.record_repository(subject.cwd, command, run, names)
+    redactor = Redactor(run.redactor().values, names)
     machine = nvml.inventory()
-    found = inputs.fingerprints(subject.words, subject.cwd, run.header.created)
-    own = (subject.script, *subject.sources)
+    fingerprints = inputs.fingerprints(subject.words, subject.cwd, run.header.created)
+    for word in list(fingerprints):
+        is_code = subject.cwd / word in (subject.script, *subject.sources)
+        if is_code or redactor.text(word) != word:
+            del fingerprints[word]
     env = {
         name: value
         for name, value in sorted(subject.env.items())
-        if _RELEVANT.match(name) or name in subject.configured_env
+        if _RELEVANT_VARIABLE.match(name) or name in subject.configured_env
     }
-    write_json(
-        artifacts.provenance,
-        {
-            "mltrace": own_version(),
-            "host": platform.node(),
-            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-            "cpus": len(os.sched_getaffinity(0)),
-            "cwd": str(subject.cwd),
-            "python": subject.python,
-            "script": script,
-            "sources": sources,
-            "git": git,
-            "stands_for": subject.stands_for and list(map(str, subject.stands_for)),
-            "inputs": {
-                w: v
-                for w, v in found.items()
-                if subject.cwd / w not in own and redactor.text(w) == w
-            },
-            "driver": machine.driver,
-            "cuda_driver": machine.cuda,
-            "gpus": [asdict(gpu) for gpu in subject.gpus],
-            "env": redactor.tree(env),
-        },
+    return Provenance(
+        mltrace=own_version(),
+        host=platform.node(),
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpus=len(os.sched_getaffinity(0)),
+        cwd=str(subject.cwd),
+        python=subject.python,
+        script=script,
+        sources=sources,
+        git=git,
+        stands_for=list(map(str, subject.stands_for)) if subject.stands_for else None,
+        inputs=fingerprints,
+        driver=machine.driver,
+        cuda_driver=machine.cuda,
+        gpus=[asdict(gpu) for gpu in subject.gpus],
+        env=redactor.tree(env),
     )
-    if subject.python:
-        packages = code.output([subject.python, "-c", _LIST_PACKAGES], subject.cwd, subject.env)
-        if packages:
-            write_text(artifacts.packages, packages)
-    if subject.gpus and (topology := code.output(["nvidia-smi", "topo", "-m"], Path(), os.environ)):
-        write_text(artifacts.topology, re.sub(r"\x1b\[\d*m", "", topology))
-    limits = {gpu.power_limit_w for gpu in subject.gpus if gpu.power_limit_w}
+
+
+def _digest(path: Path, skip_lines: int = 0) -> str | None:
+    if not path.exists():
+        return None
+    return hashlib.sha256(path.read_bytes().split(b"\n", skip_lines)[-1]).hexdigest()
+
+
+def _code_hash(facts: Provenance, artifacts: Artifacts) -> str:
+    """Return one hash of all the code. Resuming compares it with stored runs: do not change it."""
+    git = facts["git"]
+    commit = [git["commit"], git["untracked_code"], git["unkept_sha256"]] if git else None
     untracked = sorted(path for path in artifacts.untracked.rglob("*") if path.is_file())
-    parts = [
-        git and [git[k] for k in ("commit", "untracked_code", "unkept_sha256")],
-        *map(_digest, (artifacts.diff, *untracked)),
-    ]
-    parts += [one["sha256"] for one in (script, *sources) if one]
+    parts = [commit, _digest(artifacts.diff), *map(_digest, untracked), *script_hashes(facts)]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def script_hashes(facts: Provenance) -> list[str]:
+    """Return the hashes of the script and of its further source files."""
+    return [script["sha256"] for script in (facts["script"], *facts.get("sources", ())) if script]
+
+
+def record(subject: Subject, run: RunDir) -> dict[str, str]:
+    """Write the provenance artifacts, and return the tags that summarise them."""
+    artifacts = run.artifacts
+    facts = _record_code_and_describe(subject, run)
+    write_json(artifacts.provenance, facts)
+    if subject.python:
+        command = [subject.python, "-c", _LIST_PACKAGES]
+        if packages := code.command_output(command, subject.cwd, subject.env):
+            write_text(artifacts.packages, packages)
+    if subject.gpus:
+        topology = code.command_output(["nvidia-smi", "topo", "-m"], Path(), os.environ)
+        if topology:
+            # nvidia-smi underlines its heading with terminal escapes.
+            write_text(artifacts.topology, re.sub(r"\x1b\[\d*m", "", topology))
+    git, script = facts["git"], facts["script"]
+    limits = {gpu.power_limit_w for gpu in subject.gpus if gpu.power_limit_w}
     tags = {
-        tag_names.CODE_SHA256: hashlib.sha256(repr(parts).encode()).hexdigest(),
-        tag_names.HOST: platform.node(),
+        tag_names.CODE_SHA256: _code_hash(facts, artifacts),
+        tag_names.HOST: facts["host"],
         tag_names.GPU: ", ".join(sorted({gpu.name for gpu in subject.gpus})),
-        tag_names.DRIVER: subject.gpus and machine.driver,
+        tag_names.DRIVER: facts["driver"] if subject.gpus else None,
         tag_names.POWER_LIMIT_W: ", ".join(f"{watts:g}" for watts in sorted(limits)),
-        # The first line has the interpreter's path, which is of no consequence.
+        # The first line has the interpreter's path, which does not affect a run.
         tag_names.PACKAGES_SHA256: _digest(artifacts.packages, skip_lines=1),
         tag_names.DIFF_SHA256: _digest(artifacts.diff),
-        tag_names.SCRIPT_SHA256: script and script["sha256"],
-        tag_names.GIT_DIRTY: git and git["dirty"] is not None and str(git["dirty"]).lower(),
+        tag_names.SCRIPT_SHA256: script["sha256"] if script else None,
+        tag_names.GIT_DIRTY: json.dumps(git["dirty"]) if git and git["dirty"] is not None else None,
         tag_names.SOURCE_NAME: subject.script,
-        tag_names.COMMIT: git and git["commit"],
+        tag_names.COMMIT: git["commit"] if git else None,
     }
     return {name: str(value) for name, value in tags.items() if value}
 
 
+@contextmanager
+def trial_record(
+    subject: Subject, redactor: Redactor
+) -> Iterator[tuple[dict[str, str], Artifacts]]:
+    """Yield the tags and the artifacts that the job would have if it started now.
+
+    They are recorded in a temporary run directory, which is deleted when the block ends.
+    """
+    with tempfile.TemporaryDirectory(prefix="mltrace-") as scratch:
+        run = RunDir(Path(scratch))
+        run.create(Header("", "", "", clock.now(), "", None), redactor).release()
+        yield record(subject, run), run.artifacts
+
+
 def note_writes(subject: Subject, run: RunDir) -> None:
-    """After the job: which inputs changed while it ran. Those named as outputs were none."""
-    facts = json.loads(run.artifacts.provenance.read_bytes())
-    outputs = {word for key, word in inputs.named(subject.words) if inputs.names_an_output(key)}
-    began = run.header.created
-    if written := [w for w in facts["inputs"] if inputs.changed_since(subject.cwd / w, began)]:
-        facts["written"] = [word for word in written if word not in outputs]
-        for word in outputs.intersection(written):
+    """Add to the provenance of a finished job which of its inputs changed while it ran.
+
+    A changed path that the command names as an output was no input, and is removed from them.
+    """
+    facts = parse(run.artifacts.provenance.read_bytes())
+    started = run.header.created
+    changed = [
+        word for word in facts["inputs"] if inputs.changed_since(subject.cwd / word, started)
+    ]
+    if changed:
+        paths = inputs.possible_paths(subject.words)
+        outputs = {word for key, word in paths if inputs.names_an_output(key)}
+        facts["written"] = [word for word in changed if word not in outputs]
+        for word in outputs.intersection(changed):
             del facts["inputs"][word]
         write_json(run.artifacts.provenance, facts)

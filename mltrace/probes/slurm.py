@@ -1,4 +1,4 @@
-"""What Slurm says: in a task's environment, and through its commands."""
+"""Read Slurm's state, from the environment of a task and from Slurm's commands."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from mltrace.record.owner import slurm_job
 
-# How a run ends when its job does, by the job's state. Under any other it is lost.
+# The outcome and the cause of a run whose Slurm job ended in this state. If the job ended in any
+# other state before the run had a result, the run is lost.
 ENDINGS = {
     "CANCELLED": ("interrupted", "its Slurm job was cancelled"),
     "PREEMPTED": ("interrupted", "its Slurm job was preempted"),
@@ -17,50 +18,60 @@ ENDINGS = {
     "OUT_OF_MEMORY": ("error", "its Slurm job ran out of host memory"),
 }
 _TRIES = 4
-_OVER = {*ENDINGS, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
+_FINAL_STATES = {*ENDINGS, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
 
 
-def _number(name: str) -> int | None:
+def _slurm_number(name: str) -> int | None:
     value = os.environ.get(f"SLURM_{name}", "")
     return int(value) if value.isdecimal() else None
 
 
 def on_compute_node() -> bool:
+    """Return whether this is a Slurm job that was submitted from another host."""
     submitted_on = os.environ.get("SLURM_SUBMIT_HOST", "").partition(".")[0]
     return bool(slurm_job()) and submitted_on != socket.gethostname().partition(".")[0]
 
 
 def step_tasks() -> int | None:
-    return _number("STEP_NUM_TASKS")
+    """Return the number of tasks that srun started, or None outside srun."""
+    return _slurm_number("STEP_NUM_TASKS")
 
 
 def task_rank() -> int | None:
-    """Within a step of srun's."""
-    return _number("PROCID") if step_tasks() else None
+    """Return the rank of this task, or None outside srun."""
+    return _slurm_number("PROCID") if step_tasks() else None
 
 
 def one_task_a_node() -> int | None:
-    """The number of nodes, if srun started one task on each."""
-    nodes = _number("STEP_NUM_NODES")
+    """Return the number of nodes if srun started one task on each, and None otherwise."""
+    nodes = _slurm_number("STEP_NUM_NODES")
     return nodes if nodes == step_tasks() else None
 
 
 def first_host() -> str | None:
-    """gpu[03-05],x gives gpu03; and then its address, as Slurm's name need not be in the DNS."""
+    """Return the address of the step's first node, as its name in Slurm need not be in the DNS."""
     nodes = os.environ.get("SLURM_STEP_NODELIST", "")
+    # The first name in gpu[03-05],x is gpu03.
     name = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
-    address = name and re.search(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", name)[1])
-    return address[1] if address else name or None
+    if not name:
+        return None
+    return _scontrol_value(r"NodeAddr=(\S+)", "node", name) or name
 
 
 def own_port() -> int | None:
-    """The same on all nodes of a step, below the ephemeral range, and unlike its neighbours'."""
-    job, step = _number("JOB_ID"), _number("STEP_ID") or 0
+    """Return a port for this step's rendezvous, or None outside a Slurm job.
+
+    All nodes of a step get the same port, and jobs and steps with nearby ids get different ones.
+    It lies below the ephemeral range.
+    """
+    job = _slurm_number("JOB_ID")
+    step = _slurm_number("STEP_ID") or 0
     return 20000 + (job * 101 + step * 17) % 9000 if job and slurm_job() else None
 
 
-def _ask(*command: str) -> tuple[bool, str]:
-    """Whether it succeeded, and its output or else its complaint."""
+def _run_command(*command: str) -> tuple[bool, str]:
+    """Return whether the command succeeded, and its output or else its error message."""
+    # The user's defaults for these commands would hide some of the jobs.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         for _ in range(_TRIES):
@@ -72,38 +83,54 @@ def _ask(*command: str) -> tuple[bool, str]:
                 break
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
-    return not done.returncode, done.stderr if done.returncode else done.stdout
+    return (True, done.stdout) if done.returncode == 0 else (False, done.stderr)
+
+
+def _scontrol_value(pattern: str, *subject: str) -> str | None:
+    """Return the pattern's first group in what `scontrol show SUBJECT` prints."""
+    _, text = _run_command("scontrol", "show", *subject)
+    match = re.search(pattern, text, re.MULTILINE)
+    return match[1] if match else None
 
 
 def cluster() -> str | None:
-    name = re.search(r"^ClusterName *= (\S+)", _ask("scontrol", "show", "config")[1], re.MULTILINE)
-    return name[1] if name else None
+    """Return the cluster's name, or None if Slurm does not answer."""
+    return _scontrol_value(r"^ClusterName *= (\S+)", "config")
 
 
-def _states(jobs: Sequence[str]) -> dict[str, list[str]] | None:
-    """The state and its reason, by both forms of each id. None if Slurm does not answer."""
+def _states(jobs: Sequence[str]) -> dict[str, tuple[str, str]] | None:
+    """Return (state, reason) by job id, or None if Slurm does not answer.
+
+    A task of a job array is listed under both of its ids: ARRAY_INDEX, and its own number.
+    """
     parents = ",".join(dict.fromkeys(job.partition("_")[0] for job in jobs))
     options = ("--noheader", "--all", "--array", "--states=all", "--format=%i %A %T %r")
-    answered, text = _ask("squeue", *options, f"--jobs={parents}")
+    answered, text = _run_command("squeue", *options, f"--jobs={parents}")
     if not answered:
         return {} if "Invalid job id" in text else None
-    rows = [row for row in (line.split(" ", 3) for line in text.splitlines()) if len(row) == 4]
+    rows = re.findall(r"^(\S+) (\S+) (\S+) (.*)", text, re.MULTILINE)
     return {row[1]: row[2:] for row in rows} | {row[0]: row[2:] for row in rows}
 
 
 def ended(jobs: Sequence[str]) -> dict[str, str]:
-    """Those that are surely over, each with its last state; "" once Slurm has forgotten it."""
+    """Return the last state of each job that has certainly ended.
+
+    The state is "" if Slurm has already forgotten the job.
+    """
     states = _states(jobs)
     if states is None:
         return {}
-    last = {job: states.get(job, [""])[0] for job in jobs}
-    return {job: state for job, state in last.items() if state in _OVER or not state}
+    last = {job: states.get(job, ("", ""))[0] for job in jobs}
+    return {job: state for job, state in last.items() if state in _FINAL_STATES or not state}
 
 
 def why_signalled() -> tuple[str, str]:
-    """For a task that has had SIGTERM. Its job is then COMPLETING, whatever ended it."""
+    """Return the outcome and the cause for a task that has received SIGTERM.
+
+    The job's state is then COMPLETING whatever ended it, so the state's reason is read first.
+    """
     job = slurm_job() or ""
-    state, reason = (_states([job]) or {}).get(job, ["", ""])
+    state, reason = (_states([job]) or {}).get(job, ("", ""))
     if reason == "TimeLimit":
         return ENDINGS["TIMEOUT"]
     if state == "COMPLETING":
@@ -112,11 +139,11 @@ def why_signalled() -> tuple[str, str]:
 
 
 def cancel(jobs: Sequence[str]) -> None:
-    # Those that wait go first, or they would start in the others' place.
-    _ask("scancel", "--state=PENDING", *jobs)
-    _ask("scancel", *jobs)
+    # Pending jobs are cancelled first, or they would start in place of the running ones.
+    _run_command("scancel", "--state=PENDING", *jobs)
+    _run_command("scancel", *jobs)
 
 
-def complaint(text: str) -> str:
-    """sbatch's own words, from an error that quotes them."""
+def sbatch_error(text: str) -> str:
+    """Return sbatch's own message, from the text of an exception that quotes it."""
     return "; ".join(re.findall(r"sbatch: (?:error: )?(.+)", text)) or " ".join(text.split())[:300]

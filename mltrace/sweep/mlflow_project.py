@@ -1,4 +1,4 @@
-"""Under `mlflow run`: the run that MLflow made, and the folder in which the user stands."""
+"""Work under `mlflow run`, which creates a run in advance and changes the working directory."""
 
 import json
 import os
@@ -20,17 +20,22 @@ _RUN_ID = "MLFLOW_RUN_ID"
 _ANNOTATE_TIMEOUT_S = 120
 
 
-def _callers_folder(run_id: str) -> Path:
-    """MLflow starts a project in the project's folder, which for a URL is a temporary one."""
-    with suppress(psutil.Error):
-        for parent in psutil.Process().parents() if Path("MLproject").exists() else ():
-            if parent.environ().get(_RUN_ID) != run_id:
-                return Path(parent.cwd())
+def _users_folder(run_id: str) -> Path:
+    """Return the folder in which the user typed `mlflow run`.
+
+    MLflow starts a project in the project's own folder, which for a URL is a temporary one. The
+    nearest ancestor process that does not have this run's id is MLflow itself.
+    """
+    if Path("MLproject").exists():
+        with suppress(psutil.Error):
+            for parent in psutil.Process().parents():
+                if parent.environ().get(_RUN_ID) != run_id:
+                    return Path(parent.cwd())
     return Path.cwd()
 
 
-def _is_whole_entry_point(run_id: str) -> bool:
-    """Whether MLflow itself waits for this process, and no script that may go on to use the run."""
+def _parent_is_mlflow(run_id: str) -> bool:
+    """Return whether MLflow itself started this process, and not a script that may use the run."""
     with suppress(psutil.Error):
         parent = psutil.Process().parent()
         return parent is not None and parent.environ().get(_RUN_ID) != run_id
@@ -39,38 +44,42 @@ def _is_whole_entry_point(run_id: str) -> bool:
 
 @dataclass
 class Project:
+    """The run that `mlflow run` created for this invocation."""
+
     store: str | None
     experiment_id: str
-    # None once a run directory has taken it.
-    run_id: str | None
+    run_id: str
     outputs: Path
-    # The run that MLflow made, for as long as nothing is recorded in it.
-    unused_run_id: str | None = None
-    # The earlier sweep that this invocation went on with.
-    resumed: RunDir | None = None
+    # The first run directory that went to this store: the single job's or the sweep's.
+    first_run: RunDir | None = None
+    # Whether that directory is uploaded into MLflow's run. A resumed sweep has a run already.
+    is_used: bool = False
 
     @classmethod
     def find(cls) -> "Project | None":
-        """Also mends a relative MLFLOW_TRACKING_URI, which would name a second database here."""
+        """Return the project, or None outside `mlflow run`.
+
+        This also makes a relative MLFLOW_TRACKING_URI absolute. In the project's folder it would
+        name a second database.
+        """
         names = (_RUN_ID, "MLFLOW_EXPERIMENT_ID", "MLFLOW_TRACKING_URI")
         run_id, experiment_id, uri = map(os.environ.get, names)
         if not (run_id and experiment_id and uri):
             return None
-        home = _callers_folder(run_id)
+        folder = _users_folder(run_id)
         if database := address.sqlite_path(uri):
-            os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{home / database}"
-        return cls(address.configured(None), experiment_id, run_id, home / OUTPUTS, run_id)
+            os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / database}"
+        return cls(address.configured(None), experiment_id, run_id, folder / OUTPUTS)
 
-    def claim(self, run: RunDir) -> None:
-        """The first run becomes MLflow's, and all go to its experiment."""
+    def adopt(self, run: RunDir) -> None:
+        """Send a run to the project's experiment. The first one becomes MLflow's own run."""
+        is_first = self.first_run is None
+        self.first_run = self.first_run or run
         if self.store and not Cursor.all_of(run):
             store = address.public(self.store)
-            Cursor(store, project_experiment=self.experiment_id, project_run=self.run_id).save(run)
-            if self.run_id:
-                self.unused_run_id = None
-        elif self.run_id:
-            self.resumed = run
-        self.run_id = None
+            run_id = self.run_id if is_first else None
+            Cursor(store, project_experiment=self.experiment_id, project_run=run_id).save(run)
+            self.is_used |= is_first
 
     def record_dry_run(self, shown: str) -> None:
         """Put what a dry run printed into MLflow's run, which would otherwise stay empty."""
@@ -79,13 +88,15 @@ class Project:
         self._annotate("dry run", tags, {"dry_run.txt": shown + "\n"})
 
     def point_to_results(self) -> None:
-        """If no run directory has taken MLflow's run, say in that run where the results are."""
-        if self.resumed is None:
+        """If nothing was recorded in MLflow's run, say in that run where the results are."""
+        if self.is_used:
+            return
+        if self.first_run is None:
             description = f"The results went to another store, or only to {self.outputs}."
             self._annotate("recorded elsewhere", {tag_names.DESCRIPTION: description}, {})
             return
-        sweep, artifacts = self.resumed.header.id, self.resumed.artifacts
-        description = f"This went on with sweep {sweep}, whose run has the points and the results."
+        sweep, artifacts = self.first_run.header.id, self.first_run.artifacts
+        description = f"This continued sweep {sweep}, whose run has the points and the results."
         files = [path for path in (artifacts.comparison, artifacts.report) if path.exists()]
         self._annotate(
             f"resume of sweep {sweep}",
@@ -94,10 +105,10 @@ class Project:
         )
 
     def _annotate(self, name: str, tags: dict[str, str], artifacts: dict[str, str]) -> None:
-        run_id, self.unused_run_id = self.unused_run_id, None
-        if not (self.store and run_id and _is_whole_entry_point(run_id)):
+        """Give MLflow's run a name, tags and text files. Another process imports MLflow for it."""
+        if not (self.store and _parent_is_mlflow(self.run_id)):
             return
-        request = {"store": self.store, "run_id": run_id, "name": name}
+        request = {"store": self.store, "run_id": self.run_id, "name": name}
         try:
             subprocess.run(
                 own_module("tracking.annotate"),
@@ -115,5 +126,10 @@ class Project:
             problem = error.stderr.strip().rpartition("\n")[2] or f"status {error.returncode}"
         say(
             f"Cannot fill the run that `mlflow run` made ({problem}). It holds no results: remove "
-            f"it with `mlflow runs delete --run-id {run_id}`."
+            f"it with `mlflow runs delete --run-id {self.run_id}`."
         )
+
+
+def outputs_folder(project: Project | None) -> Path:
+    """Return the folder for run directories: outputs/ where the user typed the command."""
+    return project.outputs if project else Path(OUTPUTS)

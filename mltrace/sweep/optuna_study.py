@@ -1,8 +1,15 @@
-"""Hydra's optuna sweeper chooses the points, and mltrace runs them."""
+"""`hydra/sweeper=optuna`: a search in which Hydra's optuna sweeper chooses the points.
+
+The sweeper has a loop of its own, in which it calls a launcher with each batch of trials. That
+loop runs in a thread here, with the Study as its launcher. `launch` hands a batch to `propose`,
+and waits until the next call of `propose` brings the results. The two threads take turns.
+"""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
 from statistics import fmean
 
 from hydra.core.global_hydra import GlobalHydra
@@ -14,30 +21,25 @@ from omegaconf import OmegaConf
 
 from mltrace.config import overrides
 from mltrace.config.compose import Composer
-from mltrace.config.drafts import Draft
-from mltrace.config.limits import MAX_RUNS, check_runs
+from mltrace.config.overrides import MAX_RUNS, check_run_count
 from mltrace.errors import UsageError
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Outcome
-from mltrace.record.run import Run
 from mltrace.report.console import say
-from mltrace.sweep.group import Done
-from mltrace.sweep.points import PointGroup
-from mltrace.sweep.session import Sweep
+from mltrace.sweep.points import PointGroup, plan_drafts, points_in
+from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
+from mltrace.sweep.search import Search
 
 
-class _InterruptedError(Exception):
-    """Leaves the sweeper's loop."""
-
-
-def _lowest(override: Override) -> str:
+def _example_value(override: Override) -> str:
+    """Return KEY=VALUE for one value in the key's search space."""
     value = override.value()
     if isinstance(value, IntervalSweep):
         return f"{override.get_key_element()}={value.start}"
     return overrides.first(override)
 
 
-def _choices(override: Override) -> int:
+def _grid_size(override: Override) -> int:
     """Return how many values optuna's grid sampler lists for a key."""
     value = override.value()
     if isinstance(value, IntervalSweep):
@@ -46,132 +48,151 @@ def _choices(override: Override) -> int:
     return overrides.count(override)
 
 
-class Study:
-    def __init__(
-        self, composer: Composer, prepare: Callable[[list[Draft]], list[PointGroup]]
-    ) -> None:
+class Study(Search):
+    """Searches for the point with the best `compare.metric`."""
+
+    def __init__(self, composer: Composer) -> None:
         if "optuna" not in (composer.plugin("sweeper") or ""):
             raise UsageError("Of Hydra's sweepers, mltrace can use optuna. Choose that, or none.")
-        self._composer, self._prepare = composer, prepare
-        self._space = {k: one for k, one in composer.given.items() if one.is_sweep_override()}
+        self._composer = composer
+        self._space = {
+            k: item for k, item in composer.overrides.items() if item.is_sweep_override()
+        }
         if not (composer.is_sweep and self._space):
             raise UsageError("A study needs -m and keys to vary, such as 'bs=range(8,257,8)'.")
-        # One trial's points, by which the config is checked before the study begins.
-        self.sample = prepare([composer.draft({k: _lowest(v) for k, v in self._space.items()})])
-        config = self.sample[0][0].config
-        if not config.compare.metric:
+        # The groups of one possible trial, with which the config is checked before the study.
+        example = {key: _example_value(override) for key, override in self._space.items()}
+        self.example = plan_drafts(composer, [composer.draft(example)])
+        self.first = self.example[0][0]
+        metric = self.first.config.compare.metric
+        if not metric:
             raise UsageError(
-                "A study needs a figure to optimise. Add compare.metric=samples_per_s."
+                "A study needs a metric to optimise. Add compare.metric=samples_per_s."
             )
-        if self.sample[0][0].plan.place:
-            raise UsageError("Each node would choose other trials. Use hydra/launcher=slurm.")
-        if config.resume:
-            raise UsageError("A study goes on from hydra.sweeper.storage. Drop resume=true.")
+        if self.first.plan.place:
+            raise UsageError("Each node would choose different trials. Use hydra/launcher=slurm.")
+        if self.first.config.resume:
+            raise UsageError("A study continues from hydra.sweeper.storage. Drop resume=true.")
         self._check_size()
-        self._metric = config.compare.metric
-        self._maximise = better_direction(self._metric) == "higher"
+        self._metric = metric
+        self._maximise = better_direction(metric) == "higher"
+        # The metric's values in the trials that ended well, by the name of the run.
         self._values: dict[str, list[float]] = {}
+        self._sweeper_failed = False
+        self._proposals: SimpleQueue[list[PointGroup]] = SimpleQueue()
+        self._results: SimpleQueue[Sequence[PointResult]] = SimpleQueue()
 
     def _check_size(self) -> None:
-        """A range may be of any length, unless optuna would list its values."""
+        """Refuse too many runs. A range may be of any length, unless optuna would list it."""
         sweeper = self._composer.hydra.sweeper
         trials = sweeper.n_trials
         if "GridSampler" in str(OmegaConf.select(sweeper, "sampler._target_")):
-            points = math.prod(map(_choices, self._space.values()))
+            points = math.prod(map(_grid_size, self._space.values()))
             if points > MAX_RUNS:
                 raise UsageError(
                     f"The grid sampler would list over {MAX_RUNS:,} points, which is the limit. "
                     "Narrow the ranges, or choose another sampler."
                 )
             trials = min(trials, points)
-        check_runs(trials * sum(map(len, self.sample)), "Lower hydra.sweeper.n_trials or repeats.")
-        for key, one in self._space.items():
-            value = one.value()
-            if isinstance(value, RangeSweep) and value.shuffle and overrides.count(one) > MAX_RUNS:
+        runs = trials * len(points_in(self.example))
+        check_run_count(runs, "Lower hydra.sweeper.n_trials or repeats.")
+        for key, override in self._space.items():
+            value = override.value()
+            is_shuffled = isinstance(value, RangeSweep) and value.shuffle
+            if is_shuffled and overrides.count(override) > MAX_RUNS:
                 raise UsageError(
                     f"{key} has over {MAX_RUNS:,} values to shuffle, which is the limit. "
                     "Drop shuffle(), as the sampler chooses the order."
                 )
 
-    def run(self, sweep: Sweep) -> int:
-        """Returns the exit status."""
-        self._sweep, hydra = sweep, self._composer.hydra
-        space = [str(one.input_line) for one in self._space.values()]
-        params = {key: str(one.input_line).partition("=")[2] for key, one in self._space.items()}
-        first = self.sample[0][0]
-        sweep.open([first], True, first.redactor.tree(params | {"compare.metric": self._metric}))
-        sweep.desk.total = hydra.sweeper.n_trials * sum(map(len, self.sample))
-        hydra.sweep.dir = str(sweep.desk.own.raw)
+    def start(self, runs: RunRegistry) -> None:
+        """Open a sweep run whose params are the search space, and start the sweeper."""
+        params = {key: str(item.input_line).partition("=")[2] for key, item in self._space.items()}
+        params["compare.metric"] = self._metric
+        runs.open_sweep([self.first], self.first.redactor.tree(params))
+        assert runs.sweep
+        hydra = self._composer.hydra
+        runs.total = hydra.sweeper.n_trials * len(points_in(self.example))
+        hydra.sweep.dir = str(runs.sweep.raw)
+        # The space already includes a recipe's params.
         hydra.sweeper.params = None
         hydra.sweeper.direction = "maximize" if self._maximise else "minimize"
+        # It is a daemon because, after an interruption, it waits for results that never come.
+        threading.Thread(target=self._run_sweeper, name="optuna", daemon=True).start()
+
+    def propose(self, results: Sequence[PointResult]) -> list[PointGroup]:
+        if results:
+            self._results.put(results)
+        return self._proposals.get()
+
+    def conclude(self, interrupted: bool) -> bool:
+        if self._sweeper_failed:
+            return False
+        if self._values:
+            means = {name: fmean(values) for name, values in self._values.items()}
+            best = (max if self._maximise else min)(means, key=lambda name: means[name])
+            say(f"The best trial: {best}, with a {self._metric} of {means[best]:.6g}.")
+        elif not interrupted:
+            say(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
+        return bool(self._values)
+
+    def _run_sweeper(self) -> None:
+        """Run the sweeper's loop to its end, and then end the search."""
         try:
-            self._sweep_over(space)
-        except _InterruptedError:
-            pass
+            import optuna
+
+            optuna.logging.set_verbosity(logging.ERROR)
+            config = OmegaConf.create({"hydra": self._composer.hydra})
+            context = HydraContext(GlobalHydra.instance().config_loader(), None)  # type: ignore[arg-type]
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=context, task_function=print, config=config
+            )
+            # Hydra's launchers would make a folder for each trial, and end at the first failure.
+            sweeper.sweeper.launcher = self  # type: ignore[attr-defined]
+            sweeper.sweep([str(override.input_line) for override in self._space.values()])
         except Exception as error:
             say(f"The sweeper gave up: {type(error).__name__}: {error}")
-            return sweep.close_up() or 1
-        status = sweep.close_up()
-        if not self._values:
-            if not sweep.desk.interrupts.first:
-                say(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
-            return status or 1
-        means = {name: fmean(values) for name, values in self._values.items()}
-        best = (max if self._maximise else min)(means, key=means.__getitem__)
-        say(f"The best trial: {best}, with a {self._metric} of {means[best]:.6g}.")
-        return status
-
-    def _sweep_over(self, space: list[str]) -> None:
-        import optuna
-
-        optuna.logging.set_verbosity(logging.ERROR)
-        config = OmegaConf.create({"hydra": self._composer.hydra})
-        context = HydraContext(GlobalHydra.instance().config_loader(), None)  # type: ignore[arg-type]
-        sweeper = Plugins.instance().instantiate_sweeper(
-            hydra_context=context, task_function=print, config=config
-        )
-        # A launcher would make Hydra's own folder for each trial, and end at the first failure.
-        sweeper.sweeper.launcher = self  # type: ignore[attr-defined]
-        sweeper.sweep(space)
+            self._sweeper_failed = True
+        finally:
+            self._proposals.put([])
 
     def launch(self, trials: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        """As a launcher of Hydra's."""
-        groups, drafts = [], list[Draft | None]()
-        for words in trials:
-            chosen = {key: str(one.input_line) for key, one in overrides.parse(words).items()}
-            try:
-                own = self._prepare([draft := _allowing_oom(self._composer.draft(chosen))])
-            except UsageError as error:
-                say(f"{' '.join(words)} was not run. {error}")
-                drafts.append(None)
-            else:
-                drafts.append(draft)
-                groups += own
-        done = self._sweep.run(groups)
-        if self._sweep.desk.interrupts.first:
-            raise _InterruptedError
+        """Have a batch of trials run, and return their scores. The sweeper calls this."""
+        planned = [self._plan_trial(words) for words in trials]
+        results: Sequence[PointResult] = []
+        if any(planned):
+            self._proposals.put([group for groups in planned for group in groups])
+            results = self._results.get()
         returns = []
-        for made in drafts:
+        for groups in planned:
+            drafts = {point.draft for point in points_in(groups)}
             answer = JobReturn(status=JobStatus.COMPLETED)
-            answer.return_value = self._value([one for one in done if one.point.draft is made])
+            answer.return_value = self._score([r for r in results if r.point.draft in drafts])
             returns.append(answer)
         return returns
 
-    def _value(self, done: list[Done]) -> float:
-        """A trial that is not ok counts as the worst, so that the sampler keeps away from it."""
-        runs = [Run.of(one.run, one.result) for one in done if one.run]
-        values = [run.metrics.get(self._metric) for run in runs if run.outcome == Outcome.OK]
-        if not values or len(values) < len(done) or None in values:
+    def _plan_trial(self, words: Sequence[str]) -> list[PointGroup]:
+        """Return the trial's groups, one for each repeat, or [] if its config is not valid."""
+        chosen = {key: str(item.input_line) for key, item in overrides.parse(words).items()}
+        try:
+            draft = self._composer.draft(chosen)
+            # Finding where the memory runs out is part of the search, and so is no failure.
+            allow = draft.config.allow or []
+            outcomes = [allow] if isinstance(allow, str) else allow
+            draft.config.allow = list(dict.fromkeys([*outcomes, "oom"]))
+            return plan_drafts(self._composer, [draft])
+        except UsageError as error:
+            say(f"{' '.join(words)} was not run. {error}")
+            return []
+
+    def _score(self, results: list[PointResult]) -> float:
+        """Return the mean of the metric over one trial's runs.
+
+        If any run lacks it, the trial gets the worst score, so that the sampler keeps away from it.
+        """
+        runs = [run for run in recorded_runs(results) if run.outcome == Outcome.OK]
+        values = [run.metrics[self._metric] for run in runs if self._metric in run.metrics]
+        if not values or len(values) < len(results):
             return -math.inf if self._maximise else math.inf
-        measured = [value for value in values if value is not None]
-        self._values.setdefault(runs[0].name, []).extend(measured)
-        return fmean(measured)
-
-
-def _allowing_oom(draft: Draft) -> Draft:
-    """To find where memory ends is part of the search."""
-    allow = draft.config.allow
-    draft.config.allow = list(
-        dict.fromkeys([*([allow] if isinstance(allow, str) else allow or ()), "oom"])
-    )
-    return draft
+        self._values.setdefault(runs[0].name, []).extend(values)
+        return fmean(values)

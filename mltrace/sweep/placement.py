@@ -1,60 +1,74 @@
-"""Plan a group anew for the GPUs and ports that fall to it. Its params stay as they were."""
+"""Give a group its ports, and plan it again for them and for its GPUs.
 
-from collections.abc import Mapping
+Only the Plan changes. The params stay as they were, so that repeats remain comparable.
+"""
+
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import cast
 
+from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError
 from mltrace.jobs.kinds import plan_here
 from mltrace.jobs.serve import ServeConfig
 from mltrace.probes import claims, ports
 from mltrace.sweep.points import PointGroup
 
-_MAX_SHIFTS = 200
+_MAX_PORT_TRIES = 200
 
 
-def placed(group: PointGroup, changes: Mapping[str, object]) -> PointGroup:
-    configs = group[0].draft.resolve(changes).values()
+def place(group: PointGroup, placement: Placement) -> PointGroup:
+    """Return the group, planned for this machine and this placement."""
+    configs = group[0].draft.resolve(placement).values()
     return [
         replace(point, plan=plan_here(point.draft.job, config))
         for point, config in zip(group, configs, strict=True)
     ]
 
 
-def _ports(group: PointGroup) -> list[int]:
-    return [port for point in group if point.plan.service for port in point.plan.service.ports]
+def _server_ports(group: PointGroup) -> list[int]:
+    return [port for point in group for port in point.ports]
 
 
-def _claim(numbers: list[int], owning: ExitStack) -> bool:
-    return claims.claim((f"port/{port}" for port in numbers), owning)
+def _claim(numbers: Iterable[int], resources: ExitStack) -> bool:
+    return claims.claim((f"port/{port}" for port in numbers), resources)
 
 
-def claim_ports(group: PointGroup, owning: ExitStack) -> None:
-    """Otherwise another job's server could pass the health check, and be measured as this one."""
-    if not _claim(_ports(group), owning):
-        raise UsageError(f"Another mltrace has one of the ports {_ports(group)}. Change ports.*.")
+def claim_configured_ports(group: PointGroup, resources: ExitStack) -> None:
+    """Claim the ports in the group's config, or raise UsageError.
+
+    Without this, another job's server could pass the health check and be measured as this one.
+    """
+    numbers = _server_ports(group)
+    if not _claim(numbers, resources):
+        raise UsageError(f"Another mltrace has one of the ports {numbers}. Change ports.*.")
 
 
-def with_own_ports(
-    group: PointGroup, changes: Mapping[str, object], owning: ExitStack
-) -> PointGroup:
-    """For a group that shares its machine with the sweep's others."""
-    config = group[0].config
-    if not isinstance(config, ServeConfig):
-        while not _claim([port := ports.free()], owning):
-            pass
-        # The second is where torchrun looks.
-        names = (name for name in ("MASTER_PORT", "PET_MASTER_PORT") if name not in config.env)
-        return placed(group, {**changes, **{f"env.{name}": port for name in names}})
-    for shift in range(0, _MAX_SHIFTS * (stride := max(config.port_stride, 1)), stride):
-        wanted = [port + shift for port in _ports(group)]
+def _claim_server_ports(group: PointGroup, resources: ExitStack) -> int:
+    """Claim the first free ports at or above the configured ones, and return their offset."""
+    config = cast(ServeConfig, group[0].config)
+    stride = max(config.port_stride, 1)
+    for offset in range(0, _MAX_PORT_TRIES * stride, stride):
+        numbers = [port + offset for port in _server_ports(group)]
+        # A port above 65535 raises OverflowError.
         with suppress(UsageError, OverflowError):
-            ports.require_free(config.server.host, dict.fromkeys(wanted, ""))
-            if _claim(wanted, owning):
-                break
-    else:
-        raise UsageError(f"No ports are free on {config.server.host}. Check it, and ports.*.")
-    shifted = {f"ports.{name}": port + shift for name, port in config.ports.items()}
-    if _ports(group := placed(group, {**changes, **shifted})) != wanted:
-        raise UsageError("Another job has its ports. Set them in ports.*, not by replica.")
-    return group
+            ports.require_free(config.server.host, dict.fromkeys(numbers, ""))
+            if _claim(numbers, resources):
+                return offset
+    raise UsageError(f"No ports are free on {config.server.host}. Check server.host and ports.*.")
+
+
+def place_on_free_ports(group: PointGroup, gpus: Sequence[str], resources: ExitStack) -> PointGroup:
+    """Plan a group that shares its machine with others. It has its ports until `resources` ends."""
+    if not group[0].plan.service:
+        port = ports.find_free()
+        while not _claim([port], resources):
+            port = ports.find_free()
+        return place(group, Placement(gpus, master_port=port))
+    offset = _claim_server_ports(group, resources)
+    placed = place(group, Placement(gpus, port_offset=offset))
+    # A port that a replica sets for itself does not move with the others.
+    if _server_ports(placed) != [port + offset for port in _server_ports(group)]:
+        raise UsageError("Another job has its ports. Set them in ports.*, not for each replica.")
+    return placed

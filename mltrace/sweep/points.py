@@ -1,62 +1,75 @@
-"""A sweep's points: each config with its Plan, its name and what MLflow may know of it."""
+"""Make the points of a sweep: each is a config with its Plan, its name and its identity."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from mltrace.analysis.comparison.arms import essential
+from mltrace.config.compose import Composer
 from mltrace.config.drafts import Draft
 from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig, secret_names, text_of
-from mltrace.jobs.kinds import plan_here
+from mltrace.jobs.kinds import plan_for_elsewhere, plan_here
 from mltrace.record import clock, tag_names
 from mltrace.record.model import Header, Hints
 from mltrace.record.secrets.redact import Redactor, find_secrets
 from mltrace.runner.plan import Plan
 from mltrace.tracking import address
 
-Planner = Callable[[str, JobConfig], Plan]
-
 
 @dataclass(frozen=True)
 class Point:
+    """One job to run. The repeats of a point are the same object until they get their ids."""
+
     name: str
     plan: Plan
     config: JobConfig
     redactor: Redactor
+    # The address of its MLflow store. None is the default store.
     store: str | None
     draft: Draft
-    # mltrace's own.
-    tags: dict[str, str] = field(default_factory=dict)
-    # Of its run directory, once its turn is fixed.
+    # The tags that mltrace adds to those of the config and of the plan.
+    tags: dict[str, str]
+    # The name of its run directory, which is set when the point is handed to a runner.
     id: str = ""
 
     @property
-    def public(self) -> dict[str, Any]:
-        """The resolved config, without its secrets."""
+    def identity(self) -> str:
+        """The hash of its config, which its repeats share, and by which a sweep is resumed."""
+        return self.tags[tag_names.POINT]
+
+    @property
+    def public_config(self) -> dict[str, Any]:
+        """The resolved config, with its secrets masked."""
         return dict(self.redactor.tree(asdict(self.config) | self.plan.settled))
 
     @property
     def yaml(self) -> str:
-        return yaml.safe_dump(self.public, sort_keys=False, allow_unicode=True)
+        return yaml.safe_dump(self.public_config, sort_keys=False, allow_unicode=True)
 
     @property
     def hints(self) -> Hints:
         return replace(self.plan.hints, **asdict(self.config.compare))
 
-    def commands(self, out: Path | None = None) -> str:
-        """As shell lines: the job's, or a server's and then its client's."""
-        commands = (c.filled(out) if out else c for c in self.plan.commands)
+    @property
+    def ports(self) -> dict[int, str]:
+        """The ports that its server takes, each with the config key that sets it."""
+        return self.plan.service.ports if self.plan.service else {}
+
+    def shell_lines(self, out: Path | None = None) -> str:
+        """Return the job's command, or a server's and then its client's. `out` replaces @OUT@."""
+        commands = (command.filled(out) if out else command for command in self.plan.commands)
         return "\n".join(command.as_shell(self.redactor) for command in commands)
 
-    def header(self, sweep: str | None) -> Header:
-        public = self.public
+    def header(self, sweep_id: str | None) -> Header:
+        """Return the header for its run directory."""
+        config = self.public_config
         return Header(
             id=self.id,
             kind=self.plan.kind,
@@ -64,76 +77,105 @@ class Point:
             created=clock.now(),
             experiment=self.config.tracking.experiment,
             store=self.store and address.public(self.store),
-            sweep=sweep,
-            params=dict(_dotted(public)),
-            tags=dict(_dotted(public["tags"])) | self.plan.tags | self.tags,
+            sweep=sweep_id,
+            params=dict(_flatten(config)),
+            tags=dict(_flatten(config["tags"])) | self.plan.tags | self.tags,
             hints=self.hints,
         )
 
 
-# What runs at once: the replicas of a serve job, or one job.
+# The points that run at the same time: the replicas of a serve job, or just one job.
 PointGroup = list[Point]
 
 
-def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def points_in(groups: Iterable[PointGroup]) -> list[Point]:
+    """Return the points of all the groups, with their repeats."""
+    return [point for group in groups for point in group]
+
+
+def distinct_points(groups: Iterable[PointGroup]) -> list[Point]:
+    """Return the points of all the groups, without their repeats."""
+    return list({id(point): point for point in points_in(groups)}.values())
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield (dotted key, text) for each value in a nested config."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", text_of(value)
 
 
-def _name(point: Point, replica: str | None, names: Sequence[str | None]) -> str:
-    """By what differs in the sweep, unless the config's own name tells the points apart."""
-    name, redactor = point.config.name, point.redactor
-    if name and names.count(name) == 1:
-        return redactor.text(name)
-    # The arms of a series name themselves.
-    swept = [(k, v) for k, v in point.draft.swept if k != "name" and (k, v) != ("arm", name)]
-    words = [name, *(f"{key}={redactor.tree(value, key)}" for key, value in swept), replica]
-    return redactor.text(" ".join(filter(None, words)) or point.plan.default_name)
+def _name(config: JobConfig, draft: Draft, replica: str | None, redactor: Redactor) -> str:
+    """Return the config's name, followed by what tells this point from the others."""
+    words = [config.name]
+    for key, value in draft.swept:
+        # An arm's file usually sets `name` to its own name, which need not appear twice.
+        if key != "name" and (key, value) != ("arm", config.name):
+            words.append(f"{key}={redactor.tree(value, key)}")
+    return " ".join(filter(None, [*words, replica]))
 
 
 def _identity(config: JobConfig, draft: Draft, redactor: Redactor) -> str:
-    """Of the config as it was given, which unlike the params is the same on every machine."""
-    params = dict(_dotted(redactor.tree(asdict(config))))
-    resources = [pair for pair in draft.swept if pair[0].startswith("hydra.")]
-    facts = [essential(params), config.name, params.get("replica"), resources]
+    """Hash the config as it was given. Unlike the params, that is the same on every machine."""
+    params = dict(_flatten(redactor.tree(asdict(config))))
+    launcher_settings = [pair for pair in draft.swept if pair[0].startswith("hydra.")]
+    facts = [essential(params), config.name, params.get("replica"), launcher_settings]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _check_ports(group: Sequence[Point]) -> None:
+def _check_ports(group: PointGroup) -> None:
+    """Refuse replicas that would listen on the same port."""
     owners: dict[int, Point] = {}
     for point in group:
-        for port, key in point.plan.service.ports.items() if point.plan.service else ():
-            if (owner := owners.setdefault(port, point)) is not point:
+        for port, key in point.ports.items():
+            if port in owners:
                 raise UsageError(
-                    f"{owner.name} and {point.name} would both take port {port}. "
+                    f"{owners[port].name} and {point.name} would both take port {port}. "
                     f"Change {key} or port_stride."
                 )
+            owners[port] = point
 
 
-def prepare(
+def plan_configs(
     resolved: Mapping[Draft, Mapping[str | None, JobConfig]],
-    planner: Planner = plan_here,
-    names_suffice: bool = True,
+    planner: Callable[[str, JobConfig], Plan],
+    is_whole_sweep: bool = True,
 ) -> list[PointGroup]:
-    """In their order. Repeats interleave, so drift hits all alike."""
-    configs = [config for group in resolved.values() for config in group.values()]
-    # One point's secret can show in another's log or diff.
-    secret = secret_names(*configs)
-    values = find_secrets([dict(os.environ), *map(asdict, configs)], names=secret)
-    redactor = Redactor(values, secret)
-    names = [config.name for config in configs if names_suffice]
+    """Plan resolved configs, and return their groups in the order in which they are to run.
 
-    def point(draft: Draft, replica: str | None, config: JobConfig) -> Point:
-        plan, store = planner(draft.job, config), address.configured(config.tracking.uri)
+    Repeats are interleaved (A B A B), so that a slow change in the machine affects all points
+    alike. A config's `name` is enough to name its run if no other point of the sweep has it, which
+    is known only if these configs are the whole sweep.
+    """
+    configs = [config for replicas in resolved.values() for config in replicas.values()]
+    # One point's secret can show in another point's log or diff, so they share a redactor.
+    secret_keys = secret_names(*configs)
+    secrets = find_secrets([dict(os.environ), *map(asdict, configs)], names=secret_keys)
+    redactor = Redactor(secrets, secret_keys)
+    names = [config.name for config in configs]
+
+    def make_point(draft: Draft, replica: str | None, config: JobConfig) -> Point:
+        plan = planner(draft.job, config)
+        name = config.name
+        if not (name and is_whole_sweep and names.count(name) == 1):
+            name = _name(config, draft, replica, redactor) or plan.default_name
+        store = address.configured(config.tracking.uri)
         tags = {tag_names.POINT: _identity(config, draft, redactor)}
-        unnamed = Point("", plan, config, redactor, store, draft, tags)
-        return replace(unnamed, name=_name(unnamed, replica, names))
+        return Point(redactor.text(name), plan, config, redactor, store, draft, tags)
 
-    groups = [[point(draft, *one) for one in group.items()] for draft, group in resolved.items()]
-    for group in groups:
-        _check_ports(group)
+    groups = []
+    for draft, replicas in resolved.items():
+        groups.append([make_point(draft, name, config) for name, config in replicas.items()])
+        _check_ports(groups[-1])
     rounds = range(max(config.repeats for config in configs))
     return [group for n in rounds for group in groups if n < group[0].config.repeats]
+
+
+def plan_drafts(composer: Composer, drafts: Sequence[Draft]) -> list[PointGroup]:
+    """Resolve and plan drafts, for this machine or, under a launcher, for another one."""
+    elsewhere = bool(composer.plugin("launcher"))
+    resolved = {draft: draft.resolve(elsewhere=elsewhere) for draft in drafts}
+    planner = plan_for_elsewhere if elsewhere else plan_here
+    return plan_configs(resolved, planner, is_whole_sweep=not composer.plugin("sweeper"))

@@ -1,41 +1,116 @@
-"""Run groups one after another."""
+"""Run groups on this machine, one after another. The parallel runner also uses `run_group`."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 
 from mltrace.errors import UsageError
+from mltrace.finalize import nodes
+from mltrace.formats.logs.lines import file_lines
 from mltrace.probes.nvml import Gpu
+from mltrace.record.journal import Ended
+from mltrace.record.model import Outcome, Result
+from mltrace.record.rundir import RunDir
+from mltrace.report.console import say, show
+from mltrace.report.progress import Board
 from mltrace.runner import gpus
-from mltrace.sweep.desk import Desk
-from mltrace.sweep.group import Done, run_together
-from mltrace.sweep.placement import claim_ports
-from mltrace.sweep.points import PointGroup
+from mltrace.runner.execute import Execution
+from mltrace.runner.serving import Lineup
+from mltrace.runner.signals import SIGNAL_LATENCY_S, Interrupts
+from mltrace.sweep.placement import claim_configured_ports
+from mltrace.sweep.points import Point, PointGroup
+from mltrace.sweep.runs import PointResult, RunRegistry
+
+_TAIL_LINES = 30
 
 
-class InTurn:
-    def __init__(self, claims_ports: bool = True) -> None:
-        self._claims_ports = claims_ports
+def show_details(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
+    """Show a finished run's notes, its survey of kernels, and the log of a server that failed."""
+    if point.plan.service and result.outcome in (Outcome.FAILED, Outcome.OOM, Outcome.TIMEOUT):
+        # These logs were not copied to the terminal, where those of several replicas would mix.
+        log = run.client_log if ended.part == "client" else run.log
+        lines = list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:] if log.exists() else []
+        tail = "".join(f"\n  {line[:500]}" for line in lines)
+        say(f"{point.name}: {result.cause}\nThe end of {log}:{tail or ' (empty)'}")
+    capture = point.plan.hints.capture
+    if capture and capture.survey and run.artifacts.ncu_shapes.exists():
+        show(f"\n{point.name}:\n{run.artifacts.ncu_shapes.read_text()}")
+    for note in result.notes:
+        say(f"{point.name}: {note}")
+
+
+def run_group(
+    members: Sequence[tuple[Point, RunDir]],
+    runs: RunRegistry,
+    interrupts: Interrupts,
+    board: Board | None = None,
+) -> list[PointResult]:
+    """Execute and finalize the points of one group, all at the same time.
+
+    If there is a board, it shows their progress, and each line of their output gets a label.
+    """
+    lineup = Lineup(len(members))
+
+    def run_point(point: Point, run: RunDir) -> PointResult:
+        try:
+            gpu_ids = ",".join(str(gpu.index) for gpu in point.plan.gpus.gpus)
+            row = board.row(point.name, gpu_ids, point.hints.steps) if board else None
+            execution = Execution(point.plan, run, point.redactor, interrupts, lineup, row)
+            ended = execution.run(runs.uploader.start)
+        finally:
+            # The other replicas must not wait for one that has failed.
+            lineup.arrive(run)
+        if point.plan.place and not point.plan.node_rank:
+            nodes.await_others(run, lambda: interrupts.first is not None)
+        finished = PointResult(point, ended, runs.finalize(run), run)
+        # The run is safe by now, however long the terminal takes.
+        execution.drain_output()
+        if row:
+            row.close(finished.outcome)
+        if finished.result:
+            show_details(point, run, ended, finished.result)
+        return finished
+
+    with ThreadPoolExecutor(len(members) or 1) as threads:
+        futures = [threads.submit(run_point, point, run) for point, run in members]
+        # The main thread must wake now and then, so that it can handle signals.
+        while wait(futures, SIGNAL_LATENCY_S).not_done:
+            pass
+        return [future.result() for future in futures]
+
+
+class SerialRunner:
+    """Runs one group at a time, on the GPUs and ports that its config names."""
+
+    def __init__(self, runs: RunRegistry, interrupts: Interrupts, claim_ports: bool = True) -> None:
+        self._runs = runs
+        self._interrupts = interrupts
+        self._claim_ports = claim_ports
+        # The MiB that were in use on each GPU before the last group that had it.
         self._memory_before: dict[Gpu, float] = {}
 
-    def __call__(self, groups: list[PointGroup], desk: Desk) -> list[Done]:
-        done: list[Done] = []
+    def run(self, groups: list[PointGroup]) -> list[PointResult]:
+        results = []
         for group in groups:
-            self._await_gpus(group, desk)
-            if desk.interrupts.first:
+            self._wait_for_gpu_memory(group)
+            if self._interrupts.first:
                 break
-            with ExitStack() as owning:
+            with ExitStack() as resources:
                 try:
-                    claim_ports(group if self._claims_ports else [], owning)
+                    if self._claim_ports:
+                        claim_configured_ports(group, resources)
                 except UsageError as error:
-                    done += desk.turn_down(group, error)
+                    results += self._runs.refuse_or_raise(group, error)
                     continue
-                members, refused = desk.open(group, owning)
-                done += run_together(members, desk.interrupts, desk.uploader) + refused
-        return done
+                members, refused = self._runs.open_group(group, resources)
+                results += run_group(members, self._runs, self._interrupts) + refused
+        return results
 
-    def _await_gpus(self, group: PointGroup, desk: Desk) -> None:
+    def _wait_for_gpu_memory(self, group: PointGroup) -> None:
+        """Wait until the memory that earlier groups took on this group's GPUs is free again."""
         wanted = tuple({gpu for point in group for gpu in point.plan.gpus.gpus})
-        # A GPU that cannot be read is reported by the run itself.
+        # If a GPU cannot be read, the run itself reports that.
         with suppress(Exception):
             before = {gpu: mib for gpu, mib in self._memory_before.items() if gpu in wanted}
-            gpus.await_release(before, lambda: desk.interrupts.first is not None)
+            gpus.await_release(before, lambda: self._interrupts.first is not None)
             self._memory_before |= gpus.memory_in_use(wanted)

@@ -1,184 +1,147 @@
-"""One invocation, from its first point to its table, its link and its exit status."""
+"""Run one invocation, from its first point to its table, its link and its exit status."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
+from typing import Protocol
 
-from mltrace.analysis.comparison.arms import in_common
 from mltrace.analysis.comparison.compare import as_configured
-from mltrace.record import clock, tag_names
-from mltrace.record.journal import Ended
-from mltrace.record.model import Header, Hints
+from mltrace.jobs.kinds import KINDS
+from mltrace.record import clock
 from mltrace.record.run import Run
-from mltrace.record.rundir import OUTPUTS, RunDir, new_id
+from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report import forms
 from mltrace.report.console import say, show
 from mltrace.runner.liveness import sweep_ending
-from mltrace.sweep.desk import Desk, Runner
-from mltrace.sweep.group import Done
-from mltrace.sweep.mlflow_project import Project
-from mltrace.sweep.placement import placed
-from mltrace.sweep.points import Point, PointGroup
+from mltrace.runner.signals import Interrupts
+from mltrace.sweep.mlflow_project import Project, outputs_folder
+from mltrace.sweep.points import PointGroup, points_in
+from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
+from mltrace.sweep.search import Search
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.upload import locate
 from mltrace.upload.uploader import report_rejected
 
 
-class Sweep(ExitStack):
-    """A single job is a sweep of one point, without a run for the sweep itself.
+class Runner(Protocol):
+    def run(self, groups: list[PointGroup]) -> list[PointResult]:
+        """Run the groups. After an interruption, points that did not start have no result."""
 
-    Within its block: `open` or `reopen`, `run` as often as needed, then `close_up`.
-    """
 
-    def __init__(self, runner: Runner, project: Project | None = None) -> None:
-        super().__init__()
-        self._runner = runner
-        self._id = new_id()
-        self._numbered = 0
-        self._resumable = True
-        self._own: RunDir | None = None
-        self.desk = Desk(project.outputs if project else Path(OUTPUTS), None, project)
-        self.done: list[Done] = []
-        self.desk.interrupts.install()
+class DetachedError(Exception):
+    """A runner raises this when it leaves its jobs to go on without this process."""
 
-    def open(
-        self, points: list[Point], is_sweep: bool, params: dict[str, str] | None = None
-    ) -> None:
-        """The sweep's params are those that its points share, unless they are given."""
-        self._first = first = points[0]
-        self._resumable = params is None
-        if is_sweep and not first.plan.node_rank:
-            self.desk.sweep_id = self._id
-            headers = [point.header(self._id) for point in points]
-            tags = in_common([header.tags for header in headers])
-            own = Header(
-                self._id,
-                "sweep",
-                f"sweep {self._id}",
-                clock.now(),
-                headers[0].experiment,
-                headers[0].store,
-                self._id,
-                params or in_common([header.params for header in headers]),
-                {
-                    k: v
-                    for k, v in tags.items()
-                    if k != tag_names.POINT and k not in first.plan.tags
-                },
-                Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
-            )
-            self._own = self.desk.create(own, first, self)
 
-    def reopen(self, own: RunDir, first: Point) -> None:
-        """Go on with an earlier sweep, whose owner's lock the caller holds."""
-        self._first, self._own = first, own
-        self.desk.sweep_id = self._id = own.header.id
-        taken = (path.suffix[1:] for path in own.path.parent.glob(f"{own.header.id}.*"))
-        self._numbered = max((int(number) + 1 for number in taken if number.isdigit()), default=0)
-        own.reopen(first.redactor)
-        for cursor in Cursor.all_of(own):
-            replace(cursor, done=False, journal_offset=0, reopened=True).save(own)
-        for run in (own, *own.points()):
-            self.desk.ship(run, first)
+class SweepSession:
+    """Runs the points that a search proposes, and then reports on them."""
 
-    def run(self, groups: list[PointGroup]) -> list[Done]:
-        self.desk.total = max(self.desk.total, self.desk.begun + sum(map(len, groups)))
-        done = self._runner(list(map(self._with_ids, groups)), self.desk)
-        done.sort(key=lambda one: (len(one.point.id), one.point.id))
-        self.done += done
-        return done
+    def __init__(self, search: Search, project: Project | None = None) -> None:
+        self.runs = RunRegistry(outputs_folder(project), project)
+        self.interrupts = Interrupts()
+        self._search = search
+        self._first = search.first
+        self._results: list[PointResult] = []
 
-    def _with_ids(self, group: PointGroup) -> PointGroup:
-        if place := group[0].plan.place:
-            # A node that is ahead must not meet the others while they are at the last point.
-            group = placed(group, {"nodes.port": place.port + self._numbered})
-        numbers = range(self._numbered, self._numbered + len(group))
-        self._numbered = numbers.stop
-        ids = [f"{self._id}.{n:03}" if self._own else new_id() for n in numbers]
-        return [replace(point, id=run_id) for point, run_id in zip(group, ids, strict=True)]
+    def run(self, runner: Runner, table: Callable[[list[Run]], str] | None = None) -> int:
+        """Run the search to its end, and return the exit status.
 
-    def close_up(self, table: Callable[[], None] | None = None) -> int:
-        """Returns the exit status. `table` shows the results in place of the usual one."""
-        interrupts = self.desk.interrupts
-        if self.desk.detached:
-            return 128 + (interrupts.first or 0)
-        if interrupts.first and (left := self.desk.total - len(self.done)):
-            again = " Add resume=true to go on." if self._own and self._resumable else ""
-            say(f"Interrupted: {left} of the points did not start.{again}")
-        if self._own:
-            self.desk.close(self._own, self._ended())
-        if not self._first.plan.node_rank:
-            (table or self._show_table)()
-            self._name_report()
-        self.close()
-        signals = interrupts.count
-        self.desk.uploader.finish(
-            self._first.config.tracking.wait_s, lambda: interrupts.count > signals
-        )
-        self._report_upload()
-        return self._exit_status()
+        `table` formats the results in place of the usual comparison.
+        """
+        self.interrupts.install()
+        try:
+            with self.runs.sweep_lock:
+                self._search.start(self.runs)
+                self._run_proposals(runner)
+                self._close_sweep()
+                if not self._first.plan.node_rank:
+                    self._show_results(table)
+        except DetachedError:
+            pass
+        else:
+            self._finish_upload()
+        succeeded = self._search.conclude(interrupted=bool(self.interrupts.first))
+        return self._exit_status() or (0 if succeeded else 1)
 
-    def _ended(self) -> Ended:
-        bad = [
-            f"{done.point.name}: {done.result.outcome if done.result else 'no result'}"
-            for done in self.done
-            if not done.acceptable
-        ]
-        counts = (len(self.done), self.desk.total) if self.desk.interrupts.first else None
-        return sweep_ending(clock.now(), bad, counts)
+    def _run_proposals(self, runner: Runner) -> None:
+        runs = self.runs
+        while groups := self._search.propose(self._results):
+            runs.total = max(runs.total, runs.started + len(points_in(groups)))
+            results = runner.run([runs.with_ids(group) for group in groups])
+            # Sorting by length first puts SWEEP.1000 after SWEEP.999.
+            self._results += sorted(results, key=lambda item: (len(item.point.id), item.point.id))
+            if self.interrupts.first:
+                return
 
-    def _show_table(self) -> None:
-        own = self._own
-        if own and own.artifacts.comparison.exists():
-            show("\n" + own.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
-        elif runs := [Run.of(done.run, done.result) for done in self.done if done.run]:
-            show("\n" + forms.as_text(as_configured(runs, self._first.hints)))
+    def _close_sweep(self) -> None:
+        """Record how the sweep ended, and derive its comparison."""
+        sweep, total, finished = self.runs.sweep, self.runs.total, len(self._results)
+        if self.interrupts.first and finished < total:
+            advice = " Add resume=true to go on." if sweep and self._search.is_resumable else ""
+            say(f"Interrupted: {total - finished} of the points did not start.{advice}")
+        if sweep:
+            failed = [item for item in self._results if not item.acceptable]
+            failures = [f"{item.point.name}: {item.outcome}" for item in failed]
+            stopped_after = (finished, total) if self.interrupts.first else None
+            self.runs.finalize(sweep, sweep_ending(clock.now(), failures, stopped_after))
 
-    def _name_report(self) -> None:
-        last = self._own or next((done.run for done in self.done), None)
-        if last and last.artifacts.report.exists():
-            say(f"The report: {OUTPUTS}/{last.header.id}/artifacts/{last.artifacts.report.name}")
+    def _show_results(self, table: Callable[[list[Run]], str] | None) -> None:
+        """Show the table, and say where the HTML report is."""
+        sweep = self.runs.sweep
+        if not table and sweep and sweep.artifacts.comparison.exists():
+            show("\n" + sweep.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
+        elif runs := recorded_runs(self._results):
+            text = table(runs) if table else forms.as_text(as_configured(runs, self._first.hints))
+            show(f"\n{text}")
+        main_run = sweep or next((item.run for item in self._results), None)
+        if main_run and main_run.artifacts.report.exists():
+            name = main_run.artifacts.report.name
+            say(f"The report: {OUTPUTS}/{main_run.header.id}/artifacts/{name}")
 
-    def _report_upload(self) -> None:
-        uploader = self.desk.uploader
-        cursors = [(r, Cursor.load(r, uri)) for r, uri in self.desk.shipped if not r.is_gone]
-        places: dict[tuple[str, str], str] = {}
-        for run, cursor in cursors:
-            report_rejected(run, cursor)
-            if cursor.done and cursor.experiment_id and cursor.run_id:
-                # The sweep's own run comes first, and has the view.
-                place = locate.whereabouts(cursor, self._id if self._own else None)
-                places.setdefault((cursor.store, cursor.experiment_id), place)
-        for place in places.values():
-            show(f"\n{place}")
-        for run, _ in self.desk.shipped:
+    def _finish_upload(self) -> None:
+        """Wait for the upload, and say where the runs are. A further signal ends the wait."""
+        uploader, uploading = self.runs.uploader, self.runs.uploading
+        signals = self.interrupts.count
+        uploader.finish(self._first.config.tracking.wait_s, lambda: self.interrupts.count > signals)
+        cursors = {run: Cursor.load(run, uri) for run, uri in uploading if not run.is_gone}
+        self._show_links(cursors)
+        for run, _ in uploading:
             if run.is_gone:
                 say(f"{OUTPUTS}/{run.path.name} is gone. {uploader.fate_of(run)}")
-        shipped = {run.path for run, _ in cursors}
-        kept = [done.run for done in self.done if done.run and not done.run.is_gone]
-        if not all(cursor.done for _, cursor in cursors):
+        kept = {item.run.path for item in self._results if item.run and not item.run.is_gone}
+        if not all(cursor.done for cursor in cursors.values()):
             reason = uploader.problem or "the upload was cut short"
             say(
                 f"Not all is uploaded: {reason}. What was recorded is kept in {OUTPUTS}/; "
                 f"to upload it, run `{uploader.command}`."
             )
         elif self._first.plan.node_rank:
-            for done in (done for done in self.done if done.result):
-                say(f"{done.point.name} on this node: {done.result and done.result.outcome}")
+            for item in self._results:
+                if item.result:
+                    say(f"{item.point.name} on this node: {item.outcome}")
             say("Node 0 adds this node's log and samples to its run.")
-        elif any(run.path not in shipped for run in kept):
-            place = "" if self._first.store == address.OFFLINE else " on the login node"
-            say(f"Recorded in {OUTPUTS}/ only. To upload, run `mltrace sync`{place}.")
+        elif kept - {run.path for run in cursors}:
+            where = "" if self._first.store == address.OFFLINE else " on the login node"
+            say(f"Recorded in {OUTPUTS}/ only. To upload, run `mltrace sync`{where}.")
+
+    def _show_links(self, cursors: dict[RunDir, Cursor]) -> None:
+        """Show one link for each MLflow experiment that received runs."""
+        links: dict[tuple[str, str], str] = {}
+        for run, cursor in cursors.items():
+            report_rejected(run, cursor)
+            if cursor.done and cursor.experiment_id and cursor.run_id:
+                # The first link is kept. It is that of the sweep's run, which has the saved view.
+                link = locate.whereabouts(cursor, self.runs.sweep_id)
+                links.setdefault((cursor.store, cursor.experiment_id), link)
+        for link in links.values():
+            show(f"\n{link}")
 
     def _exit_status(self) -> int:
-        if self.desk.interrupts.first:
-            return 128 + self.desk.interrupts.first
-        if all(done.acceptable for done in self.done):
+        """Return the status. As in a shell, an end by a signal gives 128 plus its number."""
+        if self.interrupts.first:
+            return 128 + self.interrupts.first
+        if all(item.acceptable for item in self._results):
             return 0
-        ended = self.done[0].ended
-        passes_on = self._first.plan.kind == "run" and not self._own
-        if passes_on and ended and ended.exit_code and not ended.stopped:
+        ended = self._results[0].ended
+        uses_job_status = KINDS[self._first.plan.kind].passes_exit_status and not self.runs.sweep
+        if uses_job_status and ended and ended.exit_code and not ended.stopped:
             return ended.exit_code if ended.exit_code > 0 else 128 - ended.exit_code
         return 1

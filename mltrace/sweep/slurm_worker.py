@@ -1,4 +1,4 @@
-"""On a compute node: plan a submitted group for the GPUs and ports here, and only record it."""
+"""Run a submitted group on its compute node. The process that submitted it uploads the runs."""
 
 import time
 from contextlib import ExitStack
@@ -7,60 +7,80 @@ from pathlib import Path
 
 from hydra.core.utils import setup_globals
 
+from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError
 from mltrace.probes import slurm
 from mltrace.record.files import write_text
-from mltrace.record.rundir import new_id
-from mltrace.sweep.desk import Desk
-from mltrace.sweep.placement import placed, with_own_ports
+from mltrace.record.rundir import RunDir, new_id
+from mltrace.runner.signals import Interrupts
+from mltrace.sweep.placement import place, place_on_free_ports
 from mltrace.sweep.points import PointGroup
-from mltrace.sweep.serial import InTurn
+from mltrace.sweep.runs import RunRegistry
+from mltrace.sweep.serial import SerialRunner
 
-_ROLL_CALL_S = 600.0
+_WAIT_FOR_NODES_S = 600.0
 
 
-def _planned(group: PointGroup, nodes: int, owning: ExitStack) -> PointGroup:
+def _plan_for_this_node(group: PointGroup, nodes: int, resources: ExitStack) -> PointGroup:
+    """Resolve, plan and check the group again, now that its GPUs and environment are known."""
     configs = group[0].draft.resolve().values()
     group = [replace(point, config=config) for point, config in zip(group, configs, strict=True)]
-    group = placed(group, {}) if nodes > 1 else with_own_ports(placed(group, {}), {}, owning)
-    for check in (check for point in group for check in point.plan.checks):
-        check()
+    group = place(group, Placement())
+    if nodes == 1:
+        # Other jobs of the sweep may run on the same node.
+        group = place_on_free_ports(group, (), resources)
+    for point in group:
+        for check in point.plan.checks:
+            check()
     return group
 
 
-def _roll_call(desk: Desk, run_id: str, nodes: int, problem: str) -> str:
-    """Any node's problem. Without this, the others would wait for one that cannot start."""
-    answers = [desk.own.submitted / f"{run_id}.node{rank}" for rank in range(nodes)]
-    write_text(answers[slurm.task_rank() or 0], problem)
-    deadline = time.monotonic() + _ROLL_CALL_S
-    while absent := set(answers) - set(desk.own.submitted.iterdir()):
-        if desk.interrupts.first:
+def _problem_of_any_node(files: list[Path], problem: str, interrupts: Interrupts) -> str:
+    """Share this node's problem with the others, and return the first that any node has, or "".
+
+    Each node writes one of `files`. Without this, all would wait for a node that cannot start.
+    """
+    write_text(files[slurm.task_rank() or 0], problem)
+    folder = files[0].parent
+    deadline = time.monotonic() + _WAIT_FOR_NODES_S
+    while absent := set(files) - set(folder.iterdir()):
+        if interrupts.first:
             return problem
         if time.monotonic() > deadline:
-            return f"node {answers.index(min(absent))} did not start. See {desk.own.submitted}."
+            return f"node {files.index(min(absent))} did not start. See {folder}."
         time.sleep(0.5)
-    said = ((rank, answer.read_text(errors="replace")) for rank, answer in enumerate(answers))
-    return next((f"node {rank}: {text}" for rank, text in said if text), "")
+    problems = (file.read_text(errors="replace") for file in files)
+    return next((f"node {rank}: {text}" for rank, text in enumerate(problems) if text), "")
 
 
-def work(group: PointGroup, outputs: Path, sweep_id: str, nodes: int) -> None:
+def run_on_node(group: PointGroup, sweep_folder: Path, nodes: int) -> None:
+    """Run the group. submitit calls this once on each node of the job."""
+    # This defines Hydra's resolvers, such as ${now:...}.
     setup_globals()
-    desk = Desk(outputs, sweep_id, uploads=False, total=len(group))
-    desk.interrupts.install()
-    leads, problem = not slurm.task_rank(), ""
-    with ExitStack() as owning:
+    interrupts = Interrupts()
+    interrupts.install()
+    sweep = RunDir(sweep_folder)
+    runs = RunRegistry(sweep_folder.parent, uploads=False)
+    runs.total = len(group)
+    is_first_node = not slurm.task_rank()
+    if is_first_node:
+        runs.sweep = sweep
+    problem = ""
+    with ExitStack() as resources:
         try:
-            group = _planned(group, nodes, owning)
+            group = _plan_for_this_node(group, nodes, resources)
         except UsageError as error:
             problem = group[0].redactor.text(str(error))
         if nodes > 1:
-            problem = _roll_call(desk, group[0].id, nodes, problem)
+            files = [sweep.submitted / f"{group[0].id}.node{rank}" for rank in range(nodes)]
+            problem = _problem_of_any_node(files, problem, interrupts)
         if problem:
-            done = [desk.refuse(point, problem) for point in group if leads]
+            results = [runs.refuse(point, problem) for point in group if is_first_node]
         else:
-            if not leads:
-                desk.sweep_id, group = None, [replace(group[0], id=new_id())]
-            done = InTurn(claims_ports=False)([group], desk)
-    # Another node's status could make srun kill node 0 while it finalizes.
-    if leads and not all(one.acceptable for one in done):
+            if not is_first_node:
+                # This node records outside the sweep. Node 0 then adds that record to its run.
+                group = [replace(group[0], id=new_id())]
+            results = SerialRunner(runs, interrupts, claim_ports=False).run([group])
+    # A failing status on another node could make srun kill node 0 while it finalizes.
+    if is_first_node and not all(result.acceptable for result in results):
         raise SystemExit(1)

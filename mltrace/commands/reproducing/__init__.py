@@ -1,1 +1,1 @@
-"""A stored run becomes the same job again."""
+"""`mltrace reproduce`: run a stored run again, on the code and the config that it had."""

@@ -8,8 +8,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from mltrace.commands.reproducing.checkout import Checkout
-from mltrace.commands.reproducing.stored import Stored, with_texts
-from mltrace.commands.reproducing.supplies import supply, unaliased
+from mltrace.commands.reproducing.inputs import supply, without_aliases
+from mltrace.commands.reproducing.stored import OriginalRun, map_strings
 from mltrace.jobs import common
 from mltrace.jobs.common import JobConfig
 from mltrace.jobs.kinds import plan_here
@@ -18,9 +18,9 @@ from mltrace.process.command import Command
 from mltrace.record.secrets.redact import MASK
 from mltrace.runner.plan import Plan
 
-_NO_PATHS = re.compile(r"(name|cwd|scenario|(tags|tracking|patterns|compare|stop)\..*)")
-_WORKLOADS = ("mltrace", "workloads")
-# Runs in the job's interpreter.
+# The keys whose values are never rewritten as paths. cwd is handled separately.
+_NOT_A_PATH = re.compile(r"(name|cwd|scenario|(tags|tracking|patterns|compare|stop)\..*)")
+# This runs in the job's interpreter, and prints the URLs of its editable installs.
 _LIST_EDITABLE = """
 import importlib.metadata as m, json
 for d in m.distributions():
@@ -30,103 +30,121 @@ for d in m.distributions():
 """
 
 
-def _texts(config: dict[str, Any]) -> dict[str, list[str]]:
-    """Of the keys that may hold paths or secrets."""
+def _strings(config: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the strings under each dotted key that may hold paths or secrets."""
     found: dict[str, list[str]] = {}
-    with_texts(config, lambda key, text: found.setdefault(key, []).append(text))
-    return {key: texts for key, texts in found.items() if not _NO_PATHS.fullmatch(key)}
+    map_strings(config, lambda key, text: found.setdefault(key, []).append(text))
+    return {key: texts for key, texts in found.items() if not _NOT_A_PATH.fullmatch(key)}
 
 
-def lacking_secrets(config: JobConfig) -> list[str]:
-    """The keys that are masked, other than variables that the environment has."""
-    return [
-        key
-        for key, texts in _texts(asdict(config)).items()
-        if any(MASK in text for text in texts)
-        and not (".env." in f".{key}" and key.rpartition(".")[2] in os.environ)
-    ]
+def _variable_name(key: str) -> str | None:
+    """Return NAME for a key such as env.NAME or client.env.NAME, and None for any other key."""
+    return key.rpartition(".")[2] if ".env." in f".{key}" else None
 
 
-def _unmasked(key: str, text: str) -> str | None:
-    """A masked variable comes from the environment; without its value, it or a flag is dropped."""
-    if MASK in text and ".env." in f".{key}":
-        return os.environ.get(key.rpartition(".")[2])
+def missing_secrets(config: JobConfig) -> list[str]:
+    """Return the keys whose values are masked, except variables that the environment has."""
+    masked = [key for key, texts in _strings(asdict(config)).items() if MASK in " ".join(texts)]
+    return [key for key in masked if (_variable_name(key) or "") not in os.environ]
+
+
+def _unmask(key: str, text: str) -> str | None:
+    """Take a masked variable from the environment, or else drop it. Drop a masked flag."""
+    name = _variable_name(key)
+    if name and MASK in text:
+        return os.environ.get(name)
     return None if text == MASK and ".args." in f".{key}" else text
 
 
+def _is_built_in(script: Path) -> bool:
+    return script.parts[-3:-1] == ("mltrace", "workloads")
+
+
+def _editable_folders(python: str, env: dict[str, str], checkout: Checkout) -> list[Path]:
+    """Return the folders in the checkout that stand for the interpreter's editable installs."""
+    urls = code.command_output([python, "-c", _LIST_EDITABLE], checkout.path, env) or ""
+    projects = [Path(unquote(urlsplit(url).path)) for url in urls.splitlines()]
+    folders = [checkout.translate(path) for path in projects if path.is_relative_to(checkout.root)]
+    return [folder / "src" if (folder / "src").is_dir() else folder for folder in folders]
+
+
 def _with_import_path(
-    command: Command, python: str | None, stored: Stored, checkout: Checkout
+    command: Command, python: str | None, original: OriginalRun, checkout: Checkout
 ) -> Command:
-    """An editable install, or PYTHONPATH, would import the user's files as they are now."""
+    """Return the command with a PYTHONPATH that leads into the checkout.
+
+    Otherwise an editable install, or PYTHONPATH itself, would import today's files.
+    """
     env = command.environment(os.environ)
-    listed = python and code.output([python, "-c", _LIST_EDITABLE], checkout.path, env)
-    projects = (Path(unquote(urlsplit(url).path)) for url in (listed or "").splitlines())
-    own = [checkout.moved(p) for p in projects if p.is_relative_to(checkout.root) and stored.git]
-    inherited = "" if "PYTHONPATH" in command.env else stored.facts["env"].get("PYTHONPATH", "")
-    entries = f"{inherited}{os.pathsep}{env.get('PYTHONPATH', '')}".split(os.pathsep)
+    entries = env.get("PYTHONPATH", "").split(os.pathsep)
+    if "PYTHONPATH" not in command.env:
+        entries = original.provenance["env"].get("PYTHONPATH", "").split(os.pathsep) + entries
     folders = [Path(entry) for entry in entries if entry]
-    if stored.git:
-        for folder in (folder for folder in folders if not checkout.moved(folder).exists()):
-            checkout.bring(folder)
-        folders = list(map(checkout.moved, folders))
-        folders += [folder / "src" if (folder / "src").is_dir() else folder for folder in own]
-    elif (script := stored.facts["script"]) and not _is_built_in(script["path"]):
-        folders.append(Path(script["path"]).parent)
+    if original.provenance["git"]:
+        for folder in folders:
+            if not checkout.translate(folder).exists():
+                checkout.bring(folder)
+        folders = [checkout.translate(folder) for folder in folders]
+        folders += _editable_folders(python, env, checkout) if python else []
+    elif original.script and not _is_built_in(original.script):
+        # The script's neighbours were not kept, so it has to import today's.
+        folders.append(original.script.parent)
         checkout.drift.append("code: it was in no git repository, so only its script was kept")
     path = os.pathsep.join(dict.fromkeys(map(str, folders)))
     return replace(command, env={**command.env, "PYTHONPATH": path}) if path else command
 
 
-def _is_built_in(script: str | Path) -> bool:
-    return Path(script).parts[-3:-1] == _WORKLOADS
-
-
-def _with_old_workload(plan: Plan, stored: Stored, checkout: Checkout) -> Plan:
-    """mltrace may have changed since. A script of several files needs its whole checkout."""
-    old = checkout.script
-    whole = old and (not stored.facts["sources"] or old.is_relative_to(checkout.path))
-    if not (old and whole and plan.script and _is_built_in(plan.script)):
+def _with_old_workload(plan: Plan, original: OriginalRun, checkout: Checkout) -> Plan:
+    """Use the run's own copy of a built-in script, as mltrace may have changed since."""
+    old_script = checkout.script
+    if not (old_script and plan.script and _is_built_in(plan.script)):
         return plan
-    argv = tuple(str(old) if word == str(plan.script) else word for word in plan.command.argv)
-    return replace(plan, script=old, command=replace(plan.command, argv=argv))
+    # A script of several files works only if the checkout has all of them.
+    if original.provenance.get("sources") and not old_script.is_relative_to(checkout.path):
+        return plan
+    argv = [str(old_script) if word == str(plan.script) else word for word in plan.command.argv]
+    return replace(plan, script=old_script, command=replace(plan.command, argv=tuple(argv)))
 
 
-def plan(job: str, config: JobConfig, stored: Stored, checkout: Checkout) -> Plan:
-    cwd = Path(stored.facts["cwd"])
-    if config.cwd != stored.config["cwd"]:
-        cwd = common.working_dir(config)
+def _relocated(text: str, cwd: Path, new_cwd: Path, script: Path | None, checkout: Checkout) -> str:
+    """Return a string of the config, with its paths changed to work from `new_cwd`."""
+    path = Path(os.path.normpath(cwd / text))
+    if path == script and checkout.script and checkout.script != new_cwd / text:
+        return str(checkout.script)
+    # A relative path that leads into the original folder, or out of it, must become absolute.
+    crosses_root = path.is_relative_to(checkout.root) != cwd.is_relative_to(checkout.root)
+    if crosses_root and "/" in text and not text.startswith("/") and os.path.lexists(path):
+        return str(checkout.translate(path))
+    root = rf"(?<![\w./\-]){re.escape(str(checkout.root))}(?![\w.\-])"
+    return re.sub(root, lambda _: str(checkout.path), text)
 
-    def spelt(key: str, text: str) -> str:
-        return text if _NO_PATHS.fullmatch(key) else unaliased(text, checkout.root)
 
-    config = with_texts(with_texts(config, _unmasked), spelt)
-    here = checkout.moved(cwd)
-    if not here.is_dir():
-        here = here if here.is_relative_to(checkout.path) else checkout.path
-        here.mkdir(parents=True, exist_ok=True)
-    # A recipe's own variables name only what its other keys use.
-    texts = {
-        k: v for k, v in _texts(asdict(config)).items() if not k.startswith(("paths.", "vars."))
-    }
-    supply(texts, _texts(with_texts(stored.config, spelt)), cwd, stored, checkout)
-    in_root = re.compile(rf"(?<![\w./\-]){re.escape(str(checkout.root))}(?![\w.\-])")
-    script = stored.facts["script"] and Path(stored.facts["script"]["path"])
+def plan_in_checkout(
+    original: OriginalRun, checkout: Checkout, job: str, config: JobConfig
+) -> Plan:
+    """Bring the job's inputs into the checkout, and plan the job to run there."""
+    # A new setting may have changed the working directory.
+    cwd = original.cwd if config.cwd == original.config["cwd"] else common.working_dir(config)
+    new_cwd = checkout.translate(cwd)
+    if not (new_cwd.is_dir() or new_cwd.is_relative_to(checkout.path)):
+        new_cwd = checkout.path
+    new_cwd.mkdir(parents=True, exist_ok=True)
 
-    def moved(key: str, text: str) -> str:
-        path = Path(os.path.normpath(cwd / text))
-        if _NO_PATHS.fullmatch(key):
+    def unalias(key: str, text: str) -> str:
+        return text if _NOT_A_PATH.fullmatch(key) else without_aliases(text, checkout.root)
+
+    def relocate(key: str, text: str) -> str:
+        if _NOT_A_PATH.fullmatch(key):
             return text
-        # A relative path that leads into the root, or out of it, would miss.
-        crosses = path.is_relative_to(checkout.root) != cwd.is_relative_to(checkout.root)
-        if path == script and checkout.script and checkout.script != here / text:
-            return str(checkout.script)
-        if crosses and "/" in text and not text.startswith("/") and os.path.lexists(path):
-            return str(checkout.moved(path))
-        return in_root.sub(lambda _: str(checkout.path), text)
+        return _relocated(text, cwd, new_cwd, original.script, checkout)
 
-    planned = plan_here(job, replace(with_texts(config, moved), cwd=str(here)))
-    planned = _with_old_workload(planned, stored, checkout)
-    commands = [_with_import_path(c, planned.python, stored, checkout) for c in planned.commands]
-    service = planned.service and replace(planned.service, client=commands[-1])
+    config = map_strings(map_strings(config, _unmask), unalias)
+    # paths.* and vars.* matter only through the other keys that refer to them.
+    strings = _strings(asdict(replace(config, paths={}, vars={})))
+    supply(strings, _strings(map_strings(original.config, unalias)), cwd, original, checkout)
+    plan = plan_here(job, replace(map_strings(config, relocate), cwd=str(new_cwd)))
+    plan = _with_old_workload(plan, original, checkout)
+    commands = [_with_import_path(c, plan.python, original, checkout) for c in plan.commands]
+    service = replace(plan.service, client=commands[-1]) if plan.service else None
     stands_for = (checkout.path, checkout.root)
-    return replace(planned, command=commands[0], service=service, stands_for=stands_for)
+    return replace(plan, command=commands[0], service=service, stands_for=stands_for)

@@ -1,4 +1,4 @@
-"""What a run recorded of itself, in the form that running it again needs."""
+"""Read the config and the provenance of a stored run, in the form that running it again needs."""
 
 import json
 import re
@@ -10,90 +10,107 @@ from typing import Any
 import yaml
 
 from mltrace.errors import UsageError
-from mltrace.record.model import CPU_MODEL_SHAPE
+from mltrace.jobs.kinds import KINDS
+from mltrace.jobs.profilers import PROFILER_TAG
+from mltrace.probes import provenance
+from mltrace.probes.provenance import Provenance
 from mltrace.record.run import NAMES, Run
 
 
-def with_texts(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
-    """A copy of a config in which each text has been through `change`, with its dotted key."""
+def map_strings(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
+    """Return a copy of a config in which each string is replaced by change(dotted key, string)."""
 
-    def under(name: str, item: Any) -> Any:
-        return with_texts(item, change, f"{key}.{name}" if key else name)
+    def child(name: str, item: Any) -> Any:
+        return map_strings(item, change, f"{key}.{name}" if key else name)
 
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(
-            value, **{f.name: under(f.name, getattr(value, f.name)) for f in fields(value)}
-        )
+        names = [field.name for field in fields(value)]
+        return replace(value, **{name: child(name, getattr(value, name)) for name in names})
     if isinstance(value, dict):
-        return {name: under(name, item) for name, item in value.items()}
+        return {name: child(name, item) for name, item in value.items()}
     if isinstance(value, list):
-        return [with_texts(item, change, key) for item in value]
+        return [map_strings(item, change, key) for item in value]
     return change(key, value) if isinstance(value, str) else value
 
 
-def read_facts(provenance: Path) -> dict[str, Any]:
-    """A reproduction's are given in terms of the folder that its checkout stood for."""
-    text = provenance.read_text()
-    if stands_for := json.loads(text).get("stands_for"):
-        checkout, root = (json.dumps(path)[1:-1] for path in stands_for)
+def read_provenance(path: Path) -> Provenance:
+    """Read a provenance.json. In a reproduction's, paths in the checkout become the originals."""
+    text = path.read_text()
+    stands_for = provenance.parse(text).get("stands_for")
+    if stands_for:
+        # The paths are replaced in the JSON text, so they are escaped in the same way.
+        checkout, root = (json.dumps(folder)[1:-1] for folder in stands_for)
         text = text.replace(checkout, root)
-    return {"sources": [], **json.loads(text)}
+    return provenance.parse(text)
 
 
-def _literal(_key: str, text: str) -> str:
-    """What is left of ${...} in a resolved config is the shell's."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+def _escape_references(_key: str, text: str) -> str:
+    """Hide ${...} from OmegaConf. Any that is left in a resolved config is meant for the shell."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class OriginalRun:
+    """A run that is to be reproduced."""
+
     run: Run
     config: dict[str, Any]
-    facts: dict[str, Any]
+    provenance: Provenance
 
     @classmethod
-    def of(cls, run: Run) -> "Stored":
-        config, provenance = run.artifact(NAMES.config), run.artifact(NAMES.provenance)
-        if not (config and provenance):
+    def load(cls, run: Run) -> "OriginalRun":
+        config, facts = run.artifact(NAMES.config), run.artifact(NAMES.provenance)
+        if not (config and facts):
             raise UsageError(
                 f"Run {run.id} has no record of its config and code: it was imported, never "
                 "started, or is not uploaded in full. Choose another, or run `mltrace sync`."
             )
         try:
-            return cls(run, dict(yaml.safe_load(config.read_bytes())), read_facts(provenance))
+            return cls(run, dict(yaml.safe_load(config.read_bytes())), read_provenance(facts))
         except (yaml.YAMLError, ValueError, TypeError) as error:
             raise UsageError(
                 f"The record of run {run.id} is damaged. See `mltrace verify {run.id}`."
             ) from error
 
     @property
-    def git(self) -> dict[str, Any]:
-        return dict(self.facts["git"] or {})
+    def cwd(self) -> Path:
+        return Path(self.provenance["cwd"])
 
     @property
     def root(self) -> Path:
-        """The folder that a checkout stands for."""
-        return Path(self.git.get("root") or self.facts["cwd"])
+        """The folder that a checkout stands for: the repository, or else the working directory."""
+        git = self.provenance["git"]
+        return Path(git["root"]) if git else self.cwd
 
-    def as_input(self, store: str) -> dict[str, Any]:
-        """The config, without what planning had added, for one run of one replica."""
-        config: dict[str, Any] = with_texts(self.config, _literal)
+    @property
+    def script(self) -> Path | None:
+        script = self.provenance["script"]
+        return Path(script["path"]) if script else None
+
+    @property
+    def profiler(self) -> str:
+        """The value for profiler=. Runs from before the tag existed could only use ncu."""
+        has_profiler = self.config["profiler"] not in (None, "none")
+        return self.run.tags.get(PROFILER_TAG, "ncu") if has_profiler else "none"
+
+    def config_to_compose(self, store: str) -> dict[str, Any]:
+        """Return the config for one run of one replica, without what planning had added to it."""
+        config: dict[str, Any] = map_strings(self.config, _escape_references)
         config |= {"repeats": 1, "resume": False, "parallel": False}
         config["tracking"]["uri"] = store
-        if config["profiler"] == "none":
+        if self.profiler == "none":
             config["profiler"] = None
         if config.get("engine") == "frontier":
+            # Frontier times the kernels itself, and takes the rest of the shape from its model.
             del config["timing"]
             config["shape"] = {"max_model_len": config["shape"]["max_model_len"]}
-            config["paths"]["frontier"] = self.facts["cwd"]
+            config["paths"]["frontier"] = str(self.cwd)
         if "nodes" in config:
-            # The rendezvous was that job's own.
+            # The rendezvous was valid only for the original job.
             config["nodes"] |= dict.fromkeys(("rank", "master", "port"))
         if "torchrun" in config:
             config["torchrun"].setdefault("standalone", None)
-        if self.run.kind == "train" and config["script"] is None:
-            unset = [name for name in CPU_MODEL_SHAPE if config["args"].get(name) is None]
-            config["args"] |= {name: CPU_MODEL_SHAPE[name] for name in unset}
         if "replicas" in config:
             config["replicas"] = 1
+        KINDS[self.run.kind].complete_stored_config(config)
         return config

@@ -1,0 +1,225 @@
+"""Create, number and close the run directories of one invocation, and have them uploaded."""
+
+import subprocess
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mltrace.analysis.comparison.arms import in_common
+from mltrace.config.drafts import Placement
+from mltrace.errors import UsageError, describe
+from mltrace.process.supervised import own_environment, own_module
+from mltrace.record import clock, tag_names
+from mltrace.record.files import write_text
+from mltrace.record.journal import Ended, append_events, read_history
+from mltrace.record.model import SWEEP_KIND, Header, Hints, Result
+from mltrace.record.run import Run
+from mltrace.record.rundir import OUTPUTS, RunDir, new_id
+from mltrace.report.console import say
+from mltrace.sweep.mlflow_project import Project
+from mltrace.sweep.placement import place
+from mltrace.sweep.points import Point, PointGroup
+from mltrace.tracking import address
+from mltrace.tracking.cursor import Cursor
+from mltrace.upload.uploader import Uploader, may_write
+
+
+@dataclass(frozen=True)
+class PointResult:
+    """What became of one point. The other fields are None if mltrace could not record them."""
+
+    point: Point
+    ended: Ended | None = None
+    result: Result | None = None
+    run: RunDir | None = None
+
+    @property
+    def outcome(self) -> str:
+        return self.result.outcome if self.result else "no result"
+
+    @property
+    def acceptable(self) -> bool:
+        """Whether the point ended well, or with an outcome that its config allows."""
+        if self.result is None:
+            # A failure of mltrace itself does not make the job a failure.
+            return bool(self.ended and self.ended.exit_code == 0 and not self.ended.stopped)
+        return self.result.outcome in self.point.plan.allow
+
+
+def recorded_runs(results: Iterable[PointResult]) -> list[Run]:
+    """Return the runs of the points that have a run directory, with their metrics."""
+    return [Run.of(finished.run, finished.result) for finished in results if finished.run]
+
+
+class RunRegistry:
+    """Owns the run directories of one invocation, and the counts that go with them.
+
+    Runners call `open_group` for points that start and `refuse` for points that cannot. A single
+    job has no sweep run.
+    """
+
+    def __init__(self, outputs: Path, project: Project | None = None, uploads: bool = True) -> None:
+        self.outputs = outputs
+        # The run that stands for the whole sweep, and what keeps it locked.
+        self.sweep: RunDir | None = None
+        self.sweep_lock = ExitStack()
+        # How many points have started or been refused, and how many there are in all.
+        self.started = 0
+        self.total = 0
+        self.uploader = Uploader()
+        # The runs that were handed to the uploader, each with the address of its store.
+        self.uploading: list[tuple[RunDir, str]] = []
+        self._uploads = uploads
+        self._project = project
+        self._next_number = 0
+
+    @property
+    def sweep_id(self) -> str | None:
+        return self.sweep.header.id if self.sweep else None
+
+    def open_sweep(self, points: Sequence[Point], params: dict[str, str] | None = None) -> None:
+        """Create the sweep's run. By default its params are those that the points share."""
+        first, sweep_id = points[0], new_id()
+        headers = [point.header(sweep_id) for point in points]
+        tags = in_common([header.tags for header in headers])
+        for name in (tag_names.POINT, *first.plan.tags):
+            tags.pop(name, None)
+        header = replace(
+            headers[0],
+            id=sweep_id,
+            kind=SWEEP_KIND,
+            name=f"sweep {sweep_id}",
+            params=params or in_common([header.params for header in headers]),
+            tags=tags,
+            hints=Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
+        )
+        self.sweep = self._create(header, first, self.sweep_lock)
+
+    def reopen_sweep(self, sweep: RunDir, first: Point) -> None:
+        """Continue an earlier sweep, whose lock the caller has put into `sweep_lock`."""
+        self.sweep = sweep
+        suffixes = (path.suffix[1:] for path in sweep.path.parent.glob(f"{sweep.header.id}.*"))
+        self._next_number = max((int(n) + 1 for n in suffixes if n.isdigit()), default=0)
+        sweep.reopen(first.redactor)
+        # The sweep's journal begins again, so its upload must begin again too.
+        for cursor in Cursor.all_of(sweep):
+            replace(cursor, done=False, journal_offset=0, reopened=True).save(sweep)
+        for run in (sweep, *sweep.points()):
+            self.upload(run, first)
+
+    def with_ids(self, group: PointGroup) -> PointGroup:
+        """Return the group with the next free ids. Those in a sweep are SWEEP.000, SWEEP.001..."""
+        nodes = group[0].plan.place
+        if nodes:
+            # Each point has a port of its own, or a node that is ahead of the others would meet
+            # them while they still run the previous point.
+            group = place(group, Placement(nodes_port=nodes.port + self._next_number))
+        numbered = []
+        for point in group:
+            run_id = f"{self.sweep_id}.{self._next_number:03}" if self.sweep else new_id()
+            numbered.append(replace(point, id=run_id))
+            self._next_number += 1
+        return numbered
+
+    def _create(self, header: Header, point: Point, resources: ExitStack) -> RunDir:
+        """Create a run directory, which stays locked until `resources` is closed."""
+        run = RunDir(self.outputs / header.id)
+        try:
+            resources.callback(run.create(header, point.redactor).release)
+            # The table can then name the run, even if its folder is deleted meanwhile.
+            run.header = header
+            if not header.is_sweep:
+                write_text(run.artifacts.config, point.yaml)
+                write_text(run.artifacts.command, point.shell_lines(run.out) + "\n")
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write {run.path} ({describe(error)}). Make room, or work elsewhere."
+            ) from error
+        self.upload(run, point)
+        return run
+
+    def upload(self, run: RunDir, point: Point) -> None:
+        """Hand a run to the uploader, unless it is offline or another process uploads it."""
+        uri = point.store or address.default(run.working_dir)
+        if self._uploads and uri != address.OFFLINE and may_write(uri) and not point.plan.node_rank:
+            if self._project and uri == self._project.store:
+                self._project.adopt(run)
+            self.uploading.append((run, uri))
+            self.uploader.add(run, uri)
+
+    def announce(self, point: Point) -> None:
+        """Count the point as started, and say where its run directory is."""
+        self.started += 1
+        progress = f"[{self.started}/{self.total}] " if self.sweep else ""
+        say(f"{progress}{point.name} -> {OUTPUTS}/{point.id}")
+
+    def open_group(
+        self, group: PointGroup, resources: ExitStack
+    ) -> tuple[list[tuple[Point, RunDir]], list[PointResult]]:
+        """Return the points that can start, with their new directories, and those that cannot."""
+        opened, refused = [], []
+        # The checks ran just before the first group. For a later one, hours may have passed, and
+        # a port may have been taken.
+        check_again = self.started > 0
+        for point in group:
+            try:
+                if check_again:
+                    for check in point.plan.checks:
+                        check()
+                opened.append((point, self._create(point.header(self.sweep_id), point, resources)))
+                self.announce(point)
+            except UsageError as error:
+                refused += self.refuse_or_raise([point], error)
+        return opened, refused
+
+    def refuse_or_raise(self, group: PointGroup, error: UsageError) -> list[PointResult]:
+        """Let a sweep go on without this group. For a single job, raise the error."""
+        if not self.sweep:
+            raise error
+        return [self.refuse(point, str(error)) for point in group]
+
+    def refuse(self, point: Point, reason: str, stopped: str = "error") -> PointResult:
+        """Record a run for a point that could not start, so that the comparison shows it."""
+        self.started += 1
+        say(f"{point.name} was not run. {reason}")
+        ended = Ended(clock.now(), None, stopped, point.redactor.text(f"not run: {reason}"))
+        try:
+            with ExitStack() as resources:
+                run = self._create(point.header(self.sweep_id), point, resources)
+                run.artifacts.command.unlink()
+                return PointResult(point, ended, self.finalize(run, ended), run)
+        except UsageError:
+            return PointResult(point)
+
+    def finalize(self, run: RunDir, ended: Ended | None = None) -> Result | None:
+        """Derive a run's result in another process, and return it unless that fails.
+
+        `ended` is added to the journal first. It is for a run whose end no job has recorded.
+        """
+        if run.is_gone:
+            say(f"{run.path} was deleted or moved while it ran, so it has no log or result.")
+            self.uploader.nudge()
+            return None
+        try:
+            if ended:
+                append_events(run.journal, [ended])
+        except OSError as error:
+            say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
+        process = subprocess.run(
+            [*own_module("finalize.steps"), str(run.path)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            env=own_environment(),
+            process_group=0,
+        )
+        if process.returncode:
+            reason = process.stderr.strip().rpartition("\n")[2] or f"status {process.returncode}"
+            advice = " What was recorded is kept: remove the cause, then run `mltrace sync`."
+            say(f"Cannot summarise {run.path} ({reason}).{'' if run.is_gone else advice}")
+            # The notes say what was not recorded, and there is now no result to show them.
+            for note in read_history(run.journal).notes:
+                say(note)
+        self.uploader.nudge()
+        return None if run.damage() else run.result()

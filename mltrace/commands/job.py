@@ -10,9 +10,9 @@ from mltrace.report.console import say, show
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.optuna_study import Study
 from mltrace.sweep.parallel import ParallelRunner
-from mltrace.sweep.points import PointGroup, distinct_points, plan_drafts, points_in
+from mltrace.sweep.points import PointGroup, plan_drafts, points_in
 from mltrace.sweep.resume import ResumedGrid
-from mltrace.sweep.search import Grid, Search
+from mltrace.sweep.search import Grid
 from mltrace.sweep.serial import SerialRunner
 from mltrace.sweep.session import Runner, SweepSession
 from mltrace.sweep.slurm import SlurmRunner, describe_request
@@ -20,24 +20,20 @@ from mltrace.sweep.slurm import SlurmRunner, describe_request
 
 def preflight(groups: Sequence[PointGroup]) -> None:
     """Run the plans' checks: print each warning once, and raise UsageError for a real obstacle."""
-    plans = [point.plan for point in distinct_points(groups)]
-    warnings = [warning for plan in plans for check in plan.checks for warning in check()]
-    for warning in dict.fromkeys(warnings):
+    # Repeats are the same object, so they are checked only once.
+    points = dict.fromkeys(points_in(groups))
+    for warning in dict.fromkeys(warning for point in points for warning in point.check()):
         say(warning)
-    for problem in {plan.gpus.problem for plan in plans} - {None, "gpus=0"}:
+    for problem in {point.plan.gpus.problem for point in points} - {None, "gpus=0"}:
         say(f"No GPU metrics: {problem}.")
 
 
-def _choose_runner(session: SweepSession, groups: Sequence[PointGroup]) -> Runner:
+def _choose_runner(session: SweepSession, groups: list[PointGroup]) -> Runner:
     if groups[0][0].draft.launcher:
-        return SlurmRunner(session.runs, session.interrupts, groups)
+        return SlurmRunner(session.runs, session.interrupts, groups).run
     if any(group[0].config.parallel for group in groups):
-        return ParallelRunner(session.runs, session.interrupts, groups)
-    return SerialRunner(session.runs, session.interrupts)
-
-
-def _choose_grid(groups: list[PointGroup], is_sweep: bool) -> Search:
-    return ResumedGrid(groups) if groups[0][0].config.resume else Grid(groups, is_sweep)
+        return ParallelRunner(session.runs, session.interrupts, groups).run
+    return SerialRunner(session.runs, session.interrupts).run
 
 
 def _is_dry_run(group: PointGroup) -> bool:
@@ -96,7 +92,8 @@ def launch(job: str, argv: Sequence[str]) -> int:
             if project:
                 project.record_dry_run(preview or "# No point is left to run.")
             return 0
-        session = SweepSession(study or _choose_grid(groups, is_sweep), project)
+        search = study or (ResumedGrid(groups) if resume else Grid(groups, is_sweep))
+        session = SweepSession(search, project)
         runner = _choose_runner(session, groups)
         preflight(groups)
         status = session.run(runner)

@@ -36,12 +36,12 @@ def _user_config_dirs(arguments: Arguments) -> list[Path]:
     folders = [folder.resolve() for folder in (*arguments.config_dirs, Path("conf"))]
     folders = [folder for folder in dict.fromkeys(folders) if folder.is_dir() and folder != CONF]
     for folder, group in itertools.product(folders, CONFIG_GROUPS):
-        for file in (folder / group).glob("*.yaml"):
-            shipped = CONF / group / file.name
-            is_chosen = any(file.stem in override for override in arguments.overrides)
-            if is_chosen and shipped.exists() and shipped.read_bytes() != file.read_bytes():
+        for own in (folder / group).glob("*.yaml"):
+            shipped = CONF / group / own.name
+            is_chosen = any(own.stem in override for override in arguments.overrides)
+            if is_chosen and shipped.exists() and shipped.read_bytes() != own.read_bytes():
                 raise UsageError(
-                    f"{file} has the name of a file that ships with mltrace. Rename it."
+                    f"{own} has the name of a file that ships with mltrace. Rename it."
                 )
     return folders
 
@@ -65,8 +65,8 @@ class Composer:
         self._arguments = arguments
         with self._as_usage_errors():
             self.overrides = overrides.parse(arguments.overrides)
-            # The first point shows the settings of the whole sweep. An interval() has no first
-            # value, and cannot affect those settings.
+            # The first point shows the settings of the whole sweep. An interval() cannot
+            # affect those settings, and is refused later unless a study uses it.
             discrete = [item for item in self.overrides.values() if not item.is_interval_sweep()]
             words = [overrides.first(override) for override in discrete]
             first = compose(job, words, return_hydra_config=True)

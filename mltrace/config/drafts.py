@@ -20,6 +20,8 @@ from mltrace.jobs.kinds import KINDS
 from mltrace.probes import visible
 
 _MAX_REPLICAS = 1024
+# The configs that run at the same time, by replica name. A job that runs alone has the name None.
+Replicas = dict[str | None, JobConfig]
 
 
 @dataclass(frozen=True)
@@ -154,20 +156,16 @@ class Draft:
             counts[key] = max(value, 1) if isinstance(value, int) else 1
         return counts
 
-    def resolve(
-        self, placement: Placement | None = None, elsewhere: bool = False
-    ) -> dict[str | None, JobConfig]:
-        """Return the configs that run at the same time: each replica by its name, or the one job.
+    def resolve(self, placement: Placement | None = None, elsewhere: bool = False) -> Replicas:
+        """Return the typed configs, with the GPUs and ports of the placement if there is one.
 
         `elsewhere` means that they will run on another machine, whose GPUs are not known yet.
         """
         _register_gpu_or_cpu(elsewhere)
         with as_usage_errors(self.job):
             config = placement.apply(self.job, self.config) if placement else self.config
-            resolved: dict[str | None, Any] = {
-                name: OmegaConf.to_object(replica)
-                for name, replica in _replica_configs(config).items()
-            }
+            replicas = _replica_configs(config).items()
+            resolved: Any = {name: OmegaConf.to_object(replica) for name, replica in replicas}
         # A replica can have its own count of repeats.
         repeats = max(typed.repeats for typed in resolved.values())
         check_run_count(repeats * len(resolved), "Lower repeats.")
@@ -175,4 +173,4 @@ class Draft:
             # The words are added after resolving, so that a ${NAME} in them is left to the shell.
             for typed in resolved.values():
                 typed.command = [*words(typed.command, "command"), *self.command]
-        return resolved
+        return cast(Replicas, resolved)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from mltrace.errors import UsageError
 
@@ -109,6 +109,8 @@ def expand(override: Override) -> list[str]:
 def first(override: Override) -> str:
     """Return KEY=VALUE for one of the key's values, however long its range is."""
     value = override.value()
+    if isinstance(value, IntervalSweep):
+        return f"{override.get_key_element()}={value.start}"
     if isinstance(value, RangeSweep) and count(override):
         return f"{override.get_key_element()}={next(iter(value.range()))}"
     return expand(override)[0]

@@ -20,26 +20,18 @@ _RUN_ID = "MLFLOW_RUN_ID"
 _ANNOTATE_TIMEOUT_S = 120
 
 
-def _users_folder(run_id: str) -> Path:
-    """Return the folder in which the user typed `mlflow run`.
+def _find_mlflow(run_id: str) -> tuple[Path, bool]:
+    """Return the folder in which the user typed `mlflow run`, and whether MLflow is our parent.
 
-    MLflow starts a project in the project's own folder, which for a URL is a temporary one. The
-    nearest ancestor process that does not have this run's id is MLflow itself.
+    MLflow starts a project in the project's own folder, which for a URL is a temporary one. MLflow
+    itself is the nearest ancestor process that does not have this run's id.
     """
-    if Path("MLproject").exists():
-        with suppress(psutil.Error):
-            for parent in psutil.Process().parents():
-                if parent.environ().get(_RUN_ID) != run_id:
-                    return Path(parent.cwd())
-    return Path.cwd()
-
-
-def _parent_is_mlflow(run_id: str) -> bool:
-    """Return whether MLflow itself started this process, and not a script that may use the run."""
     with suppress(psutil.Error):
-        parent = psutil.Process().parent()
-        return parent is not None and parent.environ().get(_RUN_ID) != run_id
-    return False
+        for process in psutil.Process().parents():
+            if process.environ().get(_RUN_ID) != run_id:
+                folder = Path(process.cwd()) if Path("MLproject").exists() else Path.cwd()
+                return folder, process.pid == os.getppid()
+    return Path.cwd(), False
 
 
 @dataclass
@@ -50,6 +42,8 @@ class Project:
     experiment_id: str
     run_id: str
     outputs: Path
+    # False if a script stands between MLflow and mltrace. That script may use the run itself.
+    is_entry_point: bool
     # The first run directory that went to this store: the single job's or the sweep's.
     first_run: RunDir | None = None
     # Whether that directory is uploaded into MLflow's run. A resumed sweep has a run already.
@@ -66,10 +60,10 @@ class Project:
         run_id, experiment_id, uri = map(os.environ.get, names)
         if not (run_id and experiment_id and uri):
             return None
-        folder = _users_folder(run_id)
+        folder, is_parent = _find_mlflow(run_id)
         if database := address.sqlite_path(uri):
             os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder / database}"
-        return cls(address.configured(None), experiment_id, run_id, folder / OUTPUTS)
+        return cls(address.configured(None), experiment_id, run_id, folder / OUTPUTS, is_parent)
 
     def adopt(self, run: RunDir) -> None:
         """Send a run to the project's experiment. The first one becomes MLflow's own run."""
@@ -106,7 +100,7 @@ class Project:
 
     def _annotate(self, name: str, tags: dict[str, str], artifacts: dict[str, str]) -> None:
         """Give MLflow's run a name, tags and text files. Another process imports MLflow for it."""
-        if not (self.store and _parent_is_mlflow(self.run_id)):
+        if not (self.store and self.is_entry_point):
             return
         request = {"store": self.store, "run_id": self.run_id, "name": name}
         try:

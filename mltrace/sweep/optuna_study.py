@@ -9,6 +9,7 @@ import logging
 import math
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from queue import SimpleQueue
 from statistics import fmean
 
@@ -28,15 +29,7 @@ from mltrace.record.model import Outcome
 from mltrace.report.console import say
 from mltrace.sweep.points import PointGroup, plan_drafts, points_in
 from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
-from mltrace.sweep.search import Search
-
-
-def _example_value(override: Override) -> str:
-    """Return KEY=VALUE for one value in the key's search space."""
-    value = override.value()
-    if isinstance(value, IntervalSweep):
-        return f"{override.get_key_element()}={value.start}"
-    return overrides.first(override)
+from mltrace.sweep.search import Search, sweep_header
 
 
 def _grid_size(override: Override) -> int:
@@ -55,20 +48,17 @@ class Study(Search):
         if "optuna" not in (composer.plugin("sweeper") or ""):
             raise UsageError("Of Hydra's sweepers, mltrace can use optuna. Choose that, or none.")
         self._composer = composer
-        self._space = {
-            k: item for k, item in composer.overrides.items() if item.is_sweep_override()
-        }
+        # The overrides of the keys that are searched.
+        self._space = {k: v for k, v in composer.overrides.items() if v.is_sweep_override()}
         if not (composer.is_sweep and self._space):
             raise UsageError("A study needs -m and keys to vary, such as 'bs=range(8,257,8)'.")
         # The groups of one possible trial, with which the config is checked before the study.
-        example = {key: _example_value(override) for key, override in self._space.items()}
+        example = {key: overrides.first(override) for key, override in self._space.items()}
         self.example = plan_drafts(composer, [composer.draft(example)])
         self.first = self.example[0][0]
         metric = self.first.config.compare.metric
         if not metric:
-            raise UsageError(
-                "A study needs a metric to optimise. Add compare.metric=samples_per_s."
-            )
+            raise UsageError("A study needs a metric. Add compare.metric=samples_per_s.")
         if self.first.plan.place:
             raise UsageError("Each node would choose different trials. Use hydra/launcher=slurm.")
         if self.first.config.resume:
@@ -109,7 +99,8 @@ class Study(Search):
         """Open a sweep run whose params are the search space, and start the sweeper."""
         params = {key: str(item.input_line).partition("=")[2] for key, item in self._space.items()}
         params["compare.metric"] = self._metric
-        runs.open_sweep([self.first], self.first.redactor.tree(params))
+        header = replace(sweep_header([self.first]), params=self.first.redactor.tree(params))
+        runs.open_sweep(header, self.first)
         assert runs.sweep
         hydra = self._composer.hydra
         runs.total = hydra.sweeper.n_trials * len(points_in(self.example))

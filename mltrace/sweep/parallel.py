@@ -22,7 +22,7 @@ from mltrace.runner.gpus import RELEASE_WAIT_S, occupant
 from mltrace.runner.signals import Interrupts
 from mltrace.sweep.placement import place_on_free_ports
 from mltrace.sweep.points import PointGroup, points_in
-from mltrace.sweep.runs import PointResult, RunRegistry
+from mltrace.sweep.runs import RunRegistry
 from mltrace.sweep.serial import run_group
 
 _POLL_S = 0.25
@@ -131,9 +131,7 @@ class _Slot(NamedTuple):
 class ParallelRunner:
     """Starts each group as soon as there are GPUs for it or, if it needs none, a CPU core."""
 
-    def __init__(
-        self, runs: RunRegistry, interrupts: Interrupts, groups: Sequence[PointGroup]
-    ) -> None:
+    def __init__(self, runs: RunRegistry, interrupts: Interrupts, groups: list[PointGroup]) -> None:
         """Raise UsageError unless `groups`, the points known so far, can run in parallel."""
         for point in points_in(groups):
             if isinstance(point.config.gpus, list | str) or visible.VARIABLE in point.config.env:
@@ -151,23 +149,25 @@ class ParallelRunner:
             say(f"Left alone, as they are busy: {self._pool.busy}.")
         self._runs = runs
         self._interrupts = interrupts
-        self._running: dict[Future[list[PointResult]], _Slot] = {}
+        self._running: dict[Future[None], _Slot] = {}
 
-    def run(self, groups: list[PointGroup]) -> list[PointResult]:
+    def run(self, groups: list[PointGroup]) -> None:
         runs, interrupts = self._runs, self._interrupts
-        waiting, results = [], []
+        waiting = []
         for group in groups:
             try:
                 self._pool.require(_gpus_needed(group))
                 waiting.append(group)
             except UsageError as error:
-                results += runs.refuse_or_raise(group, error)
+                runs.refuse(group, str(error))
         self._pool.count_earlier_uses(runs.sweep.points() if runs.sweep else [])
         with Board(runs.total, runs.started) as board, ThreadPoolExecutor(len(groups)) as threads:
             while self._running or (waiting and not interrupts.first):
                 slot = None if interrupts.first else self._pop_startable(waiting)
-                results += self._start(slot, threads, board) if slot else self._collect()
-        return results
+                if slot:
+                    self._start(slot, threads, board)
+                else:
+                    self._release_finished()
 
     def _pop_startable(self, waiting: list[PointGroup]) -> _Slot | None:
         """Remove the first group that can start now from the list, and take its GPUs."""
@@ -182,25 +182,24 @@ class ParallelRunner:
                 return _Slot(waiting.pop(index), gpus, resources)
         return None
 
-    def _start(self, slot: _Slot, threads: ThreadPoolExecutor, board: Board) -> list[PointResult]:
-        """Start a group in a thread. Return the results of its points that could not start."""
+    def _start(self, slot: _Slot, threads: ThreadPoolExecutor, board: Board) -> None:
+        """Give a group its ports, and start it in a thread."""
         gpu_names = [self._pool.names[gpu] for gpu in slot.gpus]
         try:
             group = place_on_free_ports(slot.group, gpu_names, slot.resources)
         except UsageError as error:
             slot.resources.close()
-            return self._runs.refuse_or_raise(slot.group, error)
-        members, refused = self._runs.open_group(group, slot.resources)
-        future = threads.submit(run_group, members, self._runs, self._interrupts, board)
-        self._running[future] = slot
-        return refused
+            self._runs.refuse(slot.group, str(error))
+        else:
+            members = self._runs.open_group(group, slot.resources)
+            future = threads.submit(run_group, members, self._runs, self._interrupts, board)
+            self._running[future] = slot
 
-    def _collect(self) -> list[PointResult]:
-        """Wait a moment, and return the results of the groups that have finished."""
+    def _release_finished(self) -> None:
+        """Wait a moment, and release the resources of the groups that have finished."""
         if not self._running:
             time.sleep(_POLL_S)
-        results = []
         for future in wait(self._running, _POLL_S, FIRST_COMPLETED).done:
             self._running.pop(future).resources.close()
-            results += future.result()
-        return results
+            # This raises any error of the thread.
+            future.result()

@@ -1,30 +1,16 @@
-"""Give a group its ports, and plan it again for them and for its GPUs.
-
-Only the Plan changes. The params stay as they were, so that repeats remain comparable.
-"""
+"""Find and claim the ports of a group, and plan it for them and for its GPUs."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import cast
 
 from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError
-from mltrace.jobs.kinds import plan_here
 from mltrace.jobs.serve import ServeConfig
 from mltrace.probes import claims, ports
-from mltrace.sweep.points import PointGroup
+from mltrace.sweep.points import PointGroup, replan
 
 _MAX_PORT_TRIES = 200
-
-
-def place(group: PointGroup, placement: Placement) -> PointGroup:
-    """Return the group, planned for this machine and this placement."""
-    configs = group[0].draft.resolve(placement).values()
-    return [
-        replace(point, plan=plan_here(point.draft.job, config))
-        for point, config in zip(group, configs, strict=True)
-    ]
 
 
 def _server_ports(group: PointGroup) -> list[int]:
@@ -65,9 +51,9 @@ def place_on_free_ports(group: PointGroup, gpus: Sequence[str], resources: ExitS
         port = ports.find_free()
         while not _claim([port], resources):
             port = ports.find_free()
-        return place(group, Placement(gpus, master_port=port))
+        return replan(group, Placement(gpus, master_port=port))
     offset = _claim_server_ports(group, resources)
-    placed = place(group, Placement(gpus, port_offset=offset))
+    placed = replan(group, Placement(gpus, port_offset=offset))
     # A port that a replica sets for itself does not move with the others.
     if _server_ports(placed) != [port + offset for port in _server_ports(group)]:
         raise UsageError("Another job has its ports. Set them in ports.*, not for each replica.")

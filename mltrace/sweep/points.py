@@ -12,7 +12,7 @@ import yaml
 
 from mltrace.analysis.comparison.arms import essential
 from mltrace.config.compose import Composer
-from mltrace.config.drafts import Draft
+from mltrace.config.drafts import Draft, Placement, Replicas
 from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig, secret_names, text_of
 from mltrace.jobs.kinds import plan_for_elsewhere, plan_here
@@ -23,7 +23,7 @@ from mltrace.runner.plan import Plan
 from mltrace.tracking import address
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Point:
     """One job to run. The repeats of a point are the same object until they get their ids."""
 
@@ -62,6 +62,10 @@ class Point:
         """The ports that its server takes, each with the config key that sets it."""
         return self.plan.service.ports if self.plan.service else {}
 
+    def check(self) -> list[str]:
+        """Run the plan's checks. Return their warnings, or raise UsageError."""
+        return [warning for check in self.plan.checks for warning in check()]
+
     def shell_lines(self, out: Path | None = None) -> str:
         """Return the job's command, or a server's and then its client's. `out` replaces @OUT@."""
         commands = (command.filled(out) if out else command for command in self.plan.commands)
@@ -86,16 +90,13 @@ class Point:
 
 # The points that run at the same time: the replicas of a serve job, or just one job.
 PointGroup = list[Point]
+# Plans a config, given the kind of its job.
+Planner = Callable[[str, JobConfig], Plan]
 
 
 def points_in(groups: Iterable[PointGroup]) -> list[Point]:
     """Return the points of all the groups, with their repeats."""
     return [point for group in groups for point in group]
-
-
-def distinct_points(groups: Iterable[PointGroup]) -> list[Point]:
-    """Return the points of all the groups, without their repeats."""
-    return list({id(point): point for point in points_in(groups)}.values())
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -139,9 +140,7 @@ def _check_ports(group: PointGroup) -> None:
 
 
 def plan_configs(
-    resolved: Mapping[Draft, Mapping[str | None, JobConfig]],
-    planner: Callable[[str, JobConfig], Plan],
-    is_whole_sweep: bool = True,
+    resolved: Mapping[Draft, Replicas], planner: Planner, is_whole_sweep: bool = True
 ) -> list[PointGroup]:
     """Plan resolved configs, and return their groups in the order in which they are to run.
 
@@ -179,3 +178,13 @@ def plan_drafts(composer: Composer, drafts: Sequence[Draft]) -> list[PointGroup]
     resolved = {draft: draft.resolve(elsewhere=elsewhere) for draft in drafts}
     planner = plan_for_elsewhere if elsewhere else plan_here
     return plan_configs(resolved, planner, is_whole_sweep=not composer.plugin("sweeper"))
+
+
+def replan(group: PointGroup, placement: Placement) -> PointGroup:
+    """Return the group, planned again for this machine and this placement.
+
+    Only the plans change. The params stay as they were, so that repeats remain comparable.
+    """
+    draft = group[0].draft
+    plans = [plan_here(draft.job, config) for config in draft.resolve(placement).values()]
+    return [replace(point, plan=plan) for point, plan in zip(group, plans, strict=True)]

@@ -1,25 +1,23 @@
 """Create, number and close the run directories of one invocation, and have them uploaded."""
 
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mltrace.analysis.comparison.arms import in_common
 from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError, describe
 from mltrace.process.supervised import own_environment, own_module
-from mltrace.record import clock, tag_names
+from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, append_events, read_history
-from mltrace.record.model import SWEEP_KIND, Header, Hints, Result
+from mltrace.record.model import Header, Result
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
 from mltrace.report.console import say
 from mltrace.sweep.mlflow_project import Project
-from mltrace.sweep.placement import place
-from mltrace.sweep.points import Point, PointGroup
+from mltrace.sweep.points import Point, PointGroup, replan
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.upload.uploader import Uploader, may_write
@@ -53,9 +51,9 @@ def recorded_runs(results: Iterable[PointResult]) -> list[Run]:
 
 
 class RunRegistry:
-    """Owns the run directories of one invocation, and the counts that go with them.
+    """Owns the run directories of one invocation, from their ids to their results.
 
-    Runners call `open_group` for points that start and `refuse` for points that cannot. A single
+    For each point, a runner calls either `open_group` and then `add_result`, or `refuse`. A single
     job has no sweep run.
     """
 
@@ -73,27 +71,14 @@ class RunRegistry:
         self._uploads = uploads
         self._project = project
         self._next_number = 0
+        self._results: list[PointResult] = []
 
     @property
     def sweep_id(self) -> str | None:
         return self.sweep.header.id if self.sweep else None
 
-    def open_sweep(self, points: Sequence[Point], params: dict[str, str] | None = None) -> None:
-        """Create the sweep's run. By default its params are those that the points share."""
-        first, sweep_id = points[0], new_id()
-        headers = [point.header(sweep_id) for point in points]
-        tags = in_common([header.tags for header in headers])
-        for name in (tag_names.POINT, *first.plan.tags):
-            tags.pop(name, None)
-        header = replace(
-            headers[0],
-            id=sweep_id,
-            kind=SWEEP_KIND,
-            name=f"sweep {sweep_id}",
-            params=params or in_common([header.params for header in headers]),
-            tags=tags,
-            hints=Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
-        )
+    def open_sweep(self, header: Header, first: Point) -> None:
+        """Create the sweep's run, in the store of its first point."""
         self.sweep = self._create(header, first, self.sweep_lock)
 
     def reopen_sweep(self, sweep: RunDir, first: Point) -> None:
@@ -114,7 +99,7 @@ class RunRegistry:
         if nodes:
             # Each point has a port of its own, or a node that is ahead of the others would meet
             # them while they still run the previous point.
-            group = place(group, Placement(nodes_port=nodes.port + self._next_number))
+            group = replan(group, Placement(nodes_port=nodes.port + self._next_number))
         numbered = []
         for point in group:
             run_id = f"{self.sweep_id}.{self._next_number:03}" if self.sweep else new_id()
@@ -154,43 +139,49 @@ class RunRegistry:
         progress = f"[{self.started}/{self.total}] " if self.sweep else ""
         say(f"{progress}{point.name} -> {OUTPUTS}/{point.id}")
 
-    def open_group(
-        self, group: PointGroup, resources: ExitStack
-    ) -> tuple[list[tuple[Point, RunDir]], list[PointResult]]:
-        """Return the points that can start, with their new directories, and those that cannot."""
-        opened, refused = [], []
+    def open_group(self, group: PointGroup, resources: ExitStack) -> list[tuple[Point, RunDir]]:
+        """Return the points that can start, with their new directories. Refuse the others."""
+        opened = []
         # The checks ran just before the first group. For a later one, hours may have passed, and
         # a port may have been taken.
         check_again = self.started > 0
         for point in group:
             try:
                 if check_again:
-                    for check in point.plan.checks:
-                        check()
+                    point.check()
                 opened.append((point, self._create(point.header(self.sweep_id), point, resources)))
                 self.announce(point)
             except UsageError as error:
-                refused += self.refuse_or_raise([point], error)
-        return opened, refused
+                self.refuse([point], str(error))
+        return opened
 
-    def refuse_or_raise(self, group: PointGroup, error: UsageError) -> list[PointResult]:
-        """Let a sweep go on without this group. For a single job, raise the error."""
+    def refuse(self, points: Iterable[Point], reason: str, stopped: str = "error") -> None:
+        """Record a run for each point that could not start, so that the comparison shows it.
+
+        A sweep goes on without these points. For a single job, this raises UsageError instead.
+        """
         if not self.sweep:
-            raise error
-        return [self.refuse(point, str(error)) for point in group]
+            raise UsageError(reason)
+        for point in points:
+            self.started += 1
+            say(f"{point.name} was not run. {reason}")
+            ended = Ended(clock.now(), None, stopped, point.redactor.text(f"not run: {reason}"))
+            try:
+                with ExitStack() as resources:
+                    run = self._create(point.header(self.sweep_id), point, resources)
+                    run.artifacts.command.unlink()
+                    self.add_result(PointResult(point, ended, self.finalize(run, ended), run))
+            except UsageError:
+                self.add_result(PointResult(point))
 
-    def refuse(self, point: Point, reason: str, stopped: str = "error") -> PointResult:
-        """Record a run for a point that could not start, so that the comparison shows it."""
-        self.started += 1
-        say(f"{point.name} was not run. {reason}")
-        ended = Ended(clock.now(), None, stopped, point.redactor.text(f"not run: {reason}"))
-        try:
-            with ExitStack() as resources:
-                run = self._create(point.header(self.sweep_id), point, resources)
-                run.artifacts.command.unlink()
-                return PointResult(point, ended, self.finalize(run, ended), run)
-        except UsageError:
-            return PointResult(point)
+    def add_result(self, result: PointResult) -> None:
+        """Record what became of a point. Any thread may call this."""
+        self._results.append(result)
+
+    @property
+    def results(self) -> list[PointResult]:
+        """The results so far, in the order of their ids, in which SWEEP.1000 follows SWEEP.999."""
+        return sorted(self._results, key=lambda result: (len(result.point.id), result.point.id))
 
     def finalize(self, run: RunDir, ended: Ended | None = None) -> Result | None:
         """Derive a run's result in another process, and return it unless that fails.

@@ -5,9 +5,31 @@ runner, as it never starts a job itself.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from mltrace.sweep.points import Point, PointGroup, distinct_points
+from mltrace.analysis.comparison.arms import in_common
+from mltrace.record import tag_names
+from mltrace.record.model import SWEEP_KIND, Header, Hints
+from mltrace.record.rundir import new_id
+from mltrace.sweep.points import Point, PointGroup, points_in
 from mltrace.sweep.runs import PointResult, RunRegistry
+
+
+def sweep_header(points: Sequence[Point]) -> Header:
+    """Return the header of a new sweep's run, with the params and tags that the points share."""
+    first, sweep_id = points[0], new_id()
+    # Repeats are the same object, so they are looked at only once.
+    headers = [point.header(sweep_id) for point in dict.fromkeys(points)]
+    tags = in_common([header.tags for header in headers])
+    return replace(
+        headers[0],
+        id=sweep_id,
+        kind=SWEEP_KIND,
+        name=f"sweep {sweep_id}",
+        params=in_common([header.params for header in headers]),
+        tags={k: v for k, v in tags.items() if k not in (tag_names.POINT, *first.plan.tags)},
+        hints=Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
+    )
 
 
 class Search:
@@ -15,12 +37,10 @@ class Search:
 
     # A point that has the settings of the whole sweep, such as its store.
     first: Point
-    # Whether resume=true can continue this search after an interruption.
-    is_resumable = False
 
     def start(self, runs: RunRegistry) -> None:
         """Open the sweep's run. This is called once, before `propose`."""
-        runs.open_sweep([self.first])
+        runs.open_sweep(sweep_header([self.first]), self.first)
 
     def propose(self, results: Sequence[PointResult]) -> list[PointGroup]:
         """Return the next groups to run, or [] to end the search.
@@ -35,37 +55,21 @@ class Search:
         return True
 
 
-def _representatives(groups: Sequence[PointGroup]) -> list[Point]:
-    """Return a few points whose shared params and tags are those that all the points share."""
-    chosen: list[Point] = []
-    shared: set[tuple[str, str, str]] = set()
-    for point in distinct_points(groups):
-        header = point.header(None)
-        items = {("param", *item) for item in header.params.items()}
-        items |= {("tag", *item) for item in header.tags.items()}
-        if not chosen or not shared <= items:
-            shared = shared & items if chosen else items
-            chosen.append(point)
-    return chosen
-
-
 class Grid(Search):
     """Points that are all known in advance. A single job is a grid without a sweep run."""
-
-    is_resumable = True
 
     def __init__(self, groups: list[PointGroup], is_sweep: bool) -> None:
         self.first = groups[0][0]
         self._groups = groups
         # Of a job on several nodes, only node 0 has a sweep run.
-        self._has_sweep_run = is_sweep and not self.first.plan.node_rank
+        has_sweep_run = is_sweep and not self.first.plan.node_rank
         # With thousands of points this takes long. It is done here and not in `start`, because
         # here a signal still ends mltrace at once.
-        self._representatives = _representatives(groups)
+        self._header = sweep_header(points_in(groups)) if has_sweep_run else None
 
     def start(self, runs: RunRegistry) -> None:
-        if self._has_sweep_run:
-            runs.open_sweep(self._representatives)
+        if self._header:
+            runs.open_sweep(self._header, self.first)
 
     def propose(self, results: Sequence[PointResult]) -> list[PointGroup]:
         return [] if results else self._groups

@@ -1,6 +1,5 @@
 """Run groups on this machine, one after another. The parallel runner also uses `run_group`."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 
@@ -40,18 +39,18 @@ def show_details(point: Point, run: RunDir, ended: Ended, result: Result) -> Non
 
 
 def run_group(
-    members: Sequence[tuple[Point, RunDir]],
+    members: list[tuple[Point, RunDir]],
     runs: RunRegistry,
     interrupts: Interrupts,
     board: Board | None = None,
-) -> list[PointResult]:
+) -> None:
     """Execute and finalize the points of one group, all at the same time.
 
     If there is a board, it shows their progress, and each line of their output gets a label.
     """
     lineup = Lineup(len(members))
 
-    def run_point(point: Point, run: RunDir) -> PointResult:
+    def run_point(point: Point, run: RunDir) -> None:
         try:
             gpu_ids = ",".join(str(gpu.index) for gpu in point.plan.gpus.gpus)
             row = board.row(point.name, gpu_ids, point.hints.steps) if board else None
@@ -69,42 +68,38 @@ def run_group(
             row.close(finished.outcome)
         if finished.result:
             show_details(point, run, ended, finished.result)
-        return finished
+        runs.add_result(finished)
 
     with ThreadPoolExecutor(len(members) or 1) as threads:
         futures = [threads.submit(run_point, point, run) for point, run in members]
         # The main thread must wake now and then, so that it can handle signals.
         while wait(futures, SIGNAL_LATENCY_S).not_done:
             pass
-        return [future.result() for future in futures]
+        for future in futures:
+            future.result()
 
 
 class SerialRunner:
     """Runs one group at a time, on the GPUs and ports that its config names."""
 
-    def __init__(self, runs: RunRegistry, interrupts: Interrupts, claim_ports: bool = True) -> None:
+    def __init__(self, runs: RunRegistry, interrupts: Interrupts) -> None:
         self._runs = runs
         self._interrupts = interrupts
-        self._claim_ports = claim_ports
         # The MiB that were in use on each GPU before the last group that had it.
         self._memory_before: dict[Gpu, float] = {}
 
-    def run(self, groups: list[PointGroup]) -> list[PointResult]:
-        results = []
+    def run(self, groups: list[PointGroup]) -> None:
         for group in groups:
             self._wait_for_gpu_memory(group)
             if self._interrupts.first:
-                break
+                return
             with ExitStack() as resources:
                 try:
-                    if self._claim_ports:
-                        claim_configured_ports(group, resources)
+                    claim_configured_ports(group, resources)
                 except UsageError as error:
-                    results += self._runs.refuse_or_raise(group, error)
-                    continue
-                members, refused = self._runs.open_group(group, resources)
-                results += run_group(members, self._runs, self._interrupts) + refused
-        return results
+                    self._runs.refuse(group, str(error))
+                else:
+                    run_group(self._runs.open_group(group, resources), self._runs, self._interrupts)
 
     def _wait_for_gpu_memory(self, group: PointGroup) -> None:
         """Wait until the memory that earlier groups took on this group's GPUs is free again."""

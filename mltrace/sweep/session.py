@@ -1,7 +1,7 @@
 """Run one invocation, from its first point to its table, its link and its exit status."""
 
 from collections.abc import Callable
-from typing import Protocol
+from contextlib import suppress
 
 from mltrace.analysis.comparison.compare import as_configured
 from mltrace.jobs.kinds import KINDS
@@ -14,17 +14,16 @@ from mltrace.runner.liveness import sweep_ending
 from mltrace.runner.signals import Interrupts
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.points import PointGroup, points_in
-from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
-from mltrace.sweep.search import Search
+from mltrace.sweep.runs import RunRegistry, recorded_runs
+from mltrace.sweep.search import Grid, Search
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor
 from mltrace.upload import locate
 from mltrace.upload.uploader import report_rejected
 
-
-class Runner(Protocol):
-    def run(self, groups: list[PointGroup]) -> list[PointResult]:
-        """Run the groups. After an interruption, points that did not start have no result."""
+# Runs groups, and records their results in the RunRegistry. After an interruption it starts no
+# more of them.
+Runner = Callable[[list[PointGroup]], None]
 
 
 class DetachedError(Exception):
@@ -39,7 +38,6 @@ class SweepSession:
         self.interrupts = Interrupts()
         self._search = search
         self._first = search.first
-        self._results: list[PointResult] = []
 
     def run(self, runner: Runner, table: Callable[[list[Run]], str] | None = None) -> int:
         """Run the search to its end, and return the exit status.
@@ -47,40 +45,35 @@ class SweepSession:
         `table` formats the results in place of the usual comparison.
         """
         self.interrupts.install()
-        try:
+        with suppress(DetachedError):
             with self.runs.sweep_lock:
                 self._search.start(self.runs)
                 self._run_proposals(runner)
                 self._close_sweep()
                 if not self._first.plan.node_rank:
                     self._show_results(table)
-        except DetachedError:
-            pass
-        else:
             self._finish_upload()
         succeeded = self._search.conclude(interrupted=bool(self.interrupts.first))
         return self._exit_status() or (0 if succeeded else 1)
 
     def _run_proposals(self, runner: Runner) -> None:
         runs = self.runs
-        while groups := self._search.propose(self._results):
+        while groups := self._search.propose(runs.results):
             runs.total = max(runs.total, runs.started + len(points_in(groups)))
-            results = runner.run([runs.with_ids(group) for group in groups])
-            # Sorting by length first puts SWEEP.1000 after SWEEP.999.
-            self._results += sorted(results, key=lambda item: (len(item.point.id), item.point.id))
+            runner([runs.with_ids(group) for group in groups])
             if self.interrupts.first:
                 return
 
     def _close_sweep(self) -> None:
         """Record how the sweep ended, and derive its comparison."""
-        sweep, total, finished = self.runs.sweep, self.runs.total, len(self._results)
-        if self.interrupts.first and finished < total:
-            advice = " Add resume=true to go on." if sweep and self._search.is_resumable else ""
-            say(f"Interrupted: {total - finished} of the points did not start.{advice}")
+        sweep, total, results = self.runs.sweep, self.runs.total, self.runs.results
+        if self.interrupts.first and len(results) < total:
+            can_resume = sweep and isinstance(self._search, Grid)
+            advice = " Add resume=true to go on." if can_resume else ""
+            say(f"Interrupted: {total - len(results)} of the points did not start.{advice}")
         if sweep:
-            failed = [item for item in self._results if not item.acceptable]
-            failures = [f"{item.point.name}: {item.outcome}" for item in failed]
-            stopped_after = (finished, total) if self.interrupts.first else None
+            failures = [f"{r.point.name}: {r.outcome}" for r in results if not r.acceptable]
+            stopped_after = (len(results), total) if self.interrupts.first else None
             self.runs.finalize(sweep, sweep_ending(clock.now(), failures, stopped_after))
 
     def _show_results(self, table: Callable[[list[Run]], str] | None) -> None:
@@ -88,10 +81,10 @@ class SweepSession:
         sweep = self.runs.sweep
         if not table and sweep and sweep.artifacts.comparison.exists():
             show("\n" + sweep.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
-        elif runs := recorded_runs(self._results):
+        elif runs := recorded_runs(self.runs.results):
             text = table(runs) if table else forms.as_text(as_configured(runs, self._first.hints))
             show(f"\n{text}")
-        main_run = sweep or next((item.run for item in self._results), None)
+        main_run = sweep or next((item.run for item in self.runs.results), None)
         if main_run and main_run.artifacts.report.exists():
             name = main_run.artifacts.report.name
             say(f"The report: {OUTPUTS}/{main_run.header.id}/artifacts/{name}")
@@ -106,7 +99,7 @@ class SweepSession:
         for run, _ in uploading:
             if run.is_gone:
                 say(f"{OUTPUTS}/{run.path.name} is gone. {uploader.fate_of(run)}")
-        kept = {item.run.path for item in self._results if item.run and not item.run.is_gone}
+        kept = {item.run.path for item in self.runs.results if item.run and not item.run.is_gone}
         if not all(cursor.done for cursor in cursors.values()):
             reason = uploader.problem or "the upload was cut short"
             say(
@@ -114,7 +107,7 @@ class SweepSession:
                 f"to upload it, run `{uploader.command}`."
             )
         elif self._first.plan.node_rank:
-            for item in self._results:
+            for item in self.runs.results:
                 if item.result:
                     say(f"{item.point.name} on this node: {item.outcome}")
             say("Node 0 adds this node's log and samples to its run.")
@@ -138,9 +131,9 @@ class SweepSession:
         """Return the status. As in a shell, an end by a signal gives 128 plus its number."""
         if self.interrupts.first:
             return 128 + self.interrupts.first
-        if all(item.acceptable for item in self._results):
+        if all(item.acceptable for item in self.runs.results):
             return 0
-        ended = self._results[0].ended
+        ended = self.runs.results[0].ended
         uses_job_status = KINDS[self._first.plan.kind].passes_exit_status and not self.runs.sweep
         if uses_job_status and ended and ended.exit_code and not ended.stopped:
             return ended.exit_code if ended.exit_code > 0 else 128 - ended.exit_code

@@ -8,9 +8,7 @@ import shutil
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from mltrace.errors import UsageError
@@ -57,9 +55,7 @@ def _request(group: PointGroup) -> dict[str, Any]:
     """Return what to ask the launcher for: the user's settings, and the group's GPUs and nodes."""
     config, launcher = group[0].config, group[0].draft.launcher
     if "submitit" not in launcher["_target_"]:
-        raise UsageError(
-            "Of Hydra's launchers, mltrace can use submitit's. On one node, use parallel=true."
-        )
+        raise UsageError("Only submitit's launchers are supported. On one node, use parallel=true.")
     request = {k: v for k, v in launcher.items() if k not in _UNUSED_KEYS and v is not None}
     if request["tasks_per_node"] != 1:
         raise UsageError("torchrun starts a node's processes. Set nproc, not tasks_per_node.")
@@ -84,155 +80,141 @@ def describe_request(group: PointGroup) -> str:
     return f"# Planned on its node, after asking for: {' '.join(settings)}"
 
 
-@dataclass
-class _Submission:
-    """A group that has been submitted as one job."""
+def _submit_array(array: list[PointGroup], sweep: RunDir) -> list[Any]:
+    """Submit groups that have the same request, and return a submitit.Job for each."""
+    import submitit
+    from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 
-    group: PointGroup
-    # A submitit.Job.
-    job: Any
-    # The run directories that the job has created so far, in the order of the group.
-    runs: list[RunDir] = field(default_factory=list)
+    # submitit's files hold the configs, with their secrets.
+    sweep.submitted.mkdir(mode=0o700, exist_ok=True)
+    executor = submitit.AutoExecutor(sweep.submitted, "slurm" if _uses_slurm(array[0]) else "local")
+    # submitit wants a prefix on the keys that only Slurm has.
+    request, general = _request(array[0]), vars(BaseQueueConf())
+    executor.update_parameters(**{k if k in general else f"slurm_{k}": request[k] for k in request})
+    with executor.batch():
+        return [executor.submit(run_on_node, group, sweep, request["nodes"]) for group in array]
+
+
+def _last_output(job: Any) -> str:
+    """Return " (LINE)" with the last line that a job printed, or "" if there is none to read."""
+    with suppress(Exception):
+        if lines := (job.stderr() or job.stdout() or "").strip().splitlines():
+            return f" ({lines[-1]})"
+    return ""
 
 
 class SlurmRunner:
     """Submits each group as a job. The jobs record their runs, and this process uploads them."""
 
-    def __init__(
-        self, runs: RunRegistry, interrupts: Interrupts, groups: Sequence[PointGroup]
-    ) -> None:
+    def __init__(self, runs: RunRegistry, interrupts: Interrupts, groups: list[PointGroup]) -> None:
         """Raise UsageError unless `groups`, the points known so far, can be submitted."""
         self._runs = runs
         self._interrupts = interrupts
         self._uses_slurm = _uses_slurm(groups[0])
+        # The group of each submitit.Job that has not ended, and the run of each started point.
+        self._jobs: dict[Any, PointGroup] = {}
+        self._started: dict[Point, RunDir] = {}
         requests = [_request(group) for group in groups]
         if self._uses_slurm and not shutil.which("sbatch"):
             raise UsageError("There is no sbatch on PATH. Submit from a login node.")
         if any(_GPU_KEYS & item.keys() and _CPU_KEYS.isdisjoint(item) for item in requests):
-            say(
-                "Slurm may give a point one CPU for all its GPUs. Set hydra.launcher.cpus_per_task."
-            )
+            say("Slurm may give a point only one CPU. Set hydra.launcher.cpus_per_task.")
 
-    def run(self, groups: list[PointGroup]) -> list[PointResult]:
-        results, submissions = [], []
+    def run(self, groups: list[PointGroup]) -> None:
         # Groups with the same request are submitted as one job array.
         arrays = defaultdict(list)
         for group in groups:
             try:
                 arrays[repr(_request(group))].append(group)
             except UsageError as error:
-                results += self._runs.refuse_or_raise(group, error)
-        sweep = self._runs.sweep
-        assert sweep
-        # submitit's files hold the configs, with their secrets.
-        sweep.submitted.mkdir(mode=0o700, exist_ok=True)
+                self._runs.refuse(group, str(error))
         for array in arrays.values():
-            points = points_in(array)
-            try:
-                jobs = self._submit(array, sweep)
-            except Exception as error:
-                why = (
-                    f"Submitting failed: {slurm.sbatch_error(str(error))}. Check hydra.launcher.*."
-                )
-                results += [self._runs.refuse(point, why) for point in points]
-                continue
-            submissions += list(map(_Submission, array, jobs))
-            ids = [job.job_id for job in jobs]
-            say(f"Submitted job {ids[0].partition('_')[0]}, for {len(points)} of the points.")
-            if self._uses_slurm:
-                # With these, `mltrace sync` and resume=true can go on without this process.
-                identities = {point.id: point.identity for point in points}
-                owner.add_jobs(sweep.owner, ids, slurm.cluster(), identities, self._runs.total)
-        return results + self._follow(submissions)
+            self._submit(array)
+        self._follow()
 
-    def _submit(self, array: list[PointGroup], sweep: RunDir) -> list[Any]:
-        """Submit one job array, and return its jobs."""
-        import submitit
-        from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
+    def _submit(self, array: list[PointGroup]) -> None:
+        """Submit the groups as one job array, or refuse their points if that fails."""
+        sweep, points = self._runs.sweep, points_in(array)
+        assert sweep
+        try:
+            jobs = _submit_array(array, sweep)
+        except Exception as error:
+            message = slurm.sbatch_error(str(error))
+            self._runs.refuse(points, f"Submitting failed: {message}. Check hydra.launcher.*.")
+            return
+        self._jobs.update(zip(jobs, array, strict=True))
+        ids = [job.job_id for job in jobs]
+        say(f"Submitted job {ids[0].partition('_')[0]}, for {len(points)} of the points.")
+        if self._uses_slurm:
+            # With these, `mltrace sync` and resume=true can go on without this process.
+            identities = {point.id: point.identity for point in points}
+            owner.add_jobs(sweep.owner, ids, slurm.cluster(), identities, self._runs.total)
 
-        request = _request(array[0])
-        executor = submitit.AutoExecutor(sweep.submitted, "slurm" if self._uses_slurm else "local")
-        # submitit wants a prefix on the keys that only Slurm has.
-        general = vars(BaseQueueConf())
-        settings = {key if key in general else f"slurm_{key}": request[key] for key in request}
-        executor.update_parameters(**settings)
-        nodes = request["nodes"]
-        with executor.batch():
-            return [executor.submit(run_on_node, group, sweep.path, nodes) for group in array]
-
-    def _follow(self, waiting: list[_Submission]) -> list[PointResult]:
-        """Wait for the jobs to end, and return their results. An interruption cancels them."""
-        results = []
+    def _follow(self) -> None:
+        """Wait for the jobs to end, and record their results. An interruption cancels them."""
         cancelled = False
         began = query_due = time.monotonic()
         self._runs.uploader.start()
-        while waiting:
+        while self._jobs:
             if self._interrupts.hurried or self._interrupts.first == signal.SIGHUP:
                 say("The jobs are left to Slurm. When they have ended, run `mltrace sync`.")
                 raise DetachedError
             if self._interrupts.first and not cancelled:
-                self._cancel([submission.job for submission in waiting])
+                self._cancel()
                 cancelled = True
                 began = query_due = time.monotonic()
             final_states = {}
             if time.monotonic() >= query_due:
-                final_states = self._final_states([submission.job for submission in waiting])
+                final_states = self._final_states()
                 pause_s = max((time.monotonic() - began) / 20, _MIN_QUERY_PAUSE_S)
                 query_due = time.monotonic() + min(pause_s, _MAX_QUERY_PAUSE_S)
-            # The folder is listed each time, because NFS remembers that a name was not there.
-            present = {path.name for path in self._runs.outputs.iterdir()}
-            for submission in list(waiting):
-                self._find_new_runs(submission, present)
-                state = final_states.get(submission.job.job_id)
-                all_started = len(submission.runs) == len(submission.group)
-                if state is not None or (all_started and all(r.result() for r in submission.runs)):
-                    waiting.remove(submission)
-                    results += self._results_of(submission, state or "")
-            if waiting:
-                time.sleep(_POLL_S)
-        return results
+            self._find_new_runs()
+            for job, group in list(self._jobs.items()):
+                runs = [self._started.get(point) for point in group]
+                if job.job_id in final_states or all(run and run.result() for run in runs):
+                    self._conclude(job, final_states.get(job.job_id, ""))
+            time.sleep(_POLL_S if self._jobs else 0)
 
-    def _cancel(self, jobs: list[Any]) -> None:
+    def _cancel(self) -> None:
         say("Cancelling the jobs. Another Ctrl-C leaves without waiting for them.")
         if self._uses_slurm:
-            slurm.cancel([job.job_id for job in jobs])
+            slurm.cancel([job.job_id for job in self._jobs])
         else:
-            for job in jobs:
+            for job in self._jobs:
                 job.cancel(check=False)
 
-    def _final_states(self, jobs: list[Any]) -> dict[str, str]:
+    def _final_states(self) -> dict[str, str]:
         """Return the last state of each job that has ended, by its id. "" means unknown."""
         if self._uses_slurm:
-            return slurm.ended([job.job_id for job in jobs])
-        return {job.job_id: "" for job in jobs if job.done(force_check=True)}
+            return slurm.ended([job.job_id for job in self._jobs])
+        return {job.job_id: "" for job in self._jobs if job.done(force_check=True)}
 
-    def _find_new_runs(self, submission: _Submission, present: set[str]) -> None:
-        """Update the runs that the job has created, and start to upload the new ones."""
-        folders = [self._runs.outputs / p.id for p in submission.group if p.id in present]
-        runs = [run for folder in folders for run in RunDir.all_under(folder)]
-        for point, run in list(zip(submission.group, runs, strict=False))[len(submission.runs) :]:
-            self._runs.announce(point)
-            self._runs.upload(run, point)
-            self._runs.uploader.start()
-        submission.runs = runs
+    def _find_new_runs(self) -> None:
+        """Start to upload the run directories that the jobs have created since the last look."""
+        # The folder is listed each time, because NFS remembers that a name was not there.
+        present = {path.name for path in self._runs.outputs.iterdir()}
+        for point in points_in(self._jobs.values()):
+            if point.id in present and point not in self._started:
+                # This finds nothing until the job has written the run's header.
+                for run in RunDir.all_under(self._runs.outputs / point.id):
+                    self._started[point] = run
+                    self._runs.announce(point)
+                    self._runs.upload(run, point)
+                    self._runs.uploader.start()
 
-    def _results_of(self, submission: _Submission, state: str) -> list[PointResult]:
-        """Return the results of a job that has ended, also for the points that it never started."""
-        started = zip(submission.group, submission.runs, strict=False)
-        results = [self._result_of_run(point, run, state) for point, run in started]
-        if self._interrupts.first:
-            return results
-        stopped, reason = slurm.ENDINGS.get(state, ("error", "its Slurm job ended at once"))
-        with suppress(Exception):
-            output = (submission.job.stderr() or submission.job.stdout() or "").strip()
-            last_line = output.rpartition("\n")[2]
-            if last_line and stopped == "error":
-                reason += f" ({last_line})"
-        not_started = submission.group[len(submission.runs) :]
-        return results + [self._runs.refuse(point, reason, stopped) for point in not_started]
+    def _conclude(self, job: Any, state: str) -> None:
+        """Record the results of a job that has ended, also for the points that it never started."""
+        for point in self._jobs.pop(job):
+            if point in self._started:
+                self._record_result(point, self._started[point], state)
+            elif not self._interrupts.first:
+                stopped, reason = slurm.ENDINGS.get(state, ("error", "its Slurm job ended at once"))
+                if stopped == "error":
+                    reason += _last_output(job)
+                self._runs.refuse([point], reason, stopped)
 
-    def _result_of_run(self, point: Point, run: RunDir, state: str) -> PointResult:
-        """Return a run's result. If the job was killed before it had one, finalize the run here."""
+    def _record_result(self, point: Point, run: RunDir, state: str) -> None:
+        """Record a run's result. If its job was killed before it had one, finalize the run here."""
         result = run.result() or self._runs.finalize(run, liveness.slurm_ending(run, state))
         self._runs.uploader.nudge()
         ended = read_history(run.journal).ended
@@ -241,4 +223,4 @@ class SlurmRunner:
             say(f"{point.name}: {result.outcome}{cause}")
             if ended:
                 show_details(point, run, ended, result)
-        return PointResult(point, ended, result, run)
+        self._runs.add_result(PointResult(point, ended, result, run))

@@ -13,10 +13,10 @@ from mltrace.probes import slurm
 from mltrace.record.files import write_text
 from mltrace.record.rundir import RunDir, new_id
 from mltrace.runner.signals import Interrupts
-from mltrace.sweep.placement import place, place_on_free_ports
-from mltrace.sweep.points import PointGroup
+from mltrace.sweep.placement import place_on_free_ports
+from mltrace.sweep.points import PointGroup, replan
 from mltrace.sweep.runs import RunRegistry
-from mltrace.sweep.serial import SerialRunner
+from mltrace.sweep.serial import run_group
 
 _WAIT_FOR_NODES_S = 600.0
 
@@ -25,13 +25,12 @@ def _plan_for_this_node(group: PointGroup, nodes: int, resources: ExitStack) -> 
     """Resolve, plan and check the group again, now that its GPUs and environment are known."""
     configs = group[0].draft.resolve().values()
     group = [replace(point, config=config) for point, config in zip(group, configs, strict=True)]
-    group = place(group, Placement())
+    group = replan(group, Placement())
     if nodes == 1:
         # Other jobs of the sweep may run on the same node.
         group = place_on_free_ports(group, (), resources)
     for point in group:
-        for check in point.plan.checks:
-            check()
+        point.check()
     return group
 
 
@@ -53,18 +52,17 @@ def _problem_of_any_node(files: list[Path], problem: str, interrupts: Interrupts
     return next((f"node {rank}: {text}" for rank, text in enumerate(problems) if text), "")
 
 
-def run_on_node(group: PointGroup, sweep_folder: Path, nodes: int) -> None:
+def run_on_node(group: PointGroup, sweep: RunDir, nodes: int) -> None:
     """Run the group. submitit calls this once on each node of the job."""
     # This defines Hydra's resolvers, such as ${now:...}.
     setup_globals()
     interrupts = Interrupts()
     interrupts.install()
-    sweep = RunDir(sweep_folder)
-    runs = RunRegistry(sweep_folder.parent, uploads=False)
+    runs = RunRegistry(sweep.path.parent, uploads=False)
     runs.total = len(group)
     is_first_node = not slurm.task_rank()
-    if is_first_node:
-        runs.sweep = sweep
+    # The other nodes record outside the sweep. Node 0 then adds their records to its run.
+    runs.sweep = sweep if is_first_node else None
     problem = ""
     with ExitStack() as resources:
         try:
@@ -74,13 +72,11 @@ def run_on_node(group: PointGroup, sweep_folder: Path, nodes: int) -> None:
         if nodes > 1:
             files = [sweep.submitted / f"{group[0].id}.node{rank}" for rank in range(nodes)]
             problem = _problem_of_any_node(files, problem, interrupts)
-        if problem:
-            results = [runs.refuse(point, problem) for point in group if is_first_node]
-        else:
-            if not is_first_node:
-                # This node records outside the sweep. Node 0 then adds that record to its run.
-                group = [replace(group[0], id=new_id())]
-            results = SerialRunner(runs, interrupts, claim_ports=False).run([group])
+        if problem and is_first_node:
+            runs.refuse(group, problem)
+        elif not (problem or interrupts.first):
+            group = group if is_first_node else [replace(group[0], id=new_id())]
+            run_group(runs.open_group(group, resources), runs, interrupts)
     # A failing status on another node could make srun kill node 0 while it finalizes.
-    if is_first_node and not all(result.acceptable for result in results):
+    if is_first_node and not all(result.acceptable for result in runs.results):
         raise SystemExit(1)

@@ -164,10 +164,11 @@ class Checkout:
                 self.drift.append(f"code: the change to {name}, which is not text, was not kept")
             else:
                 patch += file_diff
-        error = patch and self._git_error("apply", "--index", "--whitespace=nowarn", stdin=patch)
+        apply = ("apply", "--index", "--whitespace=nowarn", "-")
+        error = self._git_error(*apply, stdin=patch) if patch else None
         if error:
             raise UsageError(
-                f"The uncommitted changes do not apply ({error!s}), perhaps because of a masked "
+                f"The uncommitted changes do not apply ({error}), perhaps because of a masked "
                 f"secret. Apply the run's {NAMES.diff} by hand, and start the job from there."
             )
 

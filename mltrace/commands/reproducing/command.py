@@ -63,11 +63,9 @@ class _Reproduction:
 
     def _store(self, original: OriginalRun) -> str:
         """Return where to record the new run: at --uri, or else where the original is."""
-        if self._args.uri:
-            return str(self._args.uri)
-        if original.config["tracking"]["uri"] == address.OFFLINE:
+        if not self._args.uri and original.config["tracking"]["uri"] == address.OFFLINE:
             return address.OFFLINE
-        return store_for_name(original.run.id, None)
+        return self._args.uri or store_for_name(original.run.id, None)
 
     def add(self, original: OriginalRun, with_its_sweep: bool) -> None:
         """Add the point for one run. A whole sweep's replicas run together again."""
@@ -194,7 +192,7 @@ def _reproduce(
         raise UsageError("The command holds a masked secret. Give the key that the drift names.")
     preflight(reproduction.groups)
     session = SweepSession(Grid(reproduction.groups, is_sweep=len(points) > 1), project)
-    runner = SerialRunner(session.runs, session.interrupts)
+    runner = SerialRunner(session.runs, session.interrupts).run
     return session.run(runner, table=partial(_comparison_text, old, points[0].hints))
 
 

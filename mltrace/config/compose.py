@@ -110,8 +110,9 @@ class Composer:
             raise UsageError(f"{keys[0]} needs a profiler. Add {profiler_choices()}.") from error
 
     def draft(self, chosen: Mapping[str, str]) -> Draft:
-        """Compose one point. `chosen` has a KEY=VALUE for each swept key."""
-        words = [chosen.get(key) or overrides.first(item) for key, item in self.overrides.items()]
+        """Compose one point. `chosen` has a KEY=VALUE in Hydra's syntax for each swept key."""
+        keys = {**self.overrides, **chosen}
+        words = [chosen.get(key) or overrides.first(self.overrides[key]) for key in keys]
         swept = [(key, word.partition("=")[2].strip("'\"")) for key, word in chosen.items()]
         with self._as_usage_errors():
             config = self._unused.pop(tuple(words), None)
@@ -123,6 +124,11 @@ class Composer:
                 config.hydra.sweep.dir = ""
                 launcher = OmegaConf.to_container(config.hydra.launcher, resolve=True)
             return Draft(self._job, config, swept, self._arguments.command, launcher)
+
+    def trial(self, settings: Sequence[str]) -> Draft:
+        """Compose the point that a search has chosen, from settings such as ["bs=32"]."""
+        parsed = overrides.parse(settings)
+        return self.draft({key: str(override.input_line) for key, override in parsed.items()})
 
     def grid(self) -> list[Draft]:
         """Compose one point for every combination of the swept keys' values."""

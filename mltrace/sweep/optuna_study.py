@@ -164,9 +164,8 @@ class Study(Search):
 
     def _plan_trial(self, words: Sequence[str]) -> list[PointGroup]:
         """Return the trial's groups, one for each repeat, or [] if its config is not valid."""
-        chosen = {key: str(item.input_line) for key, item in overrides.parse(words).items()}
         try:
-            draft = self._composer.draft(chosen)
+            draft = self._composer.trial(words)
             # Finding where the memory runs out is part of the search, and so is no failure.
             allow = draft.config.allow or []
             outcomes = [allow] if isinstance(allow, str) else allow

@@ -1,7 +1,7 @@
 """Searches choose the points to run. This module has their interface and the simplest, the grid.
 
-A new search is a subclass of Search, which commands/job.py selects. It then works with every
-runner, as it never starts a job itself.
+A new search is a subclass of Search, which commands/job.py selects. It makes its points with
+`Composer.trial` and `plan_drafts`. It works with every runner, as it never starts a job itself.
 """
 
 from collections.abc import Sequence

@@ -67,19 +67,15 @@ def _read_client_log(run: RunDir) -> TrainLog:
 
 def _judge_imported(run: RunDir, imported: Imported, training: Training) -> Judgement:
     """Judge a run whose exit status is not known, by its log and by what its other files state."""
+    if run.header.hints.attention and imported.outcome == Outcome.OK:
+        # Complete attention tables count for more than errors in the log.
+        return Outcome.OK, None
     logged, cause = judge_log(training)
     if logged in (Outcome.OOM, Outcome.FAILED, Outcome.DIVERGED, Outcome.TIMEOUT):
         return logged, cause
     if imported.outcome:
         return Outcome(imported.outcome), imported.cause
     return (logged, cause) if logged else (Outcome.LOST, imported.cause or _UNKNOWN_END)
-
-
-def _judge_imported_tables(run: RunDir, imported: Imported, training: Training) -> Judgement:
-    """Trust complete result files more than the log."""
-    if imported.outcome == Outcome.OK:
-        return Outcome.OK, None
-    return _judge_imported(run, imported, training)
 
 
 def _judge_imported_server(run: RunDir, imported: Imported, training: Training) -> Judgement:
@@ -97,7 +93,7 @@ def _judge_imported_server(run: RunDir, imported: Imported, training: Training) 
 
 
 # The job kinds whose imported runs are not judged by _judge_imported.
-_IMPORTED_JUDGES = {"serve": _judge_imported_server, "attention": _judge_imported_tables}
+_IMPORTED_JUDGES = {"serve": _judge_imported_server}
 
 
 def _judge_serving(run: RunDir, ended: Ended, server_log: TrainLog) -> Judgement:

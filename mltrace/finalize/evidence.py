@@ -1,11 +1,14 @@
 """The input of every collector: one run's files, and what has been derived from them so far."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from mltrace.analysis.training.progress import Speed, Training
+from mltrace.analysis.outcome import initial_result
+from mltrace.analysis.training.intervals import Interval
+from mltrace.analysis.training.progress import Training
 from mltrace.record import tag_names
 from mltrace.record.journal import History, Started
-from mltrace.record.model import Header, Result
+from mltrace.record.model import Header
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
 
@@ -25,6 +28,8 @@ def distorting_profiler_of(header: Header) -> str | None:
 
 @dataclass
 class Evidence:
+    """What a collector may read. It returns its figures as a Part, and leaves `result` alone."""
+
     run: RunDir
     history: History
     # It has read the whole log already.
@@ -33,12 +38,13 @@ class Evidence:
     redactor: Redactor
     # Where collectors write their files: the run's artifacts, or its preview while it runs.
     artifacts: Artifacts
-    # The outcome, with the parts of all earlier collectors added.
-    result: Result
     # The collector that times the job sets this, so that later ones know the steady phase.
-    speed: Speed = field(default_factory=Speed)
-    # The curves of all earlier collectors.
-    curves: list[tuple[str, int, float]] = field(default_factory=list)
+    steady: Sequence[Interval] = ()
+
+    def __post_init__(self) -> None:
+        # The outcome, with the parts of all earlier collectors added; and their curves.
+        self.result = initial_result(self.run, self.history, self.training)
+        self.curves: list[tuple[str, int, float]] = []
 
     @property
     def started(self) -> Started:

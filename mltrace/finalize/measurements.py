@@ -1,15 +1,13 @@
 """The collectors of what every job leaves: its log, and the samples of its GPUs and its host."""
 
-from collections.abc import Sequence
-
 import pyarrow.parquet
 
 from mltrace.analysis import imported, outcome
 from mltrace.analysis.gpu import diagnosis, resources, telemetry
 from mltrace.analysis.gpu.telemetry import DeviceStats
 from mltrace.analysis.part import Part
-from mltrace.analysis.training.intervals import Interval
 from mltrace.analysis.training.phases import TOO_SHORT
+from mltrace.analysis.training.progress import Speed
 from mltrace.finalize.evidence import Evidence, distorting_profiler_of
 from mltrace.record import tag_names
 from mltrace.record.files import replacing
@@ -26,8 +24,8 @@ def exit_status(evidence: Evidence) -> Part:
     return Part(notes=outcome.notes_on_status(evidence.history.ended, evidence.training))
 
 
-def _notes_on_steps(evidence: Evidence) -> list[str]:
-    training, speed = evidence.training, evidence.speed
+def _notes_on_steps(evidence: Evidence, speed: Speed) -> list[str]:
+    training = evidence.training
     if distorting_profiler_of(evidence.run.header):
         # Such a job is often not a training, and its steps are of no interest.
         return []
@@ -43,8 +41,9 @@ def _notes_on_steps(evidence: Evidence) -> list[str]:
 
 def step_times(evidence: Evidence) -> Part:
     """Time the training steps by when their log lines arrived."""
-    evidence.speed = evidence.training.speed(evidence.started.time)
-    return Part(evidence.speed.metrics, evidence.speed.tags, _notes_on_steps(evidence))
+    speed = evidence.training.speed(evidence.started.time)
+    evidence.steady = speed.phases.steady
+    return Part(speed.metrics, speed.tags, _notes_on_steps(evidence, speed))
 
 
 def totals(evidence: Evidence) -> Part:
@@ -55,7 +54,7 @@ def totals(evidence: Evidence) -> Part:
     return Part(metrics)
 
 
-def _convert_samples(evidence: Evidence, steady: Sequence[Interval]) -> dict[str, DeviceStats]:
+def _convert_samples(evidence: Evidence) -> dict[str, DeviceStats]:
     """Write the samples as Parquet, and return each device's statistics.
 
     Both come from one pass, which holds only one block of samples in memory at a time.
@@ -68,23 +67,22 @@ def _convert_samples(evidence: Evidence, steady: Sequence[Interval]) -> dict[str
         for path in evidence.run.sample_files():
             for table in telemetry.read_blocks(path, evidence.started.time):
                 writer.write_table(table)
-                telemetry.add_block(devices, table, steady)
+                telemetry.add_block(devices, table, evidence.steady)
     return devices
 
 
 def samples(evidence: Evidence) -> Part:
     """Collect the gpu/ and host/ metrics, and the findings that rest on them."""
-    header, speed = evidence.run.header, evidence.speed
-    assigned = header.hints.gpus_assigned
-    devices = _convert_samples(evidence, speed.phases.steady)
-    metrics, notes = resources.summarise(
-        devices, evidence.started.gpu_memory_mib, assigned, speed.metrics.get("samples_per_s")
-    )
-    gpus, _ = resources.own_gpus(devices, assigned)
+    header, earlier = evidence.run.header, evidence.result.metrics
+    devices = _convert_samples(evidence)
+    gpus, notes = resources.own_gpus(devices, header.hints.gpus_assigned)
+    capacities_mib = evidence.started.gpu_memory_mib
+    metrics, gpu_notes = resources.gpu_metrics(gpus, capacities_mib, earlier.get("samples_per_s"))
+    metrics |= resources.host_metrics(devices)
     distorted = distorting_profiler_of(header) is not None
-    findings = diagnosis.diagnose(gpus, speed.metrics | metrics, distorted)
+    findings = diagnosis.diagnose(gpus, earlier | metrics, distorted)
     tags = {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()}
-    return Part(metrics, tags, notes)
+    return Part(metrics, tags, notes + gpu_notes)
 
 
 def missing_steps(evidence: Evidence) -> Part:
@@ -111,6 +109,6 @@ def imported_figures(evidence: Evidence) -> Part:
     """Collect an imported run's totals and gpu/ metrics, as far as its files support them."""
     hints = evidence.run.header.hints.imported
     assert hints is not None
-    # The log and the samples have no common clock, so no sample is known to be steady.
-    gpus = _convert_samples(evidence, steady=[]) if evidence.run.gpu_samples.exists() else None
+    # The log and the samples have no common clock, so `evidence.steady` has stayed empty.
+    gpus = _convert_samples(evidence) if evidence.run.gpu_samples.exists() else None
     return imported.figures(hints, evidence.history, evidence.training, evidence.result, gpus)

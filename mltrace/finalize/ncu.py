@@ -104,19 +104,27 @@ def _unpack_report(run: RunDir) -> None:
             return
 
 
-def _read_report(
+def _read_launches(
     run: RunDir, capture: Capture, messages: Messages, redactor: Redactor
-) -> list[Launch]:
-    """Keep the report as an artifact, and return its launches. Raises FormatError."""
-    _unpack_report(run)
-    if not run.ncu_report.exists():
-        raise FormatError(_why_no_report(messages, capture))
-    # A report holds the command line, and so perhaps a secret.
-    with replacing(run.artifacts.ncu_report) as scratch:
-        scratch.write_bytes(redactor.keeping_length(run.ncu_report.read_bytes()))
-    if capture.ncu:
-        return _export_and_read(run, capture.ncu, redactor)
-    return _read_imported_report(run, redactor)
+) -> tuple[list[Launch], list[str]]:
+    """Keep the report as an artifact, and return its launches and any notes. Raises FormatError."""
+    try:
+        _unpack_report(run)
+        if not run.ncu_report.exists():
+            raise FormatError(_why_no_report(messages, capture))
+        # A report holds the command line, and so perhaps a secret.
+        with replacing(run.artifacts.ncu_report) as scratch:
+            scratch.write_bytes(redactor.keeping_length(run.ncu_report.read_bytes()))
+        if capture.ncu:
+            return _export_and_read(run, capture.ncu, redactor), []
+        return _read_imported_report(run, redactor), []
+    except FormatError:
+        # An imported run may still have exported pages, which are less exact than a report.
+        pages = {} if capture.ncu else _imported_pages(run)
+        if not pages:
+            raise
+        note = "kernel/ is from ncu's CSV, which may round to three digits."
+        return _read_pages(run, pages, redactor), [note]
 
 
 def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
@@ -168,17 +176,8 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     """Read the capture. The run is invalid unless it holds the launch that was asked for."""
     tags = {tag_names.NCU: ncu.version(capture.ncu) or "unknown"} if capture.ncu else {}
     messages = read_messages(file_lines(run.log) if run.log.exists() else ())
-    notes = []
     try:
-        try:
-            launches = _read_report(run, capture, messages, redactor)
-        except FormatError:
-            # An imported run may still have exported pages, which are less exact than a report.
-            pages = {} if capture.ncu else _imported_pages(run)
-            if not pages:
-                raise
-            launches = _read_pages(run, pages, redactor)
-            notes.append("kernel/ is from ncu's CSV, which may round to three digits.")
+        launches, notes = _read_launches(run, capture, messages, redactor)
     except FormatError as error:
         return Part(tags=tags, invalid=str(error))
     write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))

@@ -3,7 +3,6 @@
 from collections import deque
 from pathlib import Path
 
-from mltrace.analysis.outcome import initial_result
 from mltrace.analysis.part import presentable
 from mltrace.analysis.training.progress import Training
 from mltrace.finalize.collectors import Stage, collect
@@ -47,8 +46,7 @@ def refresh(run: RunDir) -> None:
     if size <= _MAX_LOG_BYTES:
         # This consumes the observations. Only what `training` learns from them is needed.
         deque(training.read(TimedLog(run.log, run.arrivals).read(size)), maxlen=0)
-    result = initial_result(run, history, training)
-    evidence = Evidence(run, history, training, redactor, run.preview, result)
+    evidence = Evidence(run, history, training, redactor, run.preview)
     collect(evidence, Stage.MEASURED)
     result = presentable(evidence.result, redactor)
     so_far = {"outcome": "running", "as_of": clock.now(), "metrics": result.metrics}

@@ -5,8 +5,6 @@ from dataclasses import replace
 from mltrace.analysis import serving
 from mltrace.analysis.part import Part
 from mltrace.analysis.training.intervals import Interval
-from mltrace.analysis.training.phases import Phases
-from mltrace.analysis.training.progress import Speed
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.serving import Record, is_summary, read_benchmark_table, read_records
@@ -29,7 +27,7 @@ def server_times(evidence: Evidence) -> Part:
     begin, end = phases.get(Phase.CLIENT_STARTED), phases.get(Phase.CLIENT_ENDED)
     if begin and end:
         metrics["client_s"] = end - begin
-        evidence.speed = Speed(Phases(steady=[Interval(begin, end, 1)]))
+        evidence.steady = [Interval(begin, end, 1)]
     return Part(metrics)
 
 

@@ -12,7 +12,6 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from mltrace.analysis.outcome import initial_result
 from mltrace.analysis.part import presentable
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.analysis.training.progress import Training
@@ -76,8 +75,7 @@ def _derive_result(run: RunDir, history: History, journal: Journal, redactor: Re
         observations = training.read(TimedLog(reporter.log, reporter.arrivals).read_rest())
         _derive_series(run, _save_readings(observations, run.artifacts), history, journal)
 
-    result = initial_result(run, history, training)
-    evidence = Evidence(run, history, training, redactor, run.artifacts, result)
+    evidence = Evidence(run, history, training, redactor, run.artifacts)
     if history.started:
         collect(evidence, Stage.IMPORTED if run.header.hints.imported else Stage.MEASURED)
     if others:

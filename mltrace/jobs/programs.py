@@ -9,7 +9,10 @@ import sys
 from pathlib import Path
 
 from mltrace.errors import UsageError
-from mltrace.jobs.common import JobConfig, environment, working_dir
+from mltrace.jobs.common import JobConfig, command, environment, flags, working_dir
+from mltrace.probes.visible import Selection
+from mltrace.record.model import Hints
+from mltrace.runner.plan import Plan
 
 _PYTHON = re.compile(r"python[\d.]*")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
@@ -80,7 +83,7 @@ def _shebang_words(program: str) -> list[str]:
     return line[2:].split() if line.startswith("#!") else []
 
 
-def python_of(config: JobConfig, program: str) -> str | None:
+def _python_of(config: JobConfig, program: str) -> str | None:
     """Return the interpreter that the program is likely to use. Its packages are recorded."""
     if config.python:
         return interpreter(config)
@@ -90,10 +93,26 @@ def python_of(config: JobConfig, program: str) -> str | None:
     return _which("python", config) or _which("python3", config)
 
 
-def script_in(argv: list[str], program: str, cwd: Path) -> Path | None:
+def _script_in(argv: list[str], program: str, cwd: Path) -> Path | None:
     """Return the script that a command runs, if it names one."""
     for word in argv:
         # A longer word cannot be a file's name, and looking for it would raise an error.
         if word.endswith(_SCRIPT_SUFFIXES) and len(word) < 255 and (cwd / word).is_file():
             return cwd / word
     return Path(program) if "/" in argv[0] and _shebang_words(program) else None
+
+
+def plan_command(config: JobConfig, argv: list[str], gpus: Selection, hints: Hints) -> Plan:
+    """Return the plan that runs a command with `args` added, named after its script or program."""
+    argv, program = resolve(config, argv)
+    cwd = working_dir(config)
+    script = _script_in(argv, program, cwd)
+    return Plan(
+        default_name=(script or Path(program)).name,
+        command=command(config, argv + flags(config.args), gpus),
+        gpus=gpus,
+        hints=hints,
+        python=_python_of(config, program),
+        script=script,
+        code_dir=script.parent if script else cwd,
+    )

@@ -1,7 +1,6 @@
 """The run job, which tracks any command."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mltrace.errors import UsageError
@@ -21,21 +20,7 @@ def plan(config: RunConfig) -> Plan:
     argv = common.words(config.command, "command")
     if not argv:
         raise UsageError("There is no command to run. Write: mltrace run [KEY=VALUE...] -- COMMAND")
-    argv, program = programs.resolve(config, argv)
-    cwd = common.working_dir(config)
-    script = programs.script_in(argv, program, cwd)
-    gpus = common.choose_gpus(config)
-    return Plan(
-        default_name=(script or Path(program)).name,
-        command=common.command(config, argv + common.flags(config.args), gpus),
-        gpus=gpus,
-        hints=Hints(
-            config.patterns,
-            config.steps,
-            samples_per_step=config.samples_per_step,
-            gpus_assigned=config.gpus is not None,
-        ),
-        python=programs.python_of(config, program),
-        script=script,
-        code_dir=script.parent if script else cwd,
-    )
+    hints = Hints(config.patterns, config.steps, samples_per_step=config.samples_per_step)
+    # Unless `gpus` is set, the command is free to use any GPU.
+    hints = replace(hints, gpus_assigned=config.gpus is not None)
+    return programs.plan_command(config, argv, common.choose_gpus(config), hints)

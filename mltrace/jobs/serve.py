@@ -17,7 +17,7 @@ from mltrace.record.rundir import OUT
 from mltrace.runner.plan import Plan, Service
 
 _BUILT_IN_SERVER = common.WORKLOADS / "attention_server.py"
-_BUILT_IN_SERVER_KERNEL = "pytorch_flash::flash_fwd_kernel"
+_BUILT_IN_KERNEL = "pytorch_flash::flash_fwd_kernel"
 _BUILT_IN_CLIENT = common.WORKLOADS / "driver.py"
 _CLIENT_APIS = ("attention", "completions", "chat", "video")
 # The built-in client's args that are counts, each with its lowest value.
@@ -136,32 +136,27 @@ def plan(config: ServeConfig) -> Plan:
     server = config.server
     common.require_positive("server.start_timeout_s", server.start_timeout_s)
     common.require_positive("client.timeout_s", config.client.timeout_s)
-    cwd = common.working_dir(config)
     gpus = _replica_gpus(config)
     server_ports = _server_ports(config)
+    hints = Hints(config.patterns, gpus_assigned=config.gpus is not None or config.replicas > 1)
     argv = common.words(server.command, "server.command")
-    if not argv:
+    if argv:
+        serving = programs.plan_command(config, argv, gpus, hints)
+    else:
         argv = [programs.torch_interpreter(config), str(_BUILT_IN_SERVER)]
         argv += ["--host", server.host, "--port", str(config.ports["http"])]
-    argv, program = programs.resolve(config, argv)
-    script = programs.script_in(argv, program, cwd)
+        serving = programs.plan_command(config, argv, gpus, hints)
+        # The built-in script is not the user's code, so it does not say where their repository is.
+        serving = replace(serving, code_dir=serving.command.cwd, default_kernel=_BUILT_IN_KERNEL)
     url = ports.url(server.host, config.ports["http"])
-    return Plan(
-        default_name=config.scenario or (script or Path(program)).stem,
-        command=common.command(config, argv + common.flags(config.args), gpus),
-        service=Service(
-            host=server.host,
-            health_url=f"{url}/{server.health.lstrip('/')}",
-            start_timeout_s=server.start_timeout_s,
-            ports=server_ports,
-            port_stride=config.port_stride,
-            client=_client_command(config, url, gpus),
-        ),
-        gpus=gpus,
-        hints=Hints(config.patterns, gpus_assigned=config.gpus is not None or config.replicas > 1),
-        checks=(functools.partial(ports.require_free, server.host, server_ports),),
-        python=programs.python_of(config, program),
-        script=script,
-        code_dir=script.parent if script and server.command else cwd,
-        default_kernel=None if server.command else _BUILT_IN_SERVER_KERNEL,
+    service = Service(
+        host=server.host,
+        health_url=f"{url}/{server.health.lstrip('/')}",
+        start_timeout_s=server.start_timeout_s,
+        ports=server_ports,
+        port_stride=config.port_stride,
+        client=_client_command(config, url, gpus),
     )
+    name = config.scenario or Path(serving.default_name).stem
+    check = functools.partial(ports.require_free, server.host, server_ports)
+    return replace(serving, default_name=name, service=service, checks=(check,))

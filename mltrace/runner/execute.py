@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from mltrace.analysis.outcome import StopReason
 from mltrace.probes import provenance
@@ -12,11 +12,12 @@ from mltrace.probes.sampler import Sampler
 from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock, tag_names
+from mltrace.record.files import write_json
 from mltrace.record.journal import Ended, Journal, Phase, Started, Tags
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
-from mltrace.runner.gpus import Snapshots
+from mltrace.runner.gpus import snapshot
 from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
 from mltrace.runner.serving import Lineup, Serving
@@ -40,7 +41,7 @@ class Execution:
 
     def __post_init__(self) -> None:
         self._recorder = Recorder(Journal(self.run_dir.journal))
-        self._snapshots = Snapshots(self.run_dir, self.plan.gpus.gpus)
+        self._snapshots = {"gpus": [asdict(gpu) for gpu in self.plan.gpus.gpus]}
         self._echo: Echo | None = None
 
     def run(self, once_started: Callable[[], None]) -> Ended:
@@ -134,9 +135,12 @@ class Execution:
         self._recorder.write(Tags({f"{tag_names.FINDING_PREFIX}suspended": text}))
 
     def _snapshot(self, moment: str) -> None:
-        if self.plan.gpus.gpus:
+        """Add every field of the job's GPUs, as they are now, to the snapshots artifact."""
+        gpus = self.plan.gpus.gpus
+        if gpus:
             with self._recorder.guard("taking a snapshot of the GPUs"):
-                self._snapshots.take(moment)
+                self._snapshots[moment] = [snapshot(gpu) for gpu in gpus]
+                write_json(self.run_dir.artifacts.snapshots, self._snapshots)
 
     def _describe(self) -> None:
         """Record the code, packages and machine. This is slow, so it has a thread of its own."""

@@ -3,12 +3,9 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict
 
 from mltrace.probes.nvml import Device, Gpu
 from mltrace.record import clock
-from mltrace.record.files import write_json
-from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 
 RELEASE_WAIT_S = 30.0
@@ -18,25 +15,12 @@ _SLACK_MIB = 64
 _IDLE_MIB = 1024
 
 
-def _read_all_fields(gpu: Gpu) -> dict[str, float]:
+def snapshot(gpu: Gpu) -> dict[str, float]:
+    """Return the time and every field of the GPU, except for those that describe a job."""
     with closing(Device(gpu)) as device:
-        return device.cheap() | device.dear(clock.now())
-
-
-class Snapshots:
-    """The artifact that holds every field of the job's GPUs at a few moments."""
-
-    def __init__(self, run: RunDir, gpus: tuple[Gpu, ...]) -> None:
-        self._path = run.artifacts.snapshots
-        self._gpus = gpus
-        self._taken: dict[str, list[dict[str, float]]] = {}
-
-    def take(self, moment: str) -> None:
-        samples = [{"time": clock.now(), **_read_all_fields(gpu)} for gpu in self._gpus]
-        for sample in samples:
-            sample.pop("job_processes", None)
-        self._taken[moment] = samples
-        write_json(self._path, {"gpus": list(map(asdict, self._gpus)), **self._taken})
+        fields = {"time": clock.now(), **device.cheap(), **device.dear(clock.now())}
+    fields.pop("job_processes", None)
+    return fields
 
 
 def memory_in_use(gpus: tuple[Gpu, ...]) -> dict[Gpu, float]:
@@ -51,7 +35,7 @@ def occupant(gpu: Gpu) -> str | None:
     Memory counts as evidence too, because a container may not see other people's processes.
     """
     try:
-        sample = _read_all_fields(gpu)
+        sample = snapshot(gpu)
     except Exception as error:
         return f"it cannot be read: {error}"
     mib = sample.get("memory_mib", 0)

@@ -18,7 +18,8 @@ for step in range(1, 201):
 @pytest.fixture(autouse=True)
 def toys(ws):
     """Register the toys in every process, since finalizing has a process of its own."""
-    ws.replay_gpus(gpus=1)
+    # An idle GPU during training gives the finding `starved`, which depends on timings.
+    ws.replay_gpus(gpus=1, idle=True)
     shutil.copy(Path(__file__).with_name("toys.py"), ws.write("site/toys.py", ""))
     # Only mltrace and its finalizing need the tables. The others would only start more slowly.
     code = """
@@ -61,7 +62,7 @@ def test_a_profiler_that_does_not_distort_timings_keeps_the_findings(ws):
     result = train(ws, "profiler=stamp")
     assert result.metrics["toy/stamp"] == 1
     assert "toy/square" not in result.metrics
-    assert "mltrace.finding.memory" in result.tags
+    assert "mltrace.finding.starved" in result.tags
     assert "mltrace.timed_under" not in ws.run.header.tags | result.tags
 
 
@@ -69,5 +70,5 @@ def test_a_profiler_that_distorts_timings_costs_the_findings(ws):
     result = train(ws, "profiler=slow_stamp")
     assert result.metrics["toy/stamp"] == 1
     assert "step_time_s" in result.metrics
-    assert "mltrace.finding.memory" not in result.tags
+    assert "mltrace.finding.starved" not in result.tags
     assert result.tags["mltrace.timed_under"] == "slow_stamp"

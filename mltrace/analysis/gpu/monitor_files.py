@@ -50,7 +50,7 @@ def figures(
     gpus: Mapping[str, DeviceStats], capacities_mib: Mapping[str, float | None]
 ) -> tuple[dict[str, float], list[str]]:
     """Return the gpu/ metrics and notes on them, for both `inspect` and `import`."""
-    metrics, notes = resources.summarise(gpus, capacities_mib, assigned=True, samples_per_s=None)
+    metrics, notes = resources.gpu_metrics(gpus, capacities_mib)
     # New errors are the difference between the first sample and the last.
     if any(gpu.samples < 2 for gpu in gpus.values()):
         metrics.pop("gpu/ecc_errors", None)

@@ -113,14 +113,12 @@ def _field_metrics(gpus: Sequence[DeviceStats], samples_per_s: float | None) -> 
     return metrics
 
 
-def summarise(
-    devices: Mapping[str, DeviceStats],
+def gpu_metrics(
+    by_name: Mapping[str, DeviceStats],
     capacities_mib: Mapping[str, float | None],
-    assigned: bool,
-    samples_per_s: float | None,
+    samples_per_s: float | None = None,
 ) -> tuple[dict[str, float], list[str]]:
-    """Return the gpu/ and host/ metrics, and notes on them."""
-    by_name, notes = own_gpus(devices, assigned)
+    """Return the gpu/ metrics of the job's GPUs, and notes on them."""
     gpus = list(by_name.values())
     metrics = _field_metrics(gpus, samples_per_s)
     memory = _field_of_all(gpus, "memory_mib")
@@ -131,10 +129,16 @@ def summarise(
     energies = [energy for energy in map(_energy_j, gpus) if energy is not None]
     if energies and len(energies) == len(gpus):
         metrics["gpu/energy_j"] = sum(energies)
+    return metrics, _notes_on_sampling(gpus, "gpu/energy_j" in metrics)
+
+
+def host_metrics(devices: Mapping[str, DeviceStats]) -> dict[str, float]:
+    """Return the host/ metrics, which are of the job's processes on node 0."""
+    metrics = {}
     host = devices["host"].fields if "host" in devices else {}
     if "cpu_pct" in host:
         metrics["host/mean_cpu_pct"] = host["cpu_pct"].mean
         # The first sample is of a process that has barely started, so alone it is not a peak.
         if "rss_mib" in host and host["rss_mib"].count > 1:
             metrics["host/peak_rss_mib"] = host["rss_mib"].peak
-    return metrics, notes + _notes_on_sampling(gpus, "gpu/energy_j" in metrics)
+    return metrics

@@ -1,1 +1,1 @@
-"""Pure parsers of what programs print."""
+"""Parsers for what other programs print or save. They derive no figures."""

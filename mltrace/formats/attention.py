@@ -1,24 +1,30 @@
-"""Attention CSVs: Frontier's, Vidur's and the built-in engine's. Their times are milliseconds."""
+"""Read a CSV of attention timings, as Frontier, Vidur and the built-in engine write it.
+
+Frontier and Vidur are simulators of LLM serving, whose profilers time attention kernels. Each row
+of the CSV gives the times, in milliseconds, of one batch shape.
+"""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mltrace.formats.delimited import read_rows
 from mltrace.formats.text import FormatError
 
-COLUMN = "num_tensor_parallel_workers"
-_TRUTH = {"true": True, "1": True, "1.0": True, "yes": True}
-_TRUTH |= {"false": False, "0": False, "0.0": False, "no": False}
+# The tensor parallel size. An attention CSV is recognised by this column.
+TP_COLUMN = "num_tensor_parallel_workers"
+_TRUE = ("true", "1", "1.0", "yes")
+_FALSE = ("false", "0", "0.0", "no")
 _SETUP = ("attention_backend", "n_q_head", "n_kv_head", "block_size", "profiling_precision")
-_DERIVED = ("gb_per_s", "tflop_per_s", "bandwidth_pct", "flops_pct", "do_bench_median")
+# Only the built-in engine writes these, for each phase.
+_EXTRA_FIGURES = ("gb_per_s", "tflop_per_s", "bandwidth_pct", "flops_pct", "do_bench_median")
 
 
 class SequenceGroup(NamedTuple):
-    """Sequences that each add `tokens` to `cached` ones."""
+    """A number of equal sequences. Each adds `tokens` new tokens to `cached` in its KV cache."""
 
     sequences: int
     tokens: int
@@ -26,8 +32,9 @@ class SequenceGroup(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """A shape. `kind` is decode, prefill, mixed (both in one batch) or uneven (prefills only)."""
+    """The shape of one batch, which is one cell in the grid of an attention profile."""
 
+    # "decode", "prefill", "mixed" (both in one batch) or "uneven" (prefills of several lengths).
     kind: str
     tp: int
     prefill: tuple[SequenceGroup, ...] = ()
@@ -35,117 +42,123 @@ class Cell(NamedTuple):
 
     @property
     def phases(self) -> list[str]:
-        return ["prefill"] * bool(self.prefill) + ["decode"] * bool(self.decode)
+        return [phase for phase in ("prefill", "decode") if getattr(self, phase)]
 
     def __str__(self) -> str:
-        parts = [
-            f"prefill {g.sequences}x{g.tokens}{f' kv={g.cached}' if g.cached else ''}"
-            for g in self.prefill
-        ]
-        parts += [f"decode batch={g.sequences} kv={g.cached}" for g in self.decode]
+        parts = []
+        for group in self.prefill:
+            cached = f" kv={group.cached}" if group.cached else ""
+            parts.append(f"prefill {group.sequences}x{group.tokens}{cached}")
+        parts += [f"decode batch={group.sequences} kv={group.cached}" for group in self.decode]
         return f"tp={self.tp} {' + '.join(parts)}"
 
 
 @dataclass(frozen=True)
 class AttentionRow:
     cell: Cell
-    # By phase, of those that the shape has and that have a time: "ms", and our engine's rates.
+    # For each phase of the shape that was timed: "ms", and any of _EXTRA_FIGURES.
     timings: dict[str, dict[str, float]]
     # The engine's reason for giving no time.
     problem: str | None
-    # Phases that the shape lacks but the row gives a time for: that of the timer itself.
-    phantoms: list[str]
-    # What was timed, beside the shape: the back end, the model and the precision.
+    # Phases that have a time although the shape lacks them. That time is the timer's overhead.
+    spurious_phases: list[str]
+    # What was timed apart from the shape: the back end, the model and the precision.
     setup: tuple[str, ...]
 
     @property
     def latency_ms(self) -> float | None:
-        """Of all its phases together; None unless all were measured."""
+        """The time of all phases together, or None unless all of them were measured."""
         complete = len(self.timings) == len(self.cell.phases)
         return sum(timing["ms"] for timing in self.timings.values()) if complete else None
 
 
-class _Cells:
-    def __init__(self, cells: Mapping[str, str]) -> None:
-        self._cells = cells
+class _RowTexts(dict[str, str]):
+    """One row's texts by their column. The methods convert one of them, or raise ValueError."""
 
-    def _bad(self, key: str) -> ValueError:
-        text = self._cells.get(key)
-        return ValueError(f"no column {key}" if text is None else f"'{text[:40]}' as its {key}")
+    def _error(self, key: str) -> ValueError:
+        return ValueError(f"'{self[key][:40]}' as its {key}" if key in self else f"no column {key}")
 
     def number(self, key: str) -> float | None:
-        """These files never group digits, so a comma is a decimal one."""
-        text = self._cells.get(key, "")
+        """Return None for a missing value. These files never group digits: a comma is decimal."""
+        text = self.get(key, "")
+        if text.lower() in ("", "-", "n/a", "na", "none", "null"):
+            return None
         try:
             value = float(text.replace(",", "."))
         except ValueError:
-            if text.lower() not in ("", "-", "n/a", "na", "none", "null"):
-                raise self._bad(key) from None
-            return None
+            raise self._error(key) from None
         return value if math.isfinite(value) else None
 
-    def whole(self, key: str) -> int:
+    def integer(self, key: str) -> int:
         value = self.number(key)
-        grouped = re.fullmatch(r"\d{1,3}[.,]\d{3}", self._cells.get(key, ""))
-        if value is None or value < 0 or value != int(value) or grouped:
-            raise self._bad(key)
+        # A spreadsheet may have written 2000 as 2.000, which must not be read as 2.
+        may_be_grouped = re.fullmatch(r"\d{1,3}[.,]\d{3}", self.get(key, ""))
+        if value is None or value < 0 or value != int(value) or may_be_grouped:
+            raise self._error(key)
         return int(value)
 
-    def wholes(self, key: str) -> list[int]:
-        if not re.fullmatch(r"\[\s*\d+(\s*,\s*\d+)*\s*\]", self._cells.get(key, "")):
-            raise self._bad(key)
-        return list(map(int, re.findall(r"\d+", self._cells[key])))
+    def integers(self, key: str) -> list[int]:
+        """Return a list that is written as `[32, 96]`."""
+        if not re.fullmatch(r"\[\s*\d+(\s*,\s*\d+)*\s*\]", self.get(key, "")):
+            raise self._error(key)
+        return list(map(int, re.findall(r"\d+", self[key])))
 
     def flag(self, key: str, default: str = "") -> bool:
-        truth = _TRUTH.get(self._cells.get(key, "").lower() or default)
-        if truth is None:
-            raise self._bad(key)
-        return truth
+        text = self.get(key, "").lower() or default
+        if text not in _TRUE + _FALSE:
+            raise self._error(key)
+        return text in _TRUE
 
 
-def _groups(sequences: Iterable[tuple[int, int]]) -> tuple[SequenceGroup, ...]:
-    return tuple(
-        SequenceGroup(count, *sizes) for sizes, count in sorted(Counter(sequences).items())
-    )
+def _group(sequences: Iterable[tuple[int, int]]) -> tuple[SequenceGroup, ...]:
+    """Group equal sequences. Each is given as its new tokens and its cached tokens."""
+    counts = sorted(Counter(sequences).items())
+    return tuple(SequenceGroup(count, *sizes) for sizes, count in counts)
 
 
-def _cell(cells: _Cells) -> Cell:
-    tp = cells.whole(COLUMN)
-    # Such rows also say is_prefill, and deny is_mixed_batch.
-    if cells.flag("is_true_mixed_batch", "false"):
-        prefills = zip(
-            cells.wholes("prefill_seq_lens"), cells.wholes("prefill_kv_cache_sizes"), strict=True
-        )
-        decodes = ((1, cached) for cached in cells.wholes("decode_kv_cache_sizes"))
-        return Cell("mixed", tp, _groups(prefills), _groups(decodes))
-    batch, cached = cells.whole("batch_size"), cells.whole("kv_cache_size")
-    if not cells.flag("is_prefill"):
+def _parse_shape(row: _RowTexts) -> Cell:
+    tp = row.integer(TP_COLUMN)
+    # This test comes first, because such rows also have is_prefill=True and is_mixed_batch=False.
+    if row.flag("is_true_mixed_batch", "false"):
+        lengths = row.integers("prefill_seq_lens")
+        prefills = zip(lengths, row.integers("prefill_kv_cache_sizes"), strict=True)
+        decodes = ((1, cached) for cached in row.integers("decode_kv_cache_sizes"))
+        return Cell("mixed", tp, _group(prefills), _group(decodes))
+    batch = row.integer("batch_size")
+    cached = row.integer("kv_cache_size")
+    if not row.flag("is_prefill"):
         return Cell("decode", tp, decode=(SequenceGroup(batch, 1, cached),))
-    if cells.flag("is_mixed_batch", "false"):
-        return Cell("uneven", tp, _groups((tokens, cached) for tokens in cells.wholes("seq_lens")))
-    return Cell("prefill", tp, (SequenceGroup(batch, cells.whole("prefill_chunk_size"), cached),))
+    if row.flag("is_mixed_batch", "false"):
+        return Cell("uneven", tp, _group((tokens, cached) for tokens in row.integers("seq_lens")))
+    return Cell("prefill", tp, (SequenceGroup(batch, row.integer("prefill_chunk_size"), cached),))
 
 
-def _row(texts: Mapping[str, str]) -> AttentionRow:
-    cells = _Cells(texts)
-    cell, timings = _cell(cells), {}
+def _parse_row(row: _RowTexts) -> AttentionRow:
+    cell = _parse_shape(row)
+    timings = {}
     for phase in ("prefill", "decode"):
-        if (ms := cells.number(f"time_stats.attn_{phase}.median")) and ms > 0:
-            derived = {name: cells.number(f"attn_{phase}.{name}") for name in _DERIVED}
-            timings[phase] = {"ms": ms} | {k: v for k, v in derived.items() if v is not None}
-    status = texts.get("status", "ok")
+        ms = row.number(f"time_stats.attn_{phase}.median")
+        if ms and ms > 0:
+            figures = {"ms": ms} | {
+                key: row.number(f"attn_{phase}.{key}") for key in _EXTRA_FIGURES
+            }
+            timings[phase] = {key: value for key, value in figures.items() if value is not None}
+    status = row.get("status", "ok")
+    # A spreadsheet may have turned 32 into 32.0 or 32,0 in some of the rows.
+    setup = (row.get(key, "").lower().partition(",")[0].removesuffix(".0") for key in _SETUP)
     return AttentionRow(
         cell,
-        {phase: timing for phase, timing in timings.items() if phase in cell.phases},
-        None if status.lower() in ("ok", "") else status,
-        [phase for phase in timings if phase not in cell.phases],
-        tuple(texts.get(key, "").lower().partition(",")[0].removesuffix(".0") for key in _SETUP),
+        timings={phase: timing for phase, timing in timings.items() if phase in cell.phases},
+        problem=None if status.lower() in ("ok", "") else status,
+        spurious_phases=[phase for phase in timings if phase not in cell.phases],
+        setup=tuple(setup),
     )
 
 
 def read_attention(lines: Iterable[str]) -> Iterator[AttentionRow]:
-    for number, texts in read_rows(lines, COLUMN):
+    """Yield the rows of an attention CSV. A damaged row raises FormatError."""
+    for number, texts in read_rows(lines, TP_COLUMN):
         try:
-            yield _row(texts)
+            yield _parse_row(_RowTexts(texts))
         except ValueError as error:
             raise FormatError(f"row {number} has {error}; correct or delete it") from error

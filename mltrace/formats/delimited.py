@@ -1,76 +1,120 @@
-"""A table as people really save it: any delimiter or letter case, under a title, with gaps."""
+"""Read a table as people really save it: with any delimiter or letter case, a title and gaps."""
 
 import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
+from statistics import mode
 from typing import NamedTuple
 
 from mltrace.formats.text import FormatError
 
+# A header is looked for in this many lines at the start of a file.
 MAX_PREAMBLE = 1000
-DELIMITERS = ",;\t|"
+_NOT_PUNCTUATION = re.compile(r"[\w\"'\r\n]+")
 
 
-def column_key(name: str) -> str:
-    return re.sub(r"\s+", "_", name.strip().lower())
+class TableHeader(NamedTuple):
+    titles: list[str]
+    delimiter: str
+
+
+@lru_cache(maxsize=256)
+def _sniff(punctuation: str, candidates: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(candidates)
+    return sniffer.sniff(punctuation + candidates[-1], candidates).delimiter
+
+
+def sniff_delimiter(line: str, candidates: str) -> str:
+    """Return the delimiter of a line. `candidates` are in the order of preference.
+
+    A line with only one cell gets the last candidate. The sniffer is slow, above all on quoted
+    text, so it sees only the punctuation. That is the same in most lines, and can be cached.
+    """
+    return _sniff(_NOT_PUNCTUATION.sub("", line), candidates)
+
+
+def usual_delimiter(lines: list[str], candidates: str) -> str:
+    """Return the delimiter that most of the lines have."""
+    return mode(sniff_delimiter(line.strip(), candidates) for line in lines or [""])
+
+
+def column_key(title: str) -> str:
+    """Return a column's title in lower case, with underscores for spaces."""
+    return re.sub(r"\s+", "_", title.strip().lower())
 
 
 def split_row(line: str, delimiter: str) -> list[str]:
-    """One line's cells, with any spaces around them."""
+    """Return the cells of one line. They may still have spaces around them."""
     if '"' in line:
         with suppress(csv.Error):
             return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return line.split(delimiter)
 
 
-def trimmed(cells: list[str], width: int = 0) -> list[str]:
-    """Without the empty cells beyond `width`, with which a spreadsheet pads its rows."""
+def without_padding(cells: list[str], width: int = 0) -> list[str]:
+    """Drop the empty cells that a spreadsheet adds at a row's end, but keep `width` cells."""
     end = len(cells)
     while end > width and not cells[end - 1].strip():
         end -= 1
     return cells[:end]
 
 
-class Header(NamedTuple):
-    keys: list[str]
-    delimiter: str
+def split_header(line: str, column: str) -> TableHeader:
+    """Split a header that is expected to have a column with the key `column`.
+
+    The delimiter is taken from beside that title, as other titles may contain any punctuation.
+    """
+    title = column.replace("_", r"[\s_]+")
+    surroundings = re.findall(rf"\W{{0,80}}{title}\W*", line, re.IGNORECASE)
+    delimiter = sniff_delimiter("".join(surroundings), ",;\t|")
+    return TableHeader([title.strip() for title in split_row(line, delimiter)], delimiter)
 
 
-def find_header(lines: Iterator[str], column: str) -> Header | None:
-    """From the first line with that column. `lines` is left just after it."""
+def find_header(lines: Iterator[str], column: str) -> TableHeader | None:
+    """Return the first header that has `column`, with its titles as keys.
+
+    `lines` is consumed up to and including the header.
+    """
     for line in itertools.islice(lines, MAX_PREAMBLE):
-        for delimiter in DELIMITERS if column in column_key(line) else "":
-            keys = list(map(column_key, line.replace('"', "").split(delimiter)))
+        if column in column_key(line):
+            titles, delimiter = split_header(line.replace('"', ""), column)
+            keys = list(map(column_key, titles))
             if len(keys) > 1 and column in keys:
-                while not keys[-1]:
-                    keys.pop()
-                return Header(keys, delimiter)
+                return TableHeader(without_padding(keys), delimiter)
     return None
 
 
+def csv_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    """Yield the cells of each row, without the spaces around them."""
+    try:
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
+            yield [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise FormatError(f"it is not valid CSV ({error}); export it again") from error
+
+
 def read_rows(lines: Iterable[str], column: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """The number and cells of each row, by column_key. A repeated header renames the columns."""
+    """Yield the number of each row, and its cells by their column's key.
+
+    The header is the line that has `column`. In files that were joined, each further header
+    applies to the rows below it. Rows with fewer than two values, such as titles, are skipped.
+    """
     remaining = iter(lines)
     header = find_header(remaining, column)
     if header is None:
         raise FormatError(f"it has no column {column}; keep the header with the rows")
-    keys, reader = (
-        header.keys,
-        csv.reader(remaining, delimiter=header.delimiter, skipinitialspace=True),
-    )
-    try:
-        for number, cells in enumerate(reader, 1):
-            values = [cell.strip() for cell in cells]
-            if column in (column_key(value) for value in values if len(value) >= len(column)):
-                keys = trimmed(list(map(column_key, values)))
-            elif sum(value not in ("", "-") for value in values) > 1:
-                if len(values) < len(keys) or any(values[len(keys) :]):
-                    raise FormatError(
-                        f"row {number} has {len(values)} cells for {len(keys)} columns; if it "
-                        "is cut short, delete it"
-                    )
-                yield number, dict(zip(keys, values, strict=False))
-    except csv.Error as error:
-        raise FormatError(f"it is not valid CSV ({error}); export it again") from error
+    keys = header.titles
+    for number, cells in enumerate(csv_rows(remaining, header.delimiter), 1):
+        if column in (column_key(cell) for cell in cells if len(cell) >= len(column)):
+            keys = without_padding(list(map(column_key, cells)))
+        elif sum(cell not in ("", "-") for cell in cells) > 1:
+            if len(without_padding(cells, len(keys))) != len(keys):
+                raise FormatError(
+                    f"row {number} has {len(cells)} cells for {len(keys)} columns; if it is cut "
+                    "short, delete it"
+                )
+            yield number, dict(zip(keys, cells, strict=False))

@@ -1,129 +1,168 @@
-"""Tell a file's format from its content."""
+"""Tests that recognise a file's format from its content, and not from its name.
+
+The table in `commands/inspection` pairs each test with its format, and gives their order.
+"""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TextIO
 
 from mltrace.formats import attention
 from mltrace.formats.delimited import MAX_PREAMBLE, find_header, split_row
 from mltrace.formats.gpu import dmon, smi
-from mltrace.formats.gpu.cells import Layout
+from mltrace.formats.gpu.cells import SPACES, Layout
 from mltrace.formats.gpu.monitor_file import Trace
-from mltrace.formats.gpu.rows import SPACES
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.observations import Reading
 from mltrace.formats.ncu import report, table
 from mltrace.formats.serving import JSON_START
-from mltrace.formats.text import FormatError, open_text, table_lines
+from mltrace.formats.text import PIECE_CHARS, FormatError, open_text, read_pieces, table_lines
 from mltrace.record.model import Hints
 
-_PIECE_CHARS = 1 << 20
-# How much of a program's output may precede ncu's table, if none of it is ncu's own.
+# ncu's table is looked for in this many pieces of a file, or further if ncu printed messages there.
 _NCU_PIECES = 16
 _DMON_ROW = re.compile(r'[-\d\s:/.,"]+')
-_TITLE_LINES = 3
+_MAX_TITLE_LINES = 3
+# The first bytes of a zip archive (which an .xlsx file is) and of an .xls file.
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+MonitorReader = Callable[[Iterable[str], str | None, float | None], Trace]
 
 
-class Format(StrEnum):
-    NCU_REPORT = "ncu-report"
-    NCU_CSV = "ncu-csv"
-    ATTENTION_CSV = "attention-csv"
-    SERVING_RESULTS = "serving-results"
-    SMI_CSV = "nvidia-smi-csv"
-    DMON = "dmon"
-    # Any other text. Only reading all of it shows whether it is of a training or a server.
-    LOG = "log"
+@dataclass(frozen=True)
+class InputFile:
+    """A file of unknown format. The properties read its start once, for all the tests.
+
+    They raise OSError, or FormatError for a file that cannot have any known format.
+    """
+
+    path: Path
+    # The options --columns and --interval. They only matter for monitor files.
+    columns: str | None = None
+    interval_s: float | None = None
+
+    @cached_property
+    def magic(self) -> bytes:
+        """The first four bytes."""
+        if self.path.exists() and not (self.path.is_file() or self.path.is_dir()):
+            raise FormatError("it is a pipe or a device; save its content to a file")
+        with self.path.open("rb") as file:
+            return file.read(4)
+
+    @cached_property
+    def head(self) -> str:
+        """The first piece of the text."""
+        if self.magic in _WORKBOOK_MAGIC:
+            raise FormatError("it is a workbook or an archive; save it as CSV, or unpack it")
+        return next(read_pieces(self.path), "")
+
+    @cached_property
+    def lines(self) -> list[str]:
+        """The first lines that are neither blank nor empty rows of a table."""
+        filled = (line for line in self.head.splitlines(keepends=True) if line.strip(" \t\r\n,;"))
+        lines = list(itertools.islice(filled, MAX_PREAMBLE))
+        if not lines and len(self.head) < PIECE_CHARS:
+            raise FormatError("it is empty; check that its writer ran")
+        return lines
+
+    @cached_property
+    def is_job_log(self) -> bool:
+        """Whether a log reader finds a value, such as a loss, in the first lines."""
+        observations = TrainLog(Hints()).feed("".join(self.lines).encode(), None)
+        return any(isinstance(observation, Reading) for observation in observations)
+
+    @cached_property
+    def monitor_reader(self) -> MonitorReader | None:
+        """The function that reads this file's GPU samples, or None if it is not a monitor file."""
+        if not self.lines or self.is_job_log:
+            return None
+        return _monitor_reader(self.lines, self.columns)
 
 
-TRACES = (Format.SMI_CSV, Format.DMON)
+def _looks_like_row(line: str, layout: Layout) -> bool:
+    """Return whether a line could be a row under a monitor file's header."""
+    if layout.delimiter == SPACES:
+        return bool(_DMON_ROW.fullmatch(line))
+    if len(layout.columns) == 1:
+        return line.lstrip(' "')[:1].isdecimal() and len(line.split()) <= 2
+    return len(split_row(line, layout.delimiter)) == len(layout.columns) or smi.is_row(line)
 
 
-def _has_ncu_table(file: TextIO, head: str) -> bool:
-    piece, profiled = head, False
-    for count in itertools.count(1):
+def _monitor_reader(lines: list[str], columns: str | None) -> MonitorReader | None:
+    """Return the reader for a file that starts with these lines, if they are GPU samples.
+
+    A job's log can hold a few rows of nvidia-smi too, so the rows must be a fair share of the
+    lines. The share can be smaller if a header or --columns says that this is a monitor file.
+    """
+    for parse_header, reader in ((dmon.parse_header, dmon.read), (smi.parse_header, smi.read)):
+        layout = next(filter(None, map(parse_header, lines)), None)
+        if layout:
+            rows = sum(_looks_like_row(line, layout) or bool(parse_header(line)) for line in lines)
+            return reader if rows >= len(lines) / 4 else None
+    if columns and dmon.are_dmon_columns(columns):
+        rows = sum(bool(_DMON_ROW.fullmatch(line)) for line in lines)
+        return dmon.read if rows > len(lines) / 2 else None
+    # Without any hint, 80% must be rows. In a short file, half is enough if the rest is a title.
+    nearly_all = min(0.8 * len(lines), len(lines) - _MAX_TITLE_LINES)
+    needed = len(lines) / 4 if columns else max(nearly_all, len(lines) / 2)
+    return smi.read if sum(map(smi.is_row, lines)) >= needed else None
+
+
+def is_ncu_report(file: InputFile) -> bool:
+    """Return whether this is a report. The name counts too, so that a damaged one is reported."""
+    return file.magic == report.MAGIC or file.path.suffix in (".ncu-rep", ".ncu-repz")
+
+
+def is_serving_results(file: InputFile) -> bool:
+    """Return whether the file is JSON or JSON lines.
+
+    A log can also print JSON near its start. So JSON below other text counts only if that text is
+    a short title, the file ends as JSON does, and it names a benchmark's throughput.
+    """
+    start = JSON_START.search(file.head)
+    if start is None or file.is_job_log:
+        return False
+    title_lines = sum(bool(line.strip()) for line in file.head[: start.start()].splitlines())
+    if title_lines == 0:
+        return True
+    ends_as_json = len(file.head) >= PIECE_CHARS or file.head.rstrip().endswith(("}", "]", "```"))
+    return title_lines <= _MAX_TITLE_LINES and ends_as_json and '_throughput"' in file.head.lower()
+
+
+def is_attention_csv(file: InputFile) -> bool:
+    return find_header(iter(file.lines), attention.TP_COLUMN) is not None
+
+
+def is_ncu_csv(file: InputFile) -> bool:
+    """Return whether the file has ncu's table, which can follow much output of the program."""
+    has_ncu_messages = False
+    for count, piece in enumerate(read_pieces(file.path), 1):
         if table.has_header(piece):
             return True
-        profiled = profiled or "==PROF==" in piece
-        if not piece or (count == _NCU_PIECES and not profiled):
+        has_ncu_messages = has_ncu_messages or "==PROF==" in piece
+        if count == _NCU_PIECES and not has_ncu_messages:
             break
-        piece = file.read(_PIECE_CHARS) + file.readline(_PIECE_CHARS)
     return False
 
 
-def _has_readings(lines: list[str]) -> bool:
-    log = TrainLog(Hints())
-    return any(isinstance(seen, Reading) for seen in log.feed("".join(lines).encode(), None))
+def is_dmon(file: InputFile) -> bool:
+    return file.monitor_reader is dmon.read
 
 
-def _fits(line: str, layout: Layout) -> bool:
-    if layout.delimiter == SPACES:
-        return bool(_DMON_ROW.fullmatch(line))
-    cells = split_row(line, layout.delimiter)
-    if len(layout.columns) == 1:
-        return line.lstrip(' "')[:1].isdecimal() and len(line.split()) <= 2
-    return len(cells) == len(layout.columns) or smi.is_row(line, need_unit=False)
-
-
-def _trace_format(lines: list[str], names: str | None) -> Format | None:
-    """A job's log can hold a few rows of nvidia-smi too, so they must be a fair share of it."""
-    for found, find in ((Format.DMON, dmon.find_header), (Format.SMI_CSV, smi.find_header)):
-        if layout := next(filter(None, map(find, lines)), None):
-            alike = sum(bool(find(line)) or _fits(line, layout) for line in lines)
-            return found if 4 * alike >= len(lines) else None
-    if names and dmon.are_columns(names):
-        rows = sum(bool(_DMON_ROW.fullmatch(line)) for line in lines)
-        return Format.DMON if 2 * rows > len(lines) else None
-    rows = sum(smi.is_row(line, need_unit=False) for line in lines)
-    enough = max(min(0.8 * len(lines), len(lines) - _TITLE_LINES), len(lines) / 2)
-    return Format.SMI_CSV if rows >= (len(lines) / 4 if names else enough) else None
-
-
-def _is_json(head: str, lines: list[str]) -> bool:
-    """Under a title, it must name a benchmark's figures: a log too can print JSON early on."""
-    start = JSON_START.search(head)
-    if start is None or _has_readings(lines):
-        return False
-    titles = sum(bool(line.strip()) for line in head[: start.start()].splitlines())
-    ends_so = len(head) >= _PIECE_CHARS or head.rstrip().endswith(("}", "]", "```"))
-    return not titles or (titles <= _TITLE_LINES and ends_so and '_throughput"' in head.lower())
-
-
-def detect(path: Path, names: str | None = None) -> Format:
-    """`names` is --columns. Raises OSError, or FormatError for what is surely none of them."""
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise FormatError("it is a pipe or a device; save its content to a file")
-    with path.open("rb") as binary:
-        magic = binary.read(4)
-    if magic == report.MAGIC or path.suffix in (".ncu-rep", ".ncu-repz"):
-        return Format.NCU_REPORT
-    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise FormatError("it is a workbook or an archive; save it as CSV, or unpack it")
-    with open_text(path) as file:
-        head = file.read(_PIECE_CHARS) + file.readline(_PIECE_CHARS)
-        filled = (line for line in head.splitlines(keepends=True) if line.strip(" \t\r\n,;"))
-        lines = list(itertools.islice(filled, MAX_PREAMBLE))
-        if not lines and len(head) < _PIECE_CHARS:
-            raise FormatError("it is empty; check that its writer ran")
-        if _is_json(head, lines):
-            return Format.SERVING_RESULTS
-        if find_header(iter(lines), attention.COLUMN):
-            return Format.ATTENTION_CSV
-        if _has_ncu_table(file, head):
-            return Format.NCU_CSV
-    if not lines or _has_readings(lines):
-        return Format.LOG
-    return _trace_format(lines, names) or Format.LOG
+def is_smi_csv(file: InputFile) -> bool:
+    return file.monitor_reader is smi.read
 
 
 @contextmanager
-def open_trace(
-    path: Path, names: str | None = None, interval_s: float | None = None
+def open_monitor_file(
+    path: Path, columns: str | None = None, interval_s: float | None = None
 ) -> Iterator[Trace]:
-    """The samples of a file in one of the TRACES formats, given --columns and --interval."""
-    read = dmon.read_dmon if detect(path, names) == Format.DMON else smi.read_smi
+    """Open a file of nvidia-smi or dmon for reading its samples, given --columns and --interval."""
+    # If the file is neither, nvidia-smi's reader explains what is wrong with it.
+    read = InputFile(path, columns).monitor_reader or smi.read
     with open_text(path) as file:
-        yield read(table_lines(file), names, interval_s)
+        yield read(table_lines(file), columns, interval_s)

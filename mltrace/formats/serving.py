@@ -1,7 +1,6 @@
-"""What serving clients write: results as JSON or JSON lines, and the benchmarks' closing table."""
+"""Read what serving clients write: results as JSON or JSON lines, and a benchmark's final table."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,13 +13,15 @@ from mltrace.record.catalogue import key_part
 Record = dict[str, Any]
 
 TABLE_TITLE = "Serving Benchmark Result"
+# A line that opens an object or a list of objects, up to the first key.
 JSON_START = re.compile(r'^[ \t]*[\[{][\[{\s]{0,200}"[^"\n]*"\s*:', re.MULTILINE)
 # Text above the first record is a title, unless it is the start of a list or a damaged record.
-_NO_TITLE = re.compile(r"[{}]|^\s*\[")
-# What can stand between records, with the end of a code fence.
-_SPACE = re.compile(r"[\s,`]*")
-_TABLE_ROW = re.compile(r"([A-Z][\w \-]*?)(?: \((\S+)\))?: +(\S+)\s*$")
-# The table's labels, by the names that the same figures have in the results file.
+_NOT_A_TITLE = re.compile(r"[{}]|^\s*\[")
+# Records are separated by spaces or commas, and may be followed by the end of a code fence.
+_NOT_A_SEPARATOR = re.compile(r"[^\s,`]")
+# For example: `Median TTFT (ms):     310.25`.
+_TABLE_ROW = re.compile(r"(?P<label>[A-Z][\w \-]*?)(?: \((?P<unit>\S+)\))?: +(?P<value>\S+)\s*$")
+# The table's labels, mapped to the names that the same figures have in the results file.
 _TABLE_NAMES = {
     "successful_requests": "completed",
     "failed_requests": "failed",
@@ -31,61 +32,71 @@ _TABLE_NAMES = {
 }
 
 
-def _in_usual_case(record: Record) -> Record:
-    """A benchmark's names are known to be in lower case. A user's own stay as they are."""
+def is_summary(record: Record) -> bool:
+    """Return whether a record sums up a whole benchmark, and is not about one request."""
+    return "request_throughput" in record or {"completed", "output_throughput"} <= record.keys()
+
+
+def is_perf_dump(record: Record) -> bool:
+    """Return whether a record is the timing of one request, from sglang's diffusion server."""
+    return "total_duration_ms" in record and isinstance(record.get("steps"), list)
+
+
+def _restore_case(record: Record) -> Record:
+    """Put the keys of a benchmark's summary back in lower case. Other records keep their keys."""
     lower = {key.lower(): value for key, value in record.items()}
     return lower if is_summary(lower) and not is_summary(record) else record
 
 
 def read_records(text: str) -> tuple[list[Record], bool]:
-    """The objects of a document, a list or JSON lines; and whether a last one was cut short."""
+    """Return the objects in a JSON document, list or JSON lines, and whether the last is cut short.
+
+    A record that is cut short is left out. Any other damage raises FormatError.
+    """
     records: list[Record] = []
-    decoder, at = json.JSONDecoder(), 0
-    if (start := JSON_START.search(text)) and not _NO_TITLE.search(text, 0, start.start()):
-        at = start.start()
-    while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
+    decoder = json.JSONDecoder()
+    position = 0
+    first = JSON_START.search(text)
+    if first and not _NOT_A_TITLE.search(text, 0, first.start()):
+        position = first.start()
+    while start := _NOT_A_SEPARATOR.search(text, position):
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, position = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
-            if records and "\n" not in text[at:].strip():
+            is_last_line = "\n" not in text[start.start() :].strip()
+            if records and is_last_line:
                 return records, True
             raise FormatError(f"it is not valid JSON ({error})") from error
         values = value if isinstance(value, list) else [value]
-        records += [_in_usual_case(record) for record in values if isinstance(record, dict)]
+        records += [_restore_case(record) for record in values if isinstance(record, dict)]
     return records, False
 
 
 def numbers(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    """The finite numbers at a record's top level. An unlimited request rate is a bare Infinity."""
+    """Yield the finite numbers at a record's top level, with keys that suit a metric's name."""
     for key, value in record.items():
-        if type(value) in (int, float) and abs(value) < 1e300 and not math.isnan(value):
+        # The comparison also rejects NaN, and the Infinity of an unlimited request rate.
+        if type(value) in (int, float) and abs(value) < 1e300:
             yield key_part(key), float(value)
 
 
-def is_summary(record: Record) -> bool:
-    """Of a whole benchmark, as opposed to one request."""
-    return "request_throughput" in record or {"completed", "output_throughput"} <= record.keys()
-
-
-def is_perf_dump(record: Record) -> bool:
-    """sglang's diffusion server writes one for each request that asks."""
-    return "total_duration_ms" in record and isinstance(record.get("steps"), list)
-
-
 def read_benchmark_table(lines: Iterable[str]) -> Record:
-    """The last `Serving Benchmark Result` that sglang's or vLLM's benchmark printed."""
+    """Return the last `Serving Benchmark Result` that sglang's or vLLM's benchmark printed."""
     record: Record = {}
     inside = False
     prefixes = Prefixes()
     for line in lines:
-        line = prefixes.strip(line).text if inside else line
-        if TABLE_TITLE in line:
-            record, inside = {}, True
-        elif inside and set(line.strip()) == {"="}:
+        text = prefixes.strip(line).text if inside else line
+        if TABLE_TITLE in text:
+            record = {}
+            inside = True
+        elif set(text.strip()) == {"="}:
             inside = False
-        elif inside and (row := _TABLE_ROW.match(line)) and (n := to_number(row[3])) is not None:
-            name = re.sub(r"\W+", "_", row[1].lower())
-            # What is in brackets is otherwise a unit, which the results file leaves out.
-            suffix = f"_{row[2]}" if row[2] in ("ms", "retokenized") else ""
-            record[_TABLE_NAMES.get(name, name) + suffix] = n
+        row = _TABLE_ROW.match(text) if inside else None
+        value = to_number(row["value"]) if row else None
+        if row and value is not None:
+            name = re.sub(r"\W+", "_", row["label"].lower())
+            # The results file has these two in its names, and leaves out all other units.
+            suffix = f"_{row['unit']}" if row["unit"] in ("ms", "retokenized") else ""
+            record[_TABLE_NAMES.get(name, name) + suffix] = value
     return record

@@ -1,33 +1,28 @@
 """Open a text file as people really save it: gzipped, as UTF-16, or with a byte order mark."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+PIECE_CHARS = 1 << 20
 MAX_ROW_CHARS = 4 << 20
 
 
 class FormatError(Exception):
-    """A file is not what it seemed. The message names the cause and, if any, the next step."""
+    """A file cannot be read as its format. The message gives the cause and what to do about it.
 
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, zeros in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if len(zeros) > 4 and zeros.count(0) > 0.9 * len(zeros):
-            return encoding
-    return "utf-8-sig"
+    The message continues a sentence such as "Cannot read FILE: ", so it starts in lower case.
+    """
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
-    """Unpacked, if it is gzipped."""
+    """Open a file for reading bytes, and decompress it if it is gzipped."""
     with path.open("rb") as file:
         try:
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
@@ -37,13 +32,32 @@ def open_bytes(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Line ends are left as they are."""
+    """Open a file for reading text. Invalid bytes are replaced, and line ends are not changed."""
     with open_bytes(path) as data:
-        yield io.TextIOWrapper(data, _encoding(data.peek(256)[:256]), "replace", newline="")
+        # This function is not specific to JSON: it tells UTF-8, UTF-16 and UTF-32 apart by the
+        # first four bytes. A statistical detector can misjudge a whole log for one damaged byte.
+        encoding = json.detect_encoding(data.peek(4))
+        yield io.TextIOWrapper(data, encoding, "replace", newline="")
+
+
+def read_start(path: Path, max_chars: int) -> str:
+    """Return the first `max_chars` characters of a text file."""
+    with open_text(path) as file:
+        return file.read(max_chars)
+
+
+def read_pieces(path: Path) -> Iterator[str]:
+    """Yield a text file in large pieces. Each ends at a line end, unless the line is very long."""
+    with open_text(path) as file:
+        while piece := file.read(PIECE_CHARS) + file.readline(PIECE_CHARS):
+            yield piece
 
 
 def table_lines(file: TextIO) -> Iterator[str]:
-    """The lines with their ends. A file without any must not be taken into memory whole."""
+    """Yield a table's lines with their line ends.
+
+    A very long line raises FormatError, so that a file without line ends cannot fill the memory.
+    """
     while line := file.readline(MAX_ROW_CHARS):
         if len(line) == MAX_ROW_CHARS:
             raise FormatError(f"it has a line of over {MAX_ROW_CHARS >> 20} MiB; delete that line")

@@ -9,13 +9,13 @@ from itertools import pairwise
 
 import pytest
 
-from mltrace.commands.inspection import summarise, tables
+from mltrace.commands.inspection import summaries, summarise
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.text import FormatError
 from mltrace.record.model import Hints
 from tests.formats.reading import read, recorded, steps
 from tests.formats.test_attention import TABLE as ATTENTION
-from tests.formats.test_traces import DMON, HEADERLESS, TWO_GPUS
+from tests.formats.test_monitor_files import DMON, HEADERLESS, TWO_GPUS
 from tests.helpers import FIXTURES
 
 LOGS = sorted(path.name for path in (FIXTURES / "logs").iterdir())
@@ -111,7 +111,7 @@ def test_as_people_save_it(tmp_path, name):
     ],
 )
 def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch, limit, text):
-    monkeypatch.setattr(tables, limit, 1)
+    monkeypatch.setattr(summaries, limit, 1)
     (tmp_path / "file").write_text(text)
     with pytest.raises(FormatError, match="it has over"):
         summarise(tmp_path / "file")

@@ -11,7 +11,7 @@ import pytest
 from mltrace.analysis.kernels.ncu import headline
 from mltrace.commands.inspection import summarise
 from mltrace.formats.attention import read_attention
-from mltrace.formats.detect import open_trace
+from mltrace.formats.detect import open_monitor_file
 from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError
 from tests.formats.reading import read
@@ -28,7 +28,7 @@ FAILURES = {
 }
 
 
-def of_trace(path, right):
+def of_monitor_file(path, right):
     names = right.get("note", "").partition("columns assumed: ")[2] or None
     if names or right.get("is_dmon") is False:
         with pytest.raises(FormatError, match="--columns" if names else "pmon"):
@@ -36,8 +36,8 @@ def of_trace(path, right):
         if not names:
             return {"is_dmon": False}
     summary = summarise(path, names)
-    with open_trace(path, names) as trace:
-        first = next(iter(trace)).time
+    with open_monitor_file(path, names) as samples:
+        first = next(iter(samples)).time
     gpus = {str(gpu["index"]): gpu["metrics"] for gpu in summary.extra["gpus"]}
     figures = ("peak_memory_mib", "mean_util_pct", "peak_power_w")
     return {name: summary.metrics.get(f"gpu/{name}") for name in figures} | {
@@ -90,7 +90,9 @@ def of_attention(path, _):
         "rows": summary.rows,
         "mixed_rows": sum(row.cell.kind == "uneven" for row in rows),
         "max_decode_median_in_decode_rows": max(decodes, default=None),
-        "prefill_rows_with_nonzero_decode_median": sum("decode" in row.phantoms for row in rows),
+        "prefill_rows_with_nonzero_decode_median": sum(
+            "decode" in row.spurious_phases for row in rows
+        ),
     }
 
 
@@ -114,7 +116,7 @@ def of_serving(path, right):
     )
 
 
-READERS = {"smi": of_trace, "dmon": of_trace, "ncu": of_ncu, "trainlog": of_training}
+READERS = {"smi": of_monitor_file, "dmon": of_monitor_file, "ncu": of_ncu, "trainlog": of_training}
 READERS |= {"attention": of_attention, "serving": of_serving}
 
 

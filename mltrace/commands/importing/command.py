@@ -1,4 +1,4 @@
-"""`mltrace import`: log an old folder of results as runs."""
+"""Drive `mltrace import`: find the old runs, import those that are new, and report the result."""
 
 import argparse
 import os
@@ -7,37 +7,42 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mltrace.commands.importing import evidence
+from mltrace.commands.importing import evidence, layouts
 from mltrace.commands.importing.build import Builder
-from mltrace.commands.importing.destination import Destination, Stored
-from mltrace.commands.importing.monitor_files import Options, Times
-from mltrace.commands.importing.scan import scan
-from mltrace.commands.importing.source import ID_PREFIX, Find, Skipped
+from mltrace.commands.importing.destination import Destination, EarlierImport
+from mltrace.commands.importing.monitor_files import MonitorOptions, SampleTimes
+from mltrace.commands.importing.old_runs import ID_PREFIX, RunGroup, Skipped
 from mltrace.errors import UsageError, describe
 from mltrace.finalize.steps import finalize
 from mltrace.formats.text import FormatError
-from mltrace.record import tag_names
-from mltrace.record.model import Result
 from mltrace.record.rundir import OUTPUTS, RunDir
+from mltrace.record.tag_names import GPU_SAMPLE_TIMES
 from mltrace.report.console import say, show
 from mltrace.tracking import address
 
-_NAMES_LISTED = 5
+_MAX_NAMES_LISTED = 5
 
 
-class _Import:
-    def __init__(self, args: argparse.Namespace, root: Path, options: Options) -> None:
-        self._root, self._options, self._outputs = root, options, Path(OUTPUTS).resolve()
-        self._experiment, self._chosen = args.experiment, address.configured(args.uri)
-        self.store = Destination(self._chosen or address.default(Path.cwd()), args.experiment)
-        self.added = self.known = 0
-        self.unread_traces = False
+class _Importer:
+    """Imports the runs under one folder, and counts what happened to them."""
 
-    def shown(self, path: Path) -> str:
-        inside = path != self._root and path.is_relative_to(self._root)
-        return str(path.relative_to(self._root) if inside else path)
+    def __init__(self, args: argparse.Namespace, root: Path) -> None:
+        self._root = root
+        self._outputs = Path(OUTPUTS).resolve()
+        self._options = MonitorOptions(args.columns, args.interval)
+        self._experiment = args.experiment
+        self._configured_uri = address.configured(args.uri)
+        self.store = Destination(
+            self._configured_uri or address.default(Path.cwd()), args.experiment
+        )
+        if not args.dry_run:
+            self._check_root_is_not_written()
+        self.groups, self.skipped = layouts.find_runs(root, self._options)
+        self.added = 0
+        self.already_there = 0
+        self.has_unread_monitor_file = False
 
-    def check_source_stays(self) -> None:
+    def _check_root_is_not_written(self) -> None:
         for written in (self._outputs, address.sqlite_path(self.store.uri)):
             if written and written.resolve().is_relative_to(self._root):
                 raise UsageError(
@@ -45,138 +50,147 @@ class _Import:
                     "Work, and keep the store, outside that folder, or name one of its subfolders."
                 )
 
-    def _local(self, run_id: str) -> RunDir | None:
+    def _short_path(self, path: Path) -> str:
+        return str(path.relative_to(self._root) if self._root in path.parents else path)
+
+    def _title(self, group: RunGroup) -> str:
+        path = group.folder if group.is_sweep else group.runs[0].path
+        return f"{self._short_path(path)} ({group.layout})"
+
+    def _local_run(self, run_id: str) -> RunDir | None:
+        """Return the run's directory in outputs/, if it has one."""
         return next(iter(RunDir.all_under(self._outputs / run_id, damaged_too=True)), None)
 
-    def _local_id(self, end: str) -> str | None:
-        return min((path.name for path in self._outputs.glob(f"{ID_PREFIX}*{end}")), default=None)
+    def _local_id(self, suffix: str) -> str | None:
+        """Return the id of an imported run in outputs/ that ends in `suffix`, if there is one."""
+        return min((run.name for run in self._outputs.glob(f"{ID_PREFIX}*{suffix}")), default=None)
 
-    def preview(self, find: Find) -> None:
-        own, ids = find.ids(self._local_id)
-        state = " (already in outputs/)" if all(map(self._local, [own, *ids])) else ""
-        names = ", ".join(source.name for source in find.sources)
-        show(f"Would import {self._title(find)}: {names}{state}")
-        self.added += len(ids)
+    def _needs_import(self, run_id: str, earlier: EarlierImport | None) -> bool:
+        """Return whether the run is new, or the options supply what its earlier import lacked."""
+        local = self._local_run(run_id)
+        if local:
+            return self._options.can_improve(local.header.tags.get(GPU_SAMPLE_TIMES))
+        return not (earlier and earlier.closed) or self._options.can_improve(earlier.sample_times)
 
-    def _title(self, find: Find) -> str:
-        return (
-            f"{self.shown(find.folder if find.is_sweep else find.sources[0].path)} ({find.layout})"
+    def _is_sweep_outdated(self, sweep_id: str, run_ids: Sequence[str]) -> bool:
+        """Return whether a run is newer than its sweep, as after an import that was killed."""
+        sweep = self._local_run(sweep_id)
+        changes = (run.journal.stat().st_mtime for run in map(self._local_run, run_ids) if run)
+        return sweep is not None and max(changes, default=0) > sweep.journal.stat().st_mtime
+
+    def _preview_group(self, group: RunGroup) -> None:
+        group_id, run_ids = group.ids(self._local_id)
+        state = " (already in outputs/)" if all(map(self._local_run, [group_id, *run_ids])) else ""
+        names = ", ".join(old.name for old in group.runs)
+        show(f"Would import {self._title(group)}: {names}{state}")
+        self.added += len(run_ids)
+
+    def _import_group(self, group: RunGroup) -> None:
+        group_id, run_ids = group.ids(
+            lambda end: self._local_id(end) or self.store.id_ending_in(end)
         )
-
-    def _is_due(self, run_id: str, stored: Stored | None) -> bool:
-        """Whether the run is new, or the options supply what it lacked."""
-        if local := self._local(run_id):
-            return self._options.add_to(local.header.tags.get(tag_names.GPU_SAMPLE_TIMES))
-        return not (stored and stored.closed) or self._options.add_to(stored.trace_times)
-
-    def _is_outdated(self, own: str, ids: Sequence[str]) -> bool:
-        """A kill can come between making a sweep's run and renewing its comparison."""
-        sweep, points = self._local(own), filter(None, map(self._local, ids))
-        changes = (point.journal.stat().st_mtime for point in points)
-        return bool(sweep and max(changes, default=0) > sweep.journal.stat().st_mtime)
-
-    def one(self, find: Find) -> None:
-        own, ids = find.ids(lambda end: self._local_id(end) or self.store.id_ending_in(end))
-        stored = {run_id: self.store.lookup(run_id) for run_id in dict.fromkeys([*ids, own])}
-        due = [run_id for run_id in stored if self._is_due(run_id, stored[run_id])]
-        self.known += len(set(ids) - set(due))
-        if due or self._is_outdated(own, ids):
-            show(f"Importing {self._title(find)}")
-            self._build(find, own, stored, due)
+        # The group's id comes last. For a single run it is the run's id again.
+        earlier = {id_: self.store.lookup(id_) for id_ in dict.fromkeys([*run_ids, group_id])}
+        new_ids = {run_id for run_id in earlier if self._needs_import(run_id, earlier[run_id])}
+        self.already_there += len(set(run_ids) - new_ids)
+        if new_ids or self._is_sweep_outdated(group_id, run_ids):
+            show(f"Importing {self._title(group)}")
+            self._build(group, group_id, earlier, new_ids)
         else:
-            show(f"Already imported: {self._title(find)}, as {own}")
-        runs = list(filter(None, map(self._local, stored)))
+            show(f"Already imported: {self._title(group)}, as {group_id}")
+        runs = list(filter(None, map(self._local_run, earlier)))
         for run in runs:
             finalize(run)
-        self.store.upload(runs, stored)
+        self.store.upload(runs, earlier)
 
     def _build(
-        self, find: Find, own: str, stored: Mapping[str, Stored | None], due: Sequence[str]
+        self,
+        group: RunGroup,
+        group_id: str,
+        earlier: Mapping[str, EarlierImport | None],
+        new_ids: set[str],
     ) -> None:
-        store, redactor = self._chosen, evidence.redactor_for(find.files)
-        where = (self._outputs, self._experiment, store and address.public(store))
-        builder = Builder(find, own, *where, self._options, redactor)
+        """Make and finalize the directories that a group lacks. `earlier` is in the runs' order."""
+        uri = address.public(self._configured_uri) if self._configured_uri else None
+        redactor = evidence.redactor_for(group.files)
+        builder = Builder(group, self._outputs, self._experiment, uri, self._options, redactor)
         runs = []
-        for source, (run_id, twin) in zip(find.sources, stored.items(), strict=False):
-            run = self._local(run_id)
-            # The sweep's comparison needs on disk also the runs that only the store has.
-            if run is None or run_id in due:
-                started = twin.started if twin else run.header.created if run else None
-                run = builder.run(source, run_id, started)
+        for old, (run_id, stored) in zip(group.runs, earlier.items(), strict=False):
+            run = self._local_run(run_id)
+            # A run that only the store has is built too, because the sweep's comparison needs it.
+            if run is None or run_id in new_ids:
+                local_start = run.header.created if run else None
+                run = builder.build_run(old, run_id, stored.started if stored else local_start)
             result = finalize(run)
             runs.append(run)
-            if run_id in due:
-                self._report(run, result)
-        if find.is_sweep:
-            finalize(sweep := builder.sweep(runs))
+            if run_id in new_ids:
+                self.added += 1
+                if run.header.tags.get(GPU_SAMPLE_TIMES) == SampleTimes.UNREAD:
+                    self.has_unread_monitor_file = True
+                cause = f" ({result.cause})" if result.cause else ""
+                line = f"  {run.header.name} -> {OUTPUTS}/{run_id}: {result.outcome}{cause}"
+                show("\n    ".join([line, *result.notes]))
+        if group.is_sweep:
+            sweep = builder.build_sweep(group_id, runs)
+            finalize(sweep)
             if sweep.artifacts.comparison.exists():
                 show(f"\n{sweep.artifacts.comparison.read_text(errors='replace')}")
 
-    def _report(self, run: RunDir, result: Result) -> None:
-        self.added += 1
-        self.unread_traces |= run.header.tags.get(tag_names.GPU_SAMPLE_TIMES) == Times.UNREAD
-        cause = f" ({result.cause})" if result.cause else ""
-        show(f"  {run.header.name} -> {OUTPUTS}/{run.header.id}: {result.outcome}{cause}")
-        for note in result.notes:
-            show(f"    {note}")
-
-    def all(self, finds: Sequence[Find], dry_run: bool) -> list[Skipped]:
-        """Returns those that could not be read."""
-        failed = []
-        for find in finds:
+    def import_all(self, dry_run: bool) -> None:
+        """Import or preview each group. One whose files cannot be read is added to `skipped`."""
+        handle = self._preview_group if dry_run else self._import_group
+        for group in self.groups:
             try:
-                (self.preview if dry_run else self.one)(find)
+                handle(group)
             except FormatError as error:
-                failed.append(Skipped.of(find.sources[0].path, error))
+                self.skipped.append(Skipped.from_error(group.runs[0].path, error))
             except OSError as error:
-                if Path(error.filename or "") not in find.files or error.filename2:
+                # An error that is not about one of the old files means that writing failed.
+                if Path(error.filename or "") not in group.files or error.filename2:
                     raise
-                failed.append(Skipped.of(find.folder, error))
-        return failed
+                self.skipped.append(Skipped.from_error(group.folder, error))
 
-    def list_skipped(self, skipped: Sequence[Skipped]) -> None:
-        alike: dict[tuple[Path, str], list[Path]] = {}
-        for one in sorted(skipped, key=lambda one: one.path):
-            alike.setdefault((one.path.parent, one.reason), []).append(one.path)
-        for (_, reason), paths in alike.items():
-            more = f" and {len(paths) - _NAMES_LISTED} more" * (len(paths) > _NAMES_LISTED)
-            names = ", ".join(map(self.shown, paths[:_NAMES_LISTED]))
-            show(f"Skipped {names}{more}: {reason.rstrip('.')}.")
+    def list_skipped(self) -> None:
+        """Print one line for all the files of a folder that were skipped for the same reason."""
+        lines: dict[tuple[Path, str], list[str]] = {}
+        for skipped in sorted(self.skipped, key=lambda skipped: skipped.path):
+            key = (skipped.path.parent, skipped.reason)
+            lines.setdefault(key, []).append(self._short_path(skipped.path))
+        for (_, reason), names in lines.items():
+            unlisted = len(names) - _MAX_NAMES_LISTED
+            more = f" and {unlisted} more" if unlisted > 0 else ""
+            show(f"Skipped {', '.join(names[:_MAX_NAMES_LISTED])}{more}: {reason.rstrip('.')}.")
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns the exit status. An old job's own failure is a result, and no failure of this."""
+    """Run the command, and return its exit status. An old job that failed is not an error here."""
     root = args.folder.resolve()
     if not (root.is_dir() or root.is_file()) or not os.access(root, os.R_OK):
         raise UsageError(f"Cannot read {args.folder}. Name a folder of results, or one file.")
-    options = Options(args.columns, args.interval)
-    importing = _Import(args, root, options)
-    if not args.dry_run:
-        importing.check_source_stays()
-    finds, skipped = scan(root, options)
-    if args.dry_run or not finds:
-        skipped += importing.all(finds, dry_run=True)
-    else:
+    importer = _Importer(args, root)
+    if args.dry_run:
+        importer.import_all(dry_run=True)
+    elif importer.groups:
         try:
             with FileLock(Path(OUTPUTS, ".import.lock")):
-                skipped += importing.all(finds, dry_run=False)
+                importer.import_all(dry_run=False)
         except OSError as error:
             raise UsageError(
                 f"Cannot write {OUTPUTS}/ ({describe(error)}). Make room or work elsewhere, and "
                 "import again."
             ) from error
-    importing.list_skipped(skipped)
-    if not (importing.added or importing.known):
+    importer.list_skipped()
+    if not (importer.added or importer.already_there):
         raise UsageError(
-            f"Nothing in {args.folder} could be imported. `mltrace inspect FILE` says why of one."
+            f"Nothing in {args.folder} could be imported. Run `mltrace inspect FILE` to see why."
         )
-    store = importing.store
+    store = importer.store
     if not args.dry_run:
-        show(f"Runs imported: {importing.added}. Already there: {importing.known}.")
-        if store.left_behind:
+        show(f"Runs imported: {importer.added}. Already there: {importer.already_there}.")
+        if store.has_failed_uploads:
             reason = f": {store.problem.rstrip('.')}" if store.problem else ""
             say(f"Not all is uploaded{reason}. It is kept in {OUTPUTS}/: run `mltrace sync`.")
         elif store.uri == address.OFFLINE:
             say(f"Recorded in {OUTPUTS}/ only. To upload, run `mltrace sync`.")
-    failed = importing.unread_traces or any(one.is_failure for one in skipped)
-    return 1 if failed or store.left_behind else 0
+    has_unread_results = any(skipped.is_failure for skipped in importer.skipped)
+    return int(has_unread_results or importer.has_unread_monitor_file or store.has_failed_uploads)

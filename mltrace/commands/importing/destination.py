@@ -1,11 +1,12 @@
-"""The store of an import: what it has from earlier ones, and uploading the rest."""
+"""Find what earlier imports left in the MLflow store, and upload the rest."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
-from mltrace.commands.importing.monitor_files import Times
-from mltrace.commands.importing.source import ID_PREFIX
+from mltrace.commands.importing.monitor_files import SampleTimes
+from mltrace.commands.importing.old_runs import ID_PREFIX
 from mltrace.commands.sync import sync
 from mltrace.record import tag_names
 from mltrace.record.rundir import RunDir
@@ -15,104 +16,101 @@ from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
 from mltrace.tracking.sync import is_complete
 
-# MLflow's ViewType.ALL.
-_DELETED_TOO = 3
+# MLflow's ViewType.ALL, which includes deleted runs.
+_VIEW_ALL = 3
 
 
-class Stored(NamedTuple):
-    """What an earlier import left of a run."""
+class EarlierImport(NamedTuple):
+    """A run as an earlier import left it in the store."""
 
     started: float
-    trace_times: str | None
-    # Uploaded to its end; or deleted, which a new import does not undo.
+    sample_times: str | None
+    # The run was uploaded to its end, or it was deleted. A new import does not undo a deletion.
     closed: bool
     cursor: Cursor
 
     def covers(self, run: RunDir) -> bool:
-        """Whether uploading the run would add nothing."""
-        lacks = self.trace_times in (Times.NONE, Times.UNREAD)
-        return self.closed and not (
-            lacks and run.header.tags.get(tag_names.GPU_SAMPLE_TIMES) != self.trace_times
-        )
+        """Return whether uploading the run would add nothing."""
+        was_incomplete = self.sample_times in (SampleTimes.NONE, SampleTimes.UNREAD)
+        has_changed = run.header.tags.get(tag_names.GPU_SAMPLE_TIMES) != self.sample_times
+        return self.closed and not (was_incomplete and has_changed)
 
 
 class Destination:
+    """The store that an import uploads to. If it is offline or fails, it seems to be empty."""
+
     def __init__(self, uri: str, experiment: str) -> None:
         self.uri = uri
-        # Once set, the store is left alone: each further run would wait for the same time-out.
+        # After one failure the store is left alone: each further run would wait for a time-out.
         self.problem: str | None = None
-        self.left_behind = 0
+        self.has_failed_uploads = False
         self._experiment = experiment
-        self._store: Store | None = None
-        self._experiment_id: str | None = None
 
     @property
-    def _is_open(self) -> bool:
+    def _is_usable(self) -> bool:
         return self.uri != address.OFFLINE and self.problem is None
 
-    def _connect(self) -> tuple[Store, str]:
-        self._store = self._store or Store(self.uri)
-        self._experiment_id = self._experiment_id or self._store.experiment_id(self._experiment)
-        return self._store, self._experiment_id
+    @cached_property
+    def _store(self) -> Store:
+        return Store(self.uri)
 
-    def id_ending_in(self, end: str) -> str | None:
-        if not self._is_open:
+    @cached_property
+    def _experiment_id(self) -> str:
+        return self._store.experiment_id(self._experiment)
+
+    def id_ending_in(self, suffix: str) -> str | None:
+        """Return the id of an imported run that ends in `suffix`, if the store has one."""
+        if not self._is_usable:
             return None
-        search = f"tags.`{tag_names.ID}` LIKE '{ID_PREFIX}%{end}'"
+        search = f"tags.`{tag_names.ID}` LIKE '{ID_PREFIX}%{suffix}'"
         try:
-            store, experiment_id = self._connect()
-            with store.session() as client:
-                runs = client.search_runs([experiment_id], search, _DELETED_TOO)
+            experiments = [self._experiment_id]
+            with self._store.session() as client:
+                runs = client.search_runs(experiments, search, _VIEW_ALL)
         except StoreError as error:
             self.problem = str(error)
             return None
         return min((str(run.data.tags[tag_names.ID]) for run in runs), default=None)
 
-    def lookup(self, run_id: str) -> Stored | None:
-        if not self._is_open:
-            return None
+    def lookup(self, run_id: str) -> EarlierImport | None:
+        """Return what the store has of a run, if anything."""
         try:
-            store, experiment_id = self._connect()
-            runs = store.runs_tagged([experiment_id], run_id)
+            runs = self._store.runs_tagged([self._experiment_id], run_id) if self._is_usable else []
         except StoreError as error:
             self.problem = str(error)
             return None
         if not runs:
             return None
         info = runs[0].info
-        return Stored(
-            info.start_time / 1000,
-            runs[0].data.tags.get(tag_names.GPU_SAMPLE_TIMES),
-            is_complete(runs[0]) or info.lifecycle_stage != "active",
-            Cursor(store.name, experiment_id, info.run_id, done=True),
-        )
+        times = runs[0].data.tags.get(tag_names.GPU_SAMPLE_TIMES)
+        closed = is_complete(runs[0]) or info.lifecycle_stage != "active"
+        cursor = Cursor(self._store.name, self._experiment_id, info.run_id, done=True)
+        return EarlierImport(info.start_time / 1000, times, closed, cursor)
 
-    def upload(self, runs: Sequence[RunDir], twins: Mapping[str, Stored | None]) -> None:
-        """Only these runs: others in outputs/ may be offline on purpose, or of another store.
+    def upload(self, runs: Sequence[RunDir], earlier: Mapping[str, EarlierImport | None]) -> None:
+        """Upload only these runs. Others in outputs/ may be offline or meant for another store.
 
-        `twins` are the same runs in the store. One that is complete is left alone: if it came from
-        a copy of the files its points have other times, and MLflow would keep both.
+        `earlier` has the same runs as they are in the store. One that is complete is left alone: if
+        it came from a copy of the files, its points have other times, and MLflow would keep both.
         """
         if self.uri == address.OFFLINE:
             return
-        due: list[RunDir] = []
+        pending: list[RunDir] = []
         for run in runs:
-            twin = twins[run.header.id]
-            # A sweep's own run comes last, and its comparison changes with any of its runs.
-            if twin and twin.covers(run) and not (due and run.header.is_sweep):
-                if not Cursor.load(run, self.uri).done:
-                    twin.cursor.save(run)
-            elif not Cursor.load(run, self.uri).done:
-                due.append(run)
-        for run in reversed(due):
-            if (twin := twins[run.header.id]) and twin.closed:
-                self._reopen(twin)
-        for run in due:
-            if not self._is_open or sync(run.path, self.uri, False):
-                self.left_behind += 1
-
-    def _reopen(self, twin: Stored) -> None:
-        """So that it does not pass for complete if adding to it is cut short."""
-        if self._store and self._is_open:
-            with suppress(StoreError), self._store.session() as client:
-                client.update_run(str(twin.cursor.run_id), "RUNNING")
+            if Cursor.load(run, self.uri).done:
+                continue
+            stored = earlier[run.header.id]
+            # A sweep comes after its runs, and its comparison changes if any of them does.
+            if stored and stored.covers(run) and not (pending and run.header.is_sweep):
+                stored.cursor.save(run)
+            else:
+                pending.append(run)
+        # Reopen the runs first, so that none of them looks complete if the upload is cut short.
+        for run in reversed(pending):
+            stored = earlier[run.header.id]
+            if stored and stored.closed and self._is_usable:
+                with suppress(StoreError), self._store.session() as client:
+                    client.update_run(str(stored.cursor.run_id), "RUNNING")
+        for run in pending:
+            if not self._is_usable or sync(run.path, self.uri, False) != 0:
+                self.has_failed_uploads = True

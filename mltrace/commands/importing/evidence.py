@@ -1,149 +1,155 @@
-"""Copy a source's files into a run directory: raw for the analysis, masked for the store."""
+"""Copy an old run's files into its run directory.
+
+The files that are analysed are copied as they are. Those that will be uploaded have their secrets
+masked.
+"""
 
 import os
 import re
 import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from mltrace.commands.importing.content import is_report, pieces
-from mltrace.commands.importing.source import Find, Source
-from mltrace.commands.importing.tree import plain_name
+from mltrace.commands.importing.old_runs import OldRun, RunGroup, is_ncu_report, plain_name
 from mltrace.formats.logs import attempts
 from mltrace.formats.logs.job_log import TrainLog
-from mltrace.formats.text import FormatError, open_bytes, open_text
+from mltrace.formats.text import FormatError, open_bytes, read_pieces, read_start
 from mltrace.record.files import write_text
 from mltrace.record.model import Hints
 from mltrace.record.rundir import ATTENTION_TABLES, RunDir
 from mltrace.record.secrets.redact import Redactor, find_secrets, secrets_in_file
 
 MAX_KEPT_BYTES = 64 << 20
-# Reports, tables and results are taken into memory whole.
+# Finalizing holds reports, tables and results in memory whole.
 MAX_READ_BYTES = 1 << 30
-# Finding secrets by their names is slow, so it is done only around these.
-_SUSPECT = re.compile(
-    # `#token: 123456`, in most lines of a server's log, is a count.
+# Finding secrets by their names is slow, so it is done only around the matches of this pattern.
+_POSSIBLE_SECRET = re.compile(
+    # Most lines of a server's log have `#token: 123456`, which is a count and not a secret.
     r"(?:key|secret|pass|pwd|auth|credential|cookie|token(?!\w*\W{1,2}[\d.,]+\s))"
     r"\w{0,30}[\"']?(?: ?[=:] ?| )\S{6}"
 )
 _CONTEXT_CHARS = 2000
-# In a file as small as a command or a script, even a short secret is hidden beside its name.
-_SMALL_CHARS = 1 << 16
+# In a file this small, such as a command or a script, even a short secret is masked by its name.
+_SMALL_FILE_CHARS = 1 << 16
 
 
-def _secrets(path: Path) -> Iterator[str]:
-    for piece in pieces(path):
-        lower, end = piece.lower(), 0
-        # Lowering lengthens a few letters, and would shift every position after them.
-        text = lower if len(lower) == len(piece) else piece
-        while match := _SUSPECT.search(text, end):
+def _secrets_in(path: Path) -> Iterator[str]:
+    """Yield the values that stand beside a secret's name in a text file."""
+    for piece in read_pieces(path):
+        lower = piece.lower()
+        # A few letters get longer in lower case, which would shift every position after them.
+        searched = lower if len(lower) == len(piece) else piece
+        position = 0
+        while match := _POSSIBLE_SECRET.search(searched, position):
             start = max(piece.rfind("\n", 0, match.start()) + 1, match.start() - 100)
             line = piece[start : match.end() + _CONTEXT_CHARS].partition("\n")[0]
-            end = max(match.end(), start + len(line) - _CONTEXT_CHARS // 2)
             yield from secrets_in_file(plain_name(path), line)
+            # The excerpts of a long line overlap, so that no secret is cut in two.
+            position = max(match.end(), start + len(line) - _CONTEXT_CHARS // 2)
 
 
 def redactor_for(paths: Iterable[Path]) -> Redactor:
-    """No config names an old run's secrets. They are found in its files, and in the environment."""
-    values = set(find_secrets(dict(os.environ)))
-    for path in dict.fromkeys(paths):
-        try:
-            values.update(() if is_report(path) else _secrets(path))
-        except (FormatError, OSError):
-            continue  # Whoever copies the file says so.
-    return Redactor(values)
+    """Return a redactor for the secrets in these files and in the environment.
+
+    An old run has no config that could name its secrets.
+    """
+    secrets = set(find_secrets(dict(os.environ)))
+    for path in set(paths):
+        # A file that cannot be read is reported when it is copied.
+        with suppress(FormatError, OSError):
+            secrets.update(() if is_ncu_report(path) else _secrets_in(path))
+    return Redactor(secrets)
 
 
-def last_attempt(source: Source) -> int:
-    """Where it begins in the log, as UTF-8. 0 if there is no other."""
-    if source.log is None or source.kind == "serve" or source.capture:
+def _as_utf8(path: Path) -> Iterator[bytes]:
+    return (piece.encode() for piece in read_pieces(path))
+
+
+def last_attempt_offset(old: OldRun) -> int:
+    """Return where the last attempt begins in the log, in bytes of UTF-8. 0 means a single one."""
+    # A server's log and the log of an ncu capture are always read whole.
+    if old.log is None or old.is_server_log or old.capture:
         return 0
-    data = (piece.encode() for piece in pieces(source.log))
-    if source.attempt_mark:
+    if old.attempt_mark:
         start = offset = 0
-        for piece in data:
-            # A killed attempt leaves its last line open, so the mark need not begin one.
-            if (at := piece.rfind(source.attempt_mark.encode())) >= 0:
-                start = offset + at
+        for piece in _as_utf8(old.log):
+            # A killed attempt leaves its last line open, so the mark need not begin a line.
+            position = piece.rfind(old.attempt_mark.encode())
+            if position >= 0:
+                start = offset + position
             offset += len(piece)
         return start
     log = TrainLog(Hints())
-    for piece in data:
-        deque(log.feed(piece, None), maxlen=0)
+    for piece in _as_utf8(old.log):
+        deque(log.feed(piece, None), maxlen=0)  # This runs the reader, and discards its values.
     deque(log.close(), maxlen=0)
     return log.attempts.start
 
 
-def _decode(path: Path, target: Path, start: int = 0) -> None:
-    """As plain UTF-8, from that offset."""
+def _copy_as_utf8(path: Path, target: Path, start: int = 0) -> None:
+    """Copy a text file as uncompressed UTF-8, leaving out the first `start` bytes."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as file:
-        file.writelines(attempts.skipping((piece.encode() for piece in pieces(path)), start))
+        file.writelines(attempts.skipping(_as_utf8(path), start))
 
 
-def _small_text(path: Path) -> str | None:
-    """None if it is too large, also once unpacked."""
-    with open_text(path) as file:
-        text = file.read(MAX_KEPT_BYTES + 1)
-    return text if len(text) <= MAX_KEPT_BYTES else None
-
-
-def keep(files: dict[Path, Path], redactor: Redactor) -> list[str]:
-    """Publish each text file at its target. Returns notes on those that stay behind."""
+def publish(files: dict[Path, Path], redactor: Redactor) -> list[str]:
+    """Write masked copies of text files, given by their targets. Returns notes on any left out."""
     notes = []
     for target, path in files.items():
         try:
-            text = _small_text(path)
+            text = read_start(path, MAX_KEPT_BYTES + 1)
+            if len(text) > MAX_KEPT_BYTES:
+                raise FormatError(f"it is over {MAX_KEPT_BYTES >> 20} MiB")
+            if "\0" in text[:1000]:
+                raise FormatError("it is not text, so secrets cannot be masked")
         except (FormatError, OSError) as error:
             notes.append(f"{path} was not kept: {getattr(error, 'strerror', error)}.")
             continue
-        if text is None:
-            notes.append(f"{path} was not kept: it is over {MAX_KEPT_BYTES >> 20} MiB.")
-        elif "\0" in text[:1000]:
-            notes.append(f"{path} was not kept: it is not text, so secrets cannot be masked.")
-        else:
-            write_text(
-                target, redactor.tree(text) if len(text) < _SMALL_CHARS else redactor.text(text)
-            )
+        is_small = len(text) < _SMALL_FILE_CHARS
+        write_text(target, redactor.tree(text) if is_small else redactor.text(text))
     return notes
 
 
-def as_imported(paths: Iterable[Path], folder: Path, run: RunDir) -> dict[Path, Path]:
-    return {
-        run.artifacts.imported / path.relative_to(folder).with_name(plain_name(path)): path
-        for path in paths
-    }
+def by_imported_path(paths: Iterable[Path], folder: Path, run: RunDir) -> dict[Path, Path]:
+    """Return files from under `folder` by their target among the run's imported artifacts."""
+    root = run.artifacts.imported
+    return {root / path.relative_to(folder).with_name(plain_name(path)): path for path in paths}
 
 
-def bring(source: Source, find: Find, run: RunDir, redactor: Redactor, start: int) -> list[str]:
-    """Returns notes. What finalize publishes under its usual name is not kept a second time.
+def copy_files(
+    old: OldRun, group: RunGroup, run: RunDir, redactor: Redactor, attempt_offset: int
+) -> list[str]:
+    """Copy all of an old run's files, and return notes.
 
-    `start` is that of the last attempt.
+    A file that finalizing publishes under its usual name is not also kept as an imported artifact.
     """
-    notes, rest = [], list(source.rest)
-    if source.log:
-        _decode(source.log, run.log, start)
-        if start:
+    notes = []
+    kept = list(old.other_files)
+    if old.log:
+        _copy_as_utf8(old.log, run.log, attempt_offset)
+        if attempt_offset:
             notes.append(attempts.SEVERAL)
-            rest.append(source.log)
-    if source.client_log:
-        _decode(source.client_log, run.client_log)
-    if source.monitor and source.monitor.path not in find.shared:
-        rest.append(source.monitor.path)
-    for name, path in source.out.items():
+            kept.append(old.log)
+    if old.client_log:
+        _copy_as_utf8(old.client_log, run.client_log)
+    if old.monitor and old.monitor.path not in group.shared:
+        kept.append(old.monitor.path)
+    for name, path in old.out.items():
         target = run.out / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if path.stat().st_size > MAX_READ_BYTES:
             notes.append(f"{path} was not read: it is over {MAX_READ_BYTES >> 30} GiB.")
         elif target == run.ncu_report:
-            with open_bytes(path) as packed, target.open("wb") as report:
-                shutil.copyfileobj(packed, report)
+            with open_bytes(path) as source, target.open("wb") as report:
+                shutil.copyfileobj(source, report)
         else:
-            _decode(path, target)
-            if name in ATTENTION_TABLES:
-                # A spreadsheet leaves out the last line end, which finalize takes for a kill.
-                with target.open("a") as table:
-                    table.write("\n" * (not target.read_bytes().endswith(b"\n")))
-    files = {run.artifacts.root / name: path for name, path in source.artifacts.items()}
-    return notes + keep(files | as_imported(rest, find.folder, run), redactor)
+            _copy_as_utf8(path, target)
+            # A spreadsheet leaves out the last line end. Finalizing would take that for the sign
+            # of a job that was killed while it wrote the row.
+            if name in ATTENTION_TABLES and not target.read_bytes().endswith(b"\n"):
+                target.write_bytes(target.read_bytes() + b"\n")
+    artifacts = {run.artifacts.root / name: path for name, path in old.artifacts.items()}
+    return notes + publish(artifacts | by_imported_path(kept, group.folder, run), redactor)

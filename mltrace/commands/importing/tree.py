@@ -1,108 +1,102 @@
-"""The files under the folder to import, and which of them no run has claimed yet."""
+"""List the files under the folder to import, and keep track of those that no run has claimed."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from mltrace.commands.importing import content
-from mltrace.commands.importing.source import Skipped
-from mltrace.formats.text import open_text
+from mltrace.commands.importing.old_runs import Skipped, content_digest, plain_name
+from mltrace.formats.text import PIECE_CHARS, read_start
 from mltrace.record.rundir import RunDir
 
-_HEAD_CHARACTERS = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
-def plain_name(path: Path) -> str:
-    """Old folders are often compressed file by file."""
-    return path.name.removesuffix(".gz")
-
-
 def head(path: Path | None) -> str:
-    """The start of a text file, which is all of a small one, without colours or odd spaces."""
-    if path is None:
-        return ""
-    with open_text(path) as file:
-        text = _COLOUR.sub("", file.read(_HEAD_CHARACTERS))
+    """Return the start of a text file, or all of a small one, or "" if there is no file.
+
+    Colour codes are removed, and no-break spaces and line ends become plain ones.
+    """
+    text = _COLOUR.sub("", read_start(path, PIECE_CHARS)) if path else ""
     return "\n".join(text.replace("\xa0", " ").splitlines())
 
 
-def _why_not_entered(folder: Path) -> str | None:
-    if folder.is_symlink():
-        return "a link to a folder; import that folder itself"
-    if folder.name.startswith(".") or folder.name in ("mlruns", "__pycache__", "site-packages"):
-        return "a hidden folder, or a program's own"
-    return None
-
-
-def _is_packed_copy(path: Path) -> bool:
-    """As `gzip --keep` leaves it."""
+def _is_compressed_copy(path: Path) -> bool:
+    """Return whether the same content lies beside a gzipped file, as after `gzip --keep`."""
     plain = path.with_name(plain_name(path) or path.name)
     try:
-        return plain != path and plain.is_file() and content.digest(plain) == content.digest(path)
+        return plain != path and plain.is_file() and content_digest(plain) == content_digest(path)
     except OSError:
         return False
 
 
+def _reason_to_skip(path: Path, is_folder: bool) -> str | None:
+    if not is_folder:
+        if not path.is_file():
+            return "not a regular file"
+        return "a compressed copy of the file beside it" if _is_compressed_copy(path) else None
+    if path.is_symlink():
+        return "a link to a folder; import that folder itself"
+    if path.name.startswith(".") or path.name in ("mlruns", "__pycache__", "site-packages"):
+        return "a hidden folder, or a program's own"
+    return None
+
+
 class Tree:
+    """The folders under a root. The methods return only files that are not yet claimed."""
+
     def __init__(self, root: Path) -> None:
         self.skipped: list[Skipped] = []
-        # Each folder comes before those inside it.
-        self._free: dict[Path, list[Path]] = {}
-        self._children: dict[Path, list[Path]] = {}
+        # Each folder's unclaimed files. A folder comes before those inside it.
+        self.unclaimed: dict[Path, list[Path]] = {}
+        self._subfolders: dict[Path, list[Path]] = {}
         if root.is_dir():
             self._walk(root)
         else:
-            self._free[root.parent] = [root]
+            self.unclaimed[root.parent] = [root]
 
     def _walk(self, root: Path) -> None:
-        def unreadable(error: OSError) -> None:
+        def note_unreadable(error: OSError) -> None:
             self.skipped.append(Skipped(Path(error.filename), str(error.strerror), True))
 
-        for name, inner, names in os.walk(root, onerror=unreadable):
+        # os.walk enters only the folders that are left in `subfolders`.
+        for name, subfolders, files in os.walk(root, onerror=note_unreadable):
             folder = Path(name)
-            if RunDir(folder).journal.name in names and RunDir.all_under(folder, damaged_too=True):
+            if RunDir(folder).journal.name in files and RunDir.all_under(folder, damaged_too=True):
                 self.skipped.append(Skipped(folder, "a run directory; `mltrace sync` uploads it"))
-                inner.clear()
+                subfolders.clear()
                 continue
-            reasons = {child: _why_not_entered(folder / child) for child in sorted(inner)}
-            self.skipped += [Skipped(folder / child, why) for child, why in reasons.items() if why]
-            inner[:] = [child for child, why in reasons.items() if not why]
-            self._children[folder] = list(map(folder.joinpath, inner))
-            self._free[folder] = []
-            for path in sorted(map(folder.joinpath, names)):
-                if not path.is_file():
-                    self.skipped.append(Skipped(path, "not a regular file"))
-                elif _is_packed_copy(path):
-                    self.skipped.append(Skipped(path, "a compressed copy of the file beside it"))
-                else:
-                    self._free[folder].append(path)
+            self.unclaimed[folder] = self._select(folder, files, is_folder=False)
+            self._subfolders[folder] = self._select(folder, subfolders, is_folder=True)
+            subfolders[:] = [path.name for path in self._subfolders[folder]]
 
-    @property
-    def folders(self) -> list[Path]:
-        return list(self._free)
+    def _select(self, folder: Path, names: list[str], is_folder: bool) -> list[Path]:
+        """Return the paths that may hold results, and add the others to `skipped`."""
+        paths = [folder / name for name in sorted(names)]
+        reasons = {path: _reason_to_skip(path, is_folder) for path in paths}
+        self.skipped += [Skipped(path, reason) for path, reason in reasons.items() if reason]
+        return [path for path in paths if not reasons[path]]
 
-    def files(self, folder: Path) -> list[Path]:
-        return list(self._free.get(folder, ()))
-
-    def matching(self, folder: Path, pattern: str) -> Iterator[tuple[Path, re.Match[str]]]:
-        for path in self.files(folder):
-            if match := re.fullmatch(pattern, plain_name(path), re.IGNORECASE):
-                yield path, match
+    def files(self, folder: Path, pattern: str = "(?s).*") -> list[Path]:
+        """Return a folder's files whose name matches, apart from letter case and any `.gz`."""
+        paths = self.unclaimed.get(folder, [])
+        return [path for path in paths if re.fullmatch(pattern, plain_name(path), re.IGNORECASE)]
 
     def named(self, folder: Path, name: str) -> Path | None:
-        return next((path for path, _ in self.matching(folder, re.escape(name))), None)
+        """Return the file with this name, apart from letter case and any `.gz`."""
+        return next(iter(self.files(folder, re.escape(name))), None)
 
-    def children(self, folder: Path) -> list[Path]:
-        return self._children.get(folder, [])
+    def subfolders(self, folder: Path) -> list[Path]:
+        return self._subfolders.get(folder, [])
 
     def claim(self, paths: Iterable[Path]) -> None:
+        """Mark files as belonging to a run, so that no other run takes them."""
         for path in paths:
-            if path in self._free.get(path.parent, ()):
-                self._free[path.parent].remove(path)
+            if path in self.unclaimed.get(path.parent, ()):
+                self.unclaimed[path.parent].remove(path)
 
-    def drop(self, folder: Path) -> None:
-        self._free[folder] = []
-        for child in self.children(folder):
-            self.drop(child)
+    def claim_all(self, folder: Path) -> None:
+        """Claim every file in a folder and below it."""
+        self.unclaimed[folder] = []
+        for subfolder in self.subfolders(folder):
+            self.claim_all(subfolder)

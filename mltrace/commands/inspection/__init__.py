@@ -1,35 +1,60 @@
-"""`mltrace inspect`: summarise one file, whose format is told from its content."""
+"""`mltrace inspect`: recognise a file's format from its content, and summarise the file."""
 
 import json
 import math
+from collections.abc import Callable
+from enum import Enum
 from pathlib import Path
 
-from mltrace.commands.inspection import logs, monitor_files, tables
-from mltrace.commands.inspection.summary import Summary
+from mltrace.commands.inspection import logs, summaries
+from mltrace.commands.inspection.summaries import Summary
 from mltrace.errors import UsageError
-from mltrace.formats.detect import TRACES, Format, detect
+from mltrace.formats import detect
+from mltrace.formats.detect import InputFile
 from mltrace.formats.text import FormatError
 from mltrace.report.console import say, show
 from mltrace.report.layout import columns
 
-_READERS = {
-    Format.NCU_REPORT: tables.of_ncu_report,
-    Format.NCU_CSV: tables.of_ncu_table,
-    Format.ATTENTION_CSV: tables.of_attention,
-    Format.SERVING_RESULTS: tables.of_results,
-    Format.LOG: logs.of_log,
-}
+
+class Format(Enum):
+    """The formats that mltrace reads. A file has the first format whose test it passes.
+
+    Each row gives a format's name, its test, and the function that summarises such a file.
+    """
+
+    NCU_REPORT = ("ncu-report", detect.is_ncu_report, summaries.summarise_ncu_report)
+    SERVING_RESULTS = ("serving-results", detect.is_serving_results, summaries.summarise_results)
+    ATTENTION_CSV = ("attention-csv", detect.is_attention_csv, summaries.summarise_attention)
+    NCU_CSV = ("ncu-csv", detect.is_ncu_csv, summaries.summarise_ncu_csv)
+    DMON = ("dmon", detect.is_dmon, summaries.summarise_monitor_file)
+    SMI_CSV = ("nvidia-smi-csv", detect.is_smi_csv, summaries.summarise_monitor_file)
+    # Any other text. Only reading all of it shows whether it is a training's log or a server's.
+    LOG = ("log", lambda _: True, logs.summarise_log)
+
+    def __init__(
+        self, label: str, test: Callable[[InputFile], bool], read: Callable[[InputFile], Summary]
+    ) -> None:
+        self.label = label
+        self.test = test
+        self.summarise = read
+
+
+def detect_format(file: InputFile) -> Format:
+    """Return a file's format. Raises OSError, or FormatError for what cannot even be a log."""
+    return next(candidate for candidate in Format if candidate.test(file))
 
 
 def summarise(path: Path, names: str | None = None, interval_s: float | None = None) -> Summary:
-    """`names` and `interval_s` are --columns and --interval, which only GPU traces have use for."""
-    found = detect(path, names)
-    if found in TRACES:
-        return monitor_files.of_trace(path, found, names, interval_s)
-    return _READERS[found](path)
+    """Summarise a file of any format. `names` and `interval_s` are --columns and --interval."""
+    file = InputFile(path, names, interval_s)
+    file_format = detect_format(file)
+    summary = file_format.summarise(file)
+    summary.format = summary.format or file_format.label
+    return summary
 
 
 def inspect(path: Path, as_json: bool, names: str | None, interval_s: float | None) -> int:
+    """Print a file's summary, and return the exit status."""
     try:
         summary = summarise(path, names, interval_s)
     except FormatError as error:
@@ -44,6 +69,7 @@ def inspect(path: Path, as_json: bool, names: str | None, interval_s: float | No
         show(json.dumps(facts | summary.extra | {"notes": summary.notes}, indent=1))
     else:
         rows = ([key, f"{value:,.10g}"] for key, value in metrics.items())
-        parts = (f"{summary.format}, {summary.rows} rows", summary.text)
-        show("\n\n".join(filter(None, (*parts, columns(["metric", "value"], rows, left=1)))))
+        table = columns(["metric", "value"], rows, left=1)
+        parts = (f"{summary.format}, {summary.rows} rows", summary.text, table)
+        show("\n\n".join(filter(None, parts)))
     return 0

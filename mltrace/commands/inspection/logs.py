@@ -1,113 +1,112 @@
-"""The summary of a log: a training's, a server's or a serving benchmark's."""
+"""Summarise the log of a training, of a server or of a serving benchmark."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 
 from mltrace.analysis import serving
 from mltrace.analysis.outcome import judge_log, notes_on_log
 from mltrace.analysis.training.progress import Training
-from mltrace.commands.inspection.summary import Summary
+from mltrace.commands.inspection.summaries import Summary
+from mltrace.formats.detect import InputFile
 from mltrace.formats.logs import attempts
 from mltrace.formats.logs.observations import Reading, original_key
 from mltrace.formats.logs.readers.server import PREFIX
 from mltrace.formats.serving import TABLE_TITLE, read_benchmark_table
-from mltrace.formats.text import FormatError, open_text
+from mltrace.formats.text import FormatError, read_pieces
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
 
-_PIECE_CHARS = 1 << 20
-_TABLE_CHARS = 20_000
-_PEAKS = ("gen_throughput", "running_requests", "queued_requests", "token_usage")
+_MAX_TABLE_CHARS = 20_000
+_SERVER_PEAKS = ("gen_throughput", "running_requests", "queued_requests", "token_usage")
+# Losses whose step is unknown are counted by line. This maps their keys to the usual ones.
 _BY_LINE = {"by_line/loss": "train/loss", "by_line/eval_loss": "eval/loss"}
 
 
-@dataclass
-class _Series:
-    last: dict[str, float] = field(default_factory=dict)
-    peaks: dict[str, float] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
+class _LogContents:
+    """Reads a log from the byte offset `start`, and keeps what the summary needs."""
 
-    def add(self, reading: Reading) -> None:
-        key = original_key(reading.key)
-        self.last[key] = reading.value
-        self.peaks[key] = max(self.peaks.get(key, -math.inf), reading.value)
-        self.counts[key] += 1
+    def __init__(self, path: Path, start: int = 0) -> None:
+        self.training = Training(Hints(), Redactor())
+        # The last value, the largest value and the number of values of each series.
+        self.last: dict[str, float] = {}
+        self.peaks: dict[str, float] = {}
+        self.counts: Counter[str] = Counter()
+        # The text from the title of the last benchmark table on, and the number of such tables.
+        self.table_text = ""
+        self.table_count = 0
+        pieces = attempts.skipping(self._read_noting_tables(path), start)
+        for observation in self.training.read((piece, None) for piece in pieces):
+            if isinstance(observation, Reading):
+                key = original_key(observation.key)
+                self.last[key] = observation.value
+                self.peaks[key] = max(self.peaks.get(key, -math.inf), observation.value)
+                self.counts[key] += 1
 
+    def _read_noting_tables(self, path: Path) -> Iterator[bytes]:
+        for text in read_pieces(path):
+            title_at = text.rfind(TABLE_TITLE)
+            if title_at >= 0:
+                self.table_text = text[title_at : title_at + _MAX_TABLE_CHARS]
+                self.table_count += text.count(TABLE_TITLE)
+            elif self.table_text:
+                self.table_text += text[: _MAX_TABLE_CHARS - len(self.table_text)]
+            # Text that was copied from a web page has no-break spaces.
+            yield text.replace("\xa0", " ").encode()
 
-class _Pieces:
-    """A log's pieces, noting on the way the text of its last benchmark table."""
+    def last_values(self) -> dict[str, float]:
+        """Return the last value of each series. A loss counts even if its step is unknown."""
+        # The Trainer's reader may have stopped giving steps. Its last values are then too old.
+        outdated = ("train/", "eval/") if self.training.log.trainer.overflowed else ()
+        last = {key: v for key, v in self.last.items() if not key.startswith(outdated)}
+        for by_line_key, key in _BY_LINE.items():
+            last.pop(by_line_key, None)
+            if self.counts[by_line_key] > self.counts[key]:
+                last[key] = self.last[by_line_key]
+        return last
 
-    def __init__(self, path: Path) -> None:
-        self.table, self.tables = "", 0
-        self._path = path
-
-    def __iter__(self) -> Iterator[bytes]:
-        self.table, self.tables = "", 0
-        with open_text(self._path) as file:
-            while text := file.read(_PIECE_CHARS) + file.readline(_TABLE_CHARS):
-                if (at := text.rfind(TABLE_TITLE)) >= 0:
-                    self.table = text[at : at + _TABLE_CHARS]
-                    self.tables += text.count(TABLE_TITLE)
-                elif self.table:
-                    self.table += text[: _TABLE_CHARS - len(self.table)]
-                # Text copied from a web page has no-break spaces.
-                yield text.replace("\xa0", " ").encode()
-
-
-def _last_values(series: _Series, overflowed: bool) -> dict[str, float]:
-    """A loss whose step stayed unknown is the last one all the same."""
-    last = {key: value for key, value in series.last.items() if key not in _BY_LINE}
-    if overflowed:
-        last = {key: v for key, v in last.items() if not key.startswith(("train/", "eval/"))}
-    for unplaced, key in _BY_LINE.items():
-        if series.counts[unplaced] > series.counts[key]:
-            last[key] = series.last[unplaced]
-    return last
-
-
-def _of_server(series: _Series, lines: Counter[str]) -> dict[str, float]:
-    peaks = {name: series.peaks.get(PREFIX + name) for name in _PEAKS}
-    metrics = {f"{PREFIX}peak_{name}": peak for name, peak in peaks.items() if peak is not None}
-    kinds = [kind for kind in ("Decode", "Prefill") if lines[kind]]
-    return metrics | {f"{PREFIX}{kind.lower()}_lines": lines[kind] for kind in kinds}
-
-
-def _read(pieces: Iterable[bytes]) -> tuple[Training, _Series]:
-    training, series = Training(Hints(), Redactor()), _Series()
-    for seen in training.read((piece, None) for piece in pieces):
-        if isinstance(seen, Reading):
-            series.add(seen)
-    return training, series
+    def server_metrics(self) -> dict[str, float]:
+        """Return the peaks that a server logged, and the number of its lines about batches."""
+        names = [name for name in _SERVER_PEAKS if PREFIX + name in self.peaks]
+        metrics = {f"{PREFIX}peak_{name}": self.peaks[PREFIX + name] for name in names}
+        lines = self.training.log.server.lines
+        for phase in ("Decode", "Prefill"):
+            if lines[phase]:
+                metrics[f"{PREFIX}{phase.lower()}_lines"] = lines[phase]
+        return metrics
 
 
-def of_log(path: Path) -> Summary:
-    training, series = _read(pieces := _Pieces(path))
-    if start := training.log.attempts.start:
-        training, series = _read(attempts.skipping(pieces, start))
-    log, (outcome, cause) = training.log, judge_log(training)
-    table = read_benchmark_table(pieces.table.splitlines())
-    speed = training.speed(0)
-    metrics = _last_values(series, log.trainer.overflowed) | speed.metrics | log.reported
-    metrics |= _of_server(series, log.server.lines)
-    notes = [attempts.SEVERAL] * bool(start) + log.remarks + notes_on_log(training)
-    notes += [attempts.FAILED_LATE] * log.attempts.failed_after_finishing
+def summarise_log(file: InputFile) -> Summary:
+    """Summarise the last attempt in a log. Raises FormatError if nothing in it is recognised."""
+    contents = _LogContents(file.path)
+    notes = []
+    if contents.training.log.attempts.start:
+        contents = _LogContents(file.path, contents.training.log.attempts.start)
+        notes.append(attempts.SEVERAL)
+    log = contents.training.log
+    outcome, cause = judge_log(contents.training)
+    speed = contents.training.speed(0)
+    metrics = contents.last_values() | speed.metrics | log.reported | contents.server_metrics()
+    notes += log.remarks + notes_on_log(contents.training)
+    if log.attempts.failed_after_finishing:
+        notes.append(attempts.FAILED_LATE)
+    table = read_benchmark_table(contents.table_text.splitlines())
     if table:
         metrics |= serving.summarise({"": [table]}).metrics
-        notes += [serving.several_results(pieces.tables)] * (pieces.tables > 1)
+        if contents.table_count > 1:
+            notes.append(serving.several_results(contents.table_count))
     if not (metrics or outcome):
         raise FormatError(
-            "it is no GPU trace, ncu report, attention CSV, serving result or known log; if it is "
-            "a GPU trace, name its columns with --columns"
+            "it is not a GPU monitor file, ncu report, attention CSV, serving result or known log; "
+            "if it holds GPU samples, name its columns with --columns"
         )
     if speed.metrics and "steps" not in speed.metrics:
+        # The last note says why the steps could not be counted.
         notes += speed.notes[-1:]
-    losses = max(series.counts["train/loss"], series.counts["by_line/loss"])
+    extra = {"outcome": outcome, "cause": cause}
+    text = f"outcome: {outcome or 'unknown'}" + (f" ({cause})" if cause else "")
+    losses = max(contents.counts["train/loss"], contents.counts["by_line/loss"])
     if (table or log.server.lines) and not losses:
-        name, rows = "server-log", log.server.lines.total()
-    else:
-        name, rows = "train-log", losses
-    verdict = f"outcome: {outcome or 'unknown'}{f' ({cause})' if cause else ''}"
-    return Summary(name, rows, metrics, {"outcome": outcome, "cause": cause}, verdict, notes)
+        return Summary(log.server.lines.total(), metrics, extra, text, notes, "server-log")
+    return Summary(losses, metrics, extra, text, notes, "train-log")

@@ -1,15 +1,17 @@
-"""The columns of a GPU trace, and the numbers and times in their cells."""
+"""Describe the columns of a monitor file, and read the numbers in their cells."""
 
 import re
-from datetime import datetime
-from functools import lru_cache
 from typing import NamedTuple
 
+from mltrace.formats.delimited import split_row
 from mltrace.record.catalogue import GPU_FIELDS
 
+# The role of the column with a GPU's total memory.
 CAPACITY = "capacity_mib"
+# The delimiter of columns that are aligned with any number of spaces.
+SPACES = " "
 _UNITS = {field.name: field.unit for field in GPU_FIELDS} | {CAPACITY: "MiB"}
-# What a value may be written in. NVIDIA's tools write MB for MiB.
+# For each of our units: how a file may write it, with the factor. NVIDIA's tools write MB for MiB.
 _SCALES: dict[str, dict[str, float]] = {
     "MiB": {"mib": 1, "mb": 1, "gib": 1024},
     "%": {"%": 1, "pct": 1, "percent": 1},
@@ -17,32 +19,28 @@ _SCALES: dict[str, dict[str, float]] = {
     "MHz": {"mhz": 1},
     "°C": {"c": 1, "°c": 1},
 }
-# Larger values are of another column or unit.
-_MOST = {"%": 100, "W": 10_000, "°C": 200, "MiB": 1 << 22}
-_MOST_GIB = 200
+# A larger value must belong to another column, or be in another unit.
+_MAX_VALUE = {"%": 100, "W": 10_000, "°C": 200, "MiB": 1 << 22}
+# An amount of memory below this, with a fraction and without a unit, is probably in GiB.
+_MAX_GIB = 200
 _MISSING = re.compile(r"\[.*\]|#?n/?a|nan|null|none|-*|not supported|err!|unknown error")
-_QUANTITY = re.compile(r"\+?(\d[\d.,]{0,24}(?:e[-+]?\d\d?)?)\s*(\D*)")
-_GROUP_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
-_THREE_DIGITS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
-_BOTH_MARKS = re.compile(r"(\d{1,3}(?:([.,])\d{3})+)(?!\2)([.,]\d+)")
-_MAX_REMEMBERED = 50_000
-
-_EPOCH = re.compile(r"(\d{10})(?:[.,](\d{1,9})|(\d{3}))?")
-_CLOCK = re.compile(
-    r"(?:(\d{4})[-/]?(\d\d)[-/]?(\d\d)[ T_]+|(\d\d?)\.(\d\d?)\.(\d{4}) +)?"
-    r"(\d\d?):(\d\d):(\d\d(?:[.,]\d{1,9})?) ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?"
-)
-_SECOND = re.compile(r"\d\d(?:\.\d{1,9})?\s*")
-DAY_S = 86_400
+_NUMBER_AND_UNIT = re.compile(r"\+?(\d[\d.,]{0,24}(?:e[-+]?\d\d?)?)\s*(\D*)")
+# The space or apostrophe in `25 073` and `25'073`.
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
+# `25.073` or `25,073`, whose mark may be a decimal mark or a thousands mark.
+_UNCLEAR_MARK = re.compile(r"[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+# `25,073.5` or `25.073,5`.
+_BOTH_MARKS = re.compile(r"\d{1,3}(?:(?P<thousands>[.,])\d{3})+(?!(?P=thousands))[.,]\d+")
+_MAX_CACHED_CELLS = 50_000
 
 
 class Column(NamedTuple):
-    """`role` is a name in GPU_FIELDS, CAPACITY, index, uuid, bus, host, name, date, time or ""."""
-
+    # What the column holds: a name in GPU_FIELDS, CAPACITY, "index", "uuid", "bus", "host", "name",
+    # "date" or "time". It is empty for a column that is not read.
     role: str
-    # As the header gives it, if it does.
+    # The unit that the header gives, if any.
     unit: str = ""
-    # Under the name that NVIDIA's tool gives it, as opposed to one that somebody made up.
+    # Whether the title is the one that NVIDIA's tool writes, and not one that a person chose.
     standard: bool = True
 
     @property
@@ -51,102 +49,87 @@ class Column(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The columns of a trace, and how a line is cut into their cells."""
+    """The columns of a monitor file, and the delimiter between them."""
 
     columns: tuple[Column, ...]
     delimiter: str
 
     def position(self, role: str) -> int | None:
+        """Return the position of the first column with this role, if there is one."""
         return next((i for i, column in enumerate(self.columns) if column.role == role), None)
 
 
+def split_cells(line: str, delimiter: str) -> list[str]:
+    return line.split() if delimiter == SPACES else split_row(line, delimiter)
+
+
 def is_missing(text: str) -> bool:
+    """Return whether a cell says that nothing was measured, as `[N/A]` and `-` do."""
     return bool(_MISSING.fullmatch(text.strip().lower()))
 
 
-def _digits(text: str, column: Column, whole: bool, delimiter: str) -> float:
-    if grouped := _BOTH_MARKS.fullmatch(text):
-        text = grouped[1].replace(grouped[2], "") + grouped[3]
-    elif whole and (grouped := _THREE_DIGITS.fullmatch(text)):
-        # NVIDIA's tools write these as whole numbers, so the mark is a spreadsheet's grouping.
-        if grouped[1] == delimiter or (column.standard and delimiter != ","):
-            text = text.replace(grouped[1], "")
-        elif delimiter != ",":
-            raise ValueError("its mark may be a decimal or a thousands one")
-    return float(text.replace(",", "."))
+class ColumnValues(dict[str, float | None]):
+    """Converts the cells of one column: `values[cell]` is the number, or None if it is missing.
 
-
-def _value(cell: str, column: Column, delimiter: str) -> float | None:
-    text = _GROUP_SPACE.sub("", cell.strip().lower().lstrip("'"))
-    if is_missing(text):
-        return None
-    unit = _UNITS[column.role]
-    if unit == "bits":
-        return float(int(text[:18], 16))
-    quantity = _QUANTITY.fullmatch(text)
-    if quantity is None:
-        raise ValueError("that is no number")
-    written = quantity[2] or column.unit
-    scale = _SCALES.get(unit, {written: 1}).get(written) if written else 1
-    if scale is None:
-        raise ValueError(f"it is in {written}, not {unit}")
-    whole = scale == 1 and unit in ("MiB", "MHz", "count")
-    value = scale * _digits(quantity[1], column, whole, delimiter)
-    if unit == "MiB" and not written and value % 1 and value < _MOST_GIB:
-        raise ValueError("it has no unit, and looks like GiB")
-    if value > _MOST.get(unit, 1e18):
-        raise ValueError(f"that is too many {unit}")
-    return value
-
-
-class Numbers(dict[str, float | None]):
-    """One column's values by their text, which repeats. A bad cell raises ValueError."""
+    A bad cell raises ValueError. The same texts occur again and again, so the results are cached,
+    and the class is a dict because that makes a cache hit as fast as it can be.
+    """
 
     def __init__(self, column: Column, delimiter: str) -> None:
-        self._column, self._delimiter = column, delimiter
+        self._column = column
+        self._delimiter = delimiter
 
     def __missing__(self, cell: str) -> float | None:
-        if len(self) >= _MAX_REMEMBERED:
+        if len(self) >= _MAX_CACHED_CELLS:
             self.clear()
         try:
-            value = _value(cell, self._column, self._delimiter)
+            value = self._parse_cell(cell)
         except ValueError as error:
             raise ValueError(f"'{cell.strip()[:40]}' as its {self._column.role}: {error}") from None
         if len(cell) < 100:
             self[cell] = value
         return value
 
+    def _parse_cell(self, cell: str) -> float | None:
+        """Return a cell's value in the unit that the catalogue gives for the column."""
+        # A spreadsheet marks a number that is stored as text with a leading apostrophe.
+        text = _THOUSANDS_SPACE.sub("", cell.strip().lower().lstrip("'"))
+        if is_missing(text):
+            return None
+        unit = _UNITS[self._column.role]
+        if unit == "bits":
+            return float(int(text[:18], 16))
+        quantity = _NUMBER_AND_UNIT.fullmatch(text)
+        if quantity is None:
+            raise ValueError("that is not a number")
+        written_unit = quantity[2] or self._column.unit
+        scale = _SCALES[unit].get(written_unit) if written_unit and unit in _SCALES else 1
+        if scale is None:
+            raise ValueError(f"it is in {written_unit}, not {unit}")
+        is_integer = scale == 1 and unit in ("MiB", "MHz", "count")
+        value = scale * self._parse_number(quantity[1], is_integer)
+        if unit == "MiB" and not written_unit and value % 1 and value < _MAX_GIB:
+            raise ValueError("it has no unit, and looks like GiB")
+        if value > _MAX_VALUE.get(unit, 1e18):
+            raise ValueError(f"that is too many {unit}")
+        return value
 
-def _seconds(text: str) -> float | None:
-    if epoch := _EPOCH.fullmatch(text):
-        return float(f"{epoch[1]}.{epoch[2] or epoch[3] or 0}")
-    clock = _CLOCK.fullmatch(text)
-    if clock is None:
-        return None
-    hour, minute, second = int(clock[7]), int(clock[8]), float(clock[9].replace(",", "."))
-    year, month, day = clock.group(1, 2, 3) if clock[1] else clock.group(6, 5, 4)
-    if year is None:
-        return 3600 * hour + 60 * minute + second if hour < 24 else None
-    zone = (clock[10] or "").replace("UTC", "Z")
-    try:
-        start = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{hour:02}:{minute:02}{zone}")
-        return start.timestamp() + second
-    except (ValueError, OverflowError):
-        return None
+    def _parse_number(self, text: str, is_integer: bool) -> float:
+        """Return a number that may have a decimal comma or thousands marks.
 
-
-@lru_cache(maxsize=64)
-def _minute(text: str) -> float | None:
-    """Most rows share theirs with the row before. With a zone's `+01`, this is no minute."""
-    return _seconds(f"{text.strip()}:00") if text.count(":") == 1 else None
-
-
-def to_time(cell: str) -> float | None:
-    """Seconds since the epoch, or since midnight if there is no date. No zone means the local one.
-
-    A date such as 01/02/2026 could be either of two, and gives None.
-    """
-    minute, _, second = cell.rpartition(":")
-    if (start := _minute(minute)) is not None and _SECOND.fullmatch(second):
-        return start + float(second)
-    return _seconds(cell.strip())
+        `is_integer` says that NVIDIA's tools write this quantity without a fraction.
+        """
+        both = _BOTH_MARKS.fullmatch(text)
+        unclear = _UNCLEAR_MARK.fullmatch(text)
+        if both:
+            text = text.replace(both["thousands"], "")
+        elif unclear and is_integer:
+            # The mark is a spreadsheet's thousands mark if it is also the delimiter, or if
+            # nvidia-smi's own column was saved with another delimiter. In a file with commas
+            # between its cells, a point is a decimal point.
+            is_resaved = self._delimiter != ","
+            if unclear["mark"] == self._delimiter or (is_resaved and self._column.standard):
+                text = text.replace(unclear["mark"], "")
+            elif is_resaved:
+                raise ValueError("its mark may be a decimal or a thousands one")
+        return float(text.replace(",", "."))

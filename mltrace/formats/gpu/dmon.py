@@ -1,14 +1,15 @@
-"""`nvidia-smi dmon`, whose columns vary with the driver and with the order of its options."""
+"""Read the output of `nvidia-smi dmon`, whose columns vary with the driver and the options."""
 
 import re
 from collections.abc import Iterable
 
-from mltrace.formats.delimited import DELIMITERS, trimmed
-from mltrace.formats.gpu.cells import Column, Layout
+from mltrace.formats.delimited import sniff_delimiter, usual_delimiter, without_padding
+from mltrace.formats.gpu.cells import SPACES, Column, Layout, split_cells
 from mltrace.formats.gpu.monitor_file import Trace
-from mltrace.formats.gpu.rows import SPACES, Rows, peek, split
+from mltrace.formats.gpu.rows import RowReader, peek
 from mltrace.formats.text import FormatError
 
+# The role of each column that is read, by its title.
 _ROLES = {
     "date": "date",
     "time": "time",
@@ -18,21 +19,22 @@ _ROLES = {
     "temp": "temperature_c",
     "gtemp": "temperature_c",
     "sm": "util_pct",
-    # A share of the time; the memory in use is `fb`.
+    # This is the share of the time in which memory was accessed. The memory in use is `fb`.
     "mem": "memory_util_pct",
     "fb": "memory_mib",
     "mclk": "memory_clock_mhz",
     "pclk": "sm_clock_mhz",
     "sbecc": "ecc_corrected",
     "dbecc": "ecc_uncorrected",
-    # With --gpm-metrics.
+    # The option --gpm-metrics adds these.
     "smutil": "sm_active_pct",
     "smocc": "sm_occupancy_pct",
     "mmaact": "tensor_active_pct",
     "dram": "dram_active_pct",
 }
-_TELLING = {"pwr", "gtemp", "sm", "enc", "fb", "bar1", "mclk", "pclk", "pviol", "tviol"}
-_TELLING |= {"sbecc", "dbecc", "rxpci", "txpci", "smutil", "smocc"}
+# Titles that are typical of dmon, and rare in other tables.
+_TYPICAL_TITLES = {"pwr", "gtemp", "sm", "enc", "fb", "bar1", "mclk", "pclk", "pviol", "tviol"}
+_TYPICAL_TITLES |= {"sbecc", "dbecc", "rxpci", "txpci", "smutil", "smocc"}
 _MAX_HEADER_CHARS = 2000
 _REMEDY = "correct it, or record it again with its header"
 
@@ -40,7 +42,7 @@ _REMEDY = "correct it, or record it again with its header"
 def _layout(titles: list[str], delimiter: str) -> Layout:
     if "pid" in titles:
         raise FormatError(
-            "it is the output of nvidia-smi pmon, which is of processes and not of GPUs; record "
+            "it is the output of nvidia-smi pmon, which measures processes and not GPUs; record "
             "with nvidia-smi dmon"
         )
     columns = tuple(Column(_ROLES.get(title, "")) for title in titles)
@@ -49,32 +51,31 @@ def _layout(titles: list[str], delimiter: str) -> Layout:
     return Layout(columns, delimiter)
 
 
-def find_header(line: str) -> Layout | None:
-    """Raises FormatError for pmon's header, which begins alike."""
+def parse_header(line: str) -> Layout | None:
+    """Return the layout if the line is dmon's header. The similar header of pmon is an error."""
     text = line[:_MAX_HEADER_CHARS].lower().replace("#", "", 1)
     if "gpu" not in text:
         return None
-    delimiter = next((mark for mark in DELIMITERS.replace("\t", "") if mark in text), SPACES)
-    titles = [title.strip(' "\r\n') for title in trimmed(split(text, delimiter))]
-    # A hand-written header of nvidia-smi's CSV can have one of these names too.
-    is_header = "gpu" in titles and len(_TELLING.intersection(titles)) + ("#" in line) > 1
-    if not is_header or not all(re.fullmatch(r"\w{0,12}", title) for title in titles):
-        return None
-    return _layout(titles, delimiter)
+    # Tabs count as spaces here.
+    delimiter = sniff_delimiter(text, ",;|" + SPACES)
+    titles = [title.strip(' "\r\n') for title in without_padding(split_cells(text, delimiter))]
+    # A hand-written header of nvidia-smi's CSV can have one typical title too, so two signs are
+    # needed. The `#` with which dmon starts its header is one.
+    signs = len(_TYPICAL_TITLES.intersection(titles)) + ("#" in line)
+    if "gpu" in titles and signs > 1 and all(re.fullmatch(r"\w{0,12}", title) for title in titles):
+        return _layout(titles, delimiter)
+    return None
 
 
-def are_columns(names: str) -> bool:
-    """Whether --columns gives dmon's names, as opposed to those of --query-gpu."""
-    return bool(_TELLING.intersection(names.lower().split(",")))
+def are_dmon_columns(columns: str) -> bool:
+    """Return whether the value of --columns has dmon's names, and not those of --query-gpu."""
+    return bool(_TYPICAL_TITLES.intersection(columns.lower().split(",")))
 
 
-def read_dmon(
-    lines: Iterable[str], names: str | None = None, interval_s: float | None = None
-) -> Trace:
-    """`lines` keep their ends. `names` is --columns, for a file without a header."""
+def read(lines: Iterable[str], columns: str | None, interval_s: float | None) -> Trace:
+    """Start reading lines that have their line ends. `columns` is used if there is no header."""
     head, lines = peek(lines)
     layout = None
-    if names and are_columns(names) and not any(map(find_header, head)):
-        commas = 2 * sum("," in line for line in head) > len(head)
-        layout = _layout(names.lower().split(","), "," if commas else SPACES)
-    return Trace(Rows(lines, layout, find_header, _REMEDY), interval_s)
+    if columns and are_dmon_columns(columns) and not any(map(parse_header, head)):
+        layout = _layout(columns.lower().split(","), usual_delimiter(head, "," + SPACES))
+    return Trace(RowReader(lines, layout, parse_header, _REMEDY), interval_s)

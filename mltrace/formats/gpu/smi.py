@@ -1,17 +1,20 @@
-"""`nvidia-smi --query-gpu=... --format=csv`: with its own header, a hand-written one or none."""
+"""Read the output of `nvidia-smi --query-gpu=... --format=csv`.
+
+The file may have nvidia-smi's own header, a hand-written one, or none.
+"""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
-from mltrace.formats.delimited import DELIMITERS, split_row, trimmed
-from mltrace.formats.gpu.cells import CAPACITY, Column, Layout, is_missing, to_time
+from mltrace.formats.delimited import sniff_delimiter, split_row, usual_delimiter, without_padding
+from mltrace.formats.gpu.cells import CAPACITY, Column, Layout, is_missing
 from mltrace.formats.gpu.monitor_file import Trace
-from mltrace.formats.gpu.rows import Rows, peek
+from mltrace.formats.gpu.rows import RowReader, peek
 from mltrace.formats.text import FormatError
 
-_STANDARD = {
+# For each role: nvidia-smi's names for that column, with underscores in place of dots.
+_STANDARD_NAMES = {
     "time": "timestamp",
     "index": "index",
     "uuid": "uuid gpu_uuid",
@@ -29,9 +32,10 @@ _STANDARD = {
     "ecc_corrected": "ecc_errors_corrected_volatile_total",
     "ecc_uncorrected": "ecc_errors_uncorrected_volatile_total",
 }
-_ROLES = {name: role for role, names in _STANDARD.items() for name in names.split()}
-# Only names that leave no doubt: `memory` or `mem_util` could each be one of several columns.
-_MADE_UP = {
+_ROLES = {name: role for role, names in _STANDARD_NAMES.items() for name in names.split()}
+# For each role: a pattern for the names that people choose. It matches only names that leave no
+# doubt. `memory` or `mem_util` could each mean several columns.
+_HAND_WRITTEN = {
     "date": "date",
     "host": "(host|node|machine|server|instance|pod)(_?(name|id))?",
     "time": "time|date_?time|ts|epoch|unix_?time|time(stamp)?_(utc|iso|unix)",
@@ -42,17 +46,22 @@ _MADE_UP = {
     "power_w": "(gpu_)?(power|pwr)(_?draw|_usage)?",
     "temperature_c": "(gpu_)?temp(erature)?|temp_gpu",
 }
+# The unit at the end of a title: `[MiB]`, `(%)` or `_w`.
 _UNIT = re.compile(r"[\[(]([^\[\]()]*)[\])]$|[ _](mib|mb|gib|gb|pct|percent|%|m?w|watts|c|mhz)$")
-_QUERY = re.compile(r"nvidia-smi.* --query-gpu[= ]\"?([\w.,]+)")
-_MAX_HEADER_CHARS = 20_000
-_SHAPES = (
-    ("index", re.compile(r"\d{1,2}([.,]0+)?")),
-    ("memory.used", re.compile(r"[\d.,\s]+mib")),
-    ("utilization.gpu", re.compile(r"[\d.,\s]+%")),
-    ("power.draw", re.compile(r"[\d.,\s]+w")),
-    ("name", re.compile(r"[a-z].*")),
-)
-# The headerless queries of the shell scripts that mltrace replaces.
+_ECHOED_COMMAND = re.compile(r"nvidia-smi.* --query-gpu[= ]\"?([\w.,]+)")
+_MAX_LINE_CHARS = 20_000
+# The comma comes last, because a file with any other delimiter may have decimal commas.
+_DELIMITERS = ";\t|,"
+# What the cells of these columns look like, in lower case.
+_CELL_PATTERNS = {
+    "index": re.compile(r"\d{1,2}([.,]0+)?"),
+    "memory.used": re.compile(r"[\d.,\s]+mib"),
+    "utilization.gpu": re.compile(r"[\d.,\s]+%"),
+    "power.draw": re.compile(r"[\d.,\s]+w"),
+    "name": re.compile(r"[a-z].*"),
+}
+_CELL_WITH_UNIT = re.compile(r"[\d.,\s]+(mib|%|w)")
+# The shell scripts that mltrace replaces ran these queries without a header.
 _KNOWN_QUERIES = (
     ("index", "memory.used", "utilization.gpu", "power.draw"),
     ("index", "name", "memory.used", "utilization.gpu"),
@@ -60,96 +69,91 @@ _KNOWN_QUERIES = (
 _REMEDY = "correct it, or give its columns in order with --columns"
 
 
-def _name(title: str) -> tuple[str, str]:
-    """And its unit."""
+def _name_and_unit(title: str) -> tuple[str, str]:
+    """Split a title such as `memory.used [MiB]` into `memory_used` and `mib`."""
     text = title.strip().lower()
-    unit = _UNIT.search(text)
-    name = re.sub(r"\W+", "_", text[: unit.start()] if unit else text).strip("_")
-    return name, (unit[1] or unit[2] or "").replace(" ", "") if unit else ""
+    match = _UNIT.search(text)
+    unit = (match[1] or match[2] or "") if match else ""
+    return re.sub(r"\W+", "_", _UNIT.sub("", text)).strip("_"), unit.replace(" ", "")
 
 
-def _column(title: str) -> Column:
-    name, written = _name(title)
+def _parse_title(title: str) -> Column:
+    name, unit = _name_and_unit(title)
     if name in _ROLES:
-        return Column(_ROLES[name], written, standard="." in title or "_" not in name)
-    role = next((role for role, names in _MADE_UP.items() if re.fullmatch(names, name)), "")
-    return Column("util_pct" if (name, written) == ("gpu", "%") else role, written, standard=False)
+        # nvidia-smi writes `memory.used`, so `memory_used` was written by a person.
+        return Column(_ROLES[name], unit, standard="." in title or "_" not in name)
+    if (name, unit) == ("gpu", "%"):
+        return Column("util_pct", unit, standard=False)
+    roles = (role for role, pattern in _HAND_WRITTEN.items() if re.fullmatch(pattern, name))
+    return Column(next(roles, ""), unit, standard=False)
 
 
-def _cells(line: str) -> tuple[list[str], str]:
-    """A comma may be a decimal one, so any other delimiter comes first."""
-    delimiter = next((mark for mark in DELIMITERS[1:] if mark in line.strip()), ",")
-    return trimmed(split_row(line, delimiter)), delimiter
+def _split(line: str) -> tuple[list[str], str]:
+    """Return the cells of a line, in lower case, and its delimiter."""
+    delimiter = sniff_delimiter(line.strip(), _DELIMITERS)
+    cells = without_padding(split_row(line, delimiter))
+    return [cell.strip().lower() for cell in cells], delimiter
 
 
+# A monitor that calls nvidia-smi in a loop repeats its header before every sample.
 @lru_cache(maxsize=16)
-def _header(line: str) -> Layout | None:
-    query = _QUERY.search(line)
-    titles, delimiter = _cells(query[1] if query else line)
-    if any(title.strip()[:1].isdecimal() for title in titles):
+def parse_header(line: str) -> Layout | None:
+    """Return the layout if the line is a header, or the echo of the command that wrote the rows."""
+    if len(line) >= _MAX_LINE_CHARS:
         return None
-    columns = tuple(map(_column, titles))
-    numbers = [column for column in columns if column.is_number]
-    # A table of time and temperature, say, need not be about a GPU.
-    telling = {"memory_mib", "util_pct"} & {column.role for column in numbers}
-    official = any(_ROLES.get(_name(title)[0]) for title in titles if "." in title or "_" in title)
-    return Layout(columns, delimiter) if telling or (numbers and official) else None
+    command = _ECHOED_COMMAND.search(line)
+    titles, delimiter = _split(command[1] if command else line)
+    if any(title[:1].isdecimal() for title in titles):
+        return None
+    columns = tuple(map(_parse_title, titles))
+    roles = {column.role for column in columns if column.is_number}
+    # A table of, say, time and temperature need not be about a GPU. It must also have a column
+    # that only a GPU has, or one of nvidia-smi's compound names.
+    compound_names = (_name_and_unit(title)[0] for title in titles if "." in title or "_" in title)
+    if roles & {"memory_mib", "util_pct"} or (roles and _ROLES.keys() & compound_names):
+        return Layout(columns, delimiter)
+    return None
 
 
-def find_header(line: str) -> Layout | None:
-    """From a header, or from the echo of the command that wrote the rows."""
-    return _header(line) if len(line) < _MAX_HEADER_CHARS else None
+def is_row(line: str) -> bool:
+    """Return whether a line could be a row of a monitor file that has no header."""
+    cells, _ = _split(line[:_MAX_LINE_CHARS])
+    if any(cell[:1].isdecimal() and len(cell.split()) > 2 for cell in cells):
+        return False  # This is a sentence that starts with a number.
+    values = sum(cell[:1].isdecimal() or is_missing(cell) for cell in cells)
+    return values >= len(cells) / 2 and (values > 1 or any(map(_CELL_WITH_UNIT.fullmatch, cells)))
 
 
-def _shape(cell: str) -> str | None:
-    """The likeliest column of a cell; "" if it has no value, and None if nothing shows it."""
-    text = cell.strip().lower()
-    if is_missing(text):
-        return ""
-    likely = (name for name, shape in _SHAPES if shape.fullmatch(text))
-    return "timestamp" if to_time(cell) is not None else next(likely, None)
+def _fits(row: str, query: tuple[str, ...]) -> bool:
+    """Return whether each cell of a row is missing, or looks like the query's column."""
+    cells, _ = _split(row)
+    return len(cells) == len(query) and all(
+        is_missing(cell) or _CELL_PATTERNS[name].fullmatch(cell)
+        for cell, name in zip(cells, query, strict=True)
+    )
 
 
-def is_row(line: str, need_unit: bool) -> bool:
-    """Whether a line could be a row of a trace without a header."""
-    cells = [cell.strip() for cell in _cells(line[:_MAX_HEADER_CHARS])[0]]
-    numbers = sum(cell[:1].isdecimal() or is_missing(cell) for cell in cells)
-    units = any(_shape(cell) in _KNOWN_QUERIES[0][1:] for cell in cells)
-    plain = all(len(cell.split()) <= 2 for cell in cells if cell[:1].isdecimal())
-    return plain and 2 * numbers >= len(cells) and (units or (not need_unit and numbers > 1))
-
-
-def _fitting(row: str) -> list[tuple[str, ...]]:
-    shapes = list(map(_shape, _cells(row)[0]))
-    return [
-        query
-        for query in _KNOWN_QUERIES
-        if len(query) == len(shapes)
-        and all(shape in (name, "") for shape, name in zip(shapes, query, strict=True))
-    ]
-
-
-def _known_query(rows: list[str]) -> tuple[Column, ...]:
-    """The one that most rows fit."""
-    votes = Counter(query for row in rows for query in _fitting(row)).most_common()
-    counts = [count for _, count in votes] + [0, 0]
-    if 2 * counts[0] <= len(rows) or counts[0] == counts[1]:
+def _recognise_columns(rows: list[str]) -> tuple[Column, ...]:
+    """Return the columns of the known query that most rows fit. Raises FormatError if unclear."""
+    votes = {query: sum(_fits(row, query) for row in rows) for query in _KNOWN_QUERIES}
+    best, second, *_ = sorted(votes, key=lambda query: -votes[query])
+    if votes[best] <= len(rows) / 2 or votes[best] == votes[second]:
         example = rows[len(rows) // 2].strip()[:100]
         raise FormatError(
             f"it has no known header, and a row such as '{example}' does not show which column is "
             "which; name them with --columns, as given to nvidia-smi --query-gpu"
         )
-    return tuple(map(_column, votes[0][0]))
+    return tuple(map(_parse_title, best))
 
 
-def _is_own(header: Layout) -> bool:
-    """nvidia-smi's header gives units, even with nounits."""
-    read = [column for column in header.columns if column.role]
-    return all(column.standard for column in read) and any(column.unit for column in read)
+def _is_written_by_smi(header: Layout) -> bool:
+    """Return whether nvidia-smi wrote a header. It gives units there, even with `nounits`."""
+    known = [column for column in header.columns if column.role]
+    return all(column.standard for column in known) and any(column.unit for column in known)
 
 
-def _named(names: str) -> tuple[Column, ...]:
-    columns = tuple(map(_column, names.removeprefix("--query-gpu=").split(",")))
+def _parse_columns_option(names: str) -> tuple[Column, ...]:
+    columns = tuple(map(_parse_title, names.removeprefix("--query-gpu=").split(",")))
     if not any(column.is_number for column in columns):
         raise FormatError(
             "--columns names nothing that mltrace reads; use nvidia-smi's names, as in "
@@ -158,21 +162,22 @@ def _named(names: str) -> tuple[Column, ...]:
     return columns
 
 
-def read_smi(
-    lines: Iterable[str], names: str | None = None, interval_s: float | None = None
-) -> Trace:
-    """`lines` keep their ends. `names` is --columns, over which only nvidia-smi's header wins."""
-    given = _named(names) if names else None
+def read(lines: Iterable[str], columns: str | None, interval_s: float | None) -> Trace:
+    """Start reading lines that have their line ends.
 
-    def header_or_given(line: str) -> Layout | None:
-        header = find_header(line)
-        return (
-            header._replace(columns=given) if header and given and not _is_own(header) else header
-        )
+    `columns` is the value of --columns. It overrides a hand-written header, but not nvidia-smi's.
+    """
+    given = _parse_columns_option(columns) if columns else None
+
+    def header_with_given_columns(line: str) -> Layout | None:
+        header = parse_header(line)
+        if header and given and not _is_written_by_smi(header):
+            return Layout(given, header.delimiter)
+        return header
 
     head, lines = peek(lines)
-    rows, layout = [line for line in head if is_row(line, need_unit=False)], None
-    if rows and not any(map(find_header, head)):
-        ((delimiter, _),) = Counter(_cells(row)[1] for row in rows).most_common(1)
-        layout = Layout(given or _known_query(rows), delimiter)
-    return Trace(Rows(lines, layout, header_or_given, _REMEDY), interval_s)
+    rows = [] if any(map(parse_header, head)) else list(filter(is_row, head))
+    layout = None
+    if rows:
+        layout = Layout(given or _recognise_columns(rows), usual_delimiter(rows, _DELIMITERS))
+    return Trace(RowReader(lines, layout, header_with_given_columns, _REMEDY), interval_s)

@@ -1,1 +1,1 @@
-"""Nsight Compute: its CSV exports, its reports and its console messages."""
+"""The output of Nsight Compute (ncu): its CSV exports, its reports and its console messages."""

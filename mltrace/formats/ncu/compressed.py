@@ -1,4 +1,4 @@
-"""A `.ncu-repz` file, which is a `.ncu-rep` file in a zstd stream."""
+"""Unpack a `.ncu-repz` file, which is a `.ncu-rep` file in a zstd stream."""
 
 from pathlib import Path
 
@@ -25,6 +25,8 @@ def unpack(source: Path, target: Path) -> None:
         scratch.open("wb") as plain,
     ):
         while True:
+            # Only a failed read means a damaged report. A failed write, such as on a full disk,
+            # stays an OSError.
             try:
                 piece = packed.read(_PIECE_BYTES)
             except OSError as error:

@@ -1,39 +1,36 @@
-"""A `.ncu-rep` file, through NVIDIA's optional ncu-report package."""
+"""Read a `.ncu-rep` file through NVIDIA's optional ncu-report package."""
 
 from pathlib import Path
 from typing import Any
 
-from mltrace.formats.ncu.launch import Advice, Launch, Measure, in_base_units
+from mltrace.formats.ncu.launch import Advice, Launch
 from mltrace.formats.text import FormatError
 
 MAGIC = b"NVR\0"
 
 
-def _measure(name: str, metric: Any) -> Measure:
-    value, unit = metric.value(), metric.unit()
-    if isinstance(value, int | float):
-        value, unit = in_base_units(float(value), unit)
-        return Measure("", "", name, unit, value)
-    return Measure("", "", name, unit, str(value))
-
-
-def _launch(number: int, action: Any) -> Launch:
+def _read_launch(number: int, action: Any) -> Launch:
+    """Convert an "action", which is the package's word for a launch."""
     metrics = {name: action.metric_by_name(name) for name in action.metric_names()}
-    # The package opens a truncated report without complaint, and shows what it got to.
+    # The package opens a truncated report without an error, and gives the part that it could read.
     if "profiler__replayer_passes" not in metrics and "gpu__time_duration.sum" not in metrics:
         raise FormatError("the report is truncated; capture or copy it again")
     launch = Launch(number, action.name(action.NameBase_DEMANGLED))
-    launch.measures = [_measure(name, metric) for name, metric in metrics.items()]
-    launch.find_dimensions()
+    for name, metric in metrics.items():
+        value = metric.value()
+        is_number = isinstance(value, int | float)
+        launch.add_measure(name, metric.unit(), float(value) if is_number else str(value))
+    launch.fill_in_dimensions()
     for result in action.rule_results_as_dicts():
-        if text := result.get("rule_message", {}).get("message"):
-            speedup = result.get("speedup_estimation", {}).get("speedup")
+        text = result.get("rule_message", {}).get("message")
+        speedup = result.get("speedup_estimation", {}).get("speedup")
+        if text:
             launch.advice.append(Advice(result.get("rule_identifier", ""), text, speedup))
     return launch
 
 
 def read_report(path: Path) -> list[Launch]:
-    """Raises ImportError without the package."""
+    """Return the launches in a report. Raises ImportError if the package is not installed."""
     import ncu_report
 
     try:
@@ -43,4 +40,4 @@ def read_report(path: Path) -> list[Launch]:
         raise FormatError(f"the report is damaged ({error}); capture or copy it again") from error
     if not actions:
         raise FormatError("the report is damaged or empty; capture or copy it again")
-    return [_launch(number, action) for number, action in enumerate(actions)]
+    return [_read_launch(number, action) for number, action in enumerate(actions)]

@@ -1,191 +1,193 @@
-"""Files that belong to no script's layout, told apart by their content."""
+"""Turn the files that belong to no script's layout into runs, according to their content."""
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
 from mltrace.analysis import serving
 from mltrace.analysis.training.progress import Training
-from mltrace.commands.importing import monitor_files
-from mltrace.commands.importing.content import pieces
 from mltrace.commands.importing.evidence import MAX_KEPT_BYTES
 from mltrace.commands.importing.layouts.attention import tables_in
-from mltrace.commands.importing.monitor_files import Options
-from mltrace.commands.importing.source import Find, Monitor, Skipped, Source
-from mltrace.commands.importing.tree import Tree, head, plain_name
+from mltrace.commands.importing.monitor_files import MonitorOptions
+from mltrace.commands.importing.old_runs import Monitor, OldRun, RunGroup, Skipped, plain_name
+from mltrace.commands.importing.tree import Tree, head
+from mltrace.commands.inspection import Format, detect_format
 from mltrace.formats.attention import read_attention
-from mltrace.formats.detect import TRACES, Format, detect, open_trace
+from mltrace.formats.detect import InputFile, open_monitor_file
 from mltrace.formats.gpu.monitor_file import MAX_GPUS
 from mltrace.formats.logs.observations import Reading
 from mltrace.formats.logs.readers import server
 from mltrace.formats.serving import TABLE_TITLE, is_perf_dump, is_summary, read_records
-from mltrace.formats.text import FormatError, open_text, table_lines
+from mltrace.formats.text import FormatError, open_text, read_pieces, read_start, table_lines
+from mltrace.formats.times import unix_time
 from mltrace.record.model import Attention, Capture, Hints, Outcome
 from mltrace.record.run import NAMES
 from mltrace.record.rundir import ATTENTION_TABLES
 from mltrace.record.secrets.redact import Redactor
 
-# Source code and documents quote logs, and weights are large: neither is opened.
+# Only files with these suffixes, or with none, are opened. Source code and documents can quote
+# logs, and weights are large.
 _SUFFIX = re.compile(r"|\.(log|txt|out|err|std(out|err)|[ct]sv|dmon|jsonl?|ncu-repz?|[oe]?\d+)")
+# The following three are looked for in this many characters at the start of a log.
+_LOG_START_CHARS = 4096
 _DATED_LINE = re.compile(r"^\[?(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:Z|[-+]\d\d:?\d\d)?)", re.M)
-_FIRST_LINES_CHARS = 4096
+# What train_series.sh and train_smoke.sh print first, and the config's keys for those settings.
 _SERIES_CONSOLE = "Starting benchmark series at"
 _SMOKE_SETTINGS = re.compile(r"Steps=(\d+) BS=(\d+) GC=(\S+) attn=(\S+) workers=(\d+)")
-_SMOKE_KEYS = (
-    *("steps", "bs", "args.gradient_checkpointing"),
-    *("args.attn_implementation", "args.num_workers"),
-)
-_UNKNOWN = "no log, trace, ncu report, attention table or serving result that mltrace knows"
+_SMOKE_ARGS = ("args.gradient_checkpointing", "args.attn_implementation", "args.num_workers")
+_UNKNOWN = "not a log, monitor file, ncu report, attention CSV or serving result that mltrace knows"
 
 
-def _stem(path: Path) -> str:
+class _NotARun(Exception):
+    """A file holds no run, which is not a failure. The message says what the file is."""
+
+
+def _run_name(path: Path) -> str:
+    """Return a file's name without its extension, and without `.raw` or `.details`."""
     return re.sub(r"(\.(raw|details))?\.[^.]*$", "", plain_name(path)) or path.name
 
 
-def _log(path: Path) -> Source | str:
-    start = head(path)[:_FIRST_LINES_CHARS]
+def _from_log(path: Path) -> OldRun:
+    start = head(path)[:_LOG_START_CHARS]
     if _SERIES_CONSOLE in start:
-        return "the console of a whole series; its arms are imported from their own logs"
+        raise _NotARun("the console of a whole series; its arms are imported from their own logs")
     training = Training(Hints(), Redactor())
-    seen = training.read((piece.encode(), None) for piece in pieces(path))
-    first = next((one.key for one in seen if isinstance(one, Reading)), None)
-    if first or training.log.reported:
-        kind = "serve" if first and first.startswith(server.PREFIX) else "train"
-        source = Source(_stem(path), kind, path, log=path)
-    elif any(TABLE_TITLE in piece for piece in pieces(path)):
-        source = Source(_stem(path), "serve", path, client_log=path, outcome=Outcome.OK)
+    observations = training.read((piece.encode(), None) for piece in read_pieces(path))
+    # The first value shows what kind of log it is. Without any, the log is read to its end.
+    first_key = next((one.key for one in observations if isinstance(one, Reading)), "")
+    if first_key.startswith(server.PREFIX):
+        run = OldRun(_run_name(path), "serve", path, log=path, is_server_log=True)
+    elif first_key or training.log.reported:
+        run = OldRun(_run_name(path), "train", path, log=path)
+    elif any(TABLE_TITLE in piece for piece in read_pieces(path)):
+        run = OldRun(_run_name(path), "serve", path, client_log=path, outcome=Outcome.OK)
     elif training.log.failures.explain(None, ""):
-        source = Source(_stem(path), "run", path, log=path)
+        run = OldRun(_run_name(path), "run", path, log=path)
     else:
-        return _UNKNOWN
-    if settings := _SMOKE_SETTINGS.search(start):
-        source = replace(source, params=dict(zip(_SMOKE_KEYS, settings.groups(), strict=True)))
-    if dated := _DATED_LINE.search(start):
-        with suppress(ValueError, OverflowError):
-            return replace(source, started=datetime.fromisoformat(dated[1]).timestamp())
-    return source
+        raise _NotARun(_UNKNOWN)
+    if match := _SMOKE_SETTINGS.search(start):
+        run.params = dict(zip(("steps", "bs", *_SMOKE_ARGS), match.groups(), strict=True))
+    dated = _DATED_LINE.search(start)
+    run.started = unix_time(dated[1]) if dated else None
+    return run
 
 
-def _results(path: Path) -> Source | str:
-    """A data set's manifest has durations too, so bare records count only under a telling name."""
-    with open_text(path) as file:
-        text = file.read(MAX_KEPT_BYTES + 1)
-    named = "result" in path.name.lower()
+def _from_results(path: Path) -> OldRun:
+    """Return the run of a serving client's JSON.
+
+    A data set's manifest has durations too. So records of single requests count only if the
+    file's name says that they are results.
+    """
+    text = read_start(path, MAX_KEPT_BYTES + 1)
     if len(text) > MAX_KEPT_BYTES:
-        return f"JSON of over {MAX_KEPT_BYTES >> 20} MiB, which is not searched for results"
+        raise _NotARun(
+            f"JSON of over {MAX_KEPT_BYTES >> 20} MiB, which is not searched for results"
+        )
+    is_named_results = "result" in path.name.lower()
     try:
-        records = read_records(text)[0]
+        records, _ = read_records(text)
     except FormatError:
-        if named:
+        if is_named_results:
             raise
-        return _UNKNOWN
-    whole = any(is_summary(record) or is_perf_dump(record) for record in records)
-    requests = named and len(records) > 1 and len(serving.summarise({"": records}).metrics) > 2
-    if not (whole or requests):
-        return _UNKNOWN
-    # A benchmark writes its summary last.
-    outcome = Outcome.OK if whole else None
-    return Source(_stem(path), "serve", path, out={"results.jsonl": path}, outcome=outcome)
+        records = []
+    run = OldRun(_run_name(path), "serve", path, out={"results.jsonl": path})
+    if any(is_summary(record) or is_perf_dump(record) for record in records):
+        # A benchmark writes its summary last, so it ran to its end.
+        return replace(run, outcome=Outcome.OK)
+    # Any records give two metrics, which count the requests and the failures.
+    if is_named_results and len(records) > 1 and len(serving.summarise({"": records}).metrics) > 2:
+        return run
+    raise _NotARun(_UNKNOWN)
 
 
-def _attention(tree: Tree, path: Path) -> Source:
-    tables, name = tables_in(tree, path.parent), path.parent.name
-    if path not in tables.values() or list(tables) == [ATTENTION_TABLES[2]]:
-        tables, name = {ATTENTION_TABLES[0]: path}, _stem(path)
-    elif ATTENTION_TABLES[2] in tables and len(tables) == 2:
-        # Without both of its parts, only the combined table has every row.
-        tables = {ATTENTION_TABLES[0]: tables[ATTENTION_TABLES[2]]}
-    for table in tables.values():
+def _from_attention_csv(tree: Tree, path: Path) -> OldRun:
+    """Return one run for all of Frontier's tables in a folder, or for any other single table."""
+    main, _, combined = ATTENTION_TABLES
+    tables = tables_in(tree, path.parent)
+    run = OldRun(path.parent.name, "attention", path, out=tables, outcome=Outcome.OK)
+    if path not in tables.values() or list(tables) == [combined]:
+        run.name = _run_name(path)
+        run.out = {main: path}
+    elif combined in tables and len(tables) == 2:
+        # One of its two parts is missing, so only the combined table has every row.
+        run.out = {main: tables[combined]}
+    for table in run.out.values():
         with open_text(table) as file:
             if len({row.setup for row in read_attention(table_lines(file))}) > 1:
                 raise FormatError("it mixes back ends, models or precisions; split it")
-    return Source(
-        name,
-        "attention",
-        path,
-        notes=[
-            "The grid that was asked for is not known, so only the rows themselves are checked."
-        ],
-        out=tables,
-        rest=[path] * (path not in tables.values()),
-        attention=Attention("", "", None),
-        outcome=Outcome.OK,
-    )
+    run.other_files = [] if path in run.out.values() else [path]
+    run.attention = Attention("", "", None)
+    run.notes = ["The grid that was asked for is not known, so only the rows are checked."]
+    return run
 
 
-def _ncu_name(path: Path, found: Format) -> str:
-    if found == Format.NCU_REPORT:
-        return NAMES.ncu_report.name
-    return (NAMES.ncu_raw if ".raw." in path.name else NAMES.ncu_details).name
+def _from_capture(path: Path, formats: dict[Path, Format]) -> OldRun:
+    """Return one run for an ncu report, its exports and its log, if they have the same name."""
+    run = OldRun(_run_name(path), "run", path, outcome=Outcome.OK)
+    run.capture = Capture("", ".*", None, "", False, False)
+    run.notes = ["The job's own end is not known: the outcome is that of the capture."]
+    for file in (file for file in (path, *formats) if _run_name(file) == run.name):
+        if formats[file] == Format.NCU_REPORT:
+            run.out.setdefault(NAMES.ncu_report.name, file)
+        elif formats[file] == Format.NCU_CSV:
+            page = NAMES.ncu_raw if ".raw." in file.name else NAMES.ncu_details
+            run.out.setdefault(page.name, file)
+        elif formats[file] == Format.LOG and "==PROF==" in head(file):
+            run.log = file
+    return run
 
 
-def _capture(formats: dict[Path, Format], path: Path) -> Source:
-    """A report, its exports and its log are one run if they share their name."""
-    out, log = {_ncu_name(path, formats[path]): path}, None
-    for other, found in formats.items():
-        if _stem(other) == _stem(path):
-            if found in (Format.NCU_REPORT, Format.NCU_CSV):
-                out.setdefault(_ncu_name(other, found), other)
-            elif found == Format.LOG and "==PROF==" in head(other):
-                log = other
-    return Source(
-        _stem(path),
-        "run",
-        path,
-        notes=["The job's own end is not known: the outcome is that of the capture."],
-        log=log,
-        out=out,
-        capture=Capture("", ".*", None, "", False, False),
-        outcome=Outcome.OK,
-    )
+def _from_monitor_file(path: Path, options: MonitorOptions) -> OldRun:
+    with open_monitor_file(path, options.columns_for(path)) as monitor_file:
+        gpus = [sample.gpu for sample in islice(monitor_file, MAX_GPUS + 1)]
+    if len(set(gpus)) == len(gpus):
+        raise _NotARun("a snapshot with one row for each GPU, and not a series of samples")
+    cause = "a monitor file does not say how its job ended"
+    return OldRun(_run_name(path), "run", path, monitor=Monitor(path), cause=cause)
 
 
-def _source(tree: Tree, path: Path, formats: dict[Path, Format], options: Options) -> Source | str:
-    """Or why it is none."""
-    found = formats[path]
-    if found in TRACES:
-        with open_trace(path, monitor_files.columns_for(path, options)) as trace:
-            gpus = [sample.gpu for sample in islice(trace, MAX_GPUS + 1)]
-        if len(set(gpus)) == len(gpus):
-            return "one row for each GPU: a snapshot, and no trace"
-        cause = "a GPU trace does not say how its job ended"
-        return Source(_stem(path), "run", path, monitor=Monitor(path), cause=cause)
-    if found == Format.ATTENTION_CSV:
-        return _attention(tree, path)
-    if found == Format.SERVING_RESULTS:
-        return _results(path)
-    return _log(path) if found == Format.LOG else _capture(formats, path)
+def _describe(
+    tree: Tree, path: Path, formats: dict[Path, Format], options: MonitorOptions
+) -> OldRun:
+    """Return the run that a file belongs to, or raise _NotARun."""
+    if formats[path] in (Format.SMI_CSV, Format.DMON):
+        return _from_monitor_file(path, options)
+    if formats[path] in (Format.NCU_REPORT, Format.NCU_CSV):
+        return _from_capture(path, formats)
+    if formats[path] == Format.ATTENTION_CSV:
+        return _from_attention_csv(tree, path)
+    return _from_results(path) if formats[path] == Format.SERVING_RESULTS else _from_log(path)
 
 
-def _format(path: Path, options: Options) -> Format:
-    found = detect(path)
-    return detect(path, options.columns) if found == Format.LOG and options.columns else found
-
-
-def files(tree: Tree, folder: Path, options: Options) -> Iterator[Find | Skipped]:
+def find_files(tree: Tree, folder: Path, options: MonitorOptions) -> Iterator[RunGroup]:
+    """Yield the runs among a folder's unclaimed files, and add the others to `tree.skipped`."""
     formats = {}
     for path in tree.files(folder):
+        if not _SUFFIX.fullmatch(Path(plain_name(path)).suffix.lower()):
+            tree.skipped.append(Skipped(path, "not a log, table or report by its name"))
+            continue
         try:
-            if _SUFFIX.fullmatch(Path(plain_name(path)).suffix.lower()):
-                formats[path] = _format(path, options)
-            else:
-                yield Skipped(path, "not a log, table or report by its name")
-        except (FormatError, OSError) as error:
-            yield replace(Skipped.of(path, error), is_failure=isinstance(error, OSError))
+            found = detect_format(InputFile(path))
+            if found == Format.LOG and options.columns:
+                found = detect_format(InputFile(path, options.columns))
+            formats[path] = found
+        except FormatError as error:
+            tree.skipped.append(Skipped(path, str(error)))
+        except OSError as error:
+            tree.skipped.append(Skipped.from_error(path, error))
     claimed: set[Path] = set()
-    # Logs come last, as a capture may claim one.
+    # Logs come last, because a capture may claim one.
     for path in sorted(formats, key=lambda path: formats[path] == Format.LOG):
+        if path in claimed:
+            continue
         try:
-            if path not in claimed:
-                source = _source(tree, path, formats, options)
-                if isinstance(source, str):
-                    yield Skipped(path, source)
-                else:
-                    claimed.update(source.files)
-                    yield Find(f"loose {formats[path]}", folder, [source])
+            run = _describe(tree, path, formats, options)
+        except _NotARun as reason:
+            tree.skipped.append(Skipped(path, str(reason)))
         except (FormatError, OSError) as error:
-            yield Skipped.of(path, error)
+            tree.skipped.append(Skipped.from_error(path, error))
+        else:
+            claimed.update(run.files)
+            yield RunGroup(f"loose {formats[path].label}", folder, [run])

@@ -1,33 +1,40 @@
-"""Replicas of a server under ncu, with their clients' results: serve_under_ncu.sh."""
+"""Find the runs of serve_under_ncu.sh, which ran replicas of a server under ncu, with clients.
+
+run.log, DONE                           the script's own log, and its sign of success
+metadata/                               the date, the GPUs, versions, and a copy of the script
+system/nvidia-dmon.log                  samples of all GPUs, from while the clients ran
+instances/replica_N_SCENARIO_CACHE/     command.txt, server.log, client.log, results, perf/, ncu/
+"""
 
 import re
 import shlex
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import datetime, tzinfo
 from itertools import pairwise
 from pathlib import Path
 
-from mltrace.commands.importing.source import Find, Monitor, Source
-from mltrace.commands.importing.tree import Tree, head, plain_name
-from mltrace.formats.detect import open_trace
-from mltrace.formats.gpu.monitor_file import Gpu
+from mltrace.commands.importing.old_runs import Monitor, OldRun, RunGroup, plain_name
+from mltrace.commands.importing.tree import Tree, head
+from mltrace.formats.detect import open_monitor_file
+from mltrace.formats.gpu.monitor_file import MonitoredGpu
 from mltrace.formats.text import FormatError
+from mltrace.formats.times import parse_date
 from mltrace.record import tag_names
 from mltrace.record.model import Capture, Outcome
 from mltrace.record.run import NAMES
 
-_REPLICA = re.compile(r"replica_(\d{1,3})_(.+)_(all|none)")
+_REPLICA = re.compile(r"replica_(?P<number>\d{1,3})_(?P<scenario>.+)_(?P<cache_control>all|none)")
+# The state of the GPU's caches during a capture, by the value of ncu's --cache-control.
 _CACHE = {"all": "cold", "none": "warm"}
-_LOGGED = re.compile(r"^\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)\] (.*)$", re.MULTILINE)
-# The script keeps a copy of itself, which says what it checks. These are for a folder without.
-_BLOCKS = {"F3": "327", "RVA_EMBEDDED": "638"}
-_GRID_TAIL = ("1", "28")
-_DRIVER = re.compile(r"(?<![\w.:])\d{3}\.\d{2,3}(?:\.\d\d)?(?![\w.])")
-_CLIENTS_ENDED = re.compile("clients (completed|failed)")
+_LOG_LINE = re.compile(r"^\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)\] (.*)$", re.MULTILINE)
+# The launch grid that the script expects in each scenario, for a folder without a copy of it.
+_DEFAULT_GRIDS = {"F3": [327, 1, 28], "RVA_EMBEDDED": [638, 1, 28]}
+_DRIVER_VERSION = re.compile(r"(?<![\w.:])(\d{3}\.\d{2,3}(?:\.\d\d)?)(?![\w.])")
+_NCU_VERSION = re.compile(r"Version (\d+\.\d+\.\d+)")
+_GPU_LIST = re.compile(r"(?:CUDA_VISIBLE_DEVICES|GPUs)=(\d{1,4}(?:,\d{1,4})*)(?!\S)")
 _PROFILER_FLAGS = ("launch-skip", "launch-count", "cache-control", "clock-control", "set")
+# The server's flags that have a key of their own in the config.
 _SERVER_FLAGS = {
     "host": "server.host",
     "port": "ports.http",
@@ -37,87 +44,98 @@ _SERVER_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class _Session:
-    """What the replicas share."""
-
-    # The last session's lines of run.log, with their times.
-    events: list[tuple[float, str]]
-    # The folder was used before, and holds whatever the last session did not write over.
-    reused: bool
-    began: datetime | None
-    done: bool
-    script: str
-    gpus: dict[int, Gpu]
-    driver: str | None
-    ncu_version: str | None
-    dmon: Path | None
-    artifacts: dict[Path, Path]
-
-    @property
-    def zone(self) -> tzinfo | None:
-        return self.began.tzinfo if self.began else None
-
-    @property
-    def has_own_results(self) -> bool:
-        return not self.reused or self.time_of("starting ") is not None
-
-    @property
-    def left_monitor(self) -> bool:
-        """The script stops dmon once the clients have ended, but not when it is interrupted."""
-        return not (self.done or any(_CLIENTS_ENDED.search(text) for _, text in self.events))
-
-    def time_of(self, start: str) -> float | None:
-        return next((time for time, text in self.events if text.startswith(start)), None)
+def _extract(pattern: re.Pattern[str], text: str) -> str:
+    """Return the first group of the first match, or "" if there is none."""
+    match = pattern.search(text)
+    return match[1] if match else ""
 
 
-def _inventory(path: Path | None) -> dict[int, Gpu]:
+def _read_gpus(path: Path | None) -> dict[int, MonitoredGpu]:
+    """Return the GPUs that an nvidia-smi CSV lists, or none if it cannot be read."""
     if path:
-        with suppress(FormatError), open_trace(path) as trace:
-            deque(trace, maxlen=0)
-            return trace.gpus
+        with suppress(FormatError), open_monitor_file(path) as monitor_file:
+            deque(monitor_file, maxlen=0)  # `gpus` is complete only after the last row.
+            return monitor_file.gpus
     return {}
 
 
-def _session(tree: Tree, root: Path) -> _Session:
-    def metadata(name: str) -> Path | None:
-        return tree.named(root / "metadata", name)
+class _Session:
+    """The last run of the script in a folder, with everything that its replicas share."""
 
-    began, events = None, []
-    with suppress(ValueError):
-        began = datetime.fromisoformat(head(metadata("date.txt")).strip())
-    for stamp, text in _LOGGED.findall(head(tree.named(root, "run.log"))):
-        with suppress(ValueError):
-            time = datetime.fromisoformat(stamp).replace(tzinfo=began.tzinfo if began else None)
-            events.append((time.timestamp(), text))
-    # The script appends to run.log.
-    start = max(
-        (n for n, (_, text) in enumerate(events) if text.startswith("launching")), default=0
-    )
-    driver = _DRIVER.search(head(metadata("gpus.csv")))
-    version = re.search(r"Version (\d+\.\d+\.\d+)", head(metadata("ncu-version.txt")))
-    scripts = [path for path, _ in tree.matching(root / "metadata", r".*\.(ba)?sh")]
-    published = {
-        NAMES.topology: metadata("topology.txt"),
-        NAMES.packages: metadata("pip-freeze.txt"),
-        **{NAMES.script_copies / plain_name(path): path for path in scripts},
-    }
-    return _Session(
-        events[start:],
-        start > 0,
-        began,
-        not start and tree.named(root, "DONE") is not None,
-        "".join(map(head, scripts)),
-        _inventory(metadata("gpus.csv")),
-        driver[0] if driver else None,
-        version[1] if version else None,
-        tree.named(root / "system", "nvidia-dmon.log"),
-        {name: path for name, path in published.items() if path},
-    )
+    def __init__(self, tree: Tree, root: Path) -> None:
+        metadata = root / "metadata"
+        began = parse_date(head(tree.named(metadata, "date.txt")))
+        self.began = began.timestamp() if began else None
+        self.zone = began.tzinfo if began else None
+
+        events = []
+        for stamp, text in _LOG_LINE.findall(head(tree.named(root, "run.log"))):
+            date = parse_date(stamp)
+            if date:
+                events.append((date.replace(tzinfo=self.zone).timestamp(), text))
+        # The script appends to run.log, and each session's first line starts with "launching".
+        starts = [n for n, (_, text) in enumerate(events) if text.startswith("launching")]
+        start = max(starts, default=0)
+        # This session's lines of run.log, with their Unix times.
+        self.events = events[start:]
+        # A folder that was used before still holds whatever this session did not overwrite.
+        self.is_reused = start > 0
+        self.is_done = not self.is_reused and tree.named(root, "DONE") is not None
+
+        gpu_list = tree.named(metadata, "gpus.csv")
+        self.gpus = _read_gpus(gpu_list)
+        self.tags = {
+            tag_names.DRIVER: _extract(_DRIVER_VERSION, head(gpu_list)),
+            tag_names.NCU: _extract(_NCU_VERSION, head(tree.named(metadata, "ncu-version.txt"))),
+        }
+        self.dmon = tree.named(root / "system", "nvidia-dmon.log")
+        scripts = tree.files(metadata, r".*\.(ba)?sh")
+        self.script = "".join(map(head, scripts))
+        artifacts = {
+            NAMES.topology: tree.named(metadata, "topology.txt"),
+            NAMES.packages: tree.named(metadata, "pip-freeze.txt"),
+            **{NAMES.script_copies / plain_name(path): path for path in scripts},
+        }
+        self.artifacts = {name: path for name, path in artifacts.items() if path}
+
+    def lines(self, *prefixes: str) -> list[str]:
+        """Return this session's lines of run.log that start with any of the prefixes."""
+        return [text for _, text in self.events if text.startswith(prefixes)]
+
+    def monitor(self, gpus: tuple[int, ...]) -> Monitor | None:
+        """Return the monitor file of a replica that had these GPUs."""
+        if not (self.dmon and gpus):
+            return None
+        # The script stops dmon when the clients have ended, but not when it is interrupted.
+        clients_ended = any(re.search("clients (completed|failed)", t) for _, t in self.events)
+        kept_on = not (self.is_done or clients_ended)
+        return Monitor(self.dmon, outlives_failure=kept_on, partial=True, gpus=gpus, zone=self.zone)
+
+    def ending(self, folder: Path) -> tuple[Outcome | None, str | None]:
+        """Return the outcome and cause of the replica in `folder`, as far as run.log shows them."""
+        # If all clients succeeded, only the later check of the ncu report can still find a fault.
+        if self.is_done or self.lines("clients completed", "DONE"):
+            return Outcome.OK, None
+        error = next(iter(self.lines("ERROR")), None)
+        if error is None:
+            return None, None
+        if f"/{folder.name}/" in error:
+            return Outcome.FAILED, f"run.log says {error}"
+        if "clients failed" in error:
+            return None, f"run.log says {error}, but not which"
+        return Outcome.INTERRUPTED, f"the script stopped it after {error}"
+
+    def expected_grid(self, number: int, scenario: str) -> list[int] | None:
+        """Return the launch grid that the script checked a replica's report for."""
+        if not self.script:
+            return _DEFAULT_GRIDS.get(scenario)
+        x = re.search(rf"^validate_report {number} \S+ (\d{{1,10}})\b", self.script, re.MULTILINE)
+        y_and_z = re.search(r"\{expected_grid\}, (\d{1,10}), (\d{1,10})", self.script)
+        return list(map(int, (x[1], *y_and_z.groups()))) if x and y_and_z else None
 
 
 def _flags(words: Sequence[str]) -> dict[str, str]:
-    """As the config writes them: a bare flag is []."""
+    """Return a command's flags with their values. As in the config, a bare flag has `[]`."""
     return {
         flag[2:]: "[]" if value.startswith("--") else value
         for flag, value in pairwise([*words, "--"])
@@ -126,118 +144,93 @@ def _flags(words: Sequence[str]) -> dict[str, str]:
 
 
 def _command_params(words: Sequence[str]) -> dict[str, str]:
+    """Translate the command `ncu FLAGS... sglang serve FLAGS...` into the config's keys."""
     split = words.index("serve") if "serve" in words else len(words)
-    ncu, server = _flags(words[:split]), _flags(words[split:])
+    ncu = _flags(words[:split])
+    server = _flags(words[split:])
     params = {f"profiler.{f.replace('-', '_')}": ncu[f] for f in _PROFILER_FLAGS if f in ncu}
     if "kernel-name" in ncu:
         params["profiler.kernel"] = ncu["kernel-name"].removeprefix("regex:")
-    if sections := [value for flag, value in pairwise(words[:split]) if flag == "--section"]:
+    sections = [value for flag, value in pairwise(words[:split]) if flag == "--section"]
+    if sections:
         params["profiler.sections"] = f"[{','.join(sections)}]"
     params |= {key: server[flag] for flag, key in _SERVER_FLAGS.items() if flag in server}
     return params | {f"args.{flag}": v for flag, v in server.items() if flag != "output-path"}
 
 
-def _gpus(text: str) -> tuple[int, ...] | None:
-    found = re.search(r"(?:CUDA_VISIBLE_DEVICES|GPUs)=(\d{1,4}(?:,\d{1,4})*)(?!\S)", text)
-    return tuple(map(int, found[1].split(","))) if found else None
-
-
-def _expected_grid(script: str, number: int, scenario: str) -> list[int] | None:
-    if not script:
-        return [int(n) for n in (_BLOCKS[scenario], *_GRID_TAIL)] if scenario in _BLOCKS else None
-    blocks = re.search(rf"^validate_report {number} \S+ (\d{{1,10}})\b", script, re.MULTILINE)
-    tail = re.search(r"\{expected_grid\}, (\d{1,10}), (\d{1,10})", script)
-    return [int(n) for n in (blocks[1], *tail.groups())] if blocks and tail else None
-
-
-def _ending(session: _Session, folder: Path) -> tuple[Outcome | None, str | None]:
-    """Once all clients have succeeded, the rest is for the check of the report to say."""
-    if session.done or session.time_of("clients completed") or session.time_of("DONE"):
-        return Outcome.OK, None
-    error = next((text for _, text in session.events if text.startswith("ERROR")), None)
-    if error and f"/{folder.name}/" in error:
-        return Outcome.FAILED, f"run.log says {error}"
-    if error and "clients failed" not in error:
-        return Outcome.INTERRUPTED, f"the script stopped it after {error}"
-    return None, error and f"run.log says {error}, but not which"
-
-
-def _written(tree: Tree, folder: Path) -> dict[str, Path]:
-    """By the name that each has in a new job's @OUT@."""
-    out = {f"perf/{plain_name(p)}": p for p, _ in tree.matching(folder / "perf", r".*\.jsonl?")}
-    out |= {plain_name(path): path for path, _ in tree.matching(folder, r".*\.jsonl?")}
-    captures = {r".*\.ncu-repz?": NAMES.ncu_report, r"details\.csv": NAMES.ncu_details}
-    for pattern, name in captures.items():
-        for path, _ in tree.matching(folder / "ncu", pattern):
-            out.setdefault(name.name, path)
+def _result_files(tree: Tree, folder: Path) -> dict[str, Path]:
+    """Return a replica's results and captures, by the names that they have in a new job's @OUT@."""
+    out = {f"perf/{plain_name(path)}": path for path in tree.files(folder / "perf", r".*\.jsonl?")}
+    out |= {plain_name(path): path for path in tree.files(folder, r".*\.jsonl?")}
+    for path in tree.files(folder / "ncu", r".*\.ncu-repz?"):
+        out.setdefault(NAMES.ncu_report.name, path)
+    for path in tree.files(folder / "ncu", r"details\.csv"):
+        out.setdefault(NAMES.ncu_details.name, path)
     return out
 
 
-def _replica(tree: Tree, folder: Path, named: re.Match[str], session: _Session) -> Source:
-    number, scenario, cache = int(named[1]), named[2], named[3]
-    command, words = tree.named(folder, "command.txt"), []
+def _describe_replica(tree: Tree, folder: Path, name: re.Match[str], session: _Session) -> OldRun:
+    number = int(name["number"])
+    scenario = name["scenario"]
+    cache = _CACHE[name["cache_control"]]
+    # The recipe that replaces the script gives its replicas the same names.
+    run = OldRun(f"{scenario.removesuffix('_EMBEDDED')}_{cache}", "serve", folder, number)
+    run.log = tree.named(folder, "server.log")
+    run.other_files = tree.files(folder / "ncu", r"export\.log")
+    command = tree.named(folder, "command.txt")
+    run.artifacts = session.artifacts | ({NAMES.command: command} if command else {})
+    words = []
     with suppress(ValueError):
         words = shlex.split(head(command))
-    start = f"start replica={number} "
-    gpus = _gpus(" ".join([*words, *(t for _, t in session.events if t.startswith(start))]))
-    grid = _expected_grid(session.script, number, scenario)
-    params = {"replica": str(number), "scenario": scenario, "profiler.cache_control": cache}
-    params |= {"profiler.grid": f"[{','.join(map(str, grid))}]"} if grid else {}
-    params |= {"gpus": str(len(gpus))} if gpus else {}
-    cards = [session.gpus[index] for index in gpus or () if index in session.gpus]
-    tags = {
-        tag_names.GPU: ", ".join(sorted({card.name for card in cards if card.name})),
-        tag_names.DRIVER: session.driver,
-        tag_names.NCU: session.ncu_version,
-    }
-    params |= _command_params(words)
-    outcome, cause = _ending(session, folder)
-    dmon = session.dmon if gpus else None
-    began = session.began.timestamp() if session.began else None
-    monitor, left = None, session.left_monitor
-    if dmon:
-        monitor = Monitor(dmon, outlives_failure=left, partial=True, gpus=gpus, zone=session.zone)
-    source = Source(
-        # As the recipe names its replicas.
-        f"{scenario.removesuffix('_EMBEDDED')}_{_CACHE[cache]}",
-        "serve",
-        folder,
-        number,
-        params,
-        {name: value for name, value in tags.items() if value},
-        ["No gpu/ figures: no file says which GPUs it had."] * (dmon != session.dmon),
-        log=tree.named(folder, "server.log"),
-        client_log=tree.named(folder, "client.log"),
-        monitor=monitor,
-        out=_written(tree, folder),
-        artifacts=session.artifacts | ({NAMES.command: command} if command else {}),
-        rest=[path for path, _ in tree.matching(folder / "ncu", r"export\.log")],
-        capture=Capture("", params.get("profiler.kernel", ".*"), grid, _CACHE[cache], False, False),
-        gpu_memory_mib={f"gpu{n}": card.capacity_mib for n, card in enumerate(cards)},
-        started=session.time_of(start) or began,
-        ended=session.events[-1][0] if session.events else None,
-        outcome=outcome,
-        cause=cause,
-    )
-    if session.has_own_results:
-        return source
-    note = "Its clients never started: any results in its folder are an earlier session's."
-    stale = [p for p in (source.client_log, *source.out.values()) if p]
-    rest = source.rest + stale
-    return replace(source, notes=[note], client_log=None, monitor=None, out={}, rest=rest)
+
+    start_line = f"start replica={number} "
+    starts = (time for time, text in session.events if text.startswith(start_line))
+    run.started = next(starts, session.began)
+    run.ended = session.events[-1][0] if session.events else None
+    run.outcome, run.cause = session.ending(folder)
+
+    gpu_list = _extract(_GPU_LIST, " ".join(words + session.lines(start_line)))
+    indices = tuple(map(int, re.findall(r"\d+", gpu_list)))
+    gpus = [session.gpus[index] for index in indices if index in session.gpus]
+    run.gpu_memory_mib = {f"gpu{position}": gpu.capacity_mib for position, gpu in enumerate(gpus)}
+    run.tags = {tag_names.GPU: ", ".join(sorted({g.name for g in gpus if g.name})), **session.tags}
+
+    grid = session.expected_grid(number, scenario)
+    run.params = {"replica": str(number), "scenario": scenario}
+    run.params["profiler.cache_control"] = name["cache_control"]
+    if grid:
+        run.params["profiler.grid"] = f"[{','.join(map(str, grid))}]"
+    if indices:
+        run.params["gpus"] = str(len(indices))
+    run.params |= _command_params(words)
+    run.capture = Capture("", run.params.get("profiler.kernel", ".*"), grid, cache, False, False)
+
+    client_log = tree.named(folder, "client.log")
+    results = _result_files(tree, folder)
+    if session.is_reused and not session.lines("starting "):
+        run.notes = [
+            "Its clients never started: any results in its folder are an earlier session's."
+        ]
+        run.other_files += filter(None, [client_log, *results.values()])
+        return run
+    run.client_log = client_log
+    run.out = results
+    run.monitor = session.monitor(indices)
+    if session.dmon and not indices:
+        run.notes.append("No gpu/ figures: no file says which GPUs it had.")
+    return run
 
 
-def replicas(tree: Tree, root: Path) -> Iterator[Find]:
-    """`root` holds instances/; or, where only they were kept, the replicas' folders themselves."""
-    names = {
-        folder: named
-        for folder in tree.children(root / "instances") or tree.children(root)
-        if (named := _REPLICA.fullmatch(folder.name)) and tree.named(folder, "server.log")
-    }
-    if names:
-        session = _session(tree, root)
-        sources = [_replica(tree, folder, named, session) for folder, named in names.items()]
-        shared = [*tree.files(root / "metadata"), *tree.files(root / "system")]
-        shared += [path for path, _ in tree.matching(root, r"run\.log|DONE")]
-        shared = [path for path in shared if path not in session.artifacts.values()]
-        yield Find("serve_under_ncu", root, sorted(sources, key=lambda s: s.number), True, shared)
+def find_replicas(tree: Tree, root: Path) -> Iterator[RunGroup]:
+    """Yield the sweep in `root`. The replicas are in instances/, or in `root` itself."""
+    folders = tree.subfolders(root / "instances") or tree.subfolders(root)
+    names = {f: _REPLICA.fullmatch(f.name) for f in folders if tree.named(f, "server.log")}
+    if not any(names.values()):
+        return
+    session = _Session(tree, root)
+    runs = [_describe_replica(tree, f, name, session) for f, name in names.items() if name]
+    runs.sort(key=lambda run: run.number)
+    shared = tree.files(root / "metadata") + tree.files(root / "system")
+    shared += tree.files(root, r"run\.log|DONE")
+    shared = [path for path in shared if path not in session.artifacts.values()]
+    yield RunGroup("serve_under_ncu", root, runs, is_sweep=True, shared=shared)

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from mltrace.commands.inspection import summarise
-from mltrace.formats.detect import Format, detect, open_trace
+from mltrace.commands.inspection import Format, detect_format, summarise
+from mltrace.formats.detect import InputFile, open_monitor_file
 from mltrace.formats.text import FormatError
 
 HEADER = "timestamp, index, name, utilization.gpu [%], memory.used [MiB], memory.total [MiB], power.draw [W]\n"  # fmt: skip # noqa: E501
@@ -30,7 +30,7 @@ DMON = """\
 
 @pytest.fixture
 def path(tmp_path):
-    return tmp_path / "trace"
+    return tmp_path / "samples"
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_without_an_index_a_gpu_is_a_rows_place_in_its_sample(inspect, told_by):
     assert by_gpu(inspect("".join(lines)), "mean_util_pct") == [90, 0]
 
 
-def test_the_scripts_traces_have_energy_only_with_an_interval(inspect):
+def test_the_scripts_files_have_energy_only_with_an_interval(inspect):
     untimed, timed = inspect(HEADERLESS), inspect(HEADERLESS, interval_s=5)
     assert untimed.metrics["gpu/peak_memory_mib"] == 1200
     assert untimed.metrics["gpu/mean_util_pct"] == 10
@@ -88,11 +88,11 @@ def test_the_scripts_traces_have_energy_only_with_an_interval(inspect):
     ) == [7, 9]
 
 
-def test_other_headerless_traces_need_their_columns(ws):
-    ws.write("trace", "12 %, 80 %, 300 MiB\n" * 3)
-    assert "--columns" in ws.mltrace("inspect", "trace", status=2).stderr
+def test_other_headerless_files_need_their_columns(ws):
+    ws.write("samples", "12 %, 80 %, 300 MiB\n" * 3)
+    assert "--columns" in ws.mltrace("inspect", "samples", status=2).stderr
     names = "utilization.memory,utilization.gpu,memory.used"
-    shown = json.loads(ws.mltrace("inspect", "trace", "--json", "--columns", names).stdout)
+    shown = json.loads(ws.mltrace("inspect", "samples", "--json", "--columns", names).stdout)
     assert (shown["rows"], shown["metrics"]["gpu/mean_util_pct"]) == (3, 80)
 
 
@@ -173,13 +173,14 @@ def test_dmon(inspect):
 
 def test_times_of_day_pass_midnight(path):
     path.write_text("#Time gpu pwr\n23:59:59 0 70\n00:00:01 0 80\n")
-    with open_trace(path) as trace:
-        assert (trace.timed, trace.dated) == (True, False)
-        assert list(trace) == [(0, 0, {"power_w": 70}), (2, 0, {"power_w": 80})]
+    with open_monitor_file(path) as samples:
+        assert (samples.timed, samples.dated) == (True, False)
+        assert list(samples) == [(0, 0, {"power_w": 70}), (2, 0, {"power_w": 80})]
 
 
 @pytest.mark.parametrize("rest", ["iter 0: loss 4.0, time 9.00ms\n", "2026-03-02 loading\n" * 200])
 def test_a_log_with_a_snapshot_is_still_a_log(path, rest):
     for snapshot in (TWO_GPUS, HEADERLESS):
         path.write_text(snapshot + rest)
-        assert detect(path) == detect(path, "index,memory.used") == Format.LOG
+        for columns in (None, "index,memory.used"):
+            assert detect_format(InputFile(path, columns)) == Format.LOG

@@ -139,10 +139,8 @@ def _parse_row(row: _RowTexts) -> AttentionRow:
     for phase in ("prefill", "decode"):
         ms = row.number(f"time_stats.attn_{phase}.median")
         if ms and ms > 0:
-            figures = {"ms": ms} | {
-                key: row.number(f"attn_{phase}.{key}") for key in _EXTRA_FIGURES
-            }
-            timings[phase] = {key: value for key, value in figures.items() if value is not None}
+            extra = {key: row.number(f"attn_{phase}.{key}") for key in _EXTRA_FIGURES}
+            timings[phase] = {"ms": ms} | {key: v for key, v in extra.items() if v is not None}
     status = row.get("status", "ok")
     # A spreadsheet may have turned 32 into 32.0 or 32,0 in some of the rows.
     setup = (row.get(key, "").lower().partition(",")[0].removesuffix(".0") for key in _SETUP)

@@ -13,7 +13,7 @@ from mltrace.formats.text import FormatError
 
 # A header is looked for in this many lines at the start of a file.
 MAX_PREAMBLE = 1000
-_NOT_PUNCTUATION = re.compile(r"[\w\"'\r\n]+")
+_WORDS_AND_QUOTES = re.compile(r"[\w\"'\r\n]+")
 
 
 class TableHeader(NamedTuple):
@@ -34,7 +34,7 @@ def sniff_delimiter(line: str, candidates: str) -> str:
     A line with only one cell gets the last candidate. The sniffer is slow, above all on quoted
     text, so it sees only the punctuation. That is the same in most lines, and can be cached.
     """
-    return _sniff(_NOT_PUNCTUATION.sub("", line), candidates)
+    return _sniff(_WORDS_AND_QUOTES.sub("", line), candidates)
 
 
 def usual_delimiter(lines: list[str], candidates: str) -> str:

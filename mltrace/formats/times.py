@@ -7,7 +7,7 @@ import re
 from datetime import datetime
 from functools import lru_cache
 
-import dateutil.parser  # type: ignore[import-untyped]
+from dateutil.parser import parse  # type: ignore[import-untyped]
 
 DAY_S = 86_400
 _ZONE = r" ?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)?"
@@ -31,9 +31,7 @@ def parse_date(text: str) -> datetime | None:
     if form is None:
         return None
     try:
-        date: datetime = dateutil.parser.parse(
-            text.replace("_", " "), dayfirst=bool(form["day_first"])
-        )
+        date: datetime = parse(text.replace("_", " "), dayfirst=bool(form["day_first"]))
         date.timestamp()  # This raises if the year or the zone is out of range.
     except (ValueError, OverflowError):
         return None

@@ -10,7 +10,7 @@ from tests.helpers import FIXTURES, PYTHON, STANDINS
 OLD = FIXTURES / "old"
 TRAINED = FIXTURES / "logs" / "h100_hf5_bs16.log"
 OUT_OF_MEMORY = FIXTURES / "logs" / "h100_hf5_oom.log"
-TRACE = OLD / "E1_bs16_nocompile_gpu_trace.csv"
+MONITOR_FILE = OLD / "E1_bs16_nocompile_gpu_trace.csv"
 API_KEY = "Zq81xKw7Lm42"
 MODEL = "Qwen3-235B-A22B-FP8"
 LAUNCH = (
@@ -47,7 +47,7 @@ def series(folder):
 
 def smoke(folder, log=TRAINED):
     put(folder / "logs" / "smoke.log", log)
-    put(folder / "logs" / "gpu_trace.csv", TRACE.read_text() * 2)
+    put(folder / "logs" / "gpu_trace.csv", MONITOR_FILE.read_text() * 2)
     return folder
 
 

@@ -164,7 +164,9 @@ def test_a_store_that_is_down_loses_nothing(ws, store, old, command):
 
 
 def test_an_interval_adds_series_and_energy_to_the_same_runs(ws, store, old, command):
-    folders.put(folders.series(old) / folders.TRACE.name, folders.TRACE.read_text() * 2)
+    folders.put(
+        folders.series(old) / folders.MONITOR_FILE.name, folders.MONITOR_FILE.read_text() * 2
+    )
     command("import", old)
     assert "gpu/energy_j" not in assert_landed(store, ws.runs()[0]).data.metrics
     assert "placed 5 s apart" in command("import", old, "--interval", "5")

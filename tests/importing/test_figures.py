@@ -10,7 +10,7 @@ HEADER = "timestamp,index,utilization.gpu [%],power.draw [W]\n"
 DAY = 86_400
 
 
-def trace(seconds, watts=lambda _: 300, hosts=("",)):
+def samples(seconds, watts=lambda _: 300, hosts=("",)):
     rows = (f"{host}{1767607200 + s},0,50,{watts(s)}\n" for s in seconds for host in hosts)
     return "hostname," * any(hosts) + HEADER + "".join(rows)
 
@@ -20,37 +20,42 @@ def of_gpus(metrics):
 
 
 CASES = {
-    "even": (trace(range(31)), 9000, 300, ""),
-    "a day's pause": (trace([*range(30), *range(DAY, DAY + 30)]), None, 300, "pause"),
-    "daily bursts": (trace(d * DAY + s for d in range(200) for s in range(4)), None, 300, "pause"),
-    "twice": (trace([*range(30), *range(30)]), None, 300, "go back"),
+    "even": (samples(range(31)), 9000, 300, ""),
+    "a day's pause": (samples([*range(30), *range(DAY, DAY + 30)]), None, 300, "pause"),
+    "daily bursts": (
+        samples(d * DAY + s for d in range(200) for s in range(4)),
+        None,
+        300,
+        "pause",
+    ),
+    "twice": (samples([*range(30), *range(30)]), None, 300, "go back"),
     "slower": (
-        trace([*range(60), *range(60, 360, 5)], lambda s: 400 if s < 60 else 100),
+        samples([*range(60), *range(60, 360, 5)], lambda s: 400 if s < 60 else 100),
         53_500,
         150,
         "weighted by time",
     ),
     "faster, over several batches": (
-        trace([*range(0, 9000, 30), *range(9000, 12_000)], lambda s: 100 if s < 9000 else 400),
+        samples([*range(0, 9000, 30), *range(9000, 12_000)], lambda s: 100 if s < 9000 else 400),
         2_100_000,
         175,
         "weighted by time",
     ),
     "unread power": (
-        trace(range(100), lambda s: 300 if s < 12 else "[Unknown Error]"),
+        samples(range(100), lambda s: 300 if s < 12 else "[Unknown Error]"),
         None,
         None,
         "only 12 of 100",
     ),
     "unread while slow": (
-        trace([*range(200), *range(200, 240, 5)], lambda s: 300 if s < 200 else "[N/A]"),
+        samples([*range(200), *range(200, 240, 5)], lambda s: 300 if s < 200 else "[N/A]"),
         None,
         None,
         "only 200 of 208",
     ),
-    "two hosts": (trace(range(20), hosts=("a,", "b,")), 11_400, 300, "share an index"),
-    "unnamed hosts": (trace(range(20), hosts=("", "")), None, 300, "column `host`"),
-    "short": (trace(range(9)), None, 300, "takes 10 samples"),
+    "two hosts": (samples(range(20), hosts=("a,", "b,")), 11_400, 300, "share an index"),
+    "unnamed hosts": (samples(range(20), hosts=("", "")), None, 300, "column `host`"),
+    "short": (samples(range(9)), None, 300, "takes 10 samples"),
 }
 
 
@@ -79,8 +84,8 @@ def test_an_ooms_peak_must_be_near_what_its_error_says(ws, old, offline, mib, ke
     assert of_gpus(ws.run.result().metrics) == ({"gpu/peak_memory_mib": mib} if kept else {})
 
 
-def test_a_trace_that_an_earlier_monitor_wrote_into_is_not_read(ws, old, offline):
-    rows = folders.TRACE.read_text()
+def test_a_file_that_an_earlier_monitor_wrote_into_is_not_read(ws, old, offline):
+    rows = folders.MONITOR_FILE.read_text()
     put(folders.smoke(old) / "logs" / "gpu_trace.csv", rows * 2 + "\0" * 300 + rows)
     assert "two monitors" in offline(old, status=1)
     assert not of_gpus(ws.run.result().metrics)

@@ -132,10 +132,10 @@ def test_files_saved_by_windows_or_compressed_give_the_same_figures(ws, old, off
     offline(folders.smoke(old / "clean"))
     first = ws.run.result().metrics
     logs = folders.smoke(old / "saved") / "logs"
-    log, trace = logs / "smoke.log", logs / "gpu_trace.csv"
+    log, samples = logs / "smoke.log", logs / "gpu_trace.csv"
     log.with_suffix(".log.gz").write_bytes(gzip.compress(log.read_bytes()))
     log.unlink()
-    trace.write_text(trace.read_text(), encoding="utf-16", newline="\r\n")
+    samples.write_text(samples.read_text(), encoding="utf-16", newline="\r\n")
     assert "Runs imported: 0. Already there: 1." in offline(old / "saved")
     shutil.rmtree("outputs")
     offline(old / "saved")
@@ -143,7 +143,7 @@ def test_files_saved_by_windows_or_compressed_give_the_same_figures(ws, old, off
     assert {"gpu/mean_power_w", "step_time_s"} <= first.keys()
 
 
-def test_an_unclear_trace_costs_only_its_figures_until_its_columns_are_named(ws, old, offline):
+def test_unclear_samples_cost_only_their_figures_until_the_columns_are_named(ws, old, offline):
     folders.smoke(old)
     put(old / "logs" / "gpu_trace.csv", "0, 50, 1200\n0, 70, 1300\n")
     assert "--columns" in offline(old, status=1)
@@ -152,7 +152,7 @@ def test_an_unclear_trace_costs_only_its_figures_until_its_columns_are_named(ws,
     assert ws.run.result().metrics["gpu/peak_memory_mib"] == 1300
 
 
-def test_an_empty_trace_is_no_failure(ws, old, offline):
+def test_an_empty_monitor_file_is_no_failure(ws, old, offline):
     put(folders.smoke(old) / "logs" / "gpu_trace.csv", "")
     assert "gpu_trace.csv is empty" in offline(old)
     assert ws.run.result().outcome == "ok"

@@ -11,13 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mltrace.analysis.comparison.arms import in_common
-from mltrace.commands.importing import evidence
-from mltrace.commands.importing.monitor_files import (
-    Conversion,
-    MonitorOptions,
-    SampleTimes,
-    convert,
-)
+from mltrace.commands.importing import evidence, monitor_files
+from mltrace.commands.importing.monitor_files import Conversion, MonitorOptions, SampleTimes
 from mltrace.commands.importing.old_runs import OldRun, RunGroup, sweep_of
 from mltrace.record import tag_names
 from mltrace.record.journal import Ended, Note, Started, append_events
@@ -108,7 +103,7 @@ class Builder:
         with self._staged(run_id) as run:
             # The header depends on the samples, but their folder is only made with the header.
             samples_path = run.path / run.gpu_samples.name
-            samples = convert(old, samples_path, origin, self.options)
+            samples = monitor_files.convert(old, samples_path, origin, self.options)
             started, ended = _start_and_end(old, samples, origin)
             attempt_offset = evidence.last_attempt_offset(old)
             imported, notes = _limits(old, samples, was_retried=attempt_offset > 0)
@@ -129,7 +124,7 @@ class Builder:
             append_events(run.journal, [start, *map(Note, texts), Ended(ended, None)])
         return RunDir(self.outputs / run_id)
 
-    def build_sweep(self, sweep_id: str, runs: Sequence[RunDir]) -> RunDir:
+    def build_sweep(self, runs: Sequence[RunDir]) -> RunDir:
         """Make the directory of the sweep itself. Its runs must have been finalized."""
         results = list(filter(None, (run.result() for run in runs)))
         failures = [
@@ -142,6 +137,7 @@ class Builder:
             all_lost = all(outcome == Outcome.LOST for _, outcome in failures)
             detail = self.redactor.text(", ".join(f"{name}: {how}" for name, how in failures))
             ended = Ended(ended.time, None, Outcome.LOST if all_lost else "error", detail)
+        sweep_id = sweep_of(runs[0].header.id)
         created = min(run.header.created for run in runs)
         header = self._header(sweep_id, "sweep", f"sweep {sweep_id}", created, self.group.folder)
         params = in_common([run.header.params for run in runs])

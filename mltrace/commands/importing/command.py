@@ -32,9 +32,8 @@ class _Importer:
         self._options = MonitorOptions(args.columns, args.interval)
         self._experiment = args.experiment
         self._configured_uri = address.configured(args.uri)
-        self.store = Destination(
-            self._configured_uri or address.default(Path.cwd()), args.experiment
-        )
+        uri = self._configured_uri or address.default(Path.cwd())
+        self.store = Destination(uri, args.experiment)
         if not args.dry_run:
             self._check_root_is_not_written()
         self.groups, self.skipped = layouts.find_runs(root, self._options)
@@ -86,16 +85,14 @@ class _Importer:
         self.added += len(run_ids)
 
     def _import_group(self, group: RunGroup) -> None:
-        group_id, run_ids = group.ids(
-            lambda end: self._local_id(end) or self.store.id_ending_in(end)
-        )
+        group_id, run_ids = group.ids(lambda s: self._local_id(s) or self.store.id_ending_in(s))
         # The group's id comes last. For a single run it is the run's id again.
         earlier = {id_: self.store.lookup(id_) for id_ in dict.fromkeys([*run_ids, group_id])}
         new_ids = {run_id for run_id in earlier if self._needs_import(run_id, earlier[run_id])}
         self.already_there += len(set(run_ids) - new_ids)
         if new_ids or self._is_sweep_outdated(group_id, run_ids):
             show(f"Importing {self._title(group)}")
-            self._build(group, group_id, earlier, new_ids)
+            self._build(group, earlier, new_ids)
         else:
             show(f"Already imported: {self._title(group)}, as {group_id}")
         runs = list(filter(None, map(self._local_run, earlier)))
@@ -104,11 +101,7 @@ class _Importer:
         self.store.upload(runs, earlier)
 
     def _build(
-        self,
-        group: RunGroup,
-        group_id: str,
-        earlier: Mapping[str, EarlierImport | None],
-        new_ids: set[str],
+        self, group: RunGroup, earlier: Mapping[str, EarlierImport | None], new_ids: set[str]
     ) -> None:
         """Make and finalize the directories that a group lacks. `earlier` is in the runs' order."""
         uri = address.public(self._configured_uri) if self._configured_uri else None
@@ -131,7 +124,7 @@ class _Importer:
                 line = f"  {run.header.name} -> {OUTPUTS}/{run_id}: {result.outcome}{cause}"
                 show("\n    ".join([line, *result.notes]))
         if group.is_sweep:
-            sweep = builder.build_sweep(group_id, runs)
+            sweep = builder.build_sweep(runs)
             finalize(sweep)
             if sweep.artifacts.comparison.exists():
                 show(f"\n{sweep.artifacts.comparison.read_text(errors='replace')}")

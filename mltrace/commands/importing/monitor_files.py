@@ -87,14 +87,17 @@ def _convert(monitor: Monitor, target: Path, origin: float, options: MonitorOpti
     # As in a new run, gpu0 is the job's first GPU.
     job_gpus = {index: f"gpu{position}" for position, index in enumerate(monitor.gpus)}
 
-    def device(index: int) -> str | None:
-        return job_gpus.get(index) if job_gpus else f"gpu{index}"
+    def device(index: int) -> str:
+        """Return a GPU's name in the run, or "" if it is not one of the job's."""
+        return job_gpus.get(index, "") if job_gpus else f"gpu{index}"
 
     def to_unix_time(time: float | None) -> float | None:
-        if time is not None and source.dated and monitor.zone:
+        if time is None:
+            return None
+        if source.dated and monitor.zone:
             # The reader took the file's times to be in this machine's zone.
             return datetime.fromtimestamp(time).replace(tzinfo=monitor.zone).timestamp()
-        return time if time is None or source.dated else origin + time
+        return time if source.dated else origin + time
 
     first, last = math.inf, -math.inf
     columns = options.columns_for(monitor.path)
@@ -102,11 +105,8 @@ def _convert(monitor: Monitor, target: Path, origin: float, options: MonitorOpti
         open_monitor_file(monitor.path, columns, options.interval_s) as source,
         closing(SampleFile(target, GPU_FIELDS)) as file,
     ):
-        rows = (
-            (to_unix_time(sample.time), name, sample.values)
-            for sample in source
-            if (name := device(sample.gpu))
-        )
+        samples = (sample for sample in source if device(sample.gpu))
+        rows = ((to_unix_time(time), device(gpu), values) for time, gpu, values in samples)
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
             file.write(batch)
             times = [time for time, _, _ in batch if time is not None]
@@ -120,7 +120,7 @@ def _convert(monitor: Monitor, target: Path, origin: float, options: MonitorOpti
     if monitor.sleep_s:
         result.notes.append("Samples that are seconds apart can miss a peak.")
     result.span = (first, last) if source.dated and first <= last else None
-    gpus = {name: gpu for index, gpu in source.gpus.items() if (name := device(index))}
+    gpus = {device(index): gpu for index, gpu in source.gpus.items() if device(index)}
     result.gpu_memory_mib = {name: g.capacity_mib for name, g in gpus.items() if g.capacity_mib}
     result.gpu_names = ", ".join(sorted({gpu.name for gpu in gpus.values() if gpu.name}))
     return result

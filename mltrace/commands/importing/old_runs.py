@@ -123,9 +123,8 @@ class OldRun:
         digest = hashlib.sha256(f"{self.kind} {self.number} {self.params.get('name')}".encode())
         for path in self.evidence:
             may_grow = self.monitor and path == self.monitor.path and self.log
-            digest.update(
-                content_digest(path, _MONITOR_DIGEST_CHARS if may_grow else None).encode()
-            )
+            first_chars = _MONITOR_DIGEST_CHARS if may_grow else None
+            digest.update(content_digest(path, first_chars).encode())
         return digest.hexdigest()
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -67,8 +66,9 @@ def _from_log(path: Path) -> OldRun:
         run = OldRun(_run_name(path), "run", path, log=path)
     else:
         raise _NotARun(_UNKNOWN)
-    if match := _SMOKE_SETTINGS.search(start):
-        run.params = dict(zip(("steps", "bs", *_SMOKE_ARGS), match.groups(), strict=True))
+    settings = _SMOKE_SETTINGS.search(start)
+    if settings:
+        run.params = dict(zip(("steps", "bs", *_SMOKE_ARGS), settings.groups(), strict=True))
     dated = _DATED_LINE.search(start)
     run.started = unix_time(dated[1]) if dated else None
     return run
@@ -82,9 +82,7 @@ def _from_results(path: Path) -> OldRun:
     """
     text = read_start(path, MAX_KEPT_BYTES + 1)
     if len(text) > MAX_KEPT_BYTES:
-        raise _NotARun(
-            f"JSON of over {MAX_KEPT_BYTES >> 20} MiB, which is not searched for results"
-        )
+        raise _NotARun(f"JSON of over {MAX_KEPT_BYTES >> 20} MiB, too large to search for results")
     is_named_results = "result" in path.name.lower()
     try:
         records, _ = read_records(text)
@@ -95,7 +93,8 @@ def _from_results(path: Path) -> OldRun:
     run = OldRun(_run_name(path), "serve", path, out={"results.jsonl": path})
     if any(is_summary(record) or is_perf_dump(record) for record in records):
         # A benchmark writes its summary last, so it ran to its end.
-        return replace(run, outcome=Outcome.OK)
+        run.outcome = Outcome.OK
+        return run
     # Any records give two metrics, which count the requests and the failures.
     if is_named_results and len(records) > 1 and len(serving.summarise({"": records}).metrics) > 2:
         return run
@@ -128,7 +127,8 @@ def _from_capture(path: Path, formats: dict[Path, Format]) -> OldRun:
     run = OldRun(_run_name(path), "run", path, outcome=Outcome.OK)
     run.capture = Capture("", ".*", None, "", False, False)
     run.notes = ["The job's own end is not known: the outcome is that of the capture."]
-    for file in (file for file in (path, *formats) if _run_name(file) == run.name):
+    related = [file for file in (path, *formats) if _run_name(file) == run.name]
+    for file in related:
         if formats[file] == Format.NCU_REPORT:
             run.out.setdefault(NAMES.ncu_report.name, file)
         elif formats[file] == Format.NCU_CSV:
@@ -148,9 +148,7 @@ def _from_monitor_file(path: Path, options: MonitorOptions) -> OldRun:
     return OldRun(_run_name(path), "run", path, monitor=Monitor(path), cause=cause)
 
 
-def _describe(
-    tree: Tree, path: Path, formats: dict[Path, Format], options: MonitorOptions
-) -> OldRun:
+def _to_run(tree: Tree, path: Path, formats: dict[Path, Format], options: MonitorOptions) -> OldRun:
     """Return the run that a file belongs to, or raise _NotARun."""
     if formats[path] in (Format.SMI_CSV, Format.DMON):
         return _from_monitor_file(path, options)
@@ -183,7 +181,7 @@ def find_files(tree: Tree, folder: Path, options: MonitorOptions) -> Iterator[Ru
         if path in claimed:
             continue
         try:
-            run = _describe(tree, path, formats, options)
+            run = _to_run(tree, path, formats, options)
         except _NotARun as reason:
             tree.skipped.append(Skipped(path, str(reason)))
         except (FormatError, OSError) as error:

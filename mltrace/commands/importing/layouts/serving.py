@@ -208,9 +208,7 @@ def _describe_replica(tree: Tree, folder: Path, name: re.Match[str], session: _S
     client_log = tree.named(folder, "client.log")
     results = _result_files(tree, folder)
     if session.is_reused and not session.lines("starting "):
-        run.notes = [
-            "Its clients never started: any results in its folder are an earlier session's."
-        ]
+        run.notes = ["Its clients never started: any results are from an earlier session."]
         run.other_files += filter(None, [client_log, *results.values()])
         return run
     run.client_log = client_log

@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 import pytest
 
-from mltrace.analysis.training.intervals import Interval, Reports, Timing
-from mltrace.analysis.training.phases import split, split_intervals
+from mltrace.analysis.training.intervals import Interval, Reports, Timing, select_intervals
+from mltrace.analysis.training.phases import split
 from mltrace.analysis.training.progress import Training
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
@@ -21,7 +21,7 @@ def phases_of(durations, every=1, evaluations=(), first=0, seed=0):
     steps = list(range(first, len(times), every))
     arrivals = [times[step] + rng.uniform(0, 0.004) for step in steps]
     evaluated = [times[step] + after for step, after in evaluations]
-    return split(Reports(steps, arrivals), evaluated, 0.0)
+    return split(select_intervals(Reports(steps, arrivals), evaluated), 0.0)
 
 
 @pytest.mark.parametrize("every", [1, 3, 10])
@@ -97,7 +97,7 @@ def test_a_recurring_stall_is_part_of_the_pace():
 def test_intervals_that_were_measured_exactly_are_never_taken_for_bursts():
     times = list(accumulate([3.0] + ([0.001] * 7 + [0.793]) * 10, initial=STARTUP_S))
     intervals = [Interval(start, end, 1) for start, end in pairwise(times)]
-    metrics = split_intervals(Timing(intervals), 0.0, STARTUP_S).metrics
+    metrics = split(Timing(intervals, began=STARTUP_S), started=0.0).metrics
     expected = {"startup_s": STARTUP_S, "warmup_s": 3, "steady_s": 8, "step_time_s": 0.1}
     assert metrics == pytest.approx(expected)
 

@@ -17,7 +17,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 from mltrace.analysis.training import phases
-from mltrace.analysis.training.intervals import Reports
+from mltrace.analysis.training.intervals import Reports, select_intervals
 
 MAX_ERROR = 0.02
 # An interval is at least this many times the clock's error, so that no rounding looks like a stall.
@@ -84,7 +84,7 @@ def pace(lines: Iterable[str], steps: int) -> Pace | None:
         if is_accurate and since_last_s >= _MIN_INTERVAL_IN_ERRORS * usual_error_s:
             reports.steps.append(second.first_step)
             reports.times.append(float(second.clock_s))
-    metrics = phases.split(reports, bar.evaluations, started=0).metrics
+    metrics = phases.split(select_intervals(reports, bar.evaluations), started=0).metrics
     if "step_time_s" not in metrics:
         return None
     # Each pause cuts the steady phase in two, and the ends of each stretch have their own error.

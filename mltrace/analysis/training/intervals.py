@@ -19,7 +19,6 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
@@ -73,10 +72,14 @@ class Reports:
 class Timing:
     """The intervals that hold only training, in order, and what was noticed in selecting them.
 
-    A source that measures its own intervals exactly needs to give only `intervals`.
+    A source that measures its own intervals exactly gives only `intervals` and `began`.
     """
 
     intervals: list[Interval] = field(default_factory=list)
+    # When the first step began, if that is known. If it is only an estimate, `estimated_from` is
+    # the step from which it was extrapolated.
+    began: float | None = None
+    estimated_from: int = 0
     # How many intervals were left out for an evaluation, and for a new segment or a jump.
     evaluation_count: int = 0
     break_count: int = 0
@@ -85,16 +88,12 @@ class Timing:
     bursts: list[Interval] = field(default_factory=list)
     # The usual number of steps between two reports.
     usual_gap: int = 1
-    # The pace of the first interval, even if that interval was left out.
-    first_pace: float | None = None
 
 
-def total_seconds(intervals: Sequence[Interval]) -> float:
-    return sum(interval.seconds for interval in intervals)
-
-
-def total_steps(intervals: Sequence[Interval]) -> int:
-    return sum(interval.steps for interval in intervals)
+def total(intervals: Sequence[Interval]) -> Interval:
+    """Return the intervals laid end to end from time 0. Its pace is their mean pace."""
+    seconds = sum(interval.seconds for interval in intervals)
+    return Interval(0, seconds, sum(interval.steps for interval in intervals))
 
 
 def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
@@ -102,9 +101,11 @@ def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
     steps, times = reports.steps, reports.times
     gaps = array("q", [0])
     gaps.extend(0 if n in reports.breaks else steps[n] - steps[n - 1] for n in range(1, len(steps)))
+    timing = Timing(began=times[0] if steps[0] == 0 else None, may_be_delayed=True)
     if not any(gaps):
-        return Timing(break_count=len(reports.breaks))
-    timing = Timing(may_be_delayed=True, usual_gap=median_low(filter(None, gaps)))
+        timing.break_count = len(reports.breaks)
+        return timing
+    timing.usual_gap = median_low(filter(None, gaps))
     broken = reports.breaks | _find_jumps(reports, gaps, timing.usual_gap)
     for n in broken:
         gaps[n] = 0
@@ -116,17 +117,18 @@ def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
 
     for first, last in _group_by_arrival(times, bursts):
         interval = merged(first, last)
+        group = range(first, last + 1)
         # A bar's last frame arrives together with the next bar's first. That break does no harm.
         ends_bar = reports.from_bar and last in reports.breaks and first not in bursts
-        if not interval.steps or not broken.isdisjoint(
-            range(first, last if ends_bar else last + 1)
-        ):
+        if not interval.steps or not broken.isdisjoint(group[:-1] if ends_bar else group):
             timing.break_count += 1
             continue
-        if timing.first_pace is None:
-            timing.first_pace = interval.pace
+        # A job that starts at a high step was resumed: its earlier steps were not in this run.
+        if timing.began is None and steps[0] <= 2 * timing.usual_gap and not bursts:
+            timing.began = times[0] - steps[0] * interval.pace
+            timing.estimated_from = steps[0]
         holds_first_step = first == 1 and steps[0] == 0
-        if not with_evaluation.isdisjoint(range(first, last + 1)):
+        if not with_evaluation.isdisjoint(group):
             timing.evaluation_count += 1
         elif not holds_first_step:
             timing.intervals.append(interval)
@@ -136,17 +138,6 @@ def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
     if ends_in_burst and timing.intervals and timing.intervals[-1].end == times[-1]:
         timing.intervals.pop()
     return timing
-
-
-def usual_delay(intervals: Sequence[Interval]) -> float:
-    """Return for how many steps reports are usually held back, or 0 if that does not recur.
-
-    Reports that were held back show as a run of intervals that are far faster than the mean.
-    """
-    too_fast = _BURST_SHARE * total_seconds(intervals) / (total_steps(intervals) or 1)
-    runs = groupby(intervals, key=lambda interval: interval.pace < too_fast)
-    delays = [total_steps(list(run)) for was_held, run in runs if was_held]
-    return median(delays) if len(delays) > 1 else 0
 
 
 def _find_jumps(reports: Reports, gaps: Sequence[int], usual_gap: int) -> set[int]:

@@ -8,25 +8,17 @@ that fast. A stall that happens once or twice, such as saving a checkpoint, is a
 keeps coming back is part of the pace. `step_time_s` is the mean pace of the steady phase. If that
 phase is too short or its times cannot be trusted, there is no `step_time_s`, and a note says why.
 
-The step times may come from any source. Call `split` with the times at which step numbers were
-reported, or `split_intervals` with intervals that are already known to hold only training.
+The step times may come from any source. `split` takes a `Timing`: either build one from intervals
+that are known to hold only training, or let `select_intervals` make one from reports of steps.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import median
 
-from mltrace.analysis.training.intervals import (
-    EARLY_STEPS,
-    Interval,
-    Reports,
-    Timing,
-    select_intervals,
-    total_seconds,
-    total_steps,
-    usual_delay,
-)
+from mltrace.analysis.training.intervals import EARLY_STEPS, Interval, Timing, total
 
 # Arrival times are accurate to about 5 ms, which is 1% of this.
 MIN_STEADY_S = 0.5
@@ -47,6 +39,9 @@ _MIN_STEADY_SHARE = 1 / 3
 # bursts and reports, that is close enough.
 _MIN_BURSTS = 12
 _MIN_REPORTS_IN_BURSTS = 60
+# An interval that is faster than this share of the mean pace holds a report that was held back.
+_HELD_BACK_SHARE = 0.25
+# Such delays may add up to this share of the steady steps.
 _MAX_DELAY_SHARE = 0.03
 
 
@@ -58,53 +53,33 @@ class Phases:
     notes: list[str] = field(default_factory=list)
 
 
-def split(reports: Reports, evaluations: Sequence[float], started: float) -> Phases:
-    """Return the phases of a job that started at `started` and has at least one report."""
-    timing = select_intervals(reports, evaluations)
-    began = _first_step_began(reports, timing, started)
-    phases = split_intervals(timing, started, began)
-    if not reports.steps[-1]:
-        phases.notes[:] = ["The job reported no finished step, so there is no step_time_s."]
-    elif began is not None and reports.steps[0]:
-        note = (
-            f"The first reported step is {reports.steps[0]}: startup_s is extrapolated back from "
-            "there, and includes any compilation before it."
-        )
-        phases.notes.insert(0, note)
-    return phases
-
-
-def split_intervals(timing: Timing, started: float, began: float | None) -> Phases:
-    """Return the phases. The job started at `started`, and its first step at `began`, if known."""
+def split(timing: Timing, started: float) -> Phases:
+    """Return the phases of a job that started at `started`."""
+    metrics, notes = {}, []
+    began = timing.began
+    # An estimate can come out too early to be true.
+    if began is not None and (began > started or not timing.estimated_from):
+        metrics["startup_s"] = began - started
+        if timing.estimated_from:
+            notes.append(
+                f"The first reported step is {timing.estimated_from}: startup_s is extrapolated "
+                "back from there, and includes any compilation before it."
+            )
     steady = _steady_intervals(timing.intervals)
-    metrics = {} if began is None else {"startup_s": began - started}
     reason = _why_no_step_time(timing, steady)
     if reason:
-        return Phases(metrics, notes=[reason])
-    if began is not None:
+        return Phases(metrics, notes=[*notes, reason])
+    if began is not None and "startup_s" in metrics:
         metrics["warmup_s"] = steady[0].start - began
-    metrics["steady_s"] = total_seconds(steady)
-    metrics["step_time_s"] = _mean_pace(steady)
-    phases = Phases(metrics, _join_adjacent(steady))
-    if len(phases.steady) > 1:
+    metrics |= {"steady_s": total(steady).seconds, "step_time_s": total(steady).pace}
+    stretches = _join_adjacent(steady)
+    if len(stretches) > 1:
         metrics["paused_s"] = steady[-1].end - steady[0].start - metrics["steady_s"]
     drift = _drift(steady)
     if drift:
         change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
-        phases.notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
-    return phases
-
-
-def _first_step_began(reports: Reports, timing: Timing, started: float) -> float | None:
-    """Return when the first step began, or None if the reports do not show that."""
-    first_step = reports.steps[0]
-    if first_step == 0:
-        return reports.times[0]
-    # A job that starts at a high step was resumed, so its earlier steps were not part of this run.
-    if timing.first_pace is None or first_step > 2 * timing.usual_gap or timing.bursts:
-        return None
-    began = reports.times[0] - first_step * timing.first_pace
-    return began if began > started else None
+        notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
+    return Phases(metrics, stretches, notes)
 
 
 def _steady_intervals(intervals: Sequence[Interval]) -> Sequence[Interval]:
@@ -112,7 +87,7 @@ def _steady_intervals(intervals: Sequence[Interval]) -> Sequence[Interval]:
     if len(intervals) < MIN_INTERVALS:
         return intervals
     stalls = _rare_stalls(intervals)
-    early_steps = min(EARLY_STEPS, total_steps(intervals) // 4)
+    early_steps = min(EARLY_STEPS, total(intervals).steps // 4)
     steps_before = 0
     kept: list[Interval] = []
     for interval in intervals:
@@ -158,14 +133,14 @@ def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
     usual, scatter = _usual_pace_and_scatter(intervals)
     later = _later_half(intervals)
     # One interval may be slower than the mean of many may be.
-    limit_for_one = max(usual, _mean_pace(later)) + max(0.03 * usual, 3 * scatter)
-    limit_for_mean = _mean_pace(later) * 1.005 + 2 * _standard_error(later)
-    seconds_left, steps_left = total_seconds(intervals), total_steps(intervals)
+    limit_for_one = max(usual, total(later).pace) + max(0.03 * usual, 3 * scatter)
+    limit_for_mean = total(later).pace * 1.005 + 2 * _standard_error(later)
+    seconds_left, steps_left = total(intervals).seconds, total(intervals).steps
     for index, interval in enumerate(intervals[: -len(later)]):
         if interval.pace <= limit_for_one:
             length = max(_SUSTAINED_INTERVALS, _SUSTAINED_STEPS // interval.steps)
             next_stretch = intervals[index : index + length]
-            if min(seconds_left / steps_left, _mean_pace(next_stretch)) <= limit_for_mean:
+            if min(seconds_left / steps_left, total(next_stretch).pace) <= limit_for_mean:
                 return intervals[index:]
         seconds_left -= interval.seconds
         steps_left -= interval.steps
@@ -175,7 +150,7 @@ def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
 def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
     """Return a note on why the steady intervals give no step time, or None if they give one."""
     training = timing.intervals
-    seconds, steps = total_seconds(steady), total_steps(steady)
+    seconds, steps = total(steady).seconds, total(steady).steps
     if timing.may_be_delayed and _is_distorted_by_bursts(timing, steady):
         return (
             "No step_time_s: the log's steps arrived in bursts, so their times are not the job's. "
@@ -183,10 +158,10 @@ def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
             "job stalls for most of its time."
         )
     if len(steady) < _MIN_STEADY_SHARE * len(training) and len(training) > EARLY_STEPS // 2:
-        at_end = f"{_mean_pace(steady):.3g} s at the end, but " if steady else ""
+        at_end = f"{total(steady).pace:.3g} s at the end, but " if steady else ""
         return (
             f"No step_time_s, as the pace never settled: a step took {at_end}"
-            f"{_mean_pace(training):.3g} s on average. Raise steps."
+            f"{total(training).pace:.3g} s on average. Raise steps."
         )
     if len(steady) >= MIN_INTERVALS and steps >= MIN_STEADY_STEPS and seconds >= MIN_STEADY_S:
         return None
@@ -208,24 +183,25 @@ def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
 
 
 def _is_distorted_by_bursts(timing: Timing, steady: Sequence[Interval]) -> bool:
-    steps = total_steps(steady)
-    has_many_in_bursts = 4 * total_steps(timing.bursts) > total_steps(timing.intervals)
+    steps = total(steady).steps
+    has_many_in_bursts = 4 * total(timing.bursts).steps > total(timing.intervals).steps
     too_few = len(timing.bursts) < _MIN_BURSTS or steps < _MIN_REPORTS_IN_BURSTS * timing.usual_gap
     if has_many_in_bursts and (too_few or timing.break_count):
         return True
+    # Reports that were held back show as runs of intervals that are far faster than the mean.
+    too_fast = _HELD_BACK_SHARE * total(steady).pace if steady else 0
+    runs = groupby(steady, key=lambda interval: interval.pace < too_fast)
+    delays = [total(list(run)).steps for was_held, run in runs if was_held]
     # Each unbroken stretch can be wrong by the delay of the report at its end.
-    return usual_delay(steady) * len(_join_adjacent(steady)) > _MAX_DELAY_SHARE * steps
-
-
-def _mean_pace(intervals: Sequence[Interval]) -> float:
-    return total_seconds(intervals) / total_steps(intervals)
+    stretches = len(_join_adjacent(steady))
+    return len(delays) > 1 and median(delays) * stretches > _MAX_DELAY_SHARE * steps
 
 
 def _standard_error(intervals: Sequence[Interval]) -> float:
     """Return the standard error of the mean pace."""
-    pace = _mean_pace(intervals)
+    pace = total(intervals).pace
     squares = sum((interval.seconds - pace * interval.steps) ** 2 for interval in intervals)
-    return math.sqrt(squares) / total_steps(intervals)
+    return math.sqrt(squares) / total(intervals).steps
 
 
 def _later_half(intervals: Sequence[Interval]) -> Sequence[Interval]:
@@ -242,8 +218,8 @@ def _usual_pace_and_scatter(intervals: Sequence[Interval]) -> tuple[float, float
 def _drift(intervals: Sequence[Interval]) -> float:
     """Return by what share the second half is slower than the first; 0 if small or only noise."""
     first, second = intervals[: len(intervals) // 2], _later_half(intervals)
-    first_pace = _mean_pace(first)
-    change = _mean_pace(second) - first_pace
+    first_pace = total(first).pace
+    change = total(second).pace - first_pace
     noise = 2 * math.hypot(_standard_error(first), _standard_error(second))
     return change / first_pace if abs(change) > max(_MIN_DRIFT * first_pace, noise) else 0.0
 

@@ -14,17 +14,10 @@ from itertools import pairwise
 from statistics import median
 
 from mltrace.analysis.training import phases
-from mltrace.analysis.training.intervals import SAME_TIME_S, Reports
+from mltrace.analysis.training.intervals import SAME_TIME_S, Reports, select_intervals
 from mltrace.analysis.training.phases import Phases
 from mltrace.formats.logs.job_log import TrainLog
-from mltrace.formats.logs.observations import (
-    LOSS,
-    Evaluation,
-    Observation,
-    Reading,
-    Tick,
-    original_key,
-)
+from mltrace.formats.logs.observations import LOSS, REPEATED, Evaluation, Observation, Reading, Tick
 from mltrace.formats.logs.readers.bars import BAR_PREFIX, LOOP_PREFIX
 from mltrace.formats.logs.readers.frameworks import FrameworkReader
 from mltrace.formats.logs.readers.lightning import LightningReader
@@ -45,6 +38,7 @@ _SEVERAL_BARS = (
     "No step_time_s: several different progress bars may count the steps. Set steps to the length "
     "of the training's bar, or describe it with patterns.NAME=REGEX."
 )
+_NO_FINISHED_STEP = "The log shows no finished step, so there is no step_time_s."
 _RICH_BAR = (
     "No step_time_s: Lightning's rich progress bar leaves only its last frame in a log. Give the "
     "Trainer a TQDMProgressBar."
@@ -159,7 +153,7 @@ class Training:
         self._keys.add(reading.key)
         if self._first_loss_time is None and reading.key in (LOSS, _LOSS_BY_LINE):
             self._first_loss_time = reading.time
-        key = original_key(reading.key)
+        key = reading.key.removeprefix(REPEATED)
         if math.isfinite(reading.value):
             self._not_finite.pop(key, None)
             if _INPUT_WAIT.fullmatch(reading.key):
@@ -202,9 +196,8 @@ class Training:
             note = "The log shows no training steps, so there is no step_time_s."
             return Speed(notes=[note] if self._keys or self.log.reported else [])
         # Take the most trusted source that gives a step time: a pattern may match too few lines.
-        results = [
-            self._phases(name, started) for name in names if self._sources[name].reports.steps
-        ]
+        timed = [name for name in names if self._sources[name].reports.steps]
+        results = [self._phases(name, started) for name in timed]
         best = max(results, key=lambda result: bool(result.steady), default=Phases())
         speed = Speed(best, dict(best.metrics), notes=list(best.notes))
         if _SEVERAL_BARS not in best.notes:
@@ -234,9 +227,11 @@ class Training:
         may_mix_loops = name.startswith(LOOP_PREFIX) and not self.log.bars.is_surely_one_loop
         if may_mix_loops and not source.segments_agree():
             return Phases(notes=[_SEVERAL_BARS])
-        result = phases.split(source.reports, self._evaluations, started)
+        result = phases.split(select_intervals(source.reports, self._evaluations), started)
         if name == LightningReader.SOURCE and self.log.lightning.uses_rich and not result.steady:
             return Phases(notes=[_RICH_BAR])
+        if source.reports.steps[-1] == 0:
+            return Phases(result.metrics, notes=[_NO_FINISHED_STEP])
         return result
 
     def _add_samples(self, speed: Speed) -> None:

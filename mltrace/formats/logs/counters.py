@@ -66,25 +66,23 @@ class _StepCounter:
         may_take_turns = self.went_back is not None and len(self._epoch_offsets) <= 1
         return self._has_restarted and (may_take_turns or self._zero_is_unclear)
 
-    def add(self, report: _Report) -> Iterator[Observation]:
-        """Take the next report, and yield those whose running step is now known."""
+    def add(self, report: _Report) -> list[Observation]:
+        """Take the next report, and return those whose running step is now known."""
         last = self._last
         if last is None:
-            yield from self._accept(report)
-        elif report.position > last.position:
-            yield from self._release_as_copies()
+            return self._accept(report)
+        if report.position > last.position:
+            copies = self._release_as_copies() if self._held else []
             self._advance(last.tick, report.tick)
-            yield from self._accept(report)
-        elif report.position == last.position and not self._held:
+            return copies + self._accept(report)
+        if report.position == last.position and not self._held:
             self._has_copies = True
-            yield from self._renumbered(report)
-        else:
-            self._held.append(report)
-            self._held_positions.add(report.position)
-            if self._has_fallen(last, report):
-                yield from self._release_as_new_segment(last)
-            elif len(self._held) >= _MAX_HELD:
-                yield from self._release_as_copies()
+            return self._renumbered(report)
+        self._held.append(report)
+        self._held_positions.add(report.position)
+        if self._has_fallen(last, report):
+            return self._release_as_new_segment(last)
+        return self._release_as_copies() if len(self._held) >= _MAX_HELD else []
 
     def close(self) -> Iterator[Observation]:
         """Yield the reports that are still held. They are copies only if the log had others."""
@@ -130,7 +128,7 @@ class _StepCounter:
         self._held_positions.clear()
         return held
 
-    def _release_as_new_segment(self, last: _Report) -> Iterator[Observation]:
+    def _release_as_new_segment(self, last: _Report) -> list[Observation]:
         first, *later = self._take_held()
         if first.tick.may_restart and first.tick.step <= max(self._gaps):
             self._begin_epoch(last.tick)
@@ -140,16 +138,16 @@ class _StepCounter:
             self._offset = self._epoch_offsets.get(first.tick.epoch, self._offset)
             self._segment += 1
             self.went_back = reached, first.tick.step + self._offset
-        yield from self._accept(first)
+        released = self._accept(first)
         for report in later:
             # Another rank's copy of the old last step can come after the first new step.
             if report.position != last.position or report is later[-1]:
-                yield from self.add(report)
+                released += self.add(report)
+        return released
 
-    def _release_as_copies(self) -> Iterator[Observation]:
-        for report in self._take_held():
-            self._has_copies = True
-            yield from self._renumbered(report)
+    def _release_as_copies(self) -> list[Observation]:
+        self._has_copies = True
+        return [one for report in self._take_held() for one in self._renumbered(report)]
 
     def _accept(self, report: _Report) -> list[Observation]:
         self._last = report
@@ -177,29 +175,32 @@ class StepCounters:
         # The counter that last came with values. Evaluations are placed on its running step.
         self._current: _StepCounter | None = None
 
-    def renumber(self, observations: list[Observation], writer: str) -> Iterator[Observation]:
+    def renumber(self, observations: list[Observation], writer: str) -> list[Observation]:
         """Give running steps to what one reader has found in one line."""
         ticks = (one for one in observations if isinstance(one, Tick) and not one.is_running_step)
         tick = next(ticks, None)
-        readings = []
+        readings: list[Reading] = []
+        others: list[Observation] = []
         for one in observations:
-            if not isinstance(one, Reading):
-                if one is not tick:
-                    yield one
-            elif tick and one.step == tick.step:
+            if isinstance(one, Reading) and tick and one.step == tick.step:
                 readings.append(one)
-            elif self._current and one.step != NO_STEP and one.key.startswith("eval/"):
-                yield one._replace(step=self._current.running_step(one.step))
-            else:
-                yield one
-        if tick:
-            key = (tick.source, writer if len(self._counters) < _MAX_COUNTERS else "")
-            if key not in self._counters:
-                self._counters[key] = _StepCounter(tick)
-            if readings:
-                self._current = self._counters[key]
-            position = (tick.epoch or 0, tick.step)
-            yield from self._counters[key].add(_Report(tick, readings, position))
+            elif one is not tick:
+                others.append(self._renumber_score(one))
+        if tick is None:
+            return others
+        key = (tick.source, writer if len(self._counters) < _MAX_COUNTERS else "")
+        if key not in self._counters:
+            self._counters[key] = _StepCounter(tick)
+        if readings:
+            self._current = self._counters[key]
+        position = (tick.epoch or 0, tick.step)
+        return others + self._counters[key].add(_Report(tick, readings, position))
+
+    def _renumber_score(self, one: Observation) -> Observation:
+        """Move an evaluation's score to the running step. Return anything else as it is."""
+        if not isinstance(one, Reading) or one.step == NO_STEP or not one.key.startswith("eval/"):
+            return one
+        return one._replace(step=self._current.running_step(one.step)) if self._current else one
 
     def close(self) -> Iterator[Observation]:
         for counter in self._counters.values():

@@ -22,6 +22,7 @@ NUMBER = (
     r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{0,30})?|\.\d{1,30})"
     r"(?:[eE][-+]?\d{1,4})?"
 )
+_NUMBER = re.compile(NUMBER)
 # A number, or:    nan    -inf
 VALUE = rf"{NUMBER}|[-+]?(?i:nan|inf)"
 
@@ -81,10 +82,8 @@ class NamedNumber(NamedTuple):
 
 def to_number(text: str) -> float | None:
     """Parse a number such as `1.5e3`, `37,515`, `nan` or `inf`. Return None for `1,5` or words."""
-    if "," in text:
-        head, *groups = text.partition(".")[0].split(",")
-        if groups and (not 1 <= len(head.lstrip("+-")) <= 3 or any(len(g) != 3 for g in groups)):
-            return None
+    if "," in text and not _NUMBER.fullmatch(text.strip()):
+        return None
     try:
         return float(text.replace(",", ""))
     except ValueError:
@@ -102,8 +101,7 @@ def to_step(value: float | str | None) -> int | None:
 
 def to_numbers(texts: Iterable[tuple[str, str]]) -> dict[str, float]:
     """Parse the text in each (name, text) pair, and leave out those that are not numbers."""
-    numbers = {name: to_number(text) for name, text in texts}
-    return {name: value for name, value in numbers.items() if value is not None}
+    return {name: value for name, text in texts if (value := to_number(text)) is not None}
 
 
 def named_numbers(text: str) -> dict[str, NamedNumber]:

@@ -13,12 +13,13 @@ holds the job more than once. To add a format, see `readers/base.py`.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from mltrace.formats.logs.counters import StepCounters
 from mltrace.formats.logs.failures import FailureReader
 from mltrace.formats.logs.fields import Redact
 from mltrace.formats.logs.lines import Line, LineSplitter, find_frames
-from mltrace.formats.logs.markers import Skimmer, any_of
+from mltrace.formats.logs.markers import Skimmer
 from mltrace.formats.logs.observations import LOSS, NO_STEP, Observation, Reading, Tick
 from mltrace.formats.logs.prefixes import Prefixes
 from mltrace.formats.logs.readers.bars import BarReader
@@ -33,14 +34,14 @@ from mltrace.formats.logs.readers.trainer import TrainerReader
 from mltrace.record.model import Hints
 
 MAX_SERIES = 500
-_FAILURE_MARKER = any_of(FailureReader.MARKERS)
 
 
 class TrainLog:
     """Call `feed` with each piece of the log and then `close`, and consume what they yield."""
 
     def __init__(self, hints: Hints, redact: Redact = str) -> None:
-        context = Context(hints, redact)
+        # Masking is slow, and the same few names are masked on every line.
+        context = Context(hints, lru_cache(maxsize=256)(redact))
         self._patterns = PatternReader(hints.patterns)
         self.lightning = LightningReader(context)
         self.trainer = TrainerReader(context)
@@ -62,10 +63,9 @@ class TrainLog:
         # The last line that shows any text.
         self.last_line = ""
 
-        markers = [*FailureReader.MARKERS, *BarReader.MARKERS, *StepLineReader.MARKERS]
-        markers += [marker for reader in self._readers for marker in reader.MARKERS]
-        self._any_marker = any_of(markers)
-        self._skimmer = Skimmer(markers)
+        self._markers = {*FailureReader.MARKERS, *BarReader.MARKERS, *StepLineReader.MARKERS}
+        self._markers |= {marker for reader in self._readers for marker in reader.MARKERS}
+        self._skimmer = Skimmer(self._markers)
         self._known_sources = [source for reader in self._readers for source in reader.STEP_SOURCES]
         self._splitter = LineSplitter()
         self._prefixes = Prefixes()
@@ -154,40 +154,43 @@ class TrainLog:
     def _wants_every_line(self) -> bool:
         return self.failures.wants_every_line or any(one.wants_every_line for one in self._readers)
 
-    def _read(self, raw: Line) -> Iterator[Observation]:
+    def _read(self, raw: Line) -> list[Observation]:
+        """Pass one line through the readers, the step counters and the failure reader."""
         if not raw.text.isspace():
             self.last_line = raw.text
-        if not (self._any_marker.search(raw.text) or self._wants_every_line()):
-            return
+        markers = {marker for marker in self._markers if marker in raw.text}
+        if not (markers or self._wants_every_line()):
+            return []
         text, writer, rank = self._prefixes.strip(raw.text)
         frames = find_frames(text)
         line = Line(text, raw.start_time, raw.time, raw.end, raw.text, writer, rank, frames)
+        observations = []
         if frames and frames[0].done != frames[0].total:
-            yield from self.counters.renumber(*self.bars.take_final_values())
-        had_ended = self._has_ended
+            observations += self.counters.renumber(*self.bars.take_final_values())
         trainer_losses = self.trainer.loss_count
         went_on = False
-        for observations in self._run_readers(line):
-            went_on |= self._shows_new_step(observations)
-            yield from self.counters.renumber(observations, writer)
-        if self._has_ended and not had_ended:
-            self.failures.training_ended()
-        elif went_on or self.trainer.loss_count > trainer_losses:
+        for found in self._run_readers(line, markers):
+            went_on |= self._shows_new_step(found)
+            observations += self.counters.renumber(found, writer)
+        if went_on or self.trainer.loss_count > trainer_losses:
             self.failures.training_went_on()
-        if self.failures.wants_every_line or _FAILURE_MARKER.search(text):
+        if self.failures.wants_every_line or not markers.isdisjoint(FailureReader.MARKERS):
             self._read_failure(line)
+        return observations
 
-    def _run_readers(self, line: Line) -> Iterator[list[Observation]]:
+    def _run_readers(self, line: Line, markers: set[str]) -> Iterator[list[Observation]]:
         """Yield what each reader finds in the line, first the known formats and then the rest."""
         is_recognised = False
         for reader in self._readers:
-            if reader.wants_every_line or reader.marker.search(line.text):
-                observations = list(reader.read(line))
-                yield observations
-                is_recognised |= reader.recognised_line(observations)
-                self._has_ended |= reader.ended
+            if reader.wants_every_line or not markers.isdisjoint(reader.MARKERS):
+                found = list(reader.read(line))
+                yield found
+                is_recognised |= reader.recognised_line(found)
+                if reader.ended and not self._has_ended:
+                    self._has_ended = True
+                    self.failures.training_ended()
                 if not self._format_is_known:
-                    keys = [one.key for one in observations if isinstance(one, Reading)]
+                    keys = [one.key for one in found if isinstance(one, Reading)]
                     self._format_is_known = LOSS in keys or self.trainer.loss_count > 0
         if not (self.lightning.recognised or self.trainer.bar_is_certain):
             with_values = not (self._format_is_known or self._step_lines.source)
@@ -196,11 +199,15 @@ class TrainLog:
         if not (is_recognised or self._format_is_known):
             yield list(self._step_lines.read(line))
 
+    def _counts_steps(self, tick: Tick) -> bool:
+        # The first test only saves time: it decides for most ticks.
+        return tick.source in self._known_sources or tick.source in self.step_sources
+
     def _shows_new_step(self, observations: list[Observation]) -> bool:
         """Return whether a training step differs from the last one that its source printed."""
         is_new = False
         for tick in observations:
-            if isinstance(tick, Tick) and tick.source in self.step_sources:
+            if isinstance(tick, Tick) and self._counts_steps(tick):
                 is_new |= self._printed_step_by_source.get(tick.source) != tick.step
                 self._printed_step_by_source[tick.source] = tick.step
         return is_new
@@ -231,6 +238,6 @@ class TrainLog:
                 if last_step is not None and one.step <= last_step:
                     continue  # It is another rank's copy.
                 self._last_step_by_key[one.key] = one.step
-            elif isinstance(one, Tick) and one.source in self.step_sources:
+            elif isinstance(one, Tick) and self._counts_steps(one):
                 self._highest_step = max(one.step, self._highest_step or 0)
             yield one

@@ -5,36 +5,25 @@ which at least one is in every line that it can read. Searching a megabyte of by
 is many times faster than splitting it into lines in Python.
 """
 
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from mltrace.formats.logs.lines import decode
 
-# The bytes that are common in logs, the most common first. Any other byte counts as rare.
-_COMMON_BYTES = b" etaoinrsldc0123456789:.mupfhg"
 # With more than one marked line in this many bytes, it is faster to read all lines.
-_DENSE_BYTES = 128
+_DENSE_BYTES = 256
 # The end of a piece is always read, because it may hold the log's last line.
 _TAIL_BYTES = 2048
 # While a reader wants every line, it is asked again after this many bytes.
 _STRIDE_BYTES = 4096
 
 
-def any_of(markers: Collection[str]) -> re.Pattern[str]:
-    """Return a pattern that finds any of the markers. Without markers it finds nothing."""
-    return re.compile("|".join(map(re.escape, markers)) or "^(?!)")
-
-
 class Skimmer:
     """Selects the parts of a piece of log that need to be read."""
 
-    def __init__(self, markers: Collection[str]) -> None:
-        # A search for one byte is much faster than for a string. If the rarest byte of a marker
-        # is absent, the search for the marker itself is not needed.
-        self._by_rarest_byte: dict[int, list[bytes]] = {}
-        for marker in map(str.encode, markers):
-            rarest = max(marker, key=(_COMMON_BYTES + marker).index)
-            self._by_rarest_byte.setdefault(rarest, []).append(marker)
+    def __init__(self, markers: set[str]) -> None:
+        # A search for "loss" also finds every line with "loss at iteration".
+        needed = (one for one in markers if not any(other in one for other in markers - {one}))
+        self._markers = [marker.encode() for marker in needed]
 
     def parts(self, data: bytes, wants_every_line: Callable[[], bool]) -> Iterator[tuple[int, int]]:
         """Yield the start and end of each part to read. Only whole lines lie between the parts.
@@ -59,16 +48,15 @@ class Skimmer:
 
     def _marked_lines(self, data: bytes, start: int, end: int) -> list[tuple[int, int]]:
         """Return the start and end of each line in `data[start:end]` that has a marker."""
+        # A search for one byte is much faster than for a string, and it rules out many markers.
+        absent = {byte for byte in set(b"".join(self._markers)) if byte not in data}
         lines: set[tuple[int, int]] = set()
-        for rarest, markers in self._by_rarest_byte.items():
-            if data.find(rarest, start, end) < 0:
-                continue
-            for marker in markers:
-                found = data.find(marker, start, end)
-                while found >= 0:
-                    line_end = data.index(b"\n", found) + 1
-                    lines.add((data.rfind(b"\n", 0, found) + 1, line_end))
-                    if len(lines) * _DENSE_BYTES > end - start:
-                        return [(start, end)]
-                    found = data.find(marker, line_end, end)
+        for marker in filter(absent.isdisjoint, self._markers):
+            found = data.find(marker, start, end)
+            while found >= 0:
+                line_end = data.index(b"\n", found) + 1
+                lines.add((data.rfind(b"\n", 0, found) + 1, line_end))
+                if len(lines) * _DENSE_BYTES > end - start:
+                    return [(start, end)]
+                found = data.find(marker, line_end, end)
         return sorted(lines)

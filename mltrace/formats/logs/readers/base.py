@@ -23,7 +23,6 @@ from dataclasses import dataclass, field
 from mltrace.formats.logs.attempts import Attempts
 from mltrace.formats.logs.fields import Redact
 from mltrace.formats.logs.lines import Line
-from mltrace.formats.logs.markers import any_of
 from mltrace.formats.logs.observations import Observation
 from mltrace.record.model import Hints
 
@@ -48,7 +47,6 @@ class Reader:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.marker = any_of(self.MARKERS)
         # Set this while `read` needs the lines without a marker too. It makes reading slower.
         self.wants_every_line = False
         # The program's own closing figures, under keys that start with `reported/`.

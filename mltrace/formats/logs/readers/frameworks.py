@@ -15,7 +15,8 @@ from mltrace.formats.logs.observations import Evaluation, Observation, Reading, 
 from mltrace.formats.logs.readers.base import Reader
 
 # step: 10  loss: 9.25  memory: 41.50GiB(52.40%)  tps: 6,120  mfu: 41.20%
-_TITAN = re.compile(r"(?<!\w)(validate )?step: +(\d{1,15}) +(?=loss: .* [tw]ps: )")
+# An evaluation's line has `validate ` before this.
+_TITAN = re.compile(r"\bstep: +(\d{1,15}) +(?=loss: .*? [tw]ps: )")
 # memory: 41.50GiB
 _TITAN_FIELD = re.compile(rf"(?<!\w)(\w+): +({VALUE})(GiB|%|s)?(?![\w.]|,\d)")
 _TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s", "": ""}
@@ -70,8 +71,8 @@ class FrameworkReader(Reader):
         text = line.text
         if match := _TITAN.search(text):
             values = self._titan_values(text[match.end() :])
-            source = None if match[1] else self.SOURCE
-            yield from self._observations(source, int(match[2]), values, line)
+            source = None if text.endswith("validate ", 0, match.start()) else self.SOURCE
+            yield from self._observations(source, int(match[1]), values, line)
         elif match := _MEGATRON.search(text):
             values = self._megatron_values(text[match.end() :])
             self._record_batch(values.get("global_batch_size", 0))

@@ -82,10 +82,8 @@ class StepLineReader:
         else:
             # Some scripts repeat the last evaluation's scores on every line.
             values = {key: value for key, value in values.items() if key not in scores}
-        epochs = (
-            one.value for one in numbers.values() if "epoch" in fields.words_of(one.name)[-2:]
-        )
-        epoch = to_step(next(epochs, None))
+        epochs = [name for name in numbers if "epoch" in fields.words_of(name)[-2:]]
+        epoch = to_step(numbers[epochs[0]].value) if epochs else None
         yield Tick(layout, step, line.time, has_values=True, total=counter.total, epoch=epoch)
         yield from readings(values, step, line.time)
 

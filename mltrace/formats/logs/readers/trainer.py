@@ -167,11 +167,10 @@ class TrainerReader(Reader):
             self._closing = entry
             self.reported = {metric_key("reported", key): value for key, value in values.items()}
         elif entry.is_training and (step or "epoch" in values):
-            may_restart = bool(
-                step and "epoch" in values and not fields.is_global_step(counters[0])
-            )
+            # An epoch never starts again. A step may, unless it is a global one.
+            may_restart = step and "epoch" in values and not fields.is_global_step(counters[0])
             count = step or values["epoch"]
-            self.context.attempts.progress(self.SOURCE, count, line.end, may_restart)
+            self.context.attempts.progress(self.SOURCE, count, line.end, bool(may_restart))
         for name in counters:
             values.pop(name, None)
 

@@ -4,6 +4,8 @@ import pytest
 
 from mltrace.analysis.outcome import judge_log
 from mltrace.commands.inspection import summarise
+from mltrace.formats.logs.observations import LOSS, Reading, Tick
+from mltrace.formats.logs.readers.base import Reader
 from mltrace.record.catalogue import SERVER
 from tests.formats.reading import read, recorded
 from tests.helpers import FIXTURES, OFFLINE, PYTHON, ROOT, journal_points, wait_for
@@ -133,3 +135,22 @@ def test_megatrons_named_validation_sets():
     series = read(log)[1]
     assert series["eval/wiki/loss"] == [(20, 8.75)]
     assert "eval/loss" not in series
+
+
+def test_a_new_format_needs_only_a_reader(monkeypatch):
+    class AcmeReader(Reader):
+        MARKERS = ("acme> ",)
+        STEP_SOURCES = ("acme",)
+
+        def read(self, line):
+            _, step, loss = line.text.split()
+            yield Tick("acme", int(step), line.time, has_values=True)
+            yield Reading(LOSS, float(loss), int(step), line.time)
+
+    # It takes the place of one row in the list of readers.
+    monkeypatch.setattr("mltrace.formats.logs.job_log.FrameworkReader", AcmeReader)
+    lines = [f"[rank{rank}]: acme> {step} 0.5\n" for step in (1, 2, 3, 4) * 2 for rank in (0, 1)]
+    noise = "loading\n" * 1000
+    training, series = read(noise + "".join(lines) + noise)
+    assert series == {LOSS: [(step, 0.5) for step in range(1, 9)]}
+    assert training.speed(0).metrics == {"steps": 8}

@@ -8,7 +8,7 @@ To add a format, write a subclass of `Reader` and add it to the list `_readers` 
 
         def read(self, line: Line) -> Iterator[Observation]:
             # acme> 10 0.86
-            if match := re.match(rf"acme> ([0-9]{{1,15}}) ([0-9]+[.][0-9]+)", line.text):
+            if match := re.match(r"acme> ([0-9]{1,15}) ([0-9]+[.][0-9]+)", line.text):
                 step = int(match[1])
                 yield Tick("acme", step, line.time, has_values=True)
                 yield Reading(LOSS, float(match[2]), step, line.time)

@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2
 
-.PHONY: setup sweep test test-services lint
+.PHONY: setup sweep bytecode test test-fast test-services lint
 
 setup: .venv/.installed
 
@@ -14,13 +15,19 @@ sweep: setup
 	$(BIN)/python entrypoints/train.py -m bs=16,32,64
 
 # The tests start mltrace hundreds of times. Where Python keeps no bytecode, each would compile it.
-test: setup
+bytecode: setup
 	$(BIN)/python -m compileall -q mltrace
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/services
+
+test: bytecode
+	$(PYTEST) --dist worksteal --ignore tests/services
+
+# Every test that does not start mltrace as a process.
+test-fast: bytecode
+	$(PYTEST) --dist worksteal --ignore tests/services --fast
 
 # Needs Debian's slurmctld, slurmd, munge and postgresql. The tests start and stop them.
-test-services: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/services
+test-services: bytecode
+	$(PYTEST) --dist loadfile tests/services
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,12 +1,18 @@
+"""Fixtures for all tests, and the option `--fast`."""
+
 import logging
 import os
+import re
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from playwright.sync_api import sync_playwright
+from filelock import FileLock
 
 from mltrace.cli import main
 from tests.helpers import (
@@ -34,6 +40,46 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
 )
 
+# These fixtures start a server or a browser, or prepare an installation.
+END_TO_END_FIXTURES = {"server", "page", "source", "cluster", "postgresql"}
+STARTS_MLTRACE = re.compile(r"(-m|from|import) mltrace\b")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip the end-to-end tests")
+
+
+def skip_end_to_end(*_args, **_options):
+    pytest.skip("--fast skips the end-to-end tests")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    is_marked = item.get_closest_marker("e2e") is not None
+    has_fixture = not END_TO_END_FIXTURES.isdisjoint(item.fixturenames)
+    if item.config.getoption("fast") and (is_marked or has_fixture):
+        skip_end_to_end()
+
+
+@pytest.fixture(autouse=True)
+def skip_when_mltrace_starts(request, monkeypatch):
+    """With `--fast`, skip a test at the moment when it would start mltrace as a process.
+
+    So a new end-to-end test stays out of `make test-fast` by itself. It needs the mark `e2e` only
+    if it starts mltrace from another thread, where it cannot be skipped, or after slow preparation.
+    """
+    if not request.config.getoption("fast"):
+        return
+    start_process = subprocess.Popen.__init__
+
+    def start_unless_mltrace(process, args, *other_args, **options):
+        if STARTS_MLTRACE.search(args if isinstance(args, str) else " ".join(map(str, args))):
+            skip_end_to_end()
+        start_process(process, args, *other_args, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", start_unless_mltrace)
+    monkeypatch.setattr(Workspace, "start", skip_end_to_end)
+
 
 @pytest.fixture
 def ws(tmp_path):
@@ -45,7 +91,7 @@ def ws(tmp_path):
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capfd):
-    """Runs mltrace in this process, and without plots: both spare seconds. Returns its output."""
+    """A function that runs mltrace and returns its output. It is quick: no process, no plots."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("mltrace.report.plots.draw", lambda _: {})
     monkeypatch.setattr("mltrace.report.attention.figures", lambda _: {})
@@ -63,16 +109,27 @@ def command(tmp_path, monkeypatch, capfd):
 
 
 @pytest.fixture(scope="session")
-def empty_database(tmp_path_factory):
+def empty_database(tmp_path_factory, pytestconfig):
+    """A new MLflow database. Its migrations take seconds, so pytest's cache keeps the result."""
     folder = tmp_path_factory.mktemp("database")
-    code = "import mlflow; mlflow.MlflowClient('sqlite:///mlflow.db').search_experiments()"
-    subprocess.run([PYTHON, "-c", code], cwd=folder, check=True, capture_output=True)
-    return folder / "mlflow.db"
+    path = folder / "mlflow.db"
+    cache = pytestconfig.cache.mkdir("mlflow")
+    template = cache / f"mlflow-{version('mlflow')}-sqlalchemy-{version('sqlalchemy')}.db"
+    with FileLock(cache / "lock"):
+        if not template.exists():
+            code = "import mlflow; mlflow.MlflowClient('sqlite:///mlflow.db').search_experiments()"
+            subprocess.run([PYTHON, "-c", code], cwd=folder, check=True, capture_output=True)
+            Path(shutil.copy(path, cache / "incomplete.db")).replace(template)
+    shutil.copy(template, path)
+    # The template's default experiment still points to the folder in which it was created.
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE experiments SET artifact_location = ?", [f"{folder}/mlruns/0"])
+    return path
 
 
 @pytest.fixture
 def store(ws, empty_database):
-    """A client of the workspace's mlflow.db, which is spared its migrations."""
+    """A client of the workspace's mlflow.db, which is copied from the template."""
     shutil.copy(empty_database, ws.path)
     return ws.client()
 
@@ -112,6 +169,8 @@ def proxy(ws, server):
 @pytest.fixture
 def page():
     """A page of headless Chromium, which can reach only this machine."""
+    from playwright.sync_api import sync_playwright
+
     if not (chromium := shutil.which("chromium")):
         assert not os.environ.get("CI")
         pytest.skip("this needs chromium on PATH")

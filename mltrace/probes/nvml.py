@@ -1,6 +1,10 @@
-"""The one module that touches NVML."""
+"""List the machine's GPUs and read their state. No other module touches NVML.
+
+A "card" is a physical GPU. With MIG (Multi-Instance GPU), a card is divided into "slices".
+"""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,9 +13,12 @@ from typing import Any
 import pynvml
 
 _MIB = 1 << 20
+# NVML_FI_DEV_POWER_INSTANT.
 _POWER_INSTANT = 186
-# Power cap, hardware slowdown, software and hardware thermal, power brake. Not "idle".
+# The clock event reasons that count as throttling: the power cap, a hardware slowdown, software and
+# hardware thermal slowdowns, and the power brake. A low clock on an idle GPU does not count.
 _THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+# Our fields by their ids in GPM (GPU Performance Monitoring), which Hopper and later GPUs have.
 _GPM_METRICS = {
     2: "sm_active_pct",
     3: "sm_occupancy_pct",
@@ -23,8 +30,9 @@ _GPM_METRICS = {
     61: "nvlink_tx_mib_s",
 }
 _GPM_MIN_INTERVAL_S = 0.1
-# These will not mend in mid-run. Any other error loses one sample.
-_PERMANENT = (
+# These errors will not go away during a run, so the call is not tried again. Any other error loses
+# only one sample.
+_PERMANENT_ERRORS = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -32,12 +40,13 @@ _PERMANENT = (
     pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
 )
 
+# Values by the names in `catalogue.GPU_FIELDS`. A field that could not be read is absent.
 Sample = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """A card, or a MIG slice of the card with the same index."""
+    """A card or a MIG slice. A slice has the index of its card."""
 
     index: int
     uuid: str
@@ -53,6 +62,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Inventory:
+    """The machine's GPUs, and the versions of its driver and of CUDA."""
+
     cards: tuple[Gpu, ...] = ()
     slices: tuple[Gpu, ...] = ()
     driver: str | None = None
@@ -65,7 +76,8 @@ class Inventory:
     instance_ids: Mapping[Gpu, tuple[int, int]] = field(default_factory=dict)
 
 
-def _ask(function: Callable[..., Any], *args: Any) -> Any:
+def _or_none(function: Callable[..., Any], *args: Any) -> Any:
+    """Return the result of an NVML call, or None if it fails."""
     try:
         return function(*args)
     except pynvml.NVMLError:
@@ -73,13 +85,13 @@ def _ask(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _describe(index: int, handle: Any) -> Gpu:
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    limit_mw = _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
-    pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+    memory = _or_none(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    limit_mw = _or_none(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+    pci = _or_none(pynvml.nvmlDeviceGetPciInfo, handle)
     return Gpu(
         index,
         pynvml.nvmlDeviceGetUUID(handle),
-        _ask(pynvml.nvmlDeviceGetName, handle) or "unknown GPU",
+        _or_none(pynvml.nvmlDeviceGetName, handle) or "unknown GPU",
         memory.total // _MIB if memory else None,
         limit_mw / 1000 if limit_mw else None,
         pci.busId if pci else None,
@@ -88,6 +100,7 @@ def _describe(index: int, handle: Any) -> Gpu:
 
 @functools.cache
 def inventory() -> Inventory:
+    """Initialise NVML and list the GPUs. Without a driver there are none, and that is no error."""
     cards, slices, mig_cards, instance_ids = [], [], set(), {}
     try:
         pynvml.nvmlInit()
@@ -102,64 +115,79 @@ def inventory() -> Inventory:
             if pynvml.nvmlDeviceGetMigMode(handle)[0]:
                 mig_cards.add(index)
                 for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-                    if piece := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
-                        slices.append(_describe(index, piece))
+                    mig_handle = _or_none(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
+                    if mig_handle:
+                        slices.append(_describe(index, mig_handle))
                         instance_ids[slices[-1]] = (
-                            _ask(pynvml.nvmlDeviceGetGpuInstanceId, piece),
-                            _ask(pynvml.nvmlDeviceGetComputeInstanceId, piece),
+                            _or_none(pynvml.nvmlDeviceGetGpuInstanceId, mig_handle),
+                            _or_none(pynvml.nvmlDeviceGetComputeInstanceId, mig_handle),
                         )
-    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    # 12040 means CUDA 12.4.
+    cuda = _or_none(pynvml.nvmlSystemGetCudaDriverVersion)
     return Inventory(
-        tuple(cards),
-        tuple(slices),
-        _ask(pynvml.nvmlSystemGetDriverVersion),
-        f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-        None if cards else "the NVIDIA driver shows no GPU",
-        frozenset(mig_cards),
-        instance_ids,
+        cards=tuple(cards),
+        slices=tuple(slices),
+        driver=_or_none(pynvml.nvmlSystemGetDriverVersion),
+        cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        problem=None if cards else "the NVIDIA driver shows no GPU",
+        mig_cards=frozenset(mig_cards),
+        instance_ids=instance_ids,
     )
 
 
 class Device:
-    """Reads one GPU. Each field has its readers, best first; one that is unsupported is dropped."""
+    """Reads the state of one GPU.
+
+    Each field has a list of reader methods, with the best first. A reader that the GPU or the
+    driver does not support is dropped from its list, and the next one takes over.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
+        # For a MIG slice these two differ. Its clocks and temperature are those of its card.
         self._handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
         self._card = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
         self._job_pids: Collection[int] = ()
+        # GPM's two sample buffers, the older first, and the time of the newer.
         self._gpm_samples: list[Any] = []
         self._gpm_time: float | None = None
         self._time = 0.0
-        self._cheap = [[self._memory, self._memory_v1], [self._use], [self._clock], [self._reasons]]
-        self._dear = [[self._temperature], [self._memory_clock], [self._processes], [self._ecc]]
-        # A slice shares its card's power and activity with other people's jobs.
+        self._fast = [[self._memory, self._memory_v1], [self._utilization]]
+        self._fast += [[self._sm_clock], [self._clock_reasons]]
+        self._slow = [[self._temperature], [self._memory_clock], [self._processes], [self._ecc]]
+        # A card's power and activity include other people's jobs, so a slice is not given them.
         if not gpu.is_mig:
-            self._cheap.append([self._power, self._mean_power])
-            self._dear += [[self._energy], [self._activity]]
+            self._fast.append([self._instant_power, self._mean_power])
+            self._slow += [[self._energy], [self._activity]]
 
     def cheap(self) -> Sample:
-        """The fields that cost about 0.1 ms each."""
-        return self._read(self._cheap)
+        """Read the fields that take about 0.1 ms each."""
+        return self._read(self._fast)
 
     def dear(self, time: float, job_pids: Collection[int] = ()) -> Sample:
-        """The rest: the energy counter alone takes 3 ms."""
-        self._time, self._job_pids = time, job_pids
-        return self._read(self._dear)
+        """Read the fields that are slow to read. The energy counter alone takes 3 ms.
+
+        `time` is the current time. `job_pids` tells the job's processes from others on the GPU.
+        """
+        self._time = time
+        self._job_pids = job_pids
+        return self._read(self._slow)
 
     def close(self) -> None:
+        """Free GPM's sample buffers."""
         while self._gpm_samples:
-            _ask(pynvml.nvmlGpmSampleFree, self._gpm_samples.pop())
+            _or_none(pynvml.nvmlGpmSampleFree, self._gpm_samples.pop())
 
     @staticmethod
     def _read(fields: list[list[Callable[[], Sample]]]) -> Sample:
+        """Read each field with its first reader that is supported."""
         sample: Sample = {}
         for readers in fields:
             while readers:
                 try:
                     sample.update(readers[0]())
                 except pynvml.NVMLError as error:
-                    if error.value in _PERMANENT:
+                    if error.value in _PERMANENT_ERRORS:
                         del readers[0]
                         continue
                 break
@@ -167,17 +195,17 @@ class Device:
 
     def _memory(self) -> Sample:
         used = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).used
-        return {"memory_mib": -(-used // _MIB)}
+        return {"memory_mib": math.ceil(used / _MIB)}
 
     def _memory_v1(self) -> Sample:
-        # Counts the driver's reserve as used, as nvidia-smi does on drivers this old.
+        # For old drivers. This counts the driver's reserve as used, as their nvidia-smi does.
         return {"memory_mib": pynvml.nvmlDeviceGetMemoryInfo(self._handle).used // _MIB}
 
-    def _use(self) -> Sample:
+    def _utilization(self) -> Sample:
         rates = pynvml.nvmlDeviceGetUtilizationRates(self._handle)
         return {"util_pct": rates.gpu, "memory_util_pct": rates.memory}
 
-    def _power(self) -> Sample:
+    def _instant_power(self) -> Sample:
         answer = pynvml.nvmlDeviceGetFieldValues(self._card, [_POWER_INSTANT])[0]
         if answer.nvmlReturn:
             raise pynvml.NVMLError(answer.nvmlReturn)
@@ -186,19 +214,20 @@ class Device:
     def _mean_power(self) -> Sample:
         return {"power_w": pynvml.nvmlDeviceGetPowerUsage(self._card) / 1000}
 
-    def _clock(self) -> Sample:
+    def _sm_clock(self) -> Sample:
         return {"sm_clock_mhz": pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)}
 
     def _memory_clock(self) -> Sample:
         clock = pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)
         return {"memory_clock_mhz": clock}
 
-    def _reasons(self) -> Sample:
+    def _clock_reasons(self) -> Sample:
         try:
             reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._card)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
                 raise
+            # Older drivers have the same call under this name.
             reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._card)
         return {"clock_reasons": reasons, "throttled_pct": 100 if reasons & _THROTTLED else 0}
 
@@ -225,7 +254,7 @@ class Device:
         }
 
     def _activity(self) -> Sample:
-        """GPM gives means between two samples, so the first call gives nothing."""
+        """Read GPM's means since the previous call. The first call returns nothing."""
         if not self._gpm_samples:
             if not pynvml.nvmlGpmQueryDeviceSupport(self._card).isSupportedDevice:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)

@@ -1,22 +1,87 @@
-"""A thread that samples the job's GPUs and processes into the run directory."""
+"""Sample a job's GPUs and processes in a thread, and write the samples to its run directory."""
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from mltrace.probes.host import TreeProbe
+import psutil
+
 from mltrace.probes.nvml import Device, Sample
 from mltrace.record import clock
 from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS
 from mltrace.record.rundir import RunDir
 from mltrace.record.samples import SampleFile
 
-_DEAR_EVERY_S = 1.0
+# How often to take a full sample, which adds the host and the GPU fields that are slow to read.
+_FULL_SAMPLE_EVERY_S = 1.0
 _FLUSH_EVERY_S = 0.5
-# A call into a sick driver can hang for good. The run must still end.
-_JOIN_S = 5.0
+# A call into a faulty driver can hang forever, and the run must still end.
+_STOP_TIMEOUT_S = 5.0
+
+
+class _ProcessProbe:
+    """Measures the CPU and memory use of a job's processes: the descendants of its keeper."""
+
+    def __init__(self, keeper_pid: int) -> None:
+        self._keeper = psutil.Process(keeper_pid)
+        # The job's processes, by pid.
+        self.members: dict[int, psutil.Process] = {}
+        # All the machine's pids, the job's total CPU time, and the time, at the last sample.
+        self._known_pids: set[int] = set()
+        self._cpu_s = 0.0
+        self._time: float | None = None
+
+    def _update_members(self) -> None:
+        """Forget the processes that have ended, and add the job's new ones.
+
+        The keeper adopts orphans, so a process never leaves the job, and never joins it later. Only
+        new pids need a look. psutil's children() would read every process of the machine each time.
+        """
+        pids = set(psutil.pids())
+        self.members = {pid: process for pid, process in self.members.items() if pid in pids}
+        parent_of = {}
+        for pid in pids - self._known_pids:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                parent_of[process] = process.ppid()
+        self._known_pids = pids
+        # A new process can be the child of another new one, so add a generation at a time.
+        parents = {self._keeper.pid, *self.members}
+        while parents:
+            children = {child.pid: child for child in parent_of if parent_of[child] in parents}
+            parents = children.keys() - self.members.keys()
+            self.members |= children
+
+    def sample(self, time: float) -> dict[str, float]:
+        """Return the host's fields. The sample is empty once the keeper has ended."""
+        self._update_members()
+        try:
+            keeper_times = self._keeper.cpu_times()
+        except psutil.Error:
+            return {}
+        # The time of a process that has ended is in the "children" times of whoever reaped it.
+        cpu_s = keeper_times.children_user + keeper_times.children_system
+        rss = 0
+        for process in self.members.values():
+            with suppress(psutil.Error):
+                # These four are the user and system times of the process and of its dead children.
+                cpu_s += sum(process.cpu_times()[:4])
+                rss += process.memory_info().rss
+        sample = {"rss_mib": round(rss / 2**20, 1), "processes": len(self.members)} if rss else {}
+        # CPU time is counted in ticks of 10 ms, which is too coarse for a shorter interval.
+        if self._time is not None and time - self._time >= 0.25:
+            sample["cpu_pct"] = round(max(cpu_s - self._cpu_s, 0) / (time - self._time) * 100, 1)
+        self._cpu_s = max(cpu_s, self._cpu_s)
+        self._time = time
+        return sample
 
 
 class Sampler:
+    """Samples from its creation until `stop`.
+
+    An error does not end the sampling. It goes to `on_fault`, with the words for what was going on.
+    """
+
     def __init__(
         self,
         run: RunDir,
@@ -26,64 +91,67 @@ class Sampler:
         on_fault: Callable[[str, Exception], None],
     ) -> None:
         self._devices = devices
-        self._tree = TreeProbe(keeper_pid)
-        self._period_s = 1 / hz
+        self._processes = _ProcessProbe(keeper_pid)
+        self._period_s = 1 / hz if devices else _FULL_SAMPLE_EVERY_S
         self._on_fault = on_fault
         self._host_file = SampleFile(run.host_samples, HOST_FIELDS)
         self._gpu_file = SampleFile(run.gpu_samples, GPU_FIELDS) if devices else None
-        self._rows: list[tuple[float, str, Sample]] = []
+        self._unwritten: list[tuple[float, str, Sample]] = []
         self._stopping = clock.Latch()
         self._thread = threading.Thread(target=self._loop, name="sampler", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        """Take a last full sample, so that the energy counter spans the whole job."""
+        """Stop after one last full sample, so that the energy counter spans the whole job."""
         self._stopping.set()
-        self._thread.join(_JOIN_S)
+        self._thread.join(_STOP_TIMEOUT_S)
 
     def _loop(self) -> None:
-        period_s = self._period_s if self._devices else _DEAR_EVERY_S
-        due = dear_due = flush_due = clock.now()
+        # Without this slack, a task that is due just after a tick would be a whole period late.
+        slack_s = self._period_s / 2
+        next_tick = next_full = next_flush = clock.now()
         while True:
-            last = self._stopping.is_set
+            is_last = self._stopping.is_set
             time = clock.now()
-            # Half a period of slack keeps a slower rhythm from slipping by a whole one.
-            dear = last or time >= dear_due - period_s / 2
-            if dear:
-                dear_due = time + _DEAR_EVERY_S
+            is_full = is_last or time >= next_full - slack_s
+            if is_full:
+                next_full = time + _FULL_SAMPLE_EVERY_S
                 self._guarded("sampling the job's processes", self._sample_host)
-            self._guarded("sampling the GPUs", self._sample_gpus, dear)
-            if last or time >= flush_due - period_s / 2:
-                flush_due = time + _FLUSH_EVERY_S
+            self._guarded("sampling the GPUs", self._sample_gpus, is_full)
+            if is_last or time >= next_flush - slack_s:
+                next_flush = time + _FLUSH_EVERY_S
                 self._guarded("writing samples", self._flush)
-            if last:
+            if is_last:
                 break
-            due = max(due + period_s, clock.now())
-            self._stopping.sleep(due - clock.now())
+            # Ticks that were missed are skipped, and not made up for.
+            next_tick = max(next_tick + self._period_s, clock.now())
+            self._stopping.sleep(next_tick - clock.now())
         self._host_file.close()
         if self._gpu_file:
             self._gpu_file.close()
 
-    def _guarded(self, doing: str, action: Callable[..., None], *args: object) -> None:
+    def _guarded(self, activity: str, action: Callable[..., None], *args: object) -> None:
         try:
             action(*args)
         except Exception as error:
-            self._on_fault(doing, error)
+            self._on_fault(activity, error)
 
     def _sample_host(self) -> None:
         time = clock.now()
-        if sample := self._tree.sample(time):
+        sample = self._processes.sample(time)
+        if sample:
             self._host_file.write([(time, "host", sample)])
 
-    def _sample_gpus(self, dear: bool) -> None:
+    def _sample_gpus(self, is_full: bool) -> None:
         for number, device in enumerate(self._devices):
             sample = device.cheap()
-            if dear:
-                sample.update(device.dear(clock.now(), self._tree.pids))
+            if is_full:
+                sample.update(device.dear(clock.now(), self._processes.members))
             if sample:
-                self._rows.append((clock.now(), f"gpu{number}", sample))
+                self._unwritten.append((clock.now(), f"gpu{number}", sample))
 
     def _flush(self) -> None:
-        rows, self._rows = self._rows, []
+        # The list is emptied first, so that it cannot grow without limit if every write fails.
+        rows, self._unwritten = self._unwritten, []
         if self._gpu_file:
             self._gpu_file.write(rows)

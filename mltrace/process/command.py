@@ -1,4 +1,4 @@
-"""A command, and how it is stopped."""
+"""Describe a command to run, and how to stop it."""
 
 import shlex
 from collections.abc import Mapping
@@ -12,12 +12,12 @@ from mltrace.record.secrets.redact import Redactor
 
 @dataclass(frozen=True)
 class Stop:
-    """The signals are spread evenly over the grace period, at whose end comes SIGKILL."""
+    """How to stop a command: signals spread evenly over a grace period, and then SIGKILL."""
 
-    # None is SIGINT after Ctrl-C, as in a shell, and otherwise SIGTERM.
+    # None means SIGINT after Ctrl-C, as in a shell, and SIGTERM in any other case.
     signals: tuple[int, ...] | None = None
     grace_s: float = 10.0
-    # Only the main process hears, for a server that must stop its workers itself.
+    # Signal only the main process. This is for a server that must stop its workers itself.
     main_only: bool = False
 
 
@@ -29,14 +29,14 @@ class Command:
     env: Mapping[str, str | None] = field(default_factory=dict)
     timeout_s: float | None = None
     stop: Stop = Stop()
-    # An argument by which a profiler's own processes are known. They are spared the stop signals,
-    # and so complete their report once the program under them has ended.
+    # If a profiler wraps the command: an argument that only the profiler's own processes have. They
+    # get no stop signals, so they can finish their report once the program under them has ended.
     wrapper_word: str | None = None
     # Says which of its variables, and which assignments in its code, hold secrets.
     secret_names: SecretNames = BUILT_IN
 
     def filled(self, out: Path) -> "Command":
-        """With the run's own folder in place of @OUT@."""
+        """Return the command with the run's output folder in place of each @OUT@."""
 
         def fill(text: str) -> str:
             return text.replace(OUT, str(out))
@@ -49,12 +49,14 @@ class Command:
         )
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment `base`, with the command's changes applied."""
         return {name: value for name, value in {**base, **self.env}.items() if value is not None}
 
     def as_shell(self, redactor: Redactor) -> str:
-        """One line that does the same in a shell, with its secrets masked."""
+        """Return one line that runs the command in a shell, with its secrets masked."""
         env = redactor.tree(self.env)
         unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
         assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
-        words = [*(["env", *unset, *assigned] if env else []), *redactor.tree(self.argv)]
+        prefix = ["env", *unset, *assigned] if env else []
+        words = [*prefix, *redactor.tree(self.argv)]
         return f"cd {shlex.quote(str(self.cwd))} && {shlex.join(words)}"

@@ -1,8 +1,16 @@
 """The keeper: a small process between mltrace and a job, which lets no descendant outlive it.
 
-It is a subreaper, so every orphan of the job becomes its child, whatever session the orphan has
-made: its descendants are exactly the job. It talks to mltrace in JSON lines over a socket, whose
-closing tells it that mltrace has died, even by SIGKILL.
+The keeper is a subreaper (see prctl(2)). Every orphan of the job becomes its child, even one that
+has started a session of its own, so the keeper's descendants are exactly the job's processes.
+
+It talks to mltrace over a socket:
+
+1. mltrace sends the spec, a line of JSON that says what to run. `Supervised` builds it.
+2. The keeper answers with a line of JSON that has either "started" or "error".
+3. mltrace sends requests. Each is one byte: the number of a signal.
+4. Once all the job's processes have ended, the keeper sends a line of JSON that says how.
+
+If the socket closes, mltrace has died, perhaps by SIGKILL. The keeper then stops the job.
 """
 
 import ctypes
@@ -27,11 +35,11 @@ from mltrace.record import clock
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
-# A process stuck in a driver does not die even of SIGKILL.
-_KILL_PATIENCE_S = 10.0
-# Helpers such as `tee` and multiprocessing's resource tracker end by themselves just after the job.
+# How long to keep sending SIGKILL. A process that is stuck in a driver does not die even of that.
+_KILL_TIMEOUT_S = 10.0
+# How long to wait for helpers that end by themselves just after the job, such as `tee` and
+# multiprocessing's resource tracker.
 _LINGER_S = 0.5
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -39,80 +47,93 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _prepare_job() -> None:
-    # Should the keeper itself be killed, a launcher can still stop its workers.
+    """Set up the job's process, between fork and exec."""
+    # If the keeper itself is killed, a launcher gets SIGTERM and can still stop its workers.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, tree.USER_SIGNALS)
 
 
-def _group(process: psutil.Process) -> int:
+def _group_of(process: psutil.Process) -> int:
+    """Return the id of a process's group, or 0 if the process has ended."""
     try:
         return os.getpgid(process.pid)
     except OSError:
         return 0
 
 
-def _birth(process: psutil.Process) -> tuple[float, int]:
+def _start_order(process: psutil.Process) -> tuple[float, int]:
     return process.create_time(), process.pid
 
 
 class Keeper:
     def __init__(self, channel: socket.socket) -> None:
-        # Only those that mltrace sends over the channel are passed on.
+        # A scheduler may send a user signal to every process. The job must get it only once, so
+        # the keeper passes on only those that mltrace sends as requests.
         signal.pthread_sigmask(signal.SIG_BLOCK, tree.USER_SIGNALS)
         self._channel = channel
         self._spec: dict[str, Any] = json.loads(channel.makefile("rb", buffering=0).readline())
-        self._wakeup, notify = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._sources = [self._wakeup, channel.fileno()]
-        signal.set_wakeup_fd(notify)
-        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+        # Python writes the number of each signal that the keeper gets to this pipe. Signals then
+        # look just like mltrace's requests, and their handlers have nothing to do.
+        wakeup_reader, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._request_sources = [wakeup_reader, channel.fileno()]
+        signal.set_wakeup_fd(wakeup_writer)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
-        self._root = 0
-        self._main: psutil.Process | None = None
+        # The process that the keeper started, and its "time" and "exit_code" once it has ended.
+        self._command_pid = 0
         self._exit: dict[str, Any] = {}
-        self._request: int | None = None
-        self._hurry = False
-        self._suspend = False
+        # The job's main process. Under a profiler, that is not the one that the keeper started.
+        self._main: psutil.Process | None = None
+        # The first signal that asked for the job to be stopped.
+        self._stop_request: int | None = None
+        self._kill_requested = False
+        self._suspend_requested = False
         self._suspended_s = 0.0
+        # The user signals for which there was no process to receive them.
         self._undelivered: set[int] = set()
 
-    def _now(self) -> float:
+    def _unix_time(self) -> float:
         return clock.now(self._spec["clock_offset_s"])
 
-    def _tell(self, **message: object) -> None:
+    def _job_clock(self) -> float:
+        """Return the seconds on a clock that stands still while the job is suspended."""
+        return time.monotonic() - self._suspended_s
+
+    def _reply(self, **message: object) -> None:
+        # mltrace may have died.
         with suppress(OSError):
             self._channel.sendall(json.dumps(message).encode() + b"\n")
 
     def run(self) -> None:
+        """Start the job, wait for it, stop whatever is left of it, and report to mltrace."""
         spec = self._spec
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        started = self._now()
+        started = self._unix_time()
         try:
             spool = Spool(Path(spec["log"]), Path(spec["arrivals"]), spec["clock_offset_s"])
+            # The variable keeps the Popen alive. Its finalizer could take the exit status.
             job = subprocess.Popen(
                 spec["argv"],
                 cwd=spec["cwd"],
                 env=spec["env"],
-                stdout=spool.inlet,
-                stderr=spool.inlet,
+                stdout=spool.write_end,
+                stderr=spool.write_end,
                 process_group=0,
                 pass_fds=spec["descriptors"],
                 preexec_fn=_prepare_job,
             )
         except (OSError, ValueError) as error:
-            self._tell(error=str(error))
+            self._reply(error=str(error))
             return
-        self._root = job.pid
+        self._command_pid = job.pid
         spool.start()
-        self._tell(started=started)
-        deadline = self._running_s() + (spec["timeout_s"] or float("inf"))
-        while self._reap() and not (self._exit or self._request) and self._running_s() < deadline:
-            self._wait(min(deadline - self._running_s(), 3600))
-        stopped = None if self._exit else "interrupted" if self._request else "timeout"
-        left_behind = self._left_behind() if self._exit else []
-        survivors = self._stop_tree()
-        spool.move()
-        self._tell(
-            **{"time": self._now(), **self._exit},
+        self._reply(started=started)
+        stopped = self._wait_for_command()
+        left_behind = self._names_left_behind() if self._exit else []
+        survivors = self._stop_descendants()
+        spool.drain()
+        self._reply(
+            **(self._exit or {"time": self._unix_time()}),
             stopped=stopped,
             survivors=survivors,
             left_behind=left_behind,
@@ -120,57 +141,72 @@ class Keeper:
             dropped_bytes=spool.dropped_bytes,
         )
 
-    def _running_s(self) -> float:
-        """Return the time on a clock that stands still while the job is suspended."""
-        return time.monotonic() - self._suspended_s
+    def _wait_for_command(self) -> str | None:
+        """Return None once the command has ended by itself, or else why it must be stopped."""
+        deadline = self._job_clock() + (self._spec["timeout_s"] or float("inf"))
+        while self._reap() and not self._exit:
+            if self._stop_request:
+                return "interrupted"
+            if self._job_clock() >= deadline:
+                return "timeout"
+            # select() cannot take an infinite time-out.
+            self._wait(min(deadline - self._job_clock(), 3600))
+        return None
 
     def _wait(self, timeout_s: float) -> None:
-        """Sleep until a child ends or a request comes, and for as long as the job is suspended."""
-        self._serve(max(timeout_s, 0))
-        if self._suspend:
+        """Sleep until a child ends, a request comes or the time is up.
+
+        If the request is to suspend the job, do that, and return only once the job runs again.
+        """
+        self._handle_requests(max(timeout_s, 0))
+        if self._suspend_requested:
             began = time.monotonic()
             suspended = tree.suspend_descendants(psutil.Process())
-            while self._suspend:
-                self._serve(None)
+            while self._suspend_requested:
+                self._handle_requests(None)
             # Children go first, so that no parent sees a child that is still stopped.
             tree.send_signal(reversed(suspended), signal.SIGCONT)
             self._suspended_s += time.monotonic() - began
 
-    def _serve(self, timeout_s: float | None) -> None:
-        """Take the requests that come within the time. Each is a signal's number."""
-        for source in select.select(self._sources, [], [], timeout_s)[0]:
+    def _handle_requests(self, timeout_s: float | None) -> None:
+        """Wait for requests from mltrace or signals to the keeper, and handle those that came."""
+        readable, _, _ = select.select(self._request_sources, [], [], timeout_s)
+        for source in readable:
             try:
                 numbers = os.read(source, 256)
             except ConnectionError:
                 numbers = b""
             if not numbers:
-                self._sources.remove(source)
+                # The socket has closed, so mltrace has died.
+                self._request_sources.remove(source)
                 numbers = bytes([signal.SIGTERM])
             for number in numbers:
                 if number in tree.USER_SIGNALS:
                     self._pass_on(number)
                 elif number in (signal.SIGTSTP, signal.SIGCONT):
-                    self._suspend = number == signal.SIGTSTP
+                    self._suspend_requested = number == signal.SIGTSTP
+                # SIGCHLD only ends the sleep. Any other signal asks for the job to be stopped.
                 elif number != signal.SIGCHLD:
-                    self._request = self._request or number
-                    self._hurry |= number == signal.SIGKILL
-                    self._suspend = False
+                    self._stop_request = self._stop_request or number
+                    self._kill_requested |= number == signal.SIGKILL
+                    self._suspend_requested = False
 
     def _pass_on(self, number: int) -> None:
-        receivers = tree.receivers(psutil.Process(), self._root, number, self._is_wrapper)
+        """Send a user signal to the job's processes that it is meant for."""
+        receivers = tree.receivers(psutil.Process(), self._command_pid, number, self._is_profiler)
         tree.send_signal(receivers, number)
         if not receivers and not self._exit:
             self._undelivered.add(number)
 
-    def _left_behind(self) -> list[str]:
-        """Return the names of the processes that go on after the command has ended."""
-        deadline = self._running_s() + min(_LINGER_S, self._spec["grace_s"])
-        while self._reap() and not self._request and self._running_s() < deadline:
+    def _names_left_behind(self) -> list[str]:
+        """Return the names of the processes that keep running after the command has ended."""
+        deadline = self._job_clock() + min(_LINGER_S, self._spec["grace_s"])
+        while self._reap() and not self._stop_request and self._job_clock() < deadline:
             self._wait(_POLL_S)
         return tree.names_of_descendants(psutil.Process()) if self._reap() else []
 
     def _reap(self) -> bool:
-        """Collect the children that have ended. False once no descendant is left."""
+        """Collect the children that have ended, and return whether any descendant is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -178,71 +214,78 @@ class Keeper:
                 return False
             if pid == 0:
                 return True
-            if pid == self._root and not self._exit:
-                self._exit = {"time": self._now(), "exit_code": os.waitstatus_to_exitcode(status)}
+            if pid == self._command_pid and not self._exit:
+                exit_code = os.waitstatus_to_exitcode(status)
+                self._exit = {"time": self._unix_time(), "exit_code": exit_code}
 
-    def _stop_tree(self) -> list[int]:
-        """Climb the ladder, then kill. Returns the pids that even that did not end."""
-        polite = signal.SIGINT if self._request == signal.SIGINT else signal.SIGTERM
-        ladder, grace_s = self._spec["signals"] or [polite], self._spec["grace_s"]
-        began = self._running_s()
+    def _stop_descendants(self) -> list[int]:
+        """Send the stop signals one after another over the grace period, and then SIGKILL.
+
+        Return the pids of the processes that even SIGKILL did not end.
+        """
+        default = signal.SIGINT if self._stop_request == signal.SIGINT else signal.SIGTERM
+        signals, grace_s = self._spec["signals"] or [default], self._spec["grace_s"]
+        began = self._job_clock()
         sent: set[tuple[int, int]] = set()
-        while self._reap() and not self._hurry and (spent := self._running_s() - began) < grace_s:
-            number = ladder[int(spent / grace_s * len(ladder))]
-            if self._exit and not self._spec["signals"] and spent > min(1, grace_s / 2):
-                # A shell starts its background children with SIGINT ignored.
+        while self._reap() and not self._kill_requested:
+            spent_s = self._job_clock() - began
+            if spent_s >= grace_s:
+                break
+            number = signals[int(spent_s / grace_s * len(signals))]
+            if self._exit and not self._spec["signals"] and spent_s > min(1, grace_s / 2):
+                # What outlives the command may ignore SIGINT, as a shell's background children do.
                 number = signal.SIGTERM
-            self._signal(number, sent)
+            self._send_stop_signal(number, sent)
             self._wait(_POLL_S)
-        patience = self._running_s() + _KILL_PATIENCE_S
+        deadline = self._job_clock() + _KILL_TIMEOUT_S
         while self._reap():
-            left = psutil.Process().children(recursive=True)
-            if self._running_s() > patience:
-                return [process.pid for process in left]
-            tree.send_signal(left, signal.SIGKILL)
+            remaining = psutil.Process().children(recursive=True)
+            if self._job_clock() > deadline:
+                return [process.pid for process in remaining]
+            tree.send_signal(remaining, signal.SIGKILL)
             self._wait(_POLL_S)
         return []
 
-    def _signal(self, number: int, sent: set[tuple[int, int]]) -> None:
-        """Signal each child's group once, or while the main process lives perhaps only that.
+    def _send_stop_signal(self, number: int, sent: set[tuple[int, int]]) -> None:
+        """Send a signal to the process group of each of the keeper's children.
 
-        The command's own processes hear first, so that a launcher can stop its workers its own
-        way. A process in another group hears only once it is orphaned.
+        So the command's own group gets it first, and a launcher can stop its workers in its own
+        way. A process in another group gets it only once it is an orphan, and thus a child of the
+        keeper. With "main_only", only the main process gets it for as long as that lives.
+
+        `sent` holds the pairs of a group and a signal that are done, so that none is sent twice.
         """
-        heads = self._heads(psutil.Process())
-        self._main = self._main or min(heads, key=_birth, default=None)
-        if self._spec["main_only"] and self._main and self._main in heads:
+        children = tree.without_launchers(tree.children(psutil.Process()), self._is_profiler)
+        # The main process is the oldest child at the time of the first signal.
+        self._main = self._main or min(children, key=_start_order, default=None)
+        if self._spec["main_only"] and self._main and self._main in children:
+            # The negative key cannot be confused with the id of the main process's group.
             targets = {-self._main.pid: [self._main]}
         else:
-            groups = {_group(head) for head in heads if (_group(head), number) not in sent}
-            family = psutil.Process().children(recursive=True) if groups else []
-            members = [process for process in family if not self._is_wrapper(process)]
-            targets = {group: [p for p in members if _group(p) == group] for group in groups}
+            groups = {group for group in map(_group_of, children) if (group, number) not in sent}
+            descendants = psutil.Process().children(recursive=True) if groups else []
+            members = [process for process in descendants if not self._is_profiler(process)]
+            targets = {group: [p for p in members if _group_of(p) == group] for group in groups}
         for key, processes in targets.items():
             if (key, number) not in sent:
                 sent.add((key, number))
                 tree.send_signal(processes, number)
+                # A stopped process handles the signal only once it runs again.
                 tree.send_signal(processes, signal.SIGCONT)
 
-    def _heads(self, parent: psutil.Process) -> list[psutil.Process]:
-        """A process's children, looking through those that are a profiler's."""
-        heads = []
-        with suppress(psutil.Error):
-            for child in parent.children():
-                heads += self._heads(child) if self._is_wrapper(child) else [child]
-        return heads
-
-    def _is_wrapper(self, process: psutil.Process) -> bool:
+    def _is_profiler(self, process: psutil.Process) -> bool:
+        """Return whether a process belongs to a profiler. See `Command.wrapper_word`."""
         word = self._spec["wrapper_word"]
         try:
-            # ncu starts the program through a helper of this name.
+            # ncu starts the program through a helper process named TreeLauncher.
             return bool(word) and (word in process.cmdline() or "TreeLauncher" in process.name())
         except psutil.Error:
             return False
 
 
 if __name__ == "__main__":
-    with suppress(json.JSONDecodeError):  # mltrace died before it had said what to run.
+    # There is no spec to decode if mltrace died before it had sent one.
+    with suppress(json.JSONDecodeError):
         Keeper(socket.socket(fileno=int(sys.argv[1]))).run()
-    # The spool's thread may be in the middle of a call.
+    # Skip Python's shutdown, because the spool's thread may be in the middle of a system call.
     os._exit(0)

@@ -1,7 +1,10 @@
-"""Move a job's output from its pipe to its log, noting when each part arrived.
+"""Move a job's output from its pipe to its log, and record when each part arrived.
 
-The job cannot be given the file itself: `echo > /dev/stderr` would open it anew, and empty it.
-Nothing but the disk stands behind this pipe, so no terminal or parser can stall the job.
+The job cannot be given the log file itself, because `echo > /dev/stderr` would open the file again
+and empty it. The pipe leads only to the disk, so no terminal or parser can stall the job.
+
+If the disk is full, output is dropped and the job goes on. The log then has a gap. Lines that the
+gap cuts are left out, because half a line would be misread: "loss=12" is not "loss=123.4".
 """
 
 import fcntl
@@ -16,11 +19,14 @@ from mltrace.record import clock
 from mltrace.record.arrivals import RECORD
 
 _PIPE_BYTES = 1 << 20
-# The job cannot write during a read, and a larger piece would leave the CPU's cache.
-_PIECE_BYTES = 1 << 16
-# Bounds the cost of a job that prints without pause, and so is also the error of a time.
-_MIN_GAP_S = 0.005
-_FLOOD_GAP_S = 0.0005
+# The size of one read. The job cannot write during a read, and a larger chunk would not fit in the
+# CPU's cache.
+_CHUNK_BYTES = 1 << 16
+# The pause between reads. It limits the CPU time spent on a job that prints all the time, and it is
+# also the largest error of an arrival time.
+_PAUSE_S = 0.005
+# After more than _FLOOD_BYTES at once, the pause is shorter, so that the pipe does not fill up.
+_FLOOD_PAUSE_S = 0.0005
 _FLOOD_BYTES = 1 << 15
 _LINE_ENDS = b"\r\n"
 
@@ -29,37 +35,40 @@ class Spool:
     def __init__(self, log: Path, arrivals: Path, clock_offset_s: float) -> None:
         self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._arrivals = os.open(arrivals, os.O_WRONLY | os.O_CREAT, 0o666)
-        # The keeper holds the inlet open too, so the outlet never sees an end.
-        self._outlet, self.inlet = os.pipe()
-        os.set_blocking(self._outlet, False)
+        # The keeper holds the write end open too, so a read never meets the end of the file.
+        self._read_end, self.write_end = os.pipe()
+        os.set_blocking(self._read_end, False)
         with suppress(OSError):
-            fcntl.fcntl(self._outlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        self._buffer = memoryview(bytearray(_PIECE_BYTES))
+            fcntl.fcntl(self._read_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._buffer = memoryview(bytearray(_CHUNK_BYTES))
         self._clock_offset_s = clock_offset_s
-        self._size = os.fstat(self._log).st_size
+        self._log_size = os.fstat(self._log).st_size
+        # When the latest chunk arrived, and how many records the arrivals file has.
         self._arrived = 0.0
-        self._stamps = 0
+        self._records = 0
         self._lock = threading.Lock()
-        # On a full disk the output is dropped, and the job goes on.
         self.dropped_bytes = 0
-        self._log_ends_in_line = False
+        self._log_ends_mid_line = False
+        # Whether output has been dropped since the last write, and whether that ended in mid-line.
         self._in_gap = False
-        self._gap_ends_in_line = False
+        self._gap_ends_mid_line = False
 
     def start(self) -> None:
         threading.Thread(target=self._loop, daemon=True).start()
 
-    def _move_piece(self) -> int:
+    def _move_chunk(self) -> int:
+        """Move one chunk from the pipe to the log, and return its size."""
         try:
-            count = os.readv(self._outlet, [self._buffer])
+            count = os.readv(self._read_end, [self._buffer])
         except BlockingIOError:
             return 0
         self._arrived = clock.now(self._clock_offset_s)
-        piece = self._buffer[:count]
+        chunk = self._buffer[:count]
         if self._in_gap:
-            self._resume(bytes(piece))
+            self._end_gap(bytes(chunk))
         else:
-            self._drop(piece[self._append(piece) :])
+            written = self._append(chunk)
+            self._drop(chunk[written:])
         return count
 
     def _append(self, data: bytes | memoryview) -> int:
@@ -69,53 +78,62 @@ class Spool:
             while written < len(data):
                 written += os.write(self._log, data[written:])
         except OSError:
-            # Half a line would be misread, as "loss=12" is not "loss=123.4".
+            # The disk is full. Take back what was written after the last line end.
             written = max(bytes(data[:written]).rfind(end) for end in _LINE_ENDS) + 1
             with suppress(OSError):
-                os.ftruncate(self._log, self._size + written)
-        self._size += written
+                os.ftruncate(self._log, self._log_size + written)
+        self._log_size += written
         if written:
-            self._log_ends_in_line = data[written - 1] not in _LINE_ENDS
+            self._log_ends_mid_line = data[written - 1] not in _LINE_ENDS
         return written
 
     def _drop(self, data: bytes | memoryview) -> None:
+        """Count data as lost, which starts a gap or extends it."""
         if data:
             self.dropped_bytes += len(data)
             self._in_gap = True
-            self._gap_ends_in_line = data[-1] not in _LINE_ENDS
+            self._gap_ends_mid_line = data[-1] not in _LINE_ENDS
 
-    def _resume(self, piece: bytes) -> None:
-        """After a gap, go on at the start of a line, so that no two half lines are joined."""
-        if self._gap_ends_in_line:
-            ends = [piece.index(end) + 1 for end in _LINE_ENDS if end in piece]
-            start = min(ends, default=len(piece))
-            self._drop(piece[:start])
-            piece = piece[start:]
-        if piece:
-            self._append(b"\n" * self._log_ends_in_line)
-            if not self._log_ends_in_line:
+    def _end_gap(self, chunk: bytes) -> None:
+        """Try to end a gap. Start at a new line, so that no two half lines are joined."""
+        if self._gap_ends_mid_line:
+            ends = [chunk.index(end) + 1 for end in _LINE_ENDS if end in chunk]
+            start = min(ends, default=len(chunk))
+            self._drop(chunk[:start])
+            chunk = chunk[start:]
+        if chunk:
+            if self._log_ends_mid_line:
+                self._append(b"\n")
+            # If even that line end did not fit, the disk is still full.
+            if not self._log_ends_mid_line:
                 self._in_gap = False
-                piece = piece[self._append(piece) :]
-            self._drop(piece)
+                chunk = chunk[self._append(chunk) :]
+            self._drop(chunk)
 
-    def move(self) -> int:
-        """Move all that the pipe holds. Returns how many bytes that was."""
+    def drain(self) -> int:
+        """Move what the pipe holds to the log, record its arrival, and return its size."""
         with self._lock:
-            before, count = self._size, 0
+            size_before, count = self._log_size, 0
+            # The limit ends the loop even if the job writes as fast as this reads.
             while count < _PIPE_BYTES:
-                count += (piece := self._move_piece())
-                if piece < _PIECE_BYTES:
+                moved = self._move_chunk()
+                count += moved
+                if moved < _CHUNK_BYTES:
                     break
-            with suppress(OSError):
-                # A record that a full disk cuts short is overwritten by the next.
-                at, stamp = self._stamps * RECORD.size, RECORD.pack(self._size, self._arrived)
-                if self._size > before and os.pwrite(self._arrivals, stamp, at) == RECORD.size:
-                    self._stamps += 1
+            if self._log_size > size_before:
+                record = RECORD.pack(self._log_size, self._arrived)
+                with suppress(OSError):
+                    # A record that a full disk cuts short is not counted, so the next replaces it.
+                    if (
+                        os.pwrite(self._arrivals, record, self._records * RECORD.size)
+                        == RECORD.size
+                    ):
+                        self._records += 1
             return count
 
     def _loop(self) -> None:
         while True:
-            select.select([self._outlet], [], [])
-            count = self.move()
+            select.select([self._read_end], [], [])
+            count = self.drain()
             if count < _PIPE_BYTES:
-                time.sleep(_FLOOD_GAP_S if count > _FLOOD_BYTES else _MIN_GAP_S)
+                time.sleep(_FLOOD_PAUSE_S if count > _FLOOD_BYTES else _PAUSE_S)

@@ -1,4 +1,8 @@
-"""mltrace's side of a keeper: start a command, ask it to stop, learn how it ended."""
+"""Run a command under a keeper: start it, ask for it to be stopped, and learn how it ended.
+
+This is mltrace's side of the protocol that keeper.py describes. The functions at the end clean up
+after a keeper, or an mltrace, that was killed.
+"""
 
 import json
 import os
@@ -10,6 +14,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,21 +26,26 @@ from mltrace.record import clock
 from mltrace.record.journal import Ended
 from mltrace.record.rundir import RunDir
 
-# Set for the keeper and the job, whose processes it identifies if the keeper is killed.
+# The keeper and the job get this. If the keeper is killed, it identifies the job's processes.
 RUN_DIR_VARIABLE = "MLTRACE_RUN_DIR"
 
 
 def own_module(name: str) -> list[str]:
-    """The command for a helper process. -P keeps the user's files from shadowing our imports."""
+    """Return the command that runs one of mltrace's modules as a helper process.
+
+    -P keeps the files in the user's working directory from shadowing our imports.
+    """
     return [sys.executable, "-P", "-m", f"mltrace.{name}"]
 
 
 def own_environment() -> dict[str, str]:
-    """Lets a helper find this copy of mltrace, and spares it a pool of BLAS threads."""
+    """Return a helper's environment: it imports this copy of mltrace, and has no BLAS threads."""
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    home = Path(__file__).parents[2]
-    if home.name not in ("site-packages", "dist-packages"):
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), env.get("PYTHONPATH")]))
+    package_parent = Path(__file__).parents[2]
+    if package_parent.name not in ("site-packages", "dist-packages"):
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(package_parent), env.get("PYTHONPATH")])
+        )
     return env
 
 
@@ -44,29 +54,32 @@ class StartError(Exception):
 
 
 class Supervised:
+    """A command that runs under a keeper. Creating one starts it, or raises StartError."""
+
     _running: ClassVar[set["Supervised"]] = set()
 
     def __init__(
         self, command: Command, run: RunDir, log_path: Path, takes_user_signals: bool = True
     ) -> None:
         self.takes_user_signals = takes_user_signals
-        # When each suspension began and ended. One that still lasts has no end.
+        # When each suspension began and ended. The end is None while it lasts.
         self._suspensions: list[tuple[float, float | None]] = []
         self._run = run
         self._ended: Ended | None = None
         self._grace_s = command.stop.grace_s
-        self._channel, theirs = socket.socketpair()
+        self._channel, keeper_end = socket.socketpair()
         self._replies = self._channel.makefile("rb", buffering=0)
         marker = {RUN_DIR_VARIABLE: str(run.path)}
         log_path.touch()
         inherited = descriptors.inherited()
-        with theirs:
+        # In a session of its own, the keeper gets no signal that is sent to mltrace's group.
+        with keeper_end:
             self._keeper = subprocess.Popen(
-                [*own_module("process.keeper"), str(theirs.fileno())],
+                [*own_module("process.keeper"), str(keeper_end.fileno())],
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=own_environment() | marker,
-                pass_fds=[theirs.fileno(), *inherited],
+                pass_fds=[keeper_end.fileno(), *inherited],
                 start_new_session=True,
             )
         spec = {
@@ -75,9 +88,8 @@ class Supervised:
             "env": command.environment(os.environ) | marker,
             "descriptors": inherited,
             "timeout_s": command.timeout_s,
-            "signals": command.stop.signals,
-            "grace_s": command.stop.grace_s,
-            "main_only": command.stop.main_only,
+            # This adds "signals", "grace_s" and "main_only".
+            **asdict(command.stop),
             "wrapper_word": command.wrapper_word,
             "log": str(log_path),
             "arrivals": str(run.arrivals_of(log_path)),
@@ -85,12 +97,12 @@ class Supervised:
         }
         self._channel.sendall(json.dumps(spec).encode() + b"\n")
         self._running.add(self)
-        reply = self._reply()
+        reply = self._read_reply()
         if "started" not in reply:
             self._close()
             raise StartError(reply.get("error", "its keeper process died"))
         self.started: float = reply["started"]
-        # What went amiss, beside how the command ended.
+        # Problems to tell the user about, apart from how the command ended.
         self.notes = [
             f"{path} is a pipe that an earlier run was given too, so this run got only what was "
             "left in it. Give a file instead."
@@ -107,7 +119,10 @@ class Supervised:
         return self._keeper.pid
 
     def stop(self, because_of: int) -> None:
-        """Begin the ladder because of that signal. SIGKILL skips the ladder."""
+        """Have the keeper stop the command, because mltrace got that signal.
+
+        The command gets the signals of its `Stop`. If the reason is SIGKILL, it is killed at once.
+        """
         self._request(because_of)
 
     def pass_on(self, user_signal: int) -> None:
@@ -118,14 +133,17 @@ class Supervised:
         self._request(signal.SIGTSTP)
 
     def resume(self) -> None:
-        self._suspensions[-1] = (self._suspensions[-1][0], clock.now())
+        start, _ = self._suspensions[-1]
+        self._suspensions[-1] = (start, clock.now())
         self._request(signal.SIGCONT)
 
     @property
     def suspensions(self) -> list[tuple[float, float]]:
-        """Return the start and the end of each time that the command stood still."""
+        """Return the start and the end of each suspension, cut to the command's lifetime."""
         last = self._ended.time if self._ended else clock.now()
-        spans = ((max(a, self.started), min(b or last, last)) for a, b in self._suspensions)
+        spans = [
+            (max(start, self.started), min(end or last, last)) for start, end in self._suspensions
+        ]
         return [(start, end) for start, end in spans if start < end]
 
     @property
@@ -133,17 +151,19 @@ class Supervised:
         return sum(end - start for start, end in self.suspensions)
 
     def _request(self, number: int) -> None:
+        # The keeper may have ended already.
         with suppress(OSError):
             self._channel.sendall(bytes([number]))
 
     def wait(self, timeout_s: float) -> Ended | None:
-        """How the command ended, once all its descendants have too."""
+        """Return how the command ended, or None if it or a descendant still runs after the wait."""
         if self._ended is None and select.select([self._channel], [], [], timeout_s)[0]:
             self._ended = self._collect()
         return self._ended
 
     def _collect(self) -> Ended:
-        reply = self._reply()
+        """Read the keeper's final report, and turn the problems in it into notes."""
+        reply = self._read_reply()
         self._close()
         if not reply:
             stop_strays(self._run, self._grace_s)
@@ -153,13 +173,15 @@ class Supervised:
         for number in reply["undelivered"]:
             name = signal.Signals(number).name
             self.notes.append(f"{name} was not passed on, as the launcher had no worker then.")
-        if survivors := reply["survivors"]:
+        survivors, dropped = reply["survivors"], reply["dropped_bytes"]
+        if survivors:
             self.notes.append(f"Processes {survivors} outlived SIGKILL; a driver may hold them.")
-        if dropped := reply["dropped_bytes"]:
+        if dropped:
             self.notes.append(f"The log lacks {dropped:,} bytes of output, as the disk was full.")
         return Ended(reply["time"], reply.get("exit_code"), reply["stopped"])
 
-    def _reply(self) -> dict[str, Any]:
+    def _read_reply(self) -> dict[str, Any]:
+        """Read the keeper's next message. It is empty if the keeper has died."""
         try:
             return dict(json.loads(self._replies.readline()))
         except (ValueError, OSError):
@@ -182,7 +204,7 @@ def _note_on_left_behind(names: list[str]) -> str:
 
 
 def strays(run: RunDir) -> list[psutil.Process]:
-    """The living processes, other than this one's ancestry, that were started for a run."""
+    """Return the living processes that were started for a run, except this one and its parents."""
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     return [
         process
@@ -193,32 +215,36 @@ def strays(run: RunDir) -> list[psutil.Process]:
 
 
 def stop_strays(run: RunDir, grace_s: float) -> None:
-    """For a job that has lost its keeper."""
-    for number, patience_s in ((signal.SIGTERM, grace_s), (signal.SIGKILL, 5)):
+    """Stop a job that has lost its keeper: with SIGTERM, and after the grace period SIGKILL."""
+    for number, timeout_s in ((signal.SIGTERM, grace_s), (signal.SIGKILL, 5)):
         left = strays(run)
         for process in left:
             with suppress(psutil.Error):
                 process.send_signal(number)
+                # A suspended process handles the signal only once it runs again.
                 process.resume()
-        deadline = time.monotonic() + patience_s
-        while any(map(_alive, left)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        _wait_until_ended(left, timeout_s)
 
 
 def await_abandoned(run: RunDir) -> None:
-    """After mltrace's death: let the keeper finish its ladder, or do its work if it died too."""
+    """Wait for the job of a dead mltrace to be stopped. If its keeper died too, stop it here."""
     keepers = []
     for process in strays(run):
         with suppress(psutil.Error):
             if "mltrace.process.keeper" in process.cmdline():
                 keepers.append(process)
-    while any(map(_alive, keepers)):
-        time.sleep(0.05)
+    _wait_until_ended(keepers, float("inf"))
     stop_strays(run, Stop().grace_s)
 
 
-def _alive(process: psutil.Process) -> bool:
-    # Where pid 1 reaps nobody, as in many containers, a dead orphan stays a zombie for good.
+def _wait_until_ended(processes: list[psutil.Process], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    # Where pid 1 reaps nobody, as in many containers, a dead orphan stays a zombie forever.
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

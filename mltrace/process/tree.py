@@ -1,4 +1,7 @@
-"""Act on a job's processes as a whole: suspend them, or choose those that a signal is for."""
+"""Work on a job's tree of processes: suspend it, or choose the processes that get a signal.
+
+Any process can end at any moment, so one that has gone is skipped and is not an error.
+"""
 
 import re
 import signal
@@ -11,7 +14,8 @@ import psutil
 # The keeper passes these on to the job. Slurm and people use them to ask for a checkpoint.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
-# A process that cannot be stopped, such as one of another user, may go on starting others.
+# Suspending gives up after this many rounds. A process that cannot be stopped, such as one of
+# another user, may keep starting new ones.
 _MAX_ROUNDS = 20
 
 
@@ -21,14 +25,28 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def _children(parent: psutil.Process) -> list[psutil.Process]:
+def children(parent: psutil.Process) -> list[psutil.Process]:
     try:
         return parent.children()
     except psutil.Error:
         return []
 
 
+def without_launchers(
+    processes: Iterable[psutil.Process], is_launcher: Callable[[psutil.Process], bool]
+) -> list[psutil.Process]:
+    """Return the processes, with each launcher replaced by the programs that it has started."""
+    programs = []
+    for process in processes:
+        if is_launcher(process):
+            programs += without_launchers(children(process), is_launcher)
+        else:
+            programs.append(process)
+    return programs
+
+
 def names_of_descendants(root: psutil.Process) -> list[str]:
+    """Return the names of the descendants that are alive."""
     names = []
     for process in root.children(recursive=True):
         with suppress(psutil.Error):
@@ -40,13 +58,13 @@ def names_of_descendants(root: psutil.Process) -> list[str]:
 def suspend_descendants(root: psutil.Process) -> list[psutil.Process]:
     """Stop every descendant that is running, and return them with parents before their children.
 
-    This takes SIGSTOP. The kernel discards SIGTSTP for a process that leads a session of its own,
+    This needs SIGSTOP. The kernel discards SIGTSTP for a process that leads a session of its own,
     as each of torchrun's workers does.
     """
     seen: set[psutil.Process] = set()
     suspended = []
     for _ in range(_MAX_ROUNDS):
-        # A process may start another before it stops.
+        # A process may start another just before it stops, so look again until none is new.
         new = [process for process in root.children(recursive=True) if process not in seen]
         if not new:
             break
@@ -60,19 +78,23 @@ def suspend_descendants(root: psutil.Process) -> list[psutil.Process]:
 
 
 def _catches(process: psutil.Process, number: int) -> bool:
+    """Return whether the kernel lists a signal among those that the process catches."""
     try:
         status = Path(f"/proc/{process.pid}/status").read_bytes()
     except OSError:
         return False
-    caught = re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE)
-    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+    # The mask is hexadecimal, and its lowest bit stands for signal 1.
+    mask = re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE)
+    return bool(mask and int(mask[1], 16) & (1 << (number - 1)))
 
 
 def _has_handler(process: psutil.Process, number: int) -> bool:
+    """Return whether a process handles a signal, and so will not die of it."""
     if not _catches(process, number):
         return False
-    # With a trap on EXIT, bash catches every fatal signal, runs that trap and dies. Only its
-    # script then shows whether it has a trap for this signal too. It keeps the script open as 255.
+    # With a trap on EXIT, bash catches every fatal signal, runs that trap and dies. It then catches
+    # even SIGVTALRM, which scripts do not use. In that case only the script's text shows whether it
+    # has a trap for our signal too. bash keeps its script open as descriptor 255.
     with suppress(psutil.Error, OSError):
         if _catches(process, signal.SIGVTALRM) and Path(process.exe()).name == "bash":
             script = Path(f"/proc/{process.pid}/fd/255")
@@ -84,6 +106,7 @@ def _has_handler(process: psutil.Process, number: int) -> bool:
 
 
 def _is_torchrun(process: psutil.Process) -> bool:
+    """Return whether a process is a Python interpreter whose script or module is torchrun."""
     try:
         words = [Path(word).name for word in process.cmdline()]
     except psutil.Error:
@@ -99,24 +122,21 @@ def receivers(
 ) -> list[psutil.Process]:
     """Return the descendants that should get a user signal.
 
-    These are the uppermost ones that have a handler for it. A shell or a launcher above them would
+    These are the highest in the tree that handle it. A shell or a launcher above them would
     die of the signal, and a data loader's processes below them have only inherited the handler. If
     none has a handler, the main process gets the signal, as it would without mltrace.
 
-    torchrun and a profiler never get it, as they would end the job. Their children stand for them.
+    torchrun and a profiler never get it, as they would end the job. Their children count instead.
     """
 
-    def programs(processes: list[psutil.Process]) -> list[psutil.Process]:
-        found = []
-        for process in processes:
-            is_launcher = is_profiler(process) or _is_torchrun(process)
-            found += programs(_children(process)) if is_launcher else [process]
-        return found
+    def is_launcher(process: psutil.Process) -> bool:
+        return is_profiler(process) or _is_torchrun(process)
 
     def handlers(parent: psutil.Process) -> list[psutil.Process]:
         found = []
-        for process in programs(_children(parent)):
+        for process in without_launchers(children(parent), is_launcher):
             found += [process] if _has_handler(process, number) else handlers(process)
         return found
 
-    return handlers(root) or programs([child for child in _children(root) if child.pid == main_pid])
+    main = [child for child in children(root) if child.pid == main_pid]
+    return handlers(root) or without_launchers(main, is_launcher)

@@ -1,5 +1,7 @@
-"""Plots of an attention profile."""
+"""Plot one attention profile: decode latency, prefill latency, and distance from the roofline."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from matplotlib import colormaps
@@ -10,10 +12,12 @@ from matplotlib.ticker import NullFormatter
 from mltrace.analysis.kernels.attention import impossible_rates, latencies_us, roofline_pct
 from mltrace.formats.attention import AttentionRow
 
+# With more KV lengths than this, only every second or third (and so on) gets a line.
 _MAX_LINES = 10
 
 
-def _panels(titles: Sequence[str], heading: str) -> tuple[Figure, list[Axes]]:
+def _figure_with_panels(heading: str, titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """Return a figure and its panels, one for each title, side by side with one y axis."""
     figure = Figure(figsize=(max(4.8 * len(titles), 6.4), 4), layout="constrained")
     figure.suptitle(heading)
     panels = list(figure.subplots(1, len(titles), squeeze=False, sharey=True)[0])
@@ -23,22 +27,22 @@ def _panels(titles: Sequence[str], heading: str) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _decode(rows: Sequence[AttentionRow]) -> Figure | None:
-    times = {cell: us for cell, us in latencies_us(rows).items() if cell.kind == "decode"}
-    sizes = sorted({cell.tp for cell in times})
-    if not sizes:
+def _plot_decode(rows: Sequence[AttentionRow]) -> Figure | None:
+    """Plot latency against batch size, with a panel for each TP size and a line per KV length."""
+    times = {cell: us for cell, us in sorted(latencies_us(rows).items()) if cell.kind == "decode"}
+    if not times:
         return None
-    lengths = sorted({cell.decode[0].cached for cell in times})
-    lengths = lengths[:: -(-len(lengths) // _MAX_LINES)]
-    figure, panels = _panels([f"TP {tp}" for tp in sizes], "Decode latency by batch and KV length")
-    for panel, tp in zip(panels, sizes, strict=True):
-        for n, length in enumerate(lengths):
-            line = {
-                cell.decode[0].sequences: us
-                for cell, us in sorted(times.items())
-                if (cell.tp, cell.decode[0].cached) == (tp, length)
-            }
-            color = colormaps["viridis"](n / len(lengths))
+    lines: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
+    for cell, latency in times.items():
+        lines[cell.tp, cell.decode[0].cached][cell.decode[0].sequences] = latency
+    tp_sizes = sorted({tp for tp, _ in lines})
+    lengths = sorted({length for _, length in lines})
+    lengths = lengths[:: math.ceil(len(lengths) / _MAX_LINES)]
+    titles = [f"TP {tp}" for tp in tp_sizes]
+    figure, panels = _figure_with_panels("Decode latency by batch and KV length", titles)
+    for panel, tp in zip(panels, tp_sizes, strict=True):
+        for index, length in enumerate(lengths):
+            line, color = lines[tp, length], colormaps["viridis"](index / len(lengths))
             panel.plot(list(line), list(line.values()), "o-", ms=3, color=color, label=str(length))
         panel.set_xscale("log", base=2)
         panel.xaxis.set_major_formatter("{x:g}")
@@ -48,14 +52,15 @@ def _decode(rows: Sequence[AttentionRow]) -> Figure | None:
     return figure
 
 
-def _prefill(rows: Sequence[AttentionRow]) -> Figure | None:
-    lines: dict[int, dict[int, float]] = {}
-    for cell, us in sorted(latencies_us(rows).items()):
+def _plot_prefill(rows: Sequence[AttentionRow]) -> Figure | None:
+    """Plot latency against the number of tokens, with a line for each TP size."""
+    lines: dict[int, dict[int, float]] = defaultdict(dict)
+    for cell, latency in sorted(latencies_us(rows).items()):
         if cell.kind == "prefill" and cell.prefill[0].cached == 0:
-            lines.setdefault(cell.tp, {})[cell.prefill[0].tokens] = us
+            lines[cell.tp][cell.prefill[0].tokens] = latency
     if not lines:
         return None
-    figure, (panel,) = _panels([""], "Prefill latency by length")
+    figure, (panel,) = _figure_with_panels("Prefill latency by length", [""])
     for tp, line in lines.items():
         panel.plot(list(line), list(line.values()), "o-", ms=3, label=f"TP {tp}")
     panel.set(xlabel="tokens", ylabel="µs", ylim=(0, None))
@@ -63,22 +68,27 @@ def _prefill(rows: Sequence[AttentionRow]) -> Figure | None:
     return figure
 
 
-def _roofline(rows: Sequence[AttentionRow]) -> Figure | None:
-    """Calls of one intensity can differ in size, so the distance is shown against the work."""
-    clouds: dict[str, dict[int, list[tuple[float, float]]]] = {}
+def _plot_roofline(rows: Sequence[AttentionRow]) -> Figure | None:
+    """Plot how near each call came to the roofline, against the time that it would take there.
+
+    The usual x axis is arithmetic intensity. But calls of one intensity can differ greatly in size,
+    and would lie on top of each other.
+    """
+    # The points of each phase, by TP size.
+    points: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(dict)
     for row in rows:
         for phase, timing in row.timings.items():
-            if share := roofline_pct(timing):
-                # What the call would take at the ceiling.
-                point = (timing["ms"] * 10 * share, share)
-                clouds.setdefault(phase, {}).setdefault(row.cell.tp, []).append(point)
-    if not clouds or impossible_rates(rows):
+            reached_pct = roofline_pct(timing)
+            if reached_pct:
+                ideal_us = 1000 * timing["ms"] * reached_pct / 100
+                points[phase].setdefault(row.cell.tp, []).append((ideal_us, reached_pct))
+    if not points or impossible_rates(rows):
         return None
-    figure, panels = _panels(list(clouds), "Distance from the measured roofline")
-    for panel, by_tp in zip(panels, clouds.values(), strict=True):
-        for tp, points in by_tp.items():
-            ideal_us, shares = zip(*points, strict=True)
-            panel.scatter(ideal_us, shares, s=10, alpha=0.6, label=f"TP {tp}")
+    figure, panels = _figure_with_panels("Distance from the measured roofline", list(points))
+    for panel, points_by_tp in zip(panels, points.values(), strict=True):
+        for tp, cloud in points_by_tp.items():
+            xs, ys = zip(*cloud, strict=True)
+            panel.scatter(xs, ys, s=10, alpha=0.6, label=f"TP {tp}")
         panel.axhline(100, color="black", linewidth=1)
         panel.set(xscale="log", xlabel="µs at the roofline")
         panel.xaxis.set_minor_formatter(NullFormatter())
@@ -88,6 +98,7 @@ def _roofline(rows: Sequence[AttentionRow]) -> Figure | None:
 
 
 def figures(rows: Sequence[AttentionRow]) -> dict[str, Figure]:
-    """By name, those for which there is data."""
-    drawn = {"decode": _decode(rows), "prefill": _prefill(rows), "roofline": _roofline(rows)}
+    """Return the plots for which there is data, by name."""
+    plots = {"decode": _plot_decode, "prefill": _plot_prefill, "roofline": _plot_roofline}
+    drawn = {name: plot(rows) for name, plot in plots.items()}
     return {name: figure for name, figure in drawn.items() if figure}

@@ -1,29 +1,34 @@
-"""mltrace's own words. Printing never fails: a terminal can vanish in mid-run."""
+"""Print mltrace's own messages and results.
+
+Printing never raises an error, because the terminal can disappear in the middle of a run.
+"""
 
 import os
 from collections.abc import Callable
 from contextlib import suppress
 
-# While a live view is on the terminal, text must go through it.
-diversions: list[Callable[[str], None]] = []
+_STDOUT, _STDERR = 1, 2
+# While a live view is on the terminal, it adds its print function here. All text then goes through
+# that function, which prints it above the view.
+live_printers: list[Callable[[str], None]] = []
 
 
 def _write(descriptor: int, text: str) -> None:
-    # Unbuffered, as the job's output is, so that the two stay in order.
-    data = f"{text}\n".encode(errors="surrogateescape")
     with suppress(OSError):
-        if diversions:
-            diversions[-1](text)
+        if live_printers:
+            live_printers[-1](text)
             return
+        # This is unbuffered, like the echo of the job's output, so that the two stay in order.
+        data = f"{text}\n".encode(errors="surrogateescape")
         while data:
             data = data[os.write(descriptor, data) :]
 
 
 def say(text: str) -> None:
-    """A remark, on standard error."""
-    _write(2, f"mltrace: {text}")
+    """Print a message on standard error, after "mltrace: "."""
+    _write(_STDERR, f"mltrace: {text}")
 
 
 def show(text: str) -> None:
-    """A result, on standard output."""
-    _write(1, text)
+    """Print a result on standard output."""
+    _write(_STDOUT, text)

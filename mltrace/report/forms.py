@@ -1,89 +1,90 @@
-"""A comparison as plain text, Markdown, CSV and JSON."""
+"""Write a comparison as plain text, Markdown, CSV or JSON."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterable
 
-from mltrace.analysis.comparison.arms import differing
+from mltrace.analysis.comparison.arms import differing_keys
 from mltrace.analysis.comparison.compare import Comparison, Entry
 from mltrace.record import tag_names
 from mltrace.report import answer, kernels, table
-from mltrace.report.layout import columns, spreadsheet_text
+from mltrace.report.layout import columns, csv_text
+
+# What Markdown could take for formatting, HTML, a formula, a link, a mention or a list's marker.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.|^[-+=]")
 
 
 def sections(comparison: Comparison) -> dict[str, list[str]]:
-    found = answer.details(comparison)
-    found |= {"Findings": answer.findings(comparison), "Take care": comparison.warnings}
-    return {heading: lines for heading, lines in found.items() if lines}
+    """Return the lists that follow the table, by heading. Empty lists are left out."""
+    lists = answer.details(comparison)
+    lists |= {"Findings": answer.findings(comparison), "Warnings": comparison.warnings}
+    return {heading: lines for heading, lines in lists.items() if lines}
 
 
 def as_text(comparison: Comparison) -> str:
-    arms = comparison.arms
-    parts = ["\n".join([columns(*table.cells(comparison), left=2), *table.remarks(arms)])]
-    if captured := [arm for arm in arms if tag_names.KERNEL in arm.tags]:
+    """Return the report for a terminal. The answer comes last, where the reader sees it first."""
+    parts = ["\n".join([columns(*table.cells(comparison), left=2), *table.remarks(comparison)])]
+    captured = [arm for arm in comparison.arms if tag_names.KERNEL in arm.tags]
+    if captured:
         parts.append(kernels.side_by_side(captured))
     for heading, lines in sections(comparison).items():
         parts.append("\n- ".join([heading, *lines]))
-    # In a terminal, the end is what is seen first.
     return "\n\n".join(filter(None, [*parts, answer.answer(comparison)]))
 
 
 def markdown_text(text: str) -> str:
-    """Colons, dots and @ too, where they would make a link."""
-    return re.sub(
-        r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.|^[-+=]", r"\\\g<0>", " ".join(text.split())
-    )
+    """Put text on one line, and escape it so that Markdown shows it as it is."""
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _markdown_row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _markdown_list(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
 
 
 def as_markdown(comparison: Comparison) -> str:
-    def row(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    def items(lines: Iterable[str]) -> str:
-        return "\n".join(f"- {markdown_text(line)}" for line in lines)
-
     titles, rows = table.cells(comparison)
-    rule = row(["---"] * 2 + ["---:"] * (len(titles) - 2))
-    header, *body = (row(map(markdown_text, cells)) for cells in (titles, *rows))
-    parts = [markdown_text(answer.answer(comparison) or ""), "\n".join([header, rule, *body])]
-    parts.append(items(table.remarks(comparison.arms)))
+    header, *body = (_markdown_row(map(markdown_text, row)) for row in (titles, *rows))
+    alignment = _markdown_row(["---"] * 2 + ["---:"] * (len(titles) - 2))
+    parts = [markdown_text(answer.answer(comparison) or ""), "\n".join([header, alignment, *body])]
+    parts.append(_markdown_list(table.remarks(comparison)))
     for heading, lines in sections(comparison).items():
-        parts += [f"### {markdown_text(heading)}", items(lines)]
+        parts += [f"### {markdown_text(heading)}", _markdown_list(lines)]
     return "\n\n".join(filter(None, parts))
 
 
-def _columns(comparison: Comparison) -> list[str]:
-    """The table's metrics, as far as any arm has them."""
-    keys = (key for keys in table.layout(comparison).values() for key in keys)
+def _table_metrics(comparison: Comparison) -> list[str]:
+    """Return the metrics of the table's columns, without those that no arm has."""
+    keys = [key for column in table.metric_columns(comparison).values() for key in column]
     return [key for key in keys if any(key in arm.metrics for arm in comparison.arms)]
 
 
 def as_csv(comparison: Comparison) -> str:
-    text, metrics = io.StringIO(), _columns(comparison)
-    rows = csv.writer(text, lineterminator="\n")
+    metrics = _table_metrics(comparison)
     titles = ["arm", "outcome", "runs", "ratio", "interval_low", "interval_high", "verdict"]
-    rows.writerow(map(spreadsheet_text, [*titles, *metrics]))
+    rows: list[Iterable[object]] = [titles + metrics]
     for entry in comparison.entries:
-        arm, (ratio, interval, verdict) = entry.arm, entry.difference or (None, None, None)
-        about = [arm.name, arm.outcome, len(arm.runs), ratio, *(interval or (None, None)), verdict]
-        rows.writerow(map(spreadsheet_text, [*about, *map(arm.metrics.get, metrics)]))
-    return text.getvalue().rstrip("\n")
+        arm = entry.arm
+        low, high = entry.interval or (None, None)
+        result = [entry.ratio if entry.difference else None, low, high, entry.verdict]
+        rows.append([arm.name, arm.outcome, len(arm.runs), *result, *map(arm.metrics.get, metrics)])
+    return csv_text(rows, line_end="\n").rstrip("\n")
 
 
-def _arm(entry: Entry) -> dict[str, object]:
-    arm, (ratio, interval, verdict) = entry.arm, entry.difference or (None, None, None)
+def _json_of_arm(entry: Entry) -> dict[str, object]:
     return {
-        "name": arm.name,
-        "outcome": arm.outcome,
-        "runs": len(arm.runs),
-        "metrics": arm.metrics,
-        "ratio": ratio,
-        "interval": interval,
-        "verdict": verdict,
-        "against": entry.against and entry.against.name,
-        "ids": [run.id for run in arm.runs],
+        "name": entry.arm.name,
+        "outcome": entry.arm.outcome,
+        "runs": len(entry.arm.runs),
+        "metrics": entry.arm.metrics,
+        "ratio": entry.ratio if entry.difference else None,
+        "interval": entry.interval,
+        "verdict": entry.verdict,
+        "against": entry.against.name if entry.against else None,
+        "ids": [run.id for run in entry.arm.runs],
         "changes": [change._asdict() for change in entry.changes],
         "identical_repeats": entry.identical_repeats,
         "why_no_figure": entry.why_no_figure,
@@ -91,15 +92,15 @@ def _arm(entry: Entry) -> dict[str, object]:
 
 
 def as_json(comparison: Comparison) -> str:
-    facts = {
+    document = {
         "metric": comparison.metric,
         "better": comparison.better,
         "answer": answer.answer(comparison),
-        "passed_over_baseline": comparison.passed_over and comparison.passed_over.name,
-        "arms": list(map(_arm, comparison.entries)),
-        "differing_params": differing([arm.config for arm in comparison.arms]),
-        "columns": _columns(comparison),
+        "passed_over_baseline": comparison.passed_over.name if comparison.passed_over else None,
+        "arms": [_json_of_arm(entry) for entry in comparison.entries],
+        "differing_params": differing_keys([arm.config for arm in comparison.arms]),
+        "columns": _table_metrics(comparison),
         "findings": answer.findings(comparison),
         "warnings": comparison.warnings,
     }
-    return json.dumps(facts, indent=1)
+    return json.dumps(document, indent=1)

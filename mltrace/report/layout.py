@@ -1,12 +1,16 @@
-"""Numbers and tables as plain text."""
+"""Format numbers and tables as plain text or CSV."""
 
+import csv
 import io
 import math
 from collections.abc import Iterable, Sequence
 
+# A spreadsheet takes a cell that starts with one of these for a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
 
 def cell(value: float | None) -> str:
-    """Three significant digits or more, and a dash for what was not measured."""
+    """Format a number with at least three significant digits. What was not measured is a dash."""
     if value is None:
         return "-"
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
@@ -14,22 +18,31 @@ def cell(value: float | None) -> str:
 
 
 def columns(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
-    """The first `left` columns are text. Nothing is cut to a terminal's width."""
+    """Align a table: the first `left` columns to the left, and the others to the right.
+
+    Nothing is cut or wrapped to fit the terminal.
+    """
+    # These imports are slow, and would otherwise delay the start of every job.
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
-    for number, title in enumerate(titles):
-        table.add_column(Text(title), justify="left" if number < left else "right")
+    for index, title in enumerate(titles):
+        table.add_column(Text(title), justify="left" if index < left else "right")
     for row in rows:
         table.add_row(*map(Text, row))
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None, force_terminal=False).print(table)
-    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def spreadsheet_text(value: object) -> object:
-    """Keep a spreadsheet from taking text for a formula."""
-    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
+def csv_text(rows: Iterable[Iterable[object]], line_end: str) -> str:
+    """Return the rows as CSV that is safe to open in a spreadsheet."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator=line_end).writerows(map(_escape_formula, row) for row in rows)
+    return text.getvalue()
+
+
+def _escape_formula(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

@@ -1,157 +1,176 @@
-"""The plots of a report, as SVG."""
+"""Draw the plots of an HTML report, as SVG.
+
+Each `_plot_*` function returns None if it has no data. An arm has the same colour in every plot.
+"""
 
 import io
 import json
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from mltrace.analysis.comparison.arms import Arm
-from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, attention_rows
+from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
+from mltrace.analysis.kernels.attention import SHAPE_COUNT, stored_rows
 from mltrace.record.run import NAMES
 from mltrace.report import attention
 
-# Beyond this, lines cannot be told apart by colour.
-MAX_ARMS = 10
+# More arms than this cannot be told apart by colour. page.html tells the reader of this limit.
+_MAX_ARMS = 10
+_MAX_LABEL_LENGTH = 40
 _LOSS = "train/loss"
-_LABELS = {"util_pct": "GPU busy, %", "memory_mib": "memory, MiB", "power_w": "power, W"}
-_SHADES = {"start-up": "#e4e4e4", "warm-up": "#ffe2b8", "steady": "#d9f0d9"}
-_SHARES = ("compute", "memory", "dram", "tensor", "l1_hit", "l2_hit", "occupancy")
-# Names are text: no $ starts a formula.
+_GPU_LABELS = {"util_pct": "GPU busy, %", "memory_mib": "memory, MiB", "power_w": "power, W"}
+_PHASE_COLORS = {"start-up": "#e4e4e4", "warm-up": "#ffe2b8", "steady": "#d9f0d9"}
+# Each of these is a metric kernel/NAME_pct.
+_COUNTERS = ("compute", "memory", "dram", "tensor", "l1_hit", "l2_hit", "occupancy")
+# parse_math is off so that a $ in an arm's name does not start a formula.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
 
-Timelines = Sequence[tuple[int, str, dict[str, Any]]]
+
+class _PlottedArm(NamedTuple):
+    entry: Entry
+    # Its position in the comparison, which also decides its colour.
+    number: int
+    color: str
+    label: str
+    # These two are from its run's overview: the start and end of each phase, and each series as
+    # its xs and its ys.
+    phases: dict[str, list[float]]
+    series: dict[str, list[list[float]]]
 
 
-def _label(arm: Arm) -> str:
-    name = "".join(c for c in arm.name if c.isprintable())
-    return name if len(name) <= 40 else f"{name[:39]}…"
+def _plotted_arm(number: int, entry: Entry) -> _PlottedArm:
+    label = "".join(filter(str.isprintable, entry.arm.name))
+    if len(label) > _MAX_LABEL_LENGTH:
+        label = label[: _MAX_LABEL_LENGTH - 1] + "…"
+    path = entry.arm.representative.artifact(NAMES.timeline)
+    overview = json.loads(path.read_bytes()) if path else {"phases": {}, "series": {}}
+    return _PlottedArm(entry, number, f"C{number}", label, overview["phases"], overview["series"])
 
 
-def _legend(panel: Axes, arms: Sequence[tuple[int, str]]) -> None:
-    handles = [Patch(color=f"C{number}") for number, _ in arms]
-    panel.legend(handles, [name for _, name in arms], loc="center left", bbox_to_anchor=(1, 0.5))
+def _figure_with_legend(arms: Sequence[_PlottedArm], height: float) -> tuple[Figure, Axes]:
+    """Return a figure and its only panel, with a legend of the arms on the right."""
+    figure = Figure(figsize=(9, height))
+    panel = figure.subplots()
+    handles = [Patch(color=arm.color) for arm in arms]
+    panel.legend(handles, [arm.label for arm in arms], loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure, panel
 
 
-def _runs(comparison: Comparison) -> Figure | None:
-    metric, arms = comparison.metric or "", comparison.arms[:MAX_ARMS]
-    if metric == BY_SHAPE or sum(bool(arm.values(metric)) for arm in arms) < 2:
+def _plot_metric(arms: Sequence[_PlottedArm], metric: str, better: str) -> Figure | None:
+    """Plot the compared metric, with a bar for each arm's mean and a dot for each run."""
+    if metric == BY_SHAPE or sum(bool(arm.entry.arm.values(metric)) for arm in arms) < 2:
         return None
     figure = Figure(figsize=(9, 0.7 + 0.3 * len(arms)))
     panel = figure.subplots()
-    for number, arm in enumerate(arms):
-        if values := arm.values(metric):
-            panel.barh(number, arm.metrics[metric], color=f"C{number}", alpha=0.45)
-            panel.plot(values, [number] * len(values), "o", color=f"C{number}", ms=4)
+    for arm in arms:
+        values = arm.entry.arm.values(metric)
+        if values:
+            panel.barh(arm.number, arm.entry.arm.metrics[metric], color=arm.color, alpha=0.45)
+            panel.plot(values, [arm.number] * len(values), "o", color=arm.color, ms=4)
         else:
-            panel.text(0, number, f" {arm.outcome}", va="center")
-    panel.set_yticks(range(len(arms)), list(map(_label, arms)))
-    panel.set(xlabel=f"{metric} ({comparison.better} is better); a dot is a run")
-    panel.set_ylim(len(arms) - 0.5, -0.5)
+            panel.text(0, arm.number, f" {arm.entry.arm.outcome}", va="center")
+    panel.set_yticks(range(len(arms)), [arm.label for arm in arms])
+    xlabel = f"{metric} ({better} is better); a bar is the mean, and a dot is one run"
+    panel.set(xlabel=xlabel, ylim=(len(arms) - 0.5, -0.5))
     return figure
 
 
-def _losses(timelines: Timelines) -> Figure | None:
-    curves = [(n, name, t["series"][_LOSS]) for n, name, t in timelines if _LOSS in t["series"]]
-    if not curves:
+def _plot_losses(arms: Sequence[_PlottedArm]) -> Figure | None:
+    arms = [arm for arm in arms if _LOSS in arm.series]
+    if not arms:
         return None
-    figure = Figure(figsize=(9, 2.8))
-    panel = figure.subplots()
-    for number, _, (steps, losses) in curves:
-        # Dashes let a curve show that lies on another.
-        style = ("-", "--", ":")[number % 3]
-        panel.plot(steps, losses, style, color=f"C{number}", gid=f"loss-{number}")
+    figure, panel = _figure_with_legend(arms, height=2.8)
+    for arm in arms:
+        # Different dashes keep a curve visible where it lies on another.
+        style = ("-", "--", ":")[arm.number % 3]
+        panel.plot(*arm.series[_LOSS], style, color=arm.color, gid=f"loss-{arm.number}")
     panel.set(xlabel="step", ylabel="loss")
-    _legend(panel, [(number, name) for number, name, _ in curves])
     return figure
 
 
-def _telemetry(timelines: Timelines) -> Figure | None:
-    """A row for each arm, as each has its own phases."""
-    rows = [row for row in timelines if row[2]["series"].keys() & _LABELS]
-    if not rows:
+def _plot_gpu_use(arms: Sequence[_PlottedArm]) -> Figure | None:
+    """Plot the GPU samples over time. Each arm gets a row, because each has its own phases."""
+    arms = [arm for arm in arms if arm.series.keys() & _GPU_LABELS]
+    if not arms:
         return None
-    figure = Figure(figsize=(9, 0.9 + 1.25 * len(rows)))
-    grid = figure.subplots(len(rows), len(_LABELS), sharex=True, sharey="col", squeeze=False)
-    for panels, (number, name, timeline) in zip(grid, rows, strict=True):
-        panels[0].set_title(name, loc="left", fontsize=9, fontweight="bold")
-        for panel, field in zip(panels, _LABELS, strict=True):
-            for phase, (start, end) in timeline["phases"].items():
-                panel.axvspan(start, end, color=_SHADES[phase], linewidth=0)
-            times, values = timeline["series"].get(field, ([], []))
-            panel.plot(times, values, color=f"C{number}", linewidth=1, gid=f"{field}-{number}")
-            panel.set_ylabel(_LABELS[field])
+    figure = Figure(figsize=(9, 0.9 + 1.25 * len(arms)))
+    grid = figure.subplots(len(arms), len(_GPU_LABELS), sharex=True, sharey="col", squeeze=False)
+    for panels, arm in zip(grid, arms, strict=True):
+        panels[0].set_title(arm.label, loc="left", fontsize=9, fontweight="bold")
+        for panel, field in zip(panels, _GPU_LABELS, strict=True):
+            for phase, (start, end) in arm.phases.items():
+                panel.axvspan(start, end, color=_PHASE_COLORS[phase], linewidth=0)
+            times, values = arm.series.get(field, [[], []])
+            panel.plot(times, values, color=arm.color, linewidth=1, gid=f"{field}-{arm.number}")
+            panel.set_ylabel(_GPU_LABELS[field])
     for panel in grid[-1]:
         panel.set(xlabel="seconds", xlim=(0, None), ylim=(0, None))
-    shades = [Patch(color=color) for color in _SHADES.values()]
-    figure.legend(shades, list(_SHADES), loc="outside upper right", ncols=3, frameon=False)
+    handles = [Patch(color=color) for color in _PHASE_COLORS.values()]
+    figure.legend(handles, list(_PHASE_COLORS), loc="outside upper right", ncols=3, frameon=False)
     return figure
 
 
-def _counters(arms: Sequence[Arm]) -> Figure | None:
-    captured = [(n, arm) for n, arm in enumerate(arms) if "kernel/compute_pct" in arm.metrics]
-    if not captured:
+def _plot_counters(arms: Sequence[_PlottedArm]) -> Figure | None:
+    """Plot a group of bars for each kernel counter, with one bar for each arm."""
+    arms = [arm for arm in arms if "kernel/compute_pct" in arm.entry.arm.metrics]
+    if not arms:
         return None
-    figure, width = Figure(figsize=(9, 2.8)), 0.8 / len(captured)
-    panel = figure.subplots()
-    for place, (number, arm) in enumerate(captured):
-        for at, name in enumerate(_SHARES):
-            if (value := arm.metrics.get(f"kernel/{name}_pct")) is not None:
-                panel.bar(at - 0.4 + place * width, value, width, align="edge", color=f"C{number}")
-    panel.set_xticks(range(len(_SHARES)), [name.replace("_", " ") for name in _SHARES])
+    figure, panel = _figure_with_legend(arms, height=2.8)
+    width = 0.8 / len(arms)
+    for slot, arm in enumerate(arms):
+        for tick, name in enumerate(_COUNTERS):
+            value = arm.entry.arm.metrics.get(f"kernel/{name}_pct")
+            if value is not None:
+                panel.bar(tick - 0.4 + slot * width, value, width, align="edge", color=arm.color)
+    panel.set_xticks(range(len(_COUNTERS)), [name.replace("_", " ") for name in _COUNTERS])
     panel.set(ylabel="%")
-    _legend(panel, [(number, _label(arm)) for number, arm in captured])
     return figure
 
 
-def _shapes(comparison: Comparison) -> Figure | None:
-    entries = [(n, e) for n, e in enumerate(comparison.entries[:MAX_ARMS]) if e.changes]
-    if comparison.metric != BY_SHAPE or not entries:
+def _plot_shapes(arms: Sequence[_PlottedArm], metric: str) -> Figure | None:
+    """Plot a dot for each attention shape: its ratio to the baseline, by the baseline's time."""
+    arms = [arm for arm in arms if arm.entry.changes]
+    if metric != BY_SHAPE or not arms:
         return None
-    figure = Figure(figsize=(9, 3.2))
-    panel = figure.subplots()
-    for number, entry in entries:
-        before, ratios = [c.before for c in entry.changes], [c.ratio for c in entry.changes]
-        panel.scatter(before, ratios, s=8, alpha=0.6, color=f"C{number}")
+    figure, panel = _figure_with_legend(arms, height=3.2)
+    for arm in arms:
+        baseline_us = [change.before for change in arm.entry.changes]
+        ratios = [change.ratio for change in arm.entry.changes]
+        panel.scatter(baseline_us, ratios, s=8, alpha=0.6, color=arm.color)
     panel.axhline(1, color="black", linewidth=1)
-    panel.set(xlabel="µs in the baseline", ylabel="time, as a multiple of that")
-    _legend(panel, [(number, _label(entry.arm)) for number, entry in entries])
+    panel.set(xlabel="the baseline's time, µs", ylabel="time relative to the baseline")
     return figure
 
 
-def _svg(figure: Figure) -> str:
+def _as_svg(figure: Figure) -> str:
+    """Return the figure's <svg> element, without the XML header and the metadata."""
     text = io.StringIO()
     figure.set_layout_engine("constrained")
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", metadata=no_metadata)
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
 def draw(comparison: Comparison) -> dict[str, str]:
-    """By their captions. Of an arm's repeats, the first that is ok is drawn."""
-    arms = comparison.arms[:MAX_ARMS]
-    shown = [(arm.good or arm.runs)[0] for arm in arms]
-    timelines = [
-        (number, _label(arm), json.loads(path.read_bytes()))
-        for number, (arm, run) in enumerate(zip(arms, shown, strict=True))
-        if (path := run.artifact(NAMES.timeline))
-    ]
-    # The browser has the glyphs that matplotlib's own font lacks.
+    """Return the plots for which there is data, as SVG, by caption."""
+    arms = [_plotted_arm(n, entry) for n, entry in enumerate(comparison.entries[:_MAX_ARMS])]
+    metric, first_run = comparison.metric or "", comparison.arms[0].representative
+    figures: dict[str, Figure | None] = {}
+    # matplotlib warns of glyphs that its own font lacks, but the browser will have them.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        figures = {
-            "The runs": _runs(comparison),
-            "Shape by shape": _shapes(comparison),
-            "Kernel counters": _counters(arms),
-            "Timelines": _telemetry(timelines),
-            "Loss": _losses(timelines),
+        if len(arms) == 1 and SHAPE_COUNT in first_run.metrics:
+            for name, figure in attention.figures(stored_rows(first_run)).items():
+                figures[name.capitalize()] = figure
+        figures |= {
+            "Result of each run": _plot_metric(arms, metric, comparison.better),
+            "Shape by shape": _plot_shapes(arms, metric),
+            "Kernel counters": _plot_counters(arms),
+            "GPU use over time": _plot_gpu_use(arms),
+            "Loss": _plot_losses(arms),
         }
-        if len(arms) == 1 and shown[0].kind == "attention":
-            own = attention.figures(attention_rows(shown[0]))
-            figures = {name.capitalize(): figure for name, figure in own.items()} | figures
-        return {caption: _svg(figure) for caption, figure in figures.items() if figure}
+        return {caption: _as_svg(figure) for caption, figure in figures.items() if figure}

@@ -1,4 +1,8 @@
-"""The output of points that run side by side: labelled lines, over one view of their progress."""
+"""Show the points of a sweep that run in parallel.
+
+Each line of their output is printed with its point's name. On a terminal, a live table of their
+progress stays below those lines.
+"""
 
 import os
 import re
@@ -11,57 +15,66 @@ from mltrace.report import console
 from mltrace.report.layout import columns
 
 _MAX_LINE_BYTES = 1 << 16
-# Cursor movements would wreck the other points' lines.
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Escape sequences are removed, because a cursor movement would overwrite other points' lines.
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 @dataclass(eq=False)
 class ProgressLine:
-    """One point."""
+    """One point's row in the live table. It also prints that point's output."""
 
     name: str
     gpus: str | None
-    steps: int | None
+    total_steps: int | None
+    # The latest step, and its loss.
     progress: tuple[int, float] | None = None
+    # None while the point runs.
     outcome: str | None = None
-    began: float = field(default_factory=time.monotonic)
-    _unfinished: bytes = b""
+    started: float = field(default_factory=time.monotonic)
+    _unfinished_line: bytes = b""
 
     @property
     def label(self) -> str:
-        return " ".join(self.name.split()) + (f" on GPU {self.gpus}" if self.gpus else "")
+        name = " ".join(self.name.split())
+        return f"{name} on GPU {self.gpus}" if self.gpus else name
 
     def write(self, data: bytes) -> None:
-        """Whole lines only. Of a progress bar's frames, that is the last."""
-        *lines, rest = (self._unfinished + data).split(b"\n")
-        self._unfinished = rest[-_MAX_LINE_BYTES:]
+        """Print the lines that this data completes. Of a progress bar, print the last frame."""
+        *lines, rest = (self._unfinished_line + data).split(b"\n")
+        self._unfinished_line = rest[-_MAX_LINE_BYTES:]
         last_frames = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-        texts = [_ESCAPES.sub("", frame.decode(errors="replace")) for frame in last_frames]
+        texts = [_ESCAPE_SEQUENCE.sub("", frame.decode(errors="replace")) for frame in last_frames]
         if texts:
             console.show("\n".join(f"[{self.label}] {text}" for text in texts))
 
     def close(self, outcome: str) -> None:
+        """Announce the point's outcome, and take its row out of the table."""
         self.outcome = outcome
         console.say(f"{self.label}: {outcome}")
 
     def cells(self) -> list[str]:
-        step = loss = "-"
-        if self.progress:
-            step = f"{self.progress[0]}{f'/{self.steps}' if self.steps else ''}"
-            loss = f"{self.progress[1]:.4g}"
-        return [self.label, step, loss, f"{time.monotonic() - self.began:.0f}"]
+        seconds = f"{time.monotonic() - self.started:.0f}"
+        if not self.progress:
+            return [self.label, "-", "-", seconds]
+        step, loss = self.progress
+        of_total = f"/{self.total_steps}" if self.total_steps else ""
+        return [self.label, f"{step}{of_total}", f"{loss:.4g}", seconds]
 
 
 class Board(ExitStack):
-    """The view is drawn only on a terminal."""
+    """The live table. It is shown for the length of a `with` block, and only on a terminal."""
 
     def __init__(self, total: int, done_before: int) -> None:
+        """`total` counts all the sweep's points, and `done_before` those that ran earlier."""
         super().__init__()
-        self._total, self._done_before = total, done_before
+        self._total = total
+        self._done_before = done_before
         self._rows: list[ProgressLine] = []
 
     def row(self, name: str, gpus: str | None, steps: int | None) -> ProgressLine:
-        self._rows.append(row := ProgressLine(name, gpus, steps))
+        """Add a row for a point that is starting, and return it."""
+        row = ProgressLine(name, gpus, steps)
+        self._rows.append(row)
         return row
 
     def _text(self) -> str:
@@ -77,11 +90,10 @@ class Board(ExitStack):
             from rich.text import Text
 
             terminal = Console(highlight=False, soft_wrap=True)
-            # The terminal may have gone by the end.
+            view = Live(console=terminal, get_renderable=lambda: Text(self._text()), transient=True)
+            # Closing the view fails if the terminal has gone by then.
             self.enter_context(suppress(OSError))
-            self.enter_context(
-                Live(console=terminal, get_renderable=lambda: Text(self._text()), transient=True)
-            )
-            console.diversions.append(lambda text: terminal.print(Text(text)))
-            self.callback(console.diversions.pop)
+            self.enter_context(view)
+            console.live_printers.append(lambda text: terminal.print(Text(text)))
+            self.callback(console.live_printers.pop)
         return self

@@ -1,20 +1,18 @@
-"""The table of a run or a comparison: its cells, and the remarks under it."""
+"""Build the table that sums up a run or a comparison: its cells, and the remarks under it."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress
 
 from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
+from mltrace.analysis.kernels.attention import SHAPE_COUNT
 from mltrace.record import tag_names
 from mltrace.report.layout import cell
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
-# Each column shows the first of its metrics that an arm has.
-_TRAINING = {
-    "samples/s": ["samples_per_s"],
-    "step time s": ["step_time_s"],
-    "start-up s": ["startup_s"],
-}
+
+# Each set of columns maps a title to metrics. A cell shows the first of them that its arm has.
+_START_UP = {"start-up s": ["startup_s"]}
+_TRAINING = {"samples/s": ["samples_per_s"], "step time s": ["step_time_s"]}
 _SERVING = {
     "latency ms": [
         "reported/median_e2e_latency_ms",
@@ -23,26 +21,32 @@ _SERVING = {
     ],
     "first token ms": ["reported/median_ttft_ms", "client/median_ttft_ms"],
     "tokens/s": ["reported/output_throughput"],
-    "start-up s": ["startup_s"],
 }
 _ATTENTION = {
-    "shapes": ["attention/shapes"],
+    "shapes": [SHAPE_COUNT],
     **{f"{kind} us": [f"attention/{kind}/geomean_us"] for kind in ("decode", "prefill", "mixed")},
     "peak GB/s": ["attention/decode/peak_gb_per_s"],
     "peak TFLOP/s": ["attention/prefill/peak_tflop_per_s"],
 }
-_BY_KIND = {"serve": _SERVING, "attention": _ATTENTION}
 _ALWAYS = {
     "wall s": ["wall_s"],
     "peak memory MiB": ["gpu/peak_memory_mib"],
     "util %": [_STEADY_UTIL, _MEAN_UTIL],
     "energy J": ["gpu/energy_j"],
 }
+# A metric that starts with one of these shows that a run measured a server.
+_SERVING_PREFIXES = ("client", "server/", "perf/", *(k for ks in _SERVING.values() for k in ks))
 
 
-def layout(comparison: Comparison) -> dict[str, list[str]]:
-    """The metrics of each column, by its title."""
-    columns = _BY_KIND.get(comparison.arms[0].runs[0].kind, _TRAINING) | _ALWAYS
+def metric_columns(comparison: Comparison) -> dict[str, list[str]]:
+    """Choose the columns by the metrics that the arms have. Return each one's metrics, by title."""
+    measured = {key for arm in comparison.arms for key in arm.metrics}
+    if SHAPE_COUNT in measured:
+        columns = _ATTENTION | _ALWAYS
+    elif any(key.startswith(_SERVING_PREFIXES) for key in measured):
+        columns = _SERVING | _START_UP | _ALWAYS
+    else:
+        columns = _TRAINING | _START_UP | _ALWAYS
     metric = comparison.metric
     if metric and metric != BY_SHAPE and not any(metric in keys for keys in columns.values()):
         return {metric: [metric]} | columns
@@ -50,64 +54,67 @@ def layout(comparison: Comparison) -> dict[str, list[str]]:
 
 
 def percent(ratio: float) -> str:
+    """Format a ratio as a change: 1.05 is "+5.0%"."""
     return f"{ratio - 1:+,.1%}" if ratio < 100 else "over 100 times"
 
 
-def _cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
+def _metric_cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
     key = next((key for key in keys if key in metrics), "")
-    if key == "attention/shapes":
+    if key == SHAPE_COUNT:
         return f"{metrics[key]:,.0f}"
+    # A remark under the table explains the asterisk.
     return cell(metrics.get(key)) + ("*" if key == _MEAN_UTIL else "")
 
 
-def _outcome(arm: Arm) -> str:
+def _outcome_cell(arm: Arm) -> str:
     text = arm.outcome
-    if arm.good and len(arm.good) < len(arm.runs):
+    if 0 < len(arm.good) < len(arm.runs):
         text = f"{len(arm.good)} ok, {len(arm.runs) - len(arm.good)} {text}"
-    return f"{text} ({tool})" if (tool := arm.tags.get(tag_names.TIMED_UNDER)) else text
+    return f"{text} ({arm.profiler})" if arm.profiler else text
 
 
-def _verdict_cells(entry: Entry) -> list[str]:
-    found, runs = entry.difference, str(len(entry.arm.runs))
-    if entry.identical_repeats:
-        runs += " (identical)"
-    if found is None or entry.against is entry.arm:
-        return [runs, "baseline" if found else "-", "-", "-"]
-    interval = " to ".join(map(percent, found.interval)) if found.interval else "-"
-    return [runs, percent(found.ratio), interval, found.verdict or "-"]
+def _comparison_cells(entry: Entry) -> dict[str, str]:
+    """Return the cells that do not hold a metric, by title."""
+    change = "baseline" if entry.is_baseline else percent(entry.ratio)
+    return {
+        "arm": entry.arm.name,
+        "outcome": _outcome_cell(entry.arm),
+        "runs": str(len(entry.arm.runs)) + (" (identical)" if entry.identical_repeats else ""),
+        "change": change if entry.difference else "-",
+        "95% interval": " to ".join(map(percent, entry.interval)) if entry.interval else "-",
+        "verdict": entry.verdict or "-",
+    }
 
 
 def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    """The titles and the rows. The first two columns are text."""
-    columns, entries = layout(comparison), comparison.entries
-    compared = sum(entry.difference is not None for entry in entries) > 1
-    repeated = any(len(entry.arm.runs) > 1 for entry in entries)
-    wanted = {"runs": repeated, "change": compared or comparison.passed_over is not None}
-    wanted |= dict.fromkeys(("95% interval", "verdict"), compared and repeated)
-    rows = [
-        [
-            entry.arm.name,
-            _outcome(entry.arm),
-            *compress(_verdict_cells(entry), wanted.values()),
-            *(_cell(entry.arm.metrics, keys) for keys in columns.values()),
-        ]
-        for entry in entries
-    ]
-    return ["arm", "outcome", *compress(wanted, wanted.values()), *columns], rows
+    """Return the table's titles and its rows. The first two columns are text."""
+    columns, entries = metric_columns(comparison), comparison.entries
+    has_repeats = any(len(entry.arm.runs) > 1 for entry in entries)
+    has_ratios = sum(entry.difference is not None for entry in entries) > 1
+    titles = ["arm", "outcome", "runs"] if has_repeats else ["arm", "outcome"]
+    if has_ratios or comparison.passed_over:
+        titles.append("change")
+    if has_ratios and has_repeats:
+        titles += ["95% interval", "verdict"]
+    rows = []
+    for entry in entries:
+        row = [text for title, text in _comparison_cells(entry).items() if title in titles]
+        rows.append(row + [_metric_cell(entry.arm.metrics, keys) for keys in columns.values()])
+    return [*titles, *columns], rows
 
 
-def remarks(arms: Sequence[Arm]) -> list[str]:
-    found = []
-    speeds = (
-        a.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for a in arms if "samples_per_s" in a.metrics
-    )
-    if sources := ", ".join(dict.fromkeys(filter(None, speeds))):
-        found.append(f"Samples per step from: {sources}")
-    if any("attention/shapes" in arm.metrics for arm in arms):
-        found.append("Times are geometric means over the shapes; peaks are of decode and prefill")
+def remarks(comparison: Comparison) -> list[str]:
+    """Return the lines under the table: how to read its figures, and why arms failed."""
+    arms, lines = comparison.arms, []
+    with_speed = [arm for arm in arms if "samples_per_s" in arm.metrics]
+    sources = dict.fromkeys(arm.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for arm in with_speed)
+    if any(sources):
+        lines.append(f"Samples per step from: {', '.join(filter(None, sources))}")
+    if any(SHAPE_COUNT in arm.metrics for arm in arms):
+        lines.append("Times are geometric means over shapes. GB/s is decode, TFLOP/s is prefill")
     if any(_MEAN_UTIL in arm.metrics and _STEADY_UTIL not in arm.metrics for arm in arms):
-        found.append("* over the whole run, which has no steady phase")
-    if any(tag_names.TIMED_UNDER in arm.tags for arm in arms):
-        found.append("(ncu): it replays kernels, so these times are not the job's own")
-    causes = ((arm.name, run.cause) for arm in arms for run in arm.runs if run.cause)
-    return found + [f"{name}: {cause}" for name, cause in dict(causes).items()]
+        lines.append("* Mean over the whole run, because it has no steady phase")
+    for profiler in dict.fromkeys(arm.profiler for arm in arms if arm.profiler):
+        lines.append(f"({profiler}): the profiler distorts these times, so they are not the job's")
+    causes = {arm.name: run.cause for arm in arms for run in arm.runs if run.cause}
+    return lines + [f"{name}: {cause}" for name, cause in causes.items()]

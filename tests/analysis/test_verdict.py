@@ -6,6 +6,7 @@ from scipy import stats
 
 from mltrace.analysis.comparison.compare import compare
 from mltrace.analysis.comparison.verdict import difference
+from mltrace.report import forms
 from mltrace.report.answer import answer
 from tests.helpers import made_run
 
@@ -47,11 +48,21 @@ def test_the_interval_is_welchs_on_the_logarithms():
     assert difference(before, after, "higher", 0.02, 3).interval == pytest.approx(expected)
 
 
+def test_the_interval_matches_a_textbook_case_and_never_overflows():
+    # The logarithms have means 1 and 4, and variance 1: t is 2.776445, at 4 degrees of freedom.
+    before, after = ([math.exp(x + shift) for x in (0, 1, 2)] for shift in (0, 3))
+    half = 2.776445 * math.sqrt(2 / 3)
+    interval = difference(before, after, "higher", 0.02).interval
+    assert interval == pytest.approx((math.exp(3 - half), math.exp(3 + half)))
+    wild = difference([1, 1.001], [1e-6, 1e6], "higher", 0.02, 100)
+    assert wild.interval == pytest.approx((math.exp(-50), math.exp(50)), rel=1e-3, abs=0)
+
+
 @pytest.mark.parametrize(
     ("speeds", "noise", "repeats", "expected", "words"),
     [
         ([100, 120, 90], 0.002, 5, ["better", "worse"], "arm1 wins: samples_per_s is +"),
-        ([100, 120, 120.5], 0.002, 5, ["better"] * 2, "Too close to it to tell"),
+        ([100, 120, 120.5], 0.002, 5, ["better"] * 2, "too close to arm1 to say which is better"),
         ([100, 80], 0.001, 2, ["worse"], "arm0 wins"),
         ([100, 80], 0, 2, [None], "the repeats of arm0 and arm1 are identical"),
         ([100, 101], 0.001, 5, ["same"], "No arm beats arm0"),
@@ -94,7 +105,30 @@ def test_counters_come_largest_change_first_and_profiled_times_draw_a_warning():
     comparison = compare([runs], 0.02)
     assert [c.subject for c in comparison.entries[1].changes] == ["l2_hit_pct", "duration_ns"]
     assert not comparison.warnings
-    assert "under a profiler" in compare([runs], 0.02, "wall_s").warnings[0]
+    assert compare([runs], 0.02, "wall_s").warnings[0] == (
+        "These arms ran under a profiler, which distorts their times: cold (ncu), warm (ncu)."
+    )
+
+
+def test_the_table_names_the_profiler_that_the_run_names():
+    run = made_run("a", {"wall_s": 9}, tags={"mltrace.timed_under": "toy"})
+    text = forms.as_text(compare([[run]], 0.02))
+    assert "ok (toy)" in text
+    assert "(toy): the profiler distorts these times" in text
+    assert "ncu" not in text
+
+
+@pytest.mark.parametrize(
+    ("metric", "title"),
+    [
+        ("step_time_s", "samples/s"),
+        ("client_s", "first token ms"),
+        ("reported/output_throughput", "first token ms"),
+        ("attention/shapes", "decode us"),
+    ],
+)
+def test_the_columns_follow_the_metrics_and_not_the_kind_of_job(metric, title):
+    assert title in forms.as_text(compare([[made_run("a", {metric: 1})]], 0.02))
 
 
 def repeated(name, key, *values, **params):

@@ -1,9 +1,13 @@
-"""Group runs into arms, and say what tells the arms apart."""
+"""Group runs into arms, and find what differs between arms.
+
+An arm is one alternative in a comparison: all the repeats of one config, run with the same code
+on the same kind of machine.
+"""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
@@ -11,13 +15,14 @@ from mltrace.record import tag_names
 from mltrace.record.model import CPU_MODEL_SHAPE, Outcome
 from mltrace.record.run import Run
 
-# These keys do not change what a job does.
-_INCIDENTAL = re.compile(
+# Config keys that do not change what a job does.
+_INCIDENTAL_KEY = re.compile(
     r"name|repeats|allow|dry_run|resume|overrides|replicas?|first_gpu|nodes\.(rank|master|port)"
     r"|(tracking|tags|compare|ports|secrets)\..*"
 )
-# What else a result depends on, by its tag. Runs that differ in one are never averaged.
-SETTING = {
+# What a result depends on besides the config: each tag, with the label that reports show for it.
+# Runs that differ in one of these are never averaged.
+_ENVIRONMENT_LABELS = {
     tag_names.COMMIT: "commit",
     tag_names.DIFF_SHA256: "uncommitted changes",
     tag_names.SCRIPT_SHA256: "script hash",
@@ -26,113 +31,146 @@ SETTING = {
     tag_names.DRIVER: "driver",
     tag_names.POWER_LIMIT_W: "power limit",
 }
-_MAX_IN_NAME = 3
+_MAX_KEYS_IN_NAME = 3
+
+
+@dataclass(eq=False)
+class Arm:
+    """The repeats of one config. Only `group` changes an arm, while it builds it."""
+
+    name: str
+    runs: list[Run]
+    config: Mapping[str, str]
+    # The code, the packages and the hardware, by label.
+    environment: Mapping[str, str]
+    # The index of the selection, such as a sweep on the command line, that the runs came from.
+    selection: int
+
+    @cached_property
+    def good(self) -> list[Run]:
+        """Return the runs whose outcome is ok."""
+        return [run for run in self.runs if run.outcome == Outcome.OK]
+
+    @property
+    def outcome(self) -> str:
+        """Return the first outcome that is not ok, or "ok" if there is none."""
+        return next((r.outcome for r in self.runs if r.outcome != Outcome.OK), str(Outcome.OK))
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Return each metric's mean over the runs that are ok, or over all runs if none is."""
+        values = defaultdict(list)
+        for run in self.good or self.runs:
+            for key, value in run.metrics.items():
+                values[key].append(value)
+        return {key: fmean(values[key]) for key in values}
+
+    @property
+    def representative(self) -> Run:
+        """Return the run that stands for the arm: the first that is ok, or else the first."""
+        return (self.good or self.runs)[0]
+
+    @property
+    def tags(self) -> Mapping[str, str]:
+        return self.representative.tags
+
+    @property
+    def profiler(self) -> str | None:
+        """Return the name of the profiler that distorted the arm's timings, if there was one."""
+        return self.tags.get(tag_names.TIMED_UNDER)
+
+    def values(self, metric: str) -> list[float]:
+        """Return the metric's value in each run that is ok.
+
+        The list is empty if any value is 0 or less, because such a value gives no ratio.
+        """
+        values = [run.metrics[metric] for run in self.good if metric in run.metrics]
+        return values if all(value > 0 for value in values) else []
 
 
 def essential(params: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in params.items() if not _INCIDENTAL.fullmatch(key)}
+    """Return the params that can change what a job does."""
+    return {key: value for key, value in params.items() if not _INCIDENTAL_KEY.fullmatch(key)}
+
+
+def current(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs, without the failed ones that a resumed sweep has replaced."""
+    replaced = {old for run in runs for old in run.tags.get(tag_names.REPLACES, "").split(",")}
+    return [run for run in runs if run.id not in replaced]
+
+
+def shorten_hash(text: str) -> str:
+    """Return the first eight digits of a hash. Any other text is returned whole."""
+    return text[:8] if re.fullmatch(r"[0-9a-f]{40,}", text) else text
+
+
+def labelled_tags(tags: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, str]:
+    """Return the values of the tags that have a label, by that label."""
+    return {label: tags[tag] for tag, label in labels.items() if tag in tags}
+
+
+def in_common(maps: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Return the items that are the same in all the mappings."""
+    differing = differing_keys(maps)
+    return {key: value for key, value in maps[0].items() if key not in differing}
+
+
+def differing_keys(maps: Sequence[Mapping[str, str]]) -> list[str]:
+    """Return the keys, sorted, that do not have the same value in all the mappings."""
+    keys = {key for mapping in maps for key in mapping}
+    return sorted(key for key in keys if len({mapping.get(key) for mapping in maps}) > 1)
 
 
 def _config_of(run: Run) -> dict[str, str]:
     config = essential(run.params)
+    # The built-in model has its default sizes wherever the params give none.
     if config.get("script") == "null" and config.get("nproc") != "null":
         return {f"args.{name}": str(size) for name, size in CPU_MODEL_SHAPE.items()} | config
     return config
 
 
-def current(runs: Sequence[Run]) -> list[Run]:
-    """Without those that a resumed sweep has run again."""
-    replaced = {old for run in runs for old in run.tags.get(tag_names.REPLACES, "").split(",")}
-    return [run for run in runs if run.id not in replaced]
+def _distinct_suffixes(arms: Sequence[Arm]) -> list[str]:
+    """Return a different suffix for each of several arms that have the same name.
 
-
-def short(text: str) -> str:
-    return text[:8] if re.fullmatch(r"[0-9a-f]{40,}", text) else text
-
-
-@dataclass(frozen=True, eq=False)
-class Arm:
-    name: str
-    runs: Sequence[Run]
-    config: Mapping[str, str]
-    setting: Mapping[str, str]
-    # Which of the named sweeps it is from.
-    selection: int
-
-    @cached_property
-    def good(self) -> list[Run]:
-        return [run for run in self.runs if run.outcome == Outcome.OK]
-
-    @property
-    def outcome(self) -> str:
-        """ok only if all its runs are."""
-        return next((r.outcome for r in self.runs if r.outcome != Outcome.OK), str(Outcome.OK))
-
-    @cached_property
-    def metrics(self) -> dict[str, float]:
-        """Means over the runs that are ok; if none is, over all."""
-        values: dict[str, list[float]] = {}
-        for run in self.good or self.runs:
-            for key, value in run.metrics.items():
-                values.setdefault(key, []).append(value)
-        return {key: fmean(found) for key, found in values.items()}
-
-    @property
-    def tags(self) -> Mapping[str, str]:
-        return (self.good or self.runs)[0].tags
-
-    def values(self, metric: str) -> list[float]:
-        """Of the runs that are ok. None if any is 0 or less, of which no ratio can be taken."""
-        found = [run.metrics[metric] for run in self.good if metric in run.metrics]
-        return found if all(value > 0 for value in found) else []
-
-
-def in_common(maps: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    first, *others = maps
-    return {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
-
-
-def differing(maps: Sequence[Mapping[str, str]]) -> list[str]:
-    keys = dict.fromkeys(key for one in maps for key in one)
-    return sorted(key for key in keys if len({one.get(key) for one in maps}) > 1)
-
-
-def _told_apart(namesakes: Sequence[Arm]) -> Iterable[Arm]:
-    sweeps = [{"sweep": arm.runs[0].sweep or arm.runs[0].id} for arm in namesakes]
-    for facts in ([a.config for a in namesakes], [a.setting for a in namesakes], sweeps):
-        keys = differing(facts)[:_MAX_IN_NAME]
-        labels = [" ".join(f"{key}={short(one.get(key, '-'))}" for key in keys) for one in facts]
-        if len(set(labels)) == len(labels):
-            break
-    else:
-        labels = [arm.runs[0].id for arm in namesakes]
-    return (
-        replace(a, name=f"{a.name} {label}") for a, label in zip(namesakes, labels, strict=True)
-    )
+    The suffixes show what differs in the configs. If that does not tell all the arms apart, they
+    show the environments, then the sweeps, and as a last resort the id of a run.
+    """
+    sweeps = [{"sweep": arm.runs[0].sweep or arm.runs[0].id} for arm in arms]
+    for maps in ([arm.config for arm in arms], [arm.environment for arm in arms], sweeps):
+        keys = differing_keys(maps)[:_MAX_KEYS_IN_NAME]
+        suffixes = [" ".join(f"{k}={shorten_hash(m.get(k, '-'))}" for k in keys) for m in maps]
+        if len(set(suffixes)) == len(arms):
+            return suffixes
+    return [arm.runs[0].id for arm in arms]
 
 
 def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
-    """In order of appearance. Runs of different selections are never one arm."""
-    found: dict[object, tuple[list[Run], dict[str, str], dict[str, str], int]] = {}
-    for number, runs in enumerate(selections):
+    """Group the runs into arms, in the order in which they first appear.
+
+    Runs of different selections are never in the same arm.
+    """
+    arms: dict[object, Arm] = {}
+    arms_by_name = defaultdict(list)
+    for index, runs in enumerate(selections):
         for run in current(runs):
             config = _config_of(run)
-            setting = {label: run.tags[tag] for tag, label in SETTING.items() if tag in run.tags}
-            key = (number, run.kind, run.name, frozenset(config.items()), tuple(setting.items()))
-            found.setdefault(key, ([], config, setting, number))[0].append(run)
-    arms = [Arm(parts[0][0].name, *parts) for parts in found.values()]
-    renamed = {
-        name: iter(_told_apart([arm for arm in arms if arm.name == name]))
-        for name, count in Counter(arm.name for arm in arms).items()
-        if count > 1
-    }
-    return [next(renamed[arm.name]) if arm.name in renamed else arm for arm in arms]
+            environment = labelled_tags(run.tags, _ENVIRONMENT_LABELS)
+            key = (index, run.kind, run.name, frozenset(config.items()), *environment.items())
+            if key not in arms:
+                arms[key] = Arm(run.name, [], config, environment, index)
+                arms_by_name[run.name].append(arms[key])
+            arms[key].runs.append(run)
+    for same_name in arms_by_name.values():
+        if len(same_name) > 1:
+            for arm, suffix in zip(same_name, _distinct_suffixes(same_name), strict=True):
+                arm.name += f" {suffix}"
+    return list(arms.values())
 
 
 def families(arms: Iterable[Arm], *keys: str) -> list[list[Arm]]:
-    """The sets of arms that differ in nothing but those config keys."""
-    found: dict[object, list[Arm]] = {}
+    """Return each set of two or more arms that differ only in the given config keys."""
+    by_other_keys = defaultdict(list)
     for arm in arms:
-        rest = frozenset(item for item in arm.config.items() if item[0] not in keys)
-        found.setdefault((rest, tuple(arm.setting.items())), []).append(arm)
-    return [family for family in found.values() if len(family) > 1]
+        others = frozenset((key, value) for key, value in arm.config.items() if key not in keys)
+        by_other_keys[others, tuple(arm.environment.items())].append(arm)
+    return [family for family in by_other_keys.values() if len(family) > 1]

@@ -1,35 +1,31 @@
 """Compare arms with a baseline on one metric."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from mltrace.analysis.comparison import absence, comparability, tradeoffs
-from mltrace.analysis.comparison import arms as grouping
-from mltrace.analysis.comparison.arms import Arm
-from mltrace.analysis.comparison.tradeoffs import Finding
+from mltrace.analysis.comparison import caveats, tradeoffs
+from mltrace.analysis.comparison.arms import Arm, group
 from mltrace.analysis.comparison.verdict import Difference, are_identical, difference
-from mltrace.analysis.kernels.attention import latencies_us
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.kernels.attention import SHAPE_COUNT, latencies_us, stored_rows
+from mltrace.analysis.kernels.ncu import DURATION, listing
 from mltrace.errors import UsageError
-from mltrace.formats.attention import AttentionRow, Cell, read_attention
-from mltrace.formats.text import FormatError
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Hints, Outcome
-from mltrace.record.run import NAMES, Run
-from mltrace.record.rundir import ATTENTION_TABLES
+from mltrace.record.run import Run
 
+# This metric is computed anew for each comparison, over the shapes that all the arms measured.
 BY_SHAPE = "attention/geomean_us"
-# The first that any run has is the one to compare.
-_METRICS = (
-    *("kernel/duration_ns", "samples_per_s", "step_time_s", "reported/output_throughput"),
+# Unless the user names a metric, the first of these that any arm has is compared.
+_DEFAULT_METRICS = (
+    *(DURATION, "samples_per_s", "step_time_s", "reported/output_throughput"),
     *("client/median_latency_ms", "reported/request_throughput", "client_s", "wall_s"),
 )
 
 
 class Change(NamedTuple):
-    """Of one attention shape, or one kernel counter."""
+    """How one attention shape's time, or one kernel counter, differs from the baseline's."""
 
     subject: str
     before: float
@@ -40,38 +36,63 @@ class Change(NamedTuple):
         return self.after / self.before
 
 
-class _Sample(NamedTuple):
-    """An arm's value in each run, and the means of its shapes or counters."""
+class _Measurement(NamedTuple):
+    """What is compared of one arm."""
 
+    # The metric's value in each run.
     values: list[float]
-    parts: dict[str, float]
+    # The mean of each attention shape's time, or of each kernel counter.
+    details: dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
+    """One arm's row in a comparison."""
+
     arm: Arm
-    # None for an arm without the metric.
-    difference: Difference | None
-    # The arm that it is measured against; a baseline has itself.
-    against: Arm | None = None
-    # Shapes from the best to the worst, or counters from the largest change on.
+    # The arm that it is compared with. A baseline is compared with itself. This is None for an arm
+    # that the baseline's sweep does not have, if two sweeps are compared arm by arm.
+    against: Arm | None
+    # None if either of the two arms has no value of the metric.
+    difference: Difference | None = None
+    # Attention shapes from the best to the worst, or kernel counters with the largest change first.
     changes: list[Change] = field(default_factory=list)
-    # Its repeats all gave the same value, and so count as one sample.
+    # Whether its repeats all gave the same value, and so count as one sample.
     identical_repeats: bool = False
-    # Why it has no value of the metric, where other arms have one.
+    # Why it has no value of the metric, although other arms have one.
     why_no_figure: str | None = None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.against is self.arm
+
+    @property
+    def ratio(self) -> float:
+        """Return the ratio to the baseline, or 1 for an arm that has none."""
+        return self.difference.ratio if self.difference else 1
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return self.difference.interval if self.difference else None
+
+    @property
+    def verdict(self) -> str | None:
+        return self.difference.verdict if self.difference else None
 
 
 @dataclass(frozen=True)
 class Comparison:
+    # None if the arms have no metric that is worth comparing.
     metric: str | None
+    # "higher" or "lower".
     better: str
+    # The smallest change that matters, such as 0.02.
     min_effect: float
-    # The baseline first.
+    # The baseline comes first.
     entries: list[Entry]
     warnings: list[str]
-    findings: list[Finding]
-    # The arm that would have been the baseline, if it had a figure.
+    findings: list[tradeoffs.Tradeoff]
+    # The arm that would have been the baseline, if it had had a value of the metric.
     passed_over: Arm | None = None
 
     @property
@@ -80,105 +101,107 @@ class Comparison:
 
     @property
     def paired(self) -> bool:
-        """Two sweeps are compared arm by arm, so there are several baselines."""
-        return sum(entry.against is entry.arm for entry in self.entries) > 1
+        """Return whether two sweeps are compared arm by arm, which gives several baselines."""
+        return sum(entry.is_baseline for entry in self.entries) > 1
 
     def loss(self, ratio: float) -> float:
-        """By what share a ratio is worse than the baseline."""
+        """Return how much worse than the baseline a ratio is: 0.1 is 10% worse, -0.1 is better."""
         return 1 - ratio if self.better == "higher" else ratio - 1
 
 
-def attention_rows(run: Run) -> list[AttentionRow]:
-    paths = (run.artifact(NAMES.attention / name) for name in ATTENTION_TABLES[:2])
-    try:
-        return [row for p in paths if p for row in read_attention(p.read_text().splitlines())]
-    except FormatError:
-        return []
+def _measure_shapes(arms: Sequence[Arm]) -> dict[Arm, _Measurement]:
+    """Measure attention profiles on the shapes that every run has a time for.
+
+    Ratios that were taken over different shapes could not be ranked.
+    """
+    times_by_arm = {}
+    for arm in arms:
+        # A gap in the grid makes a run invalid, but does not spoil the shapes that it measured.
+        runs = arm.good or [run for run in arm.runs if run.outcome == Outcome.INVALID]
+        times_by_arm[arm] = list(filter(None, (latencies_us(stored_rows(run)) for run in runs)))
+    every_run = [times for repeats in times_by_arm.values() for times in repeats]
+    if not every_run:
+        return {}
+    shapes = [shape for shape in every_run[0] if all(shape in times for times in every_run)]
+    measurements = {}
+    for arm, repeats in times_by_arm.items():
+        if repeats and shapes:
+            values = [geometric_mean(times[shape] for shape in shapes) for times in repeats]
+            details = {str(shape): fmean(times[shape] for times in repeats) for shape in shapes}
+            measurements[arm] = _Measurement(values, details)
+    return measurements
 
 
-def _shape_times(arm: Arm) -> list[dict[Cell, float]]:
-    """A gap elsewhere in the grid does not spoil the shapes that were measured."""
-    runs = arm.good or [run for run in arm.runs if run.outcome == Outcome.INVALID]
-    return list(filter(None, (latencies_us(attention_rows(run)) for run in runs)))
+def _measure(arms: Sequence[Arm], metric: str) -> dict[Arm, _Measurement]:
+    """Return the measurement of each arm that has a value of the metric."""
+    if metric == BY_SHAPE:
+        return _measure_shapes(arms)
+    return {a: _Measurement(a.values(metric), _counters(a)) for a in arms if a.values(metric)}
 
 
-def _by_shape(arms: Sequence[Arm]) -> dict[Arm, _Sample]:
-    """All arms are held to the same shapes, or their ratios could not be ranked."""
-    times = {arm: found for arm in arms if (found := _shape_times(arm))}
-    runs = [run for found in times.values() for run in found]
-    shapes = [cell for cell in runs[0] if all(cell in run for run in runs)] if runs else []
-    return {
-        arm: _Sample(
-            [geometric_mean(run[cell] for cell in shapes) for run in found],
-            {str(cell): fmean(run[cell] for run in found) for cell in shapes},
-        )
-        for arm, found in times.items()
-        if shapes
-    }
+def _counters(arm: Arm) -> dict[str, float]:
+    """Return the arm's kernel counters, without those of 0 or less, which give no ratio."""
+    positive = [key for key, value in arm.metrics.items() if value > 0]
+    return {k.removeprefix("kernel/"): arm.metrics[k] for k in positive if k.startswith("kernel/")}
 
 
-def _by_metric(arms: Sequence[Arm], metric: str) -> dict[Arm, _Sample]:
-    def counters(arm: Arm) -> dict[str, float]:
-        own = {k: v for k, v in arm.metrics.items() if k.startswith("kernel/") and v > 0}
-        return {key.removeprefix("kernel/"): value for key, value in own.items()}
-
-    return {arm: _Sample(arm.values(metric), counters(arm)) for arm in arms if arm.values(metric)}
-
-
-def _changes(before: _Sample, after: _Sample, metric: str | None) -> list[Change]:
-    both = (key for key in before.parts if key in after.parts)
-    changes = [Change(key, before.parts[key], after.parts[key]) for key in both]
+def _changes(before: dict[str, float], after: dict[str, float], metric: str) -> list[Change]:
+    changes = [Change(key, before[key], after[key]) for key in before if key in after]
     if metric == BY_SHAPE:
         return sorted(changes, key=lambda change: change.ratio)
     return sorted(changes, key=lambda change: -max(change.ratio, 1 / change.ratio))
 
 
-def _references(arms: Sequence[Arm], baseline: Arm) -> dict[Arm, Arm | None]:
-    """Where another sweep repeats the arms of the baseline's, each is held against its namesake."""
-    first = [arm for arm in arms if arm.selection == baseline.selection]
-    namesakes = {arm.runs[0].name: arm for arm in first}
-    repeated = any(arm not in first and arm.runs[0].name in namesakes for arm in arms)
-    if repeated and len(namesakes) == len(first) > 1:
-        return {arm: namesakes.get(arm.runs[0].name) for arm in arms}
-    return dict.fromkeys(arms, baseline)
+def _pair_with_baselines(arms: Sequence[Arm], baseline: Arm) -> list[Entry]:
+    """Return an entry for each arm, which says what the arm is compared with.
+
+    Usually that is the baseline. But if another sweep repeats the arms of the baseline's sweep,
+    each arm is compared with the arm of the same name in the baseline's sweep.
+    """
+    first_sweep = [arm for arm in arms if arm.selection == baseline.selection]
+    # An arm's own name may have got a suffix, so this goes by the name of its runs.
+    by_name = {arm.runs[0].name: arm for arm in first_sweep}
+    is_repeated = any(arm not in first_sweep and arm.runs[0].name in by_name for arm in arms)
+    if is_repeated and len(by_name) == len(first_sweep) > 1:
+        return [Entry(arm, by_name.get(arm.runs[0].name)) for arm in arms]
+    return [Entry(arm, baseline) for arm in arms]
 
 
-def _default_metric(arms: Sequence[Arm]) -> str | None:
-    metric = next((key for key in _METRICS if any(arm.values(key) for arm in arms)), None)
-    if metric != _METRICS[0] and any(arm.runs[0].kind == "attention" for arm in arms):
+def _default_metric(arms: Sequence[Arm]) -> str:
+    """Return the metric that says most about these arms' speed, or "" if none does."""
+    metric = next((key for key in _DEFAULT_METRICS if any(arm.values(key) for arm in arms)), "")
+    if metric != DURATION and any(SHAPE_COUNT in arm.metrics for arm in arms):
         return BY_SHAPE
-    # The wall time of a short training is mostly start-up, and says nothing of its speed.
-    trained = any("steps" in arm.metrics for arm in arms)
-    return None if metric == "wall_s" and trained else metric
+    # The wall time of a short training is mostly start-up, and says nothing about its speed.
+    if metric == "wall_s" and any("steps" in arm.metrics for arm in arms):
+        return ""
+    return metric
 
 
-def _baseline_first(arms: list[Arm], name: str | None) -> list[Arm]:
+def _named_first(arms: list[Arm], name: str | None) -> list[Arm]:
+    """Return the arms with the named one first."""
     if name is not None and all(arm.name != name for arm in arms):
         names = "', '".join(arm.name for arm in arms[:20])
         raise UsageError(f"There is no arm '{name}'. Choose the baseline from '{names}'.")
     return sorted(arms, key=lambda arm: arm.name != name)
 
 
-def _warnings_on_figures(
-    entries: Sequence[Entry], passed_over: Arm | None, metric: str
-) -> list[str]:
-    """Say which arms have no figure, and which have only one sample despite their repeats."""
-    warnings = []
+def _value_warnings(entries: list[Entry], passed_over: Arm | None, metric: str) -> Iterator[str]:
+    """Yield warnings on the arms that have no value, or only one sample despite their repeats."""
     if passed_over:
         swap = f"{passed_over.name} gives no ratio, so {entries[0].arm.name} is the baseline."
-        warnings.append(f"{swap} {absence.evidence(passed_over, metric)}".strip())
+        yield f"{swap} {caveats.evidence_for_no_value(passed_over, metric)}".strip()
     for entry in entries:
         # The table already shows the outcome and the cause of an arm that failed.
         unexplained = entry.arm.good and metric not in entry.arm.metrics
         if entry.why_no_figure and unexplained and entry.arm is not passed_over:
-            warnings.append(entry.why_no_figure)
+            yield entry.why_no_figure
     identical = [entry.arm.name for entry in entries if entry.identical_repeats]
     if identical and len(entries) > 1:
-        warnings.append(
-            f"The repeats gave identical values of {metric} in {listing(identical)}. They are "
-            "one sample, which gives no interval and no verdict."
+        yield (
+            f"The repeats gave identical values of {metric} in {listing(identical)}. They count "
+            "as one sample, which gives no interval and no verdict."
         )
-    return warnings
 
 
 def compare(
@@ -188,42 +211,50 @@ def compare(
     baseline: str | None = None,
     better: str | None = None,
 ) -> Comparison:
-    """The baseline is the named arm, else the first that has the metric."""
-    arms = _baseline_first(grouping.group(selections), baseline)
+    """Group the runs into arms, and compare each arm with the baseline.
+
+    A selection is a list of runs that the user named together, such as one sweep. The baseline is
+    the arm of that name if it has a value of the metric, or else the first arm that has one.
+    """
+    arms = _named_first(group(selections), baseline)
     metric = metric or _default_metric(arms)
-    samples = _by_shape(arms) if metric == BY_SHAPE else _by_metric(arms, metric or "")
-    better = better or better_direction(metric or "")
-    if samples and better is None:
-        raise UsageError(f"Is more {metric} better? Say --better higher, or --better lower.")
+    measured = _measure(arms, metric)
+    better = better or better_direction(metric)
+    if measured and better is None:
+        raise UsageError(f"Is a higher {metric} better? Add --better higher or --better lower.")
     better = better or "lower"
-    first = next(iter(samples), arms[0])
-    references = _references(arms, first)
-    count = sum(a in samples and b in samples and a is not b for a, b in references.items())
 
-    def entry(arm: Arm) -> Entry:
-        against = references[arm]
-        if arm not in samples:
-            why = absence.explanation(arm, metric) if metric and samples else None
-            return Entry(arm, None, against, why_no_figure=why)
-        identical = are_identical(samples[arm].values)
-        if against is None or against not in samples:
-            return Entry(arm, None, against, identical_repeats=identical)
-        if against is arm:
-            return Entry(arm, Difference(1.0), arm, identical_repeats=identical)
-        before, after = samples[against], samples[arm]
-        found = difference(before.values, after.values, better, min_effect, count)
-        return Entry(arm, found, against, _changes(before, after, metric), identical)
+    baseline_arm = next(iter(measured), arms[0])
+    entries = _pair_with_baselines(arms, baseline_arm)
+    # If two sweeps are compared arm by arm, the first arm stays the baseline of its own pair.
+    passed_over = None if entries[0].is_baseline else arms[0]
+    entries.sort(key=lambda entry: entry.arm is not baseline_arm)
 
-    entries = list(map(entry, sorted(arms, key=lambda arm: arm is not first)))
-    # Where two sweeps are compared arm by arm, the first arm stays the baseline of its own pair.
-    passed_over = None if references[arms[0]] is arms[0] else arms[0]
-    warnings = _warnings_on_figures(entries, passed_over, metric or "")
-    # An arm that died early may have recorded too little to be told from the others.
-    warnings += comparability.warnings([a for a in arms if a.good or a in samples], metric)
-    findings = tradeoffs.find(arms, min_effect)
-    return Comparison(metric, better, min_effect, entries, warnings, findings, passed_over)
+    tests = sum(e.arm in measured and e.against in measured for e in entries if not e.is_baseline)
+    for entry in entries:
+        if entry.arm in measured:
+            after = measured[entry.arm]
+            entry.identical_repeats = are_identical(after.values)
+            if entry.is_baseline:
+                entry.difference = Difference(1.0)
+            elif entry.against in measured:
+                before = measured[entry.against]
+                entry.difference = difference(
+                    before.values, after.values, better, min_effect, tests
+                )
+                entry.changes = _changes(before.details, after.details, metric)
+        elif measured:
+            evidence = caveats.evidence_for_no_value(entry.arm, metric)
+            entry.why_no_figure = f"{caveats.why_no_value(entry.arm, metric)}. {evidence}".strip()
+
+    warnings = list(_value_warnings(entries, passed_over, metric))
+    # An arm that failed early may have recorded too little, and would seem to differ in everything.
+    usable = [arm for arm in arms if arm.good or arm in measured]
+    warnings += caveats.comparability_warnings(usable, metric)
+    found = tradeoffs.find(arms, min_effect)
+    return Comparison(metric or None, better, min_effect, entries, warnings, found, passed_over)
 
 
 def as_configured(runs: Sequence[Run], hints: Hints) -> Comparison:
-    """Of one invocation's runs, by its compare.* keys."""
+    """Compare the runs of one invocation, as its `compare.*` config keys ask."""
     return compare([runs], hints.min_effect_pct / 100, hints.metric)

@@ -1,4 +1,7 @@
-"""Findings that take several arms: the largest batch, compilation's pay-back, speed and energy."""
+"""Findings that need several arms: the largest batch, when compiling pays, speed against energy.
+
+Each rule looks at one family of arms, which differ only in the config keys that the rule is about.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,113 +10,129 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from mltrace.analysis.comparison.arms import Arm, families
-from mltrace.analysis.comparison.verdict import difference
-from mltrace.record import tag_names
+from mltrace.analysis.comparison.verdict import Difference, difference
 from mltrace.record.model import Outcome
 
 # The rest goes to the driver's reserve, and to fragmentation that small batches do not show.
-_USABLE_MEMORY = 0.95
-# Less than this is within the allocator's rounding.
+_USABLE_MEMORY_PCT = 95
+# A smaller growth between two batch sizes may be only the allocator's rounding.
 _MIN_GROWTH_MIB = 256
-_UNSURE = "That is from single runs: add repeats."
-# Arms that differ only in such keys do the same work for a sample.
-_HOW_NOT_WHAT = re.compile(
+_SINGLE_RUNS = "This is based on single runs, so add repeats."
+# What to do if compiling shows no gain, by the verdict. After any other verdict it should stay off.
+_NO_GAIN_ADVICE = {None: _SINGLE_RUNS, "inconclusive": "Add repeats."}
+# Config keys that change how a job runs, but not how much work one sample is.
+_SAME_WORK_KEY = re.compile(
     r"(bs|compile|nproc|gpus|steps|log_steps|lr|env\..*"
     r"|args\..*(worker|checkpointing|attn|accum|prefetch|pin_memory).*)"
 )
 
 
-class Finding(NamedTuple):
+class Tradeoff(NamedTuple):
+    """A finding about several arms: the name of its rule, and the text for the report."""
+
     name: str
     text: str
 
 
-def _largest_batch(family: Sequence[Arm]) -> Iterator[Finding]:
-    sized = [(int(a.config["bs"]), a) for a in family if a.config.get("bs", "").isdecimal()]
-    alone = (
-        (bs, replace(a, runs=[r for r in a.good if "shared" not in r.findings])) for bs, a in sized
-    )
-    fitted = {bs: arm for bs, arm in alone if arm.values("gpu/peak_memory_pct")}
+def _largest_batch(family: Sequence[Arm]) -> Iterator[Tradeoff]:
+    """Estimate the largest batch that fits, from the peak memory of the two largest that ran."""
+    fitted, out_of_memory = {}, []
+    for arm in family:
+        if not arm.config.get("bs", "").isdecimal():
+            continue
+        # On a shared GPU, the peak includes the other process's memory.
+        alone = replace(arm, runs=[run for run in arm.good if "shared" not in run.findings])
+        if alone.values("gpu/peak_memory_pct"):
+            fitted[int(arm.config["bs"])] = alone
+        if arm.outcome == Outcome.OOM:
+            out_of_memory.append(int(arm.config["bs"]))
     if len(fitted) < 2:
         return
     small, large = sorted(fitted)[-2:]
-    low, high = (fitted[bs].metrics["gpu/peak_memory_mib"] for bs in (small, large))
-    if high - low < _MIN_GROWTH_MIB:
+    used_mib = fitted[large].metrics["gpu/peak_memory_mib"]
+    growth_mib = used_mib - fitted[small].metrics["gpu/peak_memory_mib"]
+    if growth_mib < _MIN_GROWTH_MIB:
         return
-    share, each = fitted[large].metrics["gpu/peak_memory_pct"], (high - low) / (large - small)
-    room = max(_USABLE_MEMORY * 100 * high / share - high, 0)
-    too_large = [bs - 1 for bs, arm in sized if arm.outcome == Outcome.OOM and bs > large]
-    estimate = min([large + int(room / each), *too_large])
-    yield Finding(
+    used_pct = fitted[large].metrics["gpu/peak_memory_pct"]
+    sample_mib = growth_mib / (large - small)
+    free_mib = max(_USABLE_MEMORY_PCT * used_mib / used_pct - used_mib, 0)
+    limits = [size - 1 for size in out_of_memory if size > large]
+    estimate = min([large + int(free_mib / sample_mib), *limits])
+    yield Tradeoff(
         "largest_batch",
-        f"The largest batch is about {estimate}: {fitted[large].name} takes {share:.0f}% of the "
-        f"GPU's memory, and each sample {each:,.0f} MiB more. Try bs={estimate} to be sure.",
+        f"The largest batch is about {estimate}: {fitted[large].name} uses {used_pct:.0f}% of the "
+        f"GPU's memory, and each sample adds {sample_mib:,.0f} MiB. Try bs={estimate} to be sure.",
     )
 
 
+def _is_reduction(change: Difference, min_effect: float) -> bool:
+    """Return whether a value fell by enough to matter, and no verdict says otherwise."""
+    return change.verdict in ("better", None) and change.ratio * (1 + min_effect) <= 1
+
+
 def _overheads_s(arm: Arm) -> list[float]:
-    """What each run took beyond its steps at their steady pace."""
+    """Return the time that each run spent on neither steady steps nor pauses."""
     return [
-        m["wall_s"] - m["steps"] * m["step_time_s"] - m.get("paused_s", 0)
-        for m in (run.metrics for run in arm.good)
-        if {"wall_s", "steps", "step_time_s"} <= m.keys()
+        metrics["wall_s"] - metrics["steps"] * metrics["step_time_s"] - metrics.get("paused_s", 0)
+        for metrics in (run.metrics for run in arm.good)
+        if {"wall_s", "steps", "step_time_s"} <= metrics.keys()
     ]
 
 
-def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Finding]:
+def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Tradeoff]:
+    """For each compiled arm, say after how many steps it has saved the time that compiling took."""
     timed = [arm for arm in family if _overheads_s(arm)]
-    plain = [arm for arm in timed if arm.config.get("compile") in ("false", "null")]
-    for arm in (arm for arm in timed if plain and arm not in plain):
-        before, after = plain[0].values("step_time_s"), arm.values("step_time_s")
-        saving_s = fmean(before) - fmean(after)
-        steps = f"{1000 * fmean(after):.4g} ms a step against {1000 * fmean(before):.4g}"
+    eager = [arm for arm in timed if arm.config.get("compile") in ("false", "null")]
+    compiled = [arm for arm in timed if arm not in eager] if eager else []
+    for arm in compiled:
+        before, after = eager[0].values("step_time_s"), arm.values("step_time_s")
+        steps = f"a step takes {1000 * fmean(after):.4g} ms instead of {1000 * fmean(before):.4g}"
         change = difference(before, after, "lower", min_effect)
-        if change.verdict not in ("better", None) or change.ratio * (1 + min_effect) > 1:
-            advice = {None: _UNSURE, "inconclusive": "Add repeats."}.get(
-                change.verdict, "Leave it off."
-            )
-            yield Finding("compile", f"Compiling shows no gain in {arm.name}: {steps}. {advice}")
+        if not _is_reduction(change, min_effect):
+            advice = _NO_GAIN_ADVICE.get(change.verdict, "Leave it off.")
+            yield Tradeoff("compile", f"Compiling shows no gain in {arm.name}: {steps}. {advice}")
             continue
-        # A first run often starts slowly for other reasons, such as files that are not cached.
-        costs = [seconds - median(_overheads_s(plain[0])) for seconds in _overheads_s(arm)]
-        least, most = min(costs), max(costs)
-        if most <= 0:
+        # The median leaves out a first run that started slowly because its files were not cached.
+        costs_s = [seconds - median(_overheads_s(eager[0])) for seconds in _overheads_s(arm)]
+        # The first repeat fills the compiler's cache, and the later ones use it.
+        warm_s, cold_s = min(costs_s), max(costs_s)
+        if cold_s <= 0:
             continue
-        cached = ""
-        if 0 < least < most / 2:
-            cached = f" With its cache warm it takes {least:.1f} s: {least / saving_s:,.0f} steps."
-        advice = "Compile for longer runs." if change.verdict else _UNSURE
-        yield Finding(
-            "compile",
-            f"Compiling pays back after about {most / saving_s:,.0f} steps in {arm.name}: it "
-            f"takes {most:.1f} s, for {steps}.{cached} {advice}",
-        )
+        saved_s = fmean(before) - fmean(after)
+        text = f"Compiling pays back after about {cold_s / saved_s:,.0f} steps in {arm.name}: "
+        text += f"it costs {cold_s:.1f} s, and then {steps}. "
+        if 0 < warm_s < cold_s / 2:
+            text += f"With its cache warm it takes {warm_s:.1f} s: {warm_s / saved_s:,.0f} steps. "
+        text += "Compile for longer runs." if change.verdict else _SINGLE_RUNS
+        yield Tradeoff("compile", text)
 
 
-def _energy(arms: Sequence[Arm], min_effect: float) -> Iterator[Finding]:
+def _speed_against_energy(family: Sequence[Arm], min_effect: float) -> Iterator[Tradeoff]:
+    """Say so if the fastest arm is not the one that needs the least energy per sample."""
     speed, energy = "samples_per_s", "gpu/joules_per_sample"
-    measured = [arm for arm in arms if arm.values(speed) and arm.values(energy)]
+    measured = [arm for arm in family if arm.values(speed) and arm.values(energy)]
     if not measured:
         return
     fastest = max(measured, key=lambda arm: arm.metrics[speed])
     leanest = min(measured, key=lambda arm: arm.metrics[energy])
-    saving = difference(fastest.values(energy), leanest.values(energy), "lower", min_effect)
-    if saving.verdict in ("better", None) and saving.ratio * (1 + min_effect) <= 1:
-        advice = "Choose it where power is the limit." if saving.verdict else _UNSURE
-        slower = 1 - leanest.metrics[speed] / fastest.metrics[speed]
-        yield Finding(
+    change = difference(fastest.values(energy), leanest.values(energy), "lower", min_effect)
+    if _is_reduction(change, min_effect):
+        advice = "Choose it if power is your limit." if change.verdict else _SINGLE_RUNS
+        slowdown = 1 - leanest.metrics[speed] / fastest.metrics[speed]
+        yield Tradeoff(
             "energy",
-            f"{fastest.name} is the fastest, but {leanest.name} takes {1 - saving.ratio:.0%} less "
-            f"energy a sample at {slower:.0%} less speed. {advice}",
+            f"{fastest.name} is the fastest, but {leanest.name} takes {1 - change.ratio:.0%} less "
+            f"energy per sample and is {slowdown:.0%} slower. {advice}",
         )
 
 
-def find(arms: Sequence[Arm], min_effect: float) -> list[Finding]:
-    arms = [arm for arm in arms if tag_names.TIMED_UNDER not in arm.tags]
-    findings = [f for family in families(arms, "bs") for f in _largest_batch(family)]
+def find(arms: Sequence[Arm], min_effect: float) -> list[Tradeoff]:
+    """Apply every rule to the arms whose figures no profiler has distorted."""
+    arms = [arm for arm in arms if not arm.profiler]
+    found = [tradeoff for family in families(arms, "bs") for tradeoff in _largest_batch(family)]
     for family in families(arms, "compile"):
-        findings += _compile_payback(family, min_effect)
-    free = {key for arm in arms for key in arm.config if _HOW_NOT_WHAT.fullmatch(key)}
-    for family in families(arms, *free):
-        findings += _energy(family, min_effect)
-    return findings
+        found += _compile_payback(family, min_effect)
+    same_work = {key for arm in arms for key in arm.config if _SAME_WORK_KEY.fullmatch(key)}
+    for family in families(arms, *same_work):
+        found += _speed_against_energy(family, min_effect)
+    return found

@@ -1,41 +1,48 @@
-"""Whether two arms differ. The run is the unit: steps of one run share its luck."""
+"""Decide whether two arms differ.
+
+Each run counts as one sample. The steps of a run do not count separately, because whatever
+disturbs a run, such as a warm GPU or a busy host, disturbs all of its steps alike.
+"""
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, variance
+from statistics import fmean
 from typing import NamedTuple
 
+# The accepted chance of a false verdict, for all the arms of a comparison together.
 _ALPHA = 0.05
+# A few noisy runs can give an interval so wide that exp() would overflow.
+_MAX_LOG_HALF_WIDTH = 50
 
 
 class Difference(NamedTuple):
-    # The arm's mean over the baseline's.
+    # The arm's mean divided by the baseline's mean.
     ratio: float
+    # The confidence interval of the ratio. It and the verdict are None unless both arms have
+    # repeats that differ.
     interval: tuple[float, float] | None = None
-    # better, worse, same or inconclusive; None unless both arms have repeats that differ.
+    # "better", "worse", "same" or "inconclusive".
     verdict: str | None = None
 
 
 def are_identical(values: Sequence[float]) -> bool:
-    """Whether there are repeats, and all gave one value, as a loss does under one seed.
+    """Return whether there are repeats and all gave one value, as a loss does under one seed.
 
-    Such repeats say nothing about the noise, so they are one sample. The tolerance allows for
+    Such repeats say nothing about the noise, so they count as one sample. The tolerance allows for
     sums that were taken in another order.
     """
     return len(values) > 1 and math.isclose(min(values), max(values), rel_tol=1e-9)
 
 
 def _interval(baseline: Sequence[float], arm: Sequence[float], level: float) -> tuple[float, float]:
-    """Welch's, on the logarithms."""
-    from scipy.stats import t
+    """Return the confidence interval of the ratio, by Welch's t-test on the logarithms."""
+    # Importing SciPy is slow, and only runs with repeats need it.
+    from scipy.stats import ttest_ind
 
-    logs = [list(map(math.log, values)) for values in (arm, baseline)]
-    middle = fmean(logs[0]) - fmean(logs[1])
-    errors = [(variance(side) / len(side), len(side) - 1) for side in logs]
-    total = sum(error for error, _ in errors)
-    freedom = total**2 / sum(error**2 / count for error, count in errors)
-    half = min(float(t.ppf((1 + level) / 2, freedom)) * math.sqrt(total), 50)
-    return math.exp(middle - half), math.exp(middle + half)
+    test = ttest_ind(list(map(math.log, arm)), list(map(math.log, baseline)), equal_var=False)
+    low, high = test.confidence_interval(level)
+    excess = max((high - low) / 2 - _MAX_LOG_HALF_WIDTH, 0)
+    return math.exp(low + excess), math.exp(high - excess)
 
 
 def difference(
@@ -45,16 +52,23 @@ def difference(
     min_effect: float,
     comparisons: int = 1,
 ) -> Difference:
-    """Values are above 0. The intervals of all `comparisons` hold together 95% of the time."""
+    """Compare an arm's values with the baseline's. All values must be above 0.
+
+    `better` is "higher" or "lower". `min_effect` is the smallest change that matters, such as 0.02.
+    `comparisons` is how many arms are being tested. Each interval is widened (Bonferroni), so that
+    all of them hold together 95% of the time.
+    """
     ratio = fmean(arm) / fmean(baseline)
     if any(len(values) < 2 or are_identical(values) for values in (baseline, arm)):
         return Difference(ratio)
     low, high = _interval(baseline, arm, 1 - _ALPHA / comparisons)
-    least, most = 1 / (1 + min_effect), 1 + min_effect
-    if least < low and high < most:
+    limit = 1 + min_effect
+    if 1 / limit < low and high < limit:
         verdict = "same"
-    elif (low > 1 and ratio >= most) or (high < 1 and ratio <= least):
-        verdict = "better" if (ratio > 1) == (better == "higher") else "worse"
+    elif low > 1 and ratio >= limit:
+        verdict = "better" if better == "higher" else "worse"
+    elif high < 1 and ratio <= 1 / limit:
+        verdict = "worse" if better == "higher" else "better"
     else:
         verdict = "inconclusive"
     return Difference(ratio, (low, high), verdict)

@@ -1,4 +1,8 @@
-"""Which cells of the configured grid an attention profile has measured."""
+"""Check which shapes of the configured grid an attention profile has measured.
+
+The grid is expanded here independently of the engine that measures it, so that a shape which the
+engine drops is noticed.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,25 +13,23 @@ from mltrace.formats.attention import AttentionRow, Cell, SequenceGroup
 from mltrace.record.model import AttentionGrid
 
 
-def _cells(grid: AttentionGrid, tp: int) -> Iterator[Cell]:
-    for batch, cached in product(grid.decode_batches, grid.decode_kv_lengths):
-        yield Cell("decode", tp, decode=(SequenceGroup(batch, 1, cached),))
-    for tokens in grid.prefill_lengths:
-        yield Cell("prefill", tp, (SequenceGroup(1, tokens, 0),))
-    for prefills, tokens, decodes, cached in product(
-        grid.mixed_prefill_batches,
-        grid.mixed_prefill_lengths,
-        grid.mixed_decode_batches,
-        grid.mixed_decode_kv_lengths,
-    ):
-        prefill = SequenceGroup(prefills, tokens, grid.mixed_prefill_kv_length)
-        yield Cell("mixed", tp, (prefill,), (SequenceGroup(decodes, 1, cached),))
+def _all_cells(grid: AttentionGrid) -> Iterator[Cell]:
+    for tp in grid.tp:
+        for batch, cached in product(grid.decode_batches, grid.decode_kv_lengths):
+            yield Cell("decode", tp, decode=(SequenceGroup(batch, 1, cached),))
+        for tokens in grid.prefill_lengths:
+            yield Cell("prefill", tp, prefill=(SequenceGroup(1, tokens, 0),))
+        prefills = product(grid.mixed_prefill_batches, grid.mixed_prefill_lengths)
+        decodes = product(grid.mixed_decode_batches, grid.mixed_decode_kv_lengths)
+        for (prefill_batch, tokens), (decode_batch, cached) in product(prefills, decodes):
+            prefill = SequenceGroup(prefill_batch, tokens, grid.mixed_prefill_kv_length)
+            yield Cell("mixed", tp, (prefill,), (SequenceGroup(decode_batch, 1, cached),))
 
 
 def expected(grid: AttentionGrid) -> tuple[list[Cell], dict[Cell, str]]:
-    """The cells to be measured; and those skipped, each with its rule."""
+    """Return the shapes to measure, and the shapes to skip, each with the limit that it exceeds."""
     wanted, skipped = [], {}
-    for cell in (cell for tp in grid.tp for cell in _cells(grid, tp)):
+    for cell in _all_cells(grid):
         groups = cell.prefill + cell.decode
         if any(group.tokens + group.cached > grid.max_seq_len for group in groups):
             skipped[cell] = f"longer than grid.max_seq_len={grid.max_seq_len}"
@@ -38,21 +40,23 @@ def expected(grid: AttentionGrid) -> tuple[list[Cell], dict[Cell, str]]:
     return wanted, skipped
 
 
+def _count_by_tp(rows: list[AttentionRow]) -> dict[str, int]:
+    return {str(tp): count for tp, count in sorted(Counter(row.cell.tp for row in rows).items())}
+
+
 def counts(rows: Sequence[AttentionRow]) -> dict[str, object]:
-    decode, mixed = ([r for r in rows if r.cell.kind == kind] for kind in ("decode", "mixed"))
-
-    def by_tp(some: list[AttentionRow]) -> dict[str, int]:
-        return {str(tp): n for tp, n in sorted(Counter(row.cell.tp for row in some).items())}
-
+    """Return the row counts for coverage.json. "Standard" rows are all that are not mixed."""
+    decode = [row for row in rows if row.cell.kind == "decode"]
+    mixed = [row for row in rows if row.cell.kind == "mixed"]
     return {
         "standard_rows": len(rows) - len(mixed),
         "decode_rows": len(decode),
-        "decode_rows_by_tp": by_tp(decode),
+        "decode_rows_by_tp": _count_by_tp(decode),
         "decode_batch_sizes": sorted({row.cell.decode[0].sequences for row in decode}),
         "decode_kv_cache_sizes": sorted({row.cell.decode[0].cached for row in decode}),
         "decode_median_non_null": sum("decode" in row.timings for row in decode),
         "true_mixed_rows": len(mixed),
-        "true_mixed_rows_by_tp": by_tp(mixed),
+        "true_mixed_rows_by_tp": _count_by_tp(mixed),
         "true_mixed_decode_median_non_null": sum("decode" in row.timings for row in mixed),
         "true_mixed_prefill_median_non_null": sum("prefill" in row.timings for row in mixed),
     }
@@ -60,49 +64,56 @@ def counts(rows: Sequence[AttentionRow]) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Coverage:
+    """How the rows of a profile match its grid."""
+
+    # The shapes that the grid asks for.
     wanted: list[Cell]
+    # The shapes that exceed a limit of the grid, each with that limit.
     skipped: dict[Cell, str]
+    # Wanted shapes that have no row.
     missing: list[Cell]
+    # Wanted shapes that have several rows.
     duplicate: list[Cell]
-    # With the reason.
+    # Wanted shapes whose row has no time, each with the reason.
     unmeasured: dict[Cell, str]
+    # Shapes that have a row, but are not wanted.
     unexpected: list[Cell]
 
     @classmethod
     def of(cls, grid: AttentionGrid | None, rows: Sequence[AttentionRow]) -> "Coverage":
-        """Without a grid, the shapes that have a row are those wanted."""
-        wanted, skipped = expected(grid) if grid else (list({row.cell: 0 for row in rows}), {})
-        seen, known = Counter(row.cell for row in rows), set(wanted)
+        """Match the rows with the grid. Without a grid, every shape that has a row is wanted."""
+        row_counts = Counter(row.cell for row in rows)
+        wanted, skipped = expected(grid) if grid else (list(row_counts), {})
+        wanted_set = set(wanted)
+        untimed = [row for row in rows if row.latency_ms is None and row.cell in wanted_set]
         return cls(
             wanted,
             skipped,
-            [cell for cell in wanted if cell not in seen],
-            [cell for cell in wanted if grid and seen[cell] > 1],
-            {
-                row.cell: row.problem or "its row has no time"
-                for row in rows
-                if row.latency_ms is None and row.cell in known
-            },
-            [cell for cell in seen if cell not in known],
+            missing=[cell for cell in wanted if cell not in row_counts],
+            duplicate=[cell for cell in wanted if grid and row_counts[cell] > 1],
+            unmeasured={row.cell: row.problem or "its row has no time" for row in untimed},
+            unexpected=[cell for cell in row_counts if cell not in wanted_set],
         )
 
     @property
     def lacking(self) -> set[Cell]:
+        """Return the wanted shapes that have no time."""
         return {*self.missing, *self.unmeasured}
 
     def gap(self) -> str | None:
-        """One line. Frontier itself plans some prefills twice, so that is no fault."""
+        """Describe the faults in one line, with an example of each. Return None if it has none."""
         faults = {
             "missing": list(map(str, self.missing)),
             "unmeasured": [f"{cell}: {reason}" for cell, reason in self.unmeasured.items()],
+            # Frontier itself plans some prefills twice, so that is not a fault.
             "duplicate": [str(cell) for cell in self.duplicate if cell.kind != "prefill"],
         }
-        found = [
-            f"{len(cells)} {how} ({cells[0]}{', ...' * (len(cells) > 1)})"
-            for how, cells in faults.items()
-            if cells
-        ]
-        return f"of {len(self.wanted)} shapes, {'; '.join(found)}" if found else None
+        clauses = []
+        for fault, cells in faults.items():
+            if cells:
+                more = ", ..." if len(cells) > 1 else ""
+                clauses.append(f"{len(cells)} {fault} ({cells[0]}{more})")
+        return f"of {len(self.wanted)} shapes, {'; '.join(clauses)}" if clauses else None
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -111,5 +122,5 @@ class Coverage:
             "duplicate": list(map(str, self.duplicate)),
             "unmeasured": {str(cell): reason for cell, reason in self.unmeasured.items()},
             "unexpected": list(map(str, self.unexpected)),
-            "skipped": {str(cell): rule for cell, rule in self.skipped.items()},
+            "skipped": {str(cell): limit for cell, limit in self.skipped.items()},
         }

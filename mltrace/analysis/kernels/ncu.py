@@ -1,8 +1,9 @@
-"""Choose a launch from an ncu capture, check it, and say what bounds it."""
+"""Choose one kernel launch from an Nsight Compute (ncu) capture, and say what limits its speed."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mltrace.formats.ncu.launch import Launch, LaunchGrid, grid_text
@@ -10,85 +11,93 @@ from mltrace.formats.ncu.messages import short_name
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX, key_part
 
 DURATION = "kernel/duration_ns"
+# A stall reason, by its raw metric name or by its label on ncu's details page.
 _STALL = re.compile(r"smsp__average_warps_issue_stalled_(\w+)_per_issue_active\.ratio|stall (.+)")
-# A warp that issues, or is ready and waits its turn, is not stalled.
+# ncu lists these with the stall reasons. But a warp that issues an instruction, or that is ready
+# and waits for its turn, is not stalled.
 _NOT_STALLS = ("selected", "not_selected")
-_MAIN_STALLS = 5
+_MAX_STALLS = 5
 # The thresholds of ncu's own bottleneck rule.
 _LATENCY_BELOW_PCT, _BALANCED_WITHIN_PCT = 60, 10
 _MAX_LISTED = 6
 
 
-class Shape(NamedTuple):
-    """The launches of one kernel with one grid and block."""
+class LaunchGroup(NamedTuple):
+    """The launches of one kernel that have the same shape: the same grid and the same block."""
 
     launches: list[Launch]
-    # The one whose duration is the median.
+    # The launch with the median duration, and that duration.
     typical: Launch
     duration_ns: float | None
 
 
-def _values(launch: Launch) -> dict[tuple[str, str], float]:
-    """By name and unit: `Memory Throughput` is a share in one section, and a rate in another."""
-    return {
+def headline(launch: Launch) -> dict[str, float]:
+    """Return a launch's kernel/ metrics: the catalogue's counters, and the main stall reasons."""
+    # The unit is part of the key, because "Memory Throughput" is a percentage in one section and a
+    # rate in another. If a key occurs twice, the first value wins.
+    values = {
         (measure.name.lower(), measure.unit): measure.value
         for measure in reversed(launch.measures)
         if isinstance(measure.value, float) and math.isfinite(measure.value)
     }
-
-
-def headline(launch: Launch) -> dict[str, float]:
-    values = _values(launch)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for counter in KERNEL:
-        found = (values.get((name.lower(), counter.ncu_unit)) for name in counter.sources)
-        if (value := next((value for value in found if value is not None), None)) is not None:
-            metrics[counter.name] = value
+        # The counter's most exact source comes first.
+        for source in counter.sources:
+            if (source.lower(), counter.ncu_unit) in values:
+                metrics.setdefault(counter.name, values[source.lower(), counter.ncu_unit])
     if launch.grid:
         metrics["kernel/blocks"] = math.prod(launch.grid)
-    stalls = {
-        key_part(reason[1] or reason[2]): value
-        for (name, unit), value in values.items()
-        if (reason := _STALL.fullmatch(name)) and unit in ("inst", "")
-    }
-    main = sorted(stalls.keys() - _NOT_STALLS, key=lambda name: (-stalls[name], name))
-    return metrics | {STALL_PREFIX + name: stalls[name] for name in main[:_MAIN_STALLS]}
+    stalls = {}
+    for (name, unit), value in values.items():
+        match = _STALL.fullmatch(name)
+        if match and unit in ("inst", ""):
+            stalls[key_part(match[1] or match[2])] = value
+    reasons = sorted(stalls.keys() - _NOT_STALLS, key=lambda reason: (-stalls[reason], reason))
+    return metrics | {STALL_PREFIX + reason: stalls[reason] for reason in reasons[:_MAX_STALLS]}
 
 
 def duration_ns(launch: Launch) -> float | None:
     return headline(launch).get(DURATION)
 
 
-def shapes(launches: Sequence[Launch]) -> list[Shape]:
-    """The longest-running first."""
-    groups: dict[tuple[str, LaunchGrid | None, LaunchGrid | None], list[Launch]] = {}
+def shapes(launches: Sequence[Launch]) -> list[LaunchGroup]:
+    """Group the launches by kernel and shape. The group with the longest launches comes first."""
+    by_shape = defaultdict(list)
     for launch in launches:
-        groups.setdefault((launch.name, launch.grid, launch.block), []).append(launch)
-    found = []
-    for group in groups.values():
-        typical = sorted(group, key=lambda one: duration_ns(one) or 0)[(len(group) - 1) // 2]
-        found.append(Shape(group, typical, duration_ns(typical)))
-    return sorted(found, key=lambda shape: -(shape.duration_ns or 0))
+        by_shape[launch.name, launch.grid, launch.block].append(launch)
+    groups = []
+    for members in by_shape.values():
+        by_duration = sorted(members, key=lambda launch: duration_ns(launch) or 0)
+        typical = by_duration[(len(members) - 1) // 2]
+        groups.append(LaunchGroup(members, typical, duration_ns(typical)))
+    return sorted(groups, key=lambda group: -(group.duration_ns or 0))
 
 
-def select(found: Sequence[Shape], grid: LaunchGrid | None) -> Shape | None:
-    return next((shape for shape in found if grid in (None, shape.typical.grid)), None)
+def select(groups: Sequence[LaunchGroup], grid: LaunchGrid | None) -> LaunchGroup | None:
+    """Return the first group that has this grid. If `grid` is None, any grid will do."""
+    return next((group for group in groups if grid in (None, group.typical.grid)), None)
 
 
-def listing(names: Sequence[str]) -> str:
+def listing(names: Iterable[str]) -> str:
+    """Join the distinct names with commas. A long list ends in "and 3 more"."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - _MAX_LISTED} more" if len(distinct) > _MAX_LISTED else ""
     return ", ".join(distinct[:_MAX_LISTED]) + more
 
 
-def wrong_grid(found: Sequence[Shape], grid: LaunchGrid | None) -> str:
-    grids = listing([grid_text(shape.typical.grid) for shape in found])
-    kernels = listing([short_name(shape.typical.name) for shape in found])
+def wrong_grid(groups: Sequence[LaunchGroup], grid: LaunchGrid | None) -> str:
+    """Return the cause to give if no launch of the wanted grid was captured."""
+    grids = listing(grid_text(group.typical.grid) for group in groups)
+    kernels = listing(short_name(group.typical.name) for group in groups)
     return f"no launch has grid {grid_text(grid)}; captured instead: {grids} of {kernels}"
 
 
 def bound(metrics: Mapping[str, float]) -> str | None:
-    """One line: compute, memory, both or latency, with the counters that say so."""
+    """Say in one line whether compute, memory, both or latency limit a kernel, with the evidence.
+
+    Return None if the capture lacks the two counters that decide it.
+    """
     compute, memory = metrics.get("kernel/compute_pct"), metrics.get("kernel/memory_pct")
     if compute is None or memory is None:
         return None
@@ -96,14 +105,14 @@ def bound(metrics: Mapping[str, float]) -> str | None:
     def detail(label: str, key: str) -> str:
         return f", {label} {metrics[key]:.0f}%" if key in metrics else ""
 
-    shares = f"compute is at {compute:.0f}% of its peak and memory at {memory:.0f}%"
+    usage = f"compute is at {compute:.0f}% of its peak and memory at {memory:.0f}%"
     if max(compute, memory) < _LATENCY_BELOW_PCT:
-        stalls = {key: value for key, value in metrics.items() if key.startswith(STALL_PREFIX)}
-        reason = max(stalls, key=stalls.__getitem__, default="").removeprefix(STALL_PREFIX)
+        stalls = [key for key in metrics if key.startswith(STALL_PREFIX)]
+        reason = max(stalls, key=lambda key: metrics[key], default="").removeprefix(STALL_PREFIX)
         stall = f"; warps stall most on {reason.replace('_', ' ')}" if reason else ""
-        return f"latency: {shares}{detail('occupancy', 'kernel/occupancy_pct')}{stall}"
+        return f"latency: {usage}{detail('occupancy', 'kernel/occupancy_pct')}{stall}"
     if abs(compute - memory) < _BALANCED_WITHIN_PCT:
-        return f"compute and memory: {shares}"
+        return f"compute and memory: {usage}"
     if compute > memory:
-        return f"compute: {shares}{detail('the tensor pipe', 'kernel/tensor_pct')}"
-    return f"memory: {shares}{detail('DRAM', 'kernel/dram_pct')}"
+        return f"compute: {usage}{detail('the tensor pipe', 'kernel/tensor_pct')}"
+    return f"memory: {usage}{detail('DRAM', 'kernel/dram_pct')}"

@@ -1,4 +1,7 @@
-"""Launch one empty kernel, for ncu to try its counters on. A script; it needs only the driver."""
+"""Launch one empty kernel, on which ncu can test whether it may read the GPU's counters.
+
+This runs as a script. It needs only the NVIDIA driver, and neither torch nor the CUDA toolkit.
+"""
 
 import ctypes
 
@@ -14,6 +17,7 @@ def main() -> None:
         ("cuCtxSetCurrent", context),
         ("cuModuleLoadData", ctypes.byref(module), PTX),
         ("cuModuleGetFunction", ctypes.byref(kernel), module, b"mltrace_probe"),
+        # A grid of 1x1x1 blocks of 1x1x1 threads, with no shared memory, stream or arguments.
         ("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None),
         ("cuCtxSynchronize",),
     ):

@@ -87,8 +87,7 @@ def counter_problem(ncu: str, env: Mapping[str, str]) -> str | None:
         if symptom in output:
             return remedy
     if status or errors:
-        reasons = errors or output.strip().splitlines() or [f"status {status}"]
-        reason = reasons[0].rstrip(".")
+        reason = next(iter(errors or output.strip().splitlines()), f"status {status}").rstrip(".")
         return f"a trial capture failed ({reason}). Check that ncu suits this driver and GPU"
     return None
 

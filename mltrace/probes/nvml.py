@@ -4,7 +4,6 @@ A "card" is a physical GPU. With MIG (Multi-Instance GPU), a card is divided int
 """
 
 import functools
-import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -195,7 +194,8 @@ class Device:
 
     def _memory(self) -> Sample:
         used = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).used
-        return {"memory_mib": math.ceil(used / _MIB)}
+        # The two minus signs make the division round up.
+        return {"memory_mib": -(-used // _MIB)}
 
     def _memory_v1(self) -> Sample:
         # For old drivers. This counts the driver's reserve as used, as their nvidia-smi does.

@@ -61,10 +61,6 @@ def _group_of(process: psutil.Process) -> int:
         return 0
 
 
-def _start_order(process: psutil.Process) -> tuple[float, int]:
-    return process.create_time(), process.pid
-
-
 class Keeper:
     def __init__(self, channel: socket.socket) -> None:
         # A scheduler may send a user signal to every process. The job must get it only once, so
@@ -170,8 +166,7 @@ class Keeper:
 
     def _handle_requests(self, timeout_s: float | None) -> None:
         """Wait for requests from mltrace or signals to the keeper, and handle those that came."""
-        readable, _, _ = select.select(self._request_sources, [], [], timeout_s)
-        for source in readable:
+        for source in select.select(self._request_sources, [], [], timeout_s)[0]:
             try:
                 numbers = os.read(source, 256)
             except ConnectionError:
@@ -257,7 +252,8 @@ class Keeper:
         """
         children = tree.without_launchers(tree.children(psutil.Process()), self._is_profiler)
         # The main process is the oldest child at the time of the first signal.
-        self._main = self._main or min(children, key=_start_order, default=None)
+        if children and self._main is None:
+            self._main = min(children, key=lambda child: (child.create_time(), child.pid))
         if self._spec["main_only"] and self._main and self._main in children:
             # The negative key cannot be confused with the id of the main process's group.
             targets = {-self._main.pid: [self._main]}

@@ -62,8 +62,8 @@ class Supervised:
         self, command: Command, run: RunDir, log_path: Path, takes_user_signals: bool = True
     ) -> None:
         self.takes_user_signals = takes_user_signals
-        # When each suspension began and ended. The end is None while it lasts.
-        self._suspensions: list[tuple[float, float | None]] = []
+        # When each suspension began and ended. The end is infinite while it lasts.
+        self._suspensions: list[tuple[float, float]] = []
         self._run = run
         self._ended: Ended | None = None
         self._grace_s = command.stop.grace_s
@@ -82,8 +82,9 @@ class Supervised:
                 pass_fds=[keeper_end.fileno(), *inherited],
                 start_new_session=True,
             )
+        self.keeper_pid = self._keeper.pid
         spec = {
-            "argv": descriptors.reachable_by_workers(command.argv, self._keeper.pid),
+            "argv": descriptors.reachable_by_workers(command.argv, self.keeper_pid),
             "cwd": str(command.cwd),
             "env": command.environment(os.environ) | marker,
             "descriptors": inherited,
@@ -114,10 +115,6 @@ class Supervised:
         """Return this process's commands that have not ended."""
         return list(cls._running)
 
-    @property
-    def keeper_pid(self) -> int:
-        return self._keeper.pid
-
     def stop(self, because_of: int) -> None:
         """Have the keeper stop the command, because mltrace got that signal.
 
@@ -129,7 +126,7 @@ class Supervised:
         self._request(user_signal)
 
     def suspend(self) -> None:
-        self._suspensions.append((clock.now(), None))
+        self._suspensions.append((clock.now(), float("inf")))
         self._request(signal.SIGTSTP)
 
     def resume(self) -> None:
@@ -141,9 +138,7 @@ class Supervised:
     def suspensions(self) -> list[tuple[float, float]]:
         """Return the start and the end of each suspension, cut to the command's lifetime."""
         last = self._ended.time if self._ended else clock.now()
-        spans = [
-            (max(start, self.started), min(end or last, last)) for start, end in self._suspensions
-        ]
+        spans = [(max(start, self.started), min(end, last)) for start, end in self._suspensions]
         return [(start, end) for start, end in spans if start < end]
 
     @property
@@ -168,15 +163,19 @@ class Supervised:
         if not reply:
             stop_strays(self._run, self._grace_s)
             return Ended(clock.now(), None, "error", "its keeper process was killed")
-        if reply["left_behind"]:
-            self.notes.append(_note_on_left_behind(reply["left_behind"]))
+        counts = Counter(reply["left_behind"]).most_common()
+        if counts:
+            listed = ", ".join(name if n == 1 else f"{n} x {name}" for name, n in counts)
+            self.notes.append(
+                "The command ended and left background processes running, which mltrace killed: "
+                f"{listed}. If their work matters, wait for them in the command."
+            )
         for number in reply["undelivered"]:
             name = signal.Signals(number).name
             self.notes.append(f"{name} was not passed on, as the launcher had no worker then.")
-        survivors, dropped = reply["survivors"], reply["dropped_bytes"]
-        if survivors:
+        if survivors := reply["survivors"]:
             self.notes.append(f"Processes {survivors} outlived SIGKILL; a driver may hold them.")
-        if dropped:
+        if dropped := reply["dropped_bytes"]:
             self.notes.append(f"The log lacks {dropped:,} bytes of output, as the disk was full.")
         return Ended(reply["time"], reply.get("exit_code"), reply["stopped"])
 
@@ -194,21 +193,15 @@ class Supervised:
         self._keeper.wait()
 
 
-def _note_on_left_behind(names: list[str]) -> str:
-    counts = Counter(names).most_common()
-    listed = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts)
-    return (
-        f"The command ended and left background processes running, which mltrace killed: {listed}. "
-        "If their work matters, wait for them in the command."
-    )
-
-
 def strays(run: RunDir) -> list[psutil.Process]:
-    """Return the living processes that were started for a run, except this one and its parents."""
+    """Return the living processes that were started for a run, except this one and its parents.
+
+    Each has its "environ" and "cmdline" in `info`. They are None if they could not be read.
+    """
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     return [
         process
-        for process in psutil.process_iter(["environ"])
+        for process in psutil.process_iter(["environ", "cmdline"])
         if (process.info["environ"] or {}).get(RUN_DIR_VARIABLE) == str(run.path)
         and process.pid not in ours
     ]
@@ -228,11 +221,7 @@ def stop_strays(run: RunDir, grace_s: float) -> None:
 
 def await_abandoned(run: RunDir) -> None:
     """Wait for the job of a dead mltrace to be stopped. If its keeper died too, stop it here."""
-    keepers = []
-    for process in strays(run):
-        with suppress(psutil.Error):
-            if "mltrace.process.keeper" in process.cmdline():
-                keepers.append(process)
+    keepers = [p for p in strays(run) if "mltrace.process.keeper" in (p.info["cmdline"] or ())]
     _wait_until_ended(keepers, float("inf"))
     stop_strays(run, Stop().grace_s)
 

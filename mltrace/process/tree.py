@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from psutil import Process
 
 # The keeper passes these on to the job. Slurm and people use them to ask for a checkpoint.
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -19,22 +20,23 @@ TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 _MAX_ROUNDS = 20
 
 
-def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
+ProcessTest = Callable[[Process], bool]
+
+
+def send_signal(processes: Iterable[Process], number: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)
 
 
-def children(parent: psutil.Process) -> list[psutil.Process]:
+def children(parent: Process) -> list[Process]:
     try:
         return parent.children()
     except psutil.Error:
         return []
 
 
-def without_launchers(
-    processes: Iterable[psutil.Process], is_launcher: Callable[[psutil.Process], bool]
-) -> list[psutil.Process]:
+def without_launchers(processes: list[Process], is_launcher: ProcessTest) -> list[Process]:
     """Return the processes, with each launcher replaced by the programs that it has started."""
     programs = []
     for process in processes:
@@ -45,7 +47,7 @@ def without_launchers(
     return programs
 
 
-def names_of_descendants(root: psutil.Process) -> list[str]:
+def names_of_descendants(root: Process) -> list[str]:
     """Return the names of the descendants that are alive."""
     names = []
     for process in root.children(recursive=True):
@@ -55,13 +57,13 @@ def names_of_descendants(root: psutil.Process) -> list[str]:
     return names
 
 
-def suspend_descendants(root: psutil.Process) -> list[psutil.Process]:
+def suspend_descendants(root: Process) -> list[Process]:
     """Stop every descendant that is running, and return them with parents before their children.
 
     This needs SIGSTOP. The kernel discards SIGTSTP for a process that leads a session of its own,
     as each of torchrun's workers does.
     """
-    seen: set[psutil.Process] = set()
+    seen: set[Process] = set()
     suspended = []
     for _ in range(_MAX_ROUNDS):
         # A process may start another just before it stops, so look again until none is new.
@@ -77,7 +79,7 @@ def suspend_descendants(root: psutil.Process) -> list[psutil.Process]:
     return suspended
 
 
-def _catches(process: psutil.Process, number: int) -> bool:
+def _catches(process: Process, number: int) -> bool:
     """Return whether the kernel lists a signal among those that the process catches."""
     try:
         status = Path(f"/proc/{process.pid}/status").read_bytes()
@@ -88,7 +90,7 @@ def _catches(process: psutil.Process, number: int) -> bool:
     return bool(mask and int(mask[1], 16) & (1 << (number - 1)))
 
 
-def _has_handler(process: psutil.Process, number: int) -> bool:
+def _has_handler(process: Process, number: int) -> bool:
     """Return whether a process handles a signal, and so will not die of it."""
     if not _catches(process, number):
         return False
@@ -105,7 +107,7 @@ def _has_handler(process: psutil.Process, number: int) -> bool:
     return True
 
 
-def _is_torchrun(process: psutil.Process) -> bool:
+def _is_torchrun(process: Process) -> bool:
     """Return whether a process is a Python interpreter whose script or module is torchrun."""
     try:
         words = [Path(word).name for word in process.cmdline()]
@@ -117,9 +119,7 @@ def _is_torchrun(process: psutil.Process) -> bool:
     return bool(TORCHRUN.fullmatch(program))
 
 
-def receivers(
-    root: psutil.Process, main_pid: int, number: int, is_profiler: Callable[[psutil.Process], bool]
-) -> list[psutil.Process]:
+def receivers(root: Process, main_pid: int, number: int, is_profiler: ProcessTest) -> list[Process]:
     """Return the descendants that should get a user signal.
 
     These are the highest in the tree that handle it. A shell or a launcher above them would
@@ -129,10 +129,10 @@ def receivers(
     torchrun and a profiler never get it, as they would end the job. Their children count instead.
     """
 
-    def is_launcher(process: psutil.Process) -> bool:
+    def is_launcher(process: Process) -> bool:
         return is_profiler(process) or _is_torchrun(process)
 
-    def handlers(parent: psutil.Process) -> list[psutil.Process]:
+    def handlers(parent: Process) -> list[Process]:
         found = []
         for process in without_launchers(children(parent), is_launcher):
             found += [process] if _has_handler(process, number) else handlers(process)

@@ -83,11 +83,9 @@ def _are_tied(winner: Entry, other: Entry, comparison: Comparison) -> bool:
 
     Each arm is tested only against the baseline, so this goes by their ratios and intervals.
     """
-    if winner.interval and other.interval:
-        lows, highs = zip(winner.interval, other.interval, strict=True)
-        if max(lows) <= min(highs):
-            return True
-    return abs(winner.ratio / other.ratio - 1) < comparison.min_effect
+    ours, theirs = winner.interval, other.interval
+    overlap = bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])
+    return overlap or abs(winner.ratio / other.ratio - 1) < comparison.min_effect
 
 
 def _doubts_about(winner: Entry, comparison: Comparison) -> str:

@@ -27,7 +27,7 @@ def _figure_with_panels(heading: str, titles: Sequence[str]) -> tuple[Figure, li
     return figure, panels
 
 
-def _plot_decode(rows: Sequence[AttentionRow]) -> Figure | None:
+def _decode(rows: Sequence[AttentionRow]) -> Figure | None:
     """Plot latency against batch size, with a panel for each TP size and a line per KV length."""
     times = {cell: us for cell, us in sorted(latencies_us(rows).items()) if cell.kind == "decode"}
     if not times:
@@ -52,7 +52,7 @@ def _plot_decode(rows: Sequence[AttentionRow]) -> Figure | None:
     return figure
 
 
-def _plot_prefill(rows: Sequence[AttentionRow]) -> Figure | None:
+def _prefill(rows: Sequence[AttentionRow]) -> Figure | None:
     """Plot latency against the number of tokens, with a line for each TP size."""
     lines: dict[int, dict[int, float]] = defaultdict(dict)
     for cell, latency in sorted(latencies_us(rows).items()):
@@ -68,7 +68,7 @@ def _plot_prefill(rows: Sequence[AttentionRow]) -> Figure | None:
     return figure
 
 
-def _plot_roofline(rows: Sequence[AttentionRow]) -> Figure | None:
+def _roofline(rows: Sequence[AttentionRow]) -> Figure | None:
     """Plot how near each call came to the roofline, against the time that it would take there.
 
     The usual x axis is arithmetic intensity. But calls of one intensity can differ greatly in size,
@@ -99,6 +99,5 @@ def _plot_roofline(rows: Sequence[AttentionRow]) -> Figure | None:
 
 def figures(rows: Sequence[AttentionRow]) -> dict[str, Figure]:
     """Return the plots for which there is data, by name."""
-    plots = {"decode": _plot_decode, "prefill": _plot_prefill, "roofline": _plot_roofline}
-    drawn = {name: plot(rows) for name, plot in plots.items()}
+    drawn = {"decode": _decode(rows), "prefill": _prefill(rows), "roofline": _roofline(rows)}
     return {name: figure for name, figure in drawn.items() if figure}

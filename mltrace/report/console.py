@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-_STDOUT, _STDERR = 1, 2
 # While a live view is on the terminal, it adds its print function here. All text then goes through
 # that function, which prints it above the view.
 live_printers: list[Callable[[str], None]] = []
@@ -26,9 +25,9 @@ def _write(descriptor: int, text: str) -> None:
 
 def say(text: str) -> None:
     """Print a message on standard error, after "mltrace: "."""
-    _write(_STDERR, f"mltrace: {text}")
+    _write(2, f"mltrace: {text}")
 
 
 def show(text: str) -> None:
     """Print a result on standard output."""
-    _write(_STDOUT, text)
+    _write(1, text)

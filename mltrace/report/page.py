@@ -14,7 +14,6 @@ from mltrace.record.run import NAMES, Run
 from mltrace.report import answer, forms, table
 from mltrace.report.layout import cell
 
-_TEMPLATE = Path(__file__).with_name("page.html")
 # How much of the end of a run's log is shown.
 _TAIL_LINES = 40
 _MAX_LINE_LENGTH = 400
@@ -72,4 +71,5 @@ def render(title: str, comparison: Comparison) -> str:
     }
     if len(arms) == 1 and len(arms[0].runs) == 1:
         values |= _single_run_values(arms[0].runs[0], comparison.metric)
-    return jinja2.Template(_TEMPLATE.read_text(), autoescape=True, trim_blocks=True).render(values)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(values)

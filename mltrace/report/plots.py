@@ -1,13 +1,13 @@
 """Draw the plots of an HTML report, as SVG.
 
-Each `_plot_*` function returns None if it has no data. An arm has the same colour in every plot.
+An arm has the same colour in every plot.
 """
 
 import io
 import json
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -31,25 +31,24 @@ _COUNTERS = ("compute", "memory", "dram", "tensor", "l1_hit", "l2_hit", "occupan
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
 
 
-class _PlottedArm(NamedTuple):
-    entry: Entry
-    # Its position in the comparison, which also decides its colour.
-    number: int
-    color: str
-    label: str
-    # These two are from its run's overview: the start and end of each phase, and each series as
-    # its xs and its ys.
-    phases: dict[str, list[float]]
-    series: dict[str, list[list[float]]]
+class _PlottedArm:
+    """What the plots show of one arm. `number` is its position in the comparison."""
 
-
-def _plotted_arm(number: int, entry: Entry) -> _PlottedArm:
-    label = "".join(filter(str.isprintable, entry.arm.name))
-    if len(label) > _MAX_LABEL_LENGTH:
-        label = label[: _MAX_LABEL_LENGTH - 1] + "…"
-    path = entry.arm.representative.artifact(NAMES.timeline)
-    overview = json.loads(path.read_bytes()) if path else {"phases": {}, "series": {}}
-    return _PlottedArm(entry, number, f"C{number}", label, overview["phases"], overview["series"])
+    def __init__(self, number: int, entry: Entry, metric: str) -> None:
+        self.number = number
+        self.color = f"C{number}"
+        name = "".join(filter(str.isprintable, entry.arm.name))
+        self.label = name if len(name) <= _MAX_LABEL_LENGTH else name[: _MAX_LABEL_LENGTH - 1] + "…"
+        self.outcome = entry.arm.outcome
+        self.metrics = entry.arm.metrics
+        # The compared metric's value in each run.
+        self.values = entry.arm.values(metric)
+        self.shapes = entry.changes if metric == BY_SHAPE else []
+        # A run's overview has each phase's start and end, and each series as its xs and its ys.
+        path = entry.arm.representative.artifact(NAMES.timeline)
+        overview = json.loads(path.read_bytes()) if path else {"phases": {}, "series": {}}
+        self.phases = overview["phases"]
+        self.series = overview["series"]
 
 
 def _figure_with_legend(arms: Sequence[_PlottedArm], height: float) -> tuple[Figure, Axes]:
@@ -61,29 +60,23 @@ def _figure_with_legend(arms: Sequence[_PlottedArm], height: float) -> tuple[Fig
     return figure, panel
 
 
-def _plot_metric(arms: Sequence[_PlottedArm], metric: str, better: str) -> Figure | None:
+def _plot_metric(arms: Sequence[_PlottedArm], metric: str, better: str) -> Figure:
     """Plot the compared metric, with a bar for each arm's mean and a dot for each run."""
-    if metric == BY_SHAPE or sum(bool(arm.entry.arm.values(metric)) for arm in arms) < 2:
-        return None
     figure = Figure(figsize=(9, 0.7 + 0.3 * len(arms)))
     panel = figure.subplots()
     for arm in arms:
-        values = arm.entry.arm.values(metric)
-        if values:
-            panel.barh(arm.number, arm.entry.arm.metrics[metric], color=arm.color, alpha=0.45)
-            panel.plot(values, [arm.number] * len(values), "o", color=arm.color, ms=4)
+        if arm.values:
+            panel.barh(arm.number, arm.metrics[metric], color=arm.color, alpha=0.45)
+            panel.plot(arm.values, [arm.number] * len(arm.values), "o", color=arm.color, ms=4)
         else:
-            panel.text(0, arm.number, f" {arm.entry.arm.outcome}", va="center")
+            panel.text(0, arm.number, f" {arm.outcome}", va="center")
     panel.set_yticks(range(len(arms)), [arm.label for arm in arms])
     xlabel = f"{metric} ({better} is better); a bar is the mean, and a dot is one run"
     panel.set(xlabel=xlabel, ylim=(len(arms) - 0.5, -0.5))
     return figure
 
 
-def _plot_losses(arms: Sequence[_PlottedArm]) -> Figure | None:
-    arms = [arm for arm in arms if _LOSS in arm.series]
-    if not arms:
-        return None
+def _plot_losses(arms: Sequence[_PlottedArm]) -> Figure:
     figure, panel = _figure_with_legend(arms, height=2.8)
     for arm in arms:
         # Different dashes keep a curve visible where it lies on another.
@@ -93,11 +86,8 @@ def _plot_losses(arms: Sequence[_PlottedArm]) -> Figure | None:
     return figure
 
 
-def _plot_gpu_use(arms: Sequence[_PlottedArm]) -> Figure | None:
+def _plot_gpu_use(arms: Sequence[_PlottedArm]) -> Figure:
     """Plot the GPU samples over time. Each arm gets a row, because each has its own phases."""
-    arms = [arm for arm in arms if arm.series.keys() & _GPU_LABELS]
-    if not arms:
-        return None
     figure = Figure(figsize=(9, 0.9 + 1.25 * len(arms)))
     grid = figure.subplots(len(arms), len(_GPU_LABELS), sharex=True, sharey="col", squeeze=False)
     for panels, arm in zip(grid, arms, strict=True):
@@ -115,16 +105,13 @@ def _plot_gpu_use(arms: Sequence[_PlottedArm]) -> Figure | None:
     return figure
 
 
-def _plot_counters(arms: Sequence[_PlottedArm]) -> Figure | None:
+def _plot_counters(arms: Sequence[_PlottedArm]) -> Figure:
     """Plot a group of bars for each kernel counter, with one bar for each arm."""
-    arms = [arm for arm in arms if "kernel/compute_pct" in arm.entry.arm.metrics]
-    if not arms:
-        return None
     figure, panel = _figure_with_legend(arms, height=2.8)
     width = 0.8 / len(arms)
     for slot, arm in enumerate(arms):
         for tick, name in enumerate(_COUNTERS):
-            value = arm.entry.arm.metrics.get(f"kernel/{name}_pct")
+            value = arm.metrics.get(f"kernel/{name}_pct")
             if value is not None:
                 panel.bar(tick - 0.4 + slot * width, value, width, align="edge", color=arm.color)
     panel.set_xticks(range(len(_COUNTERS)), [name.replace("_", " ") for name in _COUNTERS])
@@ -132,15 +119,12 @@ def _plot_counters(arms: Sequence[_PlottedArm]) -> Figure | None:
     return figure
 
 
-def _plot_shapes(arms: Sequence[_PlottedArm], metric: str) -> Figure | None:
+def _plot_shapes(arms: Sequence[_PlottedArm]) -> Figure:
     """Plot a dot for each attention shape: its ratio to the baseline, by the baseline's time."""
-    arms = [arm for arm in arms if arm.entry.changes]
-    if metric != BY_SHAPE or not arms:
-        return None
     figure, panel = _figure_with_legend(arms, height=3.2)
     for arm in arms:
-        baseline_us = [change.before for change in arm.entry.changes]
-        ratios = [change.ratio for change in arm.entry.changes]
+        baseline_us = [change.before for change in arm.shapes]
+        ratios = [change.ratio for change in arm.shapes]
         panel.scatter(baseline_us, ratios, s=8, alpha=0.6, color=arm.color)
     panel.axhline(1, color="black", linewidth=1)
     panel.set(xlabel="the baseline's time, µs", ylabel="time relative to the baseline")
@@ -156,21 +140,28 @@ def _as_svg(figure: Figure) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
+def _figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
+    """Yield the caption and the figure of each plot for which there is data."""
+    metric, first_run = comparison.metric or "", comparison.arms[0].representative
+    arms = [_PlottedArm(n, entry, metric) for n, entry in enumerate(comparison.entries[:_MAX_ARMS])]
+    if len(arms) == 1 and SHAPE_COUNT in first_run.metrics:
+        for name, figure in attention.figures(stored_rows(first_run)).items():
+            yield name.capitalize(), figure
+    if metric != BY_SHAPE and sum(bool(arm.values) for arm in arms) > 1:
+        yield "Result of each run", _plot_metric(arms, metric, comparison.better)
+    # Each of these plots shows the arms that have data for it.
+    for caption, plot, shown in (
+        ("Shape by shape", _plot_shapes, [a for a in arms if a.shapes]),
+        ("Kernel counters", _plot_counters, [a for a in arms if "kernel/compute_pct" in a.metrics]),
+        ("GPU use over time", _plot_gpu_use, [a for a in arms if a.series.keys() & _GPU_LABELS]),
+        ("Loss", _plot_losses, [a for a in arms if _LOSS in a.series]),
+    ):
+        if shown:
+            yield caption, plot(shown)
+
+
 def draw(comparison: Comparison) -> dict[str, str]:
     """Return the plots for which there is data, as SVG, by caption."""
-    arms = [_plotted_arm(n, entry) for n, entry in enumerate(comparison.entries[:_MAX_ARMS])]
-    metric, first_run = comparison.metric or "", comparison.arms[0].representative
-    figures: dict[str, Figure | None] = {}
     # matplotlib warns of glyphs that its own font lacks, but the browser will have them.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        if len(arms) == 1 and SHAPE_COUNT in first_run.metrics:
-            for name, figure in attention.figures(stored_rows(first_run)).items():
-                figures[name.capitalize()] = figure
-        figures |= {
-            "Result of each run": _plot_metric(arms, metric, comparison.better),
-            "Shape by shape": _plot_shapes(arms, metric),
-            "Kernel counters": _plot_counters(arms),
-            "GPU use over time": _plot_gpu_use(arms),
-            "Loss": _plot_losses(arms),
-        }
-        return {caption: _as_svg(figure) for caption, figure in figures.items() if figure}
+        return {caption: _as_svg(figure) for caption, figure in _figures(comparison)}

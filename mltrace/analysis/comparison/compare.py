@@ -178,14 +178,6 @@ def _default_metric(arms: Sequence[Arm]) -> str:
     return metric
 
 
-def _named_first(arms: list[Arm], name: str | None) -> list[Arm]:
-    """Return the arms with the named one first."""
-    if name is not None and all(arm.name != name for arm in arms):
-        names = "', '".join(arm.name for arm in arms[:20])
-        raise UsageError(f"There is no arm '{name}'. Choose the baseline from '{names}'.")
-    return sorted(arms, key=lambda arm: arm.name != name)
-
-
 def _value_warnings(entries: list[Entry], passed_over: Arm | None, metric: str) -> Iterator[str]:
     """Yield warnings on the arms that have no value, or only one sample despite their repeats."""
     if passed_over:
@@ -216,7 +208,10 @@ def compare(
     A selection is a list of runs that the user named together, such as one sweep. The baseline is
     the arm of that name if it has a value of the metric, or else the first arm that has one.
     """
-    arms = _named_first(group(selections), baseline)
+    arms = sorted(group(selections), key=lambda arm: arm.name != baseline)
+    if baseline is not None and arms[0].name != baseline:
+        names = "', '".join(arm.name for arm in arms[:20])
+        raise UsageError(f"There is no arm '{baseline}'. Choose the baseline from '{names}'.")
     metric = metric or _default_metric(arms)
     measured = _measure(arms, metric)
     better = better or better_direction(metric)
@@ -230,19 +225,18 @@ def compare(
     passed_over = None if entries[0].is_baseline else arms[0]
     entries.sort(key=lambda entry: entry.arm is not baseline_arm)
 
+    # The more arms are tested, the wider each interval must be.
     tests = sum(e.arm in measured and e.against in measured for e in entries if not e.is_baseline)
     for entry in entries:
         if entry.arm in measured:
-            after = measured[entry.arm]
-            entry.identical_repeats = are_identical(after.values)
+            own = measured[entry.arm]
+            entry.identical_repeats = are_identical(own.values)
             if entry.is_baseline:
                 entry.difference = Difference(1.0)
             elif entry.against in measured:
-                before = measured[entry.against]
-                entry.difference = difference(
-                    before.values, after.values, better, min_effect, tests
-                )
-                entry.changes = _changes(before.details, after.details, metric)
+                base = measured[entry.against]
+                entry.difference = difference(base.values, own.values, better, min_effect, tests)
+                entry.changes = _changes(base.details, own.details, metric)
         elif measured:
             evidence = caveats.evidence_for_no_value(entry.arm, metric)
             entry.why_no_figure = f"{caveats.why_no_value(entry.arm, metric)}. {evidence}".strip()

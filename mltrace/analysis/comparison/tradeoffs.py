@@ -58,11 +58,9 @@ def _largest_batch(family: Sequence[Arm]) -> Iterator[Tradeoff]:
     free_mib = max(_USABLE_MEMORY_PCT * used_mib / used_pct - used_mib, 0)
     limits = [size - 1 for size in out_of_memory if size > large]
     estimate = min([large + int(free_mib / sample_mib), *limits])
-    yield Tradeoff(
-        "largest_batch",
-        f"The largest batch is about {estimate}: {fitted[large].name} uses {used_pct:.0f}% of the "
-        f"GPU's memory, and each sample adds {sample_mib:,.0f} MiB. Try bs={estimate} to be sure.",
-    )
+    text = f"The largest batch is about {estimate}: {fitted[large].name} uses {used_pct:.0f}% of "
+    text += f"the GPU's memory, and each sample adds {sample_mib:,.0f} MiB."
+    yield Tradeoff("largest_batch", f"{text} Try bs={estimate} to be sure.")
 
 
 def _is_reduction(change: Difference, min_effect: float) -> bool:
@@ -119,11 +117,9 @@ def _speed_against_energy(family: Sequence[Arm], min_effect: float) -> Iterator[
     if _is_reduction(change, min_effect):
         advice = "Choose it if power is your limit." if change.verdict else _SINGLE_RUNS
         slowdown = 1 - leanest.metrics[speed] / fastest.metrics[speed]
-        yield Tradeoff(
-            "energy",
-            f"{fastest.name} is the fastest, but {leanest.name} takes {1 - change.ratio:.0%} less "
-            f"energy per sample and is {slowdown:.0%} slower. {advice}",
-        )
+        text = f"{fastest.name} is the fastest, but {leanest.name} takes {1 - change.ratio:.0%} "
+        text += f"less energy per sample and is {slowdown:.0%} slower."
+        yield Tradeoff("energy", f"{text} {advice}")
 
 
 def find(arms: Sequence[Arm], min_effect: float) -> list[Tradeoff]:

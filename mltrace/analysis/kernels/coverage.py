@@ -6,7 +6,6 @@ engine drops is noticed.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import product
 
 from mltrace.formats.attention import AttentionRow, Cell, SequenceGroup
@@ -62,43 +61,27 @@ def counts(rows: Sequence[AttentionRow]) -> dict[str, object]:
     }
 
 
-@dataclass(frozen=True)
 class Coverage:
-    """How the rows of a profile match its grid."""
+    """How the rows of a profile match its grid. Without a grid, every row's shape is wanted."""
 
-    # The shapes that the grid asks for.
-    wanted: list[Cell]
-    # The shapes that exceed a limit of the grid, each with that limit.
-    skipped: dict[Cell, str]
-    # Wanted shapes that have no row.
-    missing: list[Cell]
-    # Wanted shapes that have several rows.
-    duplicate: list[Cell]
-    # Wanted shapes whose row has no time, each with the reason.
-    unmeasured: dict[Cell, str]
-    # Shapes that have a row, but are not wanted.
-    unexpected: list[Cell]
+    def __init__(self, grid: AttentionGrid | None, rows: Sequence[AttentionRow]) -> None:
+        row_counts = Counter(row.cell for row in rows)
+        self.wanted, self.skipped = expected(grid) if grid else (list(row_counts), {})
+        wanted = set(self.wanted)
+        # Wanted shapes that have no row, and those that have several.
+        self.missing = [cell for cell in self.wanted if cell not in row_counts]
+        self.duplicate = [cell for cell in self.wanted if grid and row_counts[cell] > 1]
+        # Wanted shapes whose row has no time, each with the reason.
+        untimed = [row for row in rows if row.latency_ms is None and row.cell in wanted]
+        self.unmeasured = {row.cell: row.problem or "its row has no time" for row in untimed}
+        # Shapes that have a row, but are not wanted.
+        self.unexpected = [cell for cell in row_counts if cell not in wanted]
+        # Wanted shapes that have no time, for either reason.
+        self.lacking = {*self.missing, *self.unmeasured}
 
     @classmethod
     def of(cls, grid: AttentionGrid | None, rows: Sequence[AttentionRow]) -> "Coverage":
-        """Match the rows with the grid. Without a grid, every shape that has a row is wanted."""
-        row_counts = Counter(row.cell for row in rows)
-        wanted, skipped = expected(grid) if grid else (list(row_counts), {})
-        wanted_set = set(wanted)
-        untimed = [row for row in rows if row.latency_ms is None and row.cell in wanted_set]
-        return cls(
-            wanted,
-            skipped,
-            missing=[cell for cell in wanted if cell not in row_counts],
-            duplicate=[cell for cell in wanted if grid and row_counts[cell] > 1],
-            unmeasured={row.cell: row.problem or "its row has no time" for row in untimed},
-            unexpected=[cell for cell in row_counts if cell not in wanted_set],
-        )
-
-    @property
-    def lacking(self) -> set[Cell]:
-        """Return the wanted shapes that have no time."""
-        return {*self.missing, *self.unmeasured}
+        return cls(grid, rows)
 
     def gap(self) -> str | None:
         """Describe the faults in one line, with an example of each. Return None if it has none."""

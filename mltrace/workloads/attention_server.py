@@ -1,4 +1,4 @@
-"""A small attention service: an HTTP front, and a spawned worker that owns the GPU.
+"""A small attention service: an HTTP server, and a worker process that owns the GPU.
 
 GET /health is 200 once the worker is ready, and does no GPU work. GET /info gives the device.
 POST /attention with {"tokens": N} runs SDPA's flash back end on a [1, 28, N, 128] input.
@@ -19,12 +19,15 @@ HEADS, HEAD_SIZE = 28, 128
 
 
 def work(requests: "Connection[Any, Any]") -> None:
+    """Run the worker: send the device's name once ready, then answer requests until a None."""
+    # Only the worker imports torch, so the HTTP server answers while the worker is still loading.
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     generator = torch.Generator(device).manual_seed(0)
+    # This initialises CUDA before the worker says that it is ready.
     torch.zeros(1, device=device)
     requests.send(device)
     while (tokens := requests.recv()) is not None:
@@ -40,8 +43,10 @@ def work(requests: "Connection[Any, Any]") -> None:
 
 class Server(ThreadingHTTPServer):
     worker: "Connection[Any, Any]"
+    # None until the worker is ready.
     device: str | None = None
-    turn = threading.Lock()
+    # The worker takes one request at a time.
+    worker_lock = threading.Lock()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -71,11 +76,12 @@ class Handler(BaseHTTPRequestHandler):
         elif not self.server.device:
             self.reply(503, {"error": "not ready"})
         else:
-            with self.server.turn:
+            with self.server.worker_lock:
                 self.server.worker.send(tokens)
                 self.reply(200, self.server.worker.recv())
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        # Health checks would flood the log.
         if self.path != "/health":
             super().log_request(code, size)
 
@@ -86,20 +92,22 @@ def main() -> None:
     parser.add_argument("--port", type=int, required=True)
     args = parser.parse_args()
     server = Server((args.host, args.port), Handler)
-    server.worker, theirs = multiprocessing.Pipe()
-    worker = multiprocessing.get_context("spawn").Process(target=work, args=[theirs], daemon=True)
+    server.worker, pipe = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("spawn").Process(target=work, args=[pipe], daemon=True)
     worker.start()
-    theirs.close()
+    pipe.close()
     threading.Thread(target=server.serve_forever, daemon=True).start()
+    # SIGTERM now raises KeyboardInterrupt, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         server.device = server.worker.recv()
         print(f"Serving on {args.host}:{args.port}, with {server.device}", flush=True)
         worker.join()
     except EOFError:
+        # The worker died before it was ready.
         worker.join()
     except KeyboardInterrupt:
-        # A worker that leaves by itself lets a profiler complete its report.
+        # Ask the worker to exit. If it were killed, a profiler could not finish its report.
         server.worker.send(None)
         worker.join(5)
         return

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
-BYTES = 256
+# Each byte value is one token.
+VOCABULARY_SIZE = 256
 SDPA_BACKENDS = {
     "math": SDPBackend.MATH,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -26,11 +27,12 @@ SDPA_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 PROGRESS_EVERY_S = 0.1
+# The average step time at the end leaves out these first steps.
 WARMUP_STEPS = 10
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    def switch(text: str) -> bool:
+    def boolean(text: str) -> bool:
         return {"1": True, "true": True, "0": False, "false": False}[text.lower()]
 
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -38,7 +40,7 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--max_steps", type=int, default=100)
     parser.add_argument("--log_steps", type=int, default=10)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--torch_compile", type=switch, default=False)
+    parser.add_argument("--torch_compile", type=boolean, default=False)
     parser.add_argument("--compile_mode", default="default")
     parser.add_argument("--text", type=Path, help="default: the Python language reference")
     parser.add_argument("--layers", type=int, default=2)
@@ -47,15 +49,15 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--seq_len", type=int, default=64)
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--num_workers", type=int, default=0)
-    parser.add_argument("--gradient_checkpointing", type=switch, default=False)
-    parser.add_argument("--profiling", type=switch, default=False)
-    parser.add_argument(
-        "--attn_implementation", default="sdpa", choices=["sdpa", "eager", *SDPA_BACKENDS]
-    )
+    parser.add_argument("--gradient_checkpointing", type=boolean, default=False)
+    parser.add_argument("--profiling", type=boolean, default=False)
+    implementations = ["sdpa", "eager", *SDPA_BACKENDS]
+    parser.add_argument("--attn_implementation", default="sdpa", choices=implementations)
     return parser
 
 
 def load_text(path: Path | None) -> bytes:
+    """Return the file's bytes, or else the language reference that comes with Python."""
     if path:
         return path.read_bytes()
     from pydoc_data.topics import topics  # type: ignore[import-not-found,unused-ignore]
@@ -64,7 +66,7 @@ def load_text(path: Path | None) -> bytes:
 
 
 class Windows(Dataset[Tensor]):
-    """Every stretch of the text that holds a sequence and the byte after it."""
+    """Every window of seq_len + 1 bytes in the text: a sequence, and the byte that follows it."""
 
     def __init__(self, text: bytes, seq_len: int) -> None:
         if len(text) <= seq_len:
@@ -80,18 +82,22 @@ class Windows(Dataset[Tensor]):
 
 
 def random_batches(windows: int, batch_size: int, steps: int, seed: int) -> Iterator[list[int]]:
+    """Yield the indices of each step's windows, drawn at random with replacement."""
     generator = torch.Generator().manual_seed(seed)
     for _ in range(steps):
         yield torch.randint(windows, (batch_size,), generator=generator).tolist()
 
 
 def eager_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Compute causal attention with plain matrix products, without a fused kernel."""
     scores = query @ key.transpose(-2, -1) / math.sqrt(query.shape[-1])
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
     return scores.masked_fill(future, -math.inf).softmax(-1).to(value.dtype) @ value
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: attention and then an MLP, each with a residual."""
+
     def __init__(self, width: int, heads: int, eager: bool) -> None:
         super().__init__()
         self.heads, self.eager = heads, eager
@@ -102,6 +108,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        # Each of the three is [batch, heads, tokens, head size].
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.eager:
             attended = eager_attention(query, key, value)
@@ -117,15 +124,14 @@ class LanguageModel(nn.Module):
         super().__init__()
         eager = args.attn_implementation == "eager"
         self.checkpointing = args.gradient_checkpointing
-        self.embedding = nn.Embedding(BYTES, args.width)
+        self.embedding = nn.Embedding(VOCABULARY_SIZE, args.width)
         self.positions = nn.Parameter(0.02 * torch.randn(args.seq_len, args.width))
-        self.blocks = nn.ModuleList(
-            Block(args.width, args.heads, eager) for _ in range(args.layers)
-        )
-        self.head = nn.Sequential(nn.LayerNorm(args.width), nn.Linear(args.width, BYTES))
+        blocks = [Block(args.width, args.heads, eager) for _ in range(args.layers)]
+        self.blocks = nn.ModuleList(blocks)
+        self.head = nn.Sequential(nn.LayerNorm(args.width), nn.Linear(args.width, VOCABULARY_SIZE))
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The loss of predicting each next byte."""
+        """Return the mean loss of predicting each byte from those before it."""
         x = self.embedding(windows[:, :-1]) + self.positions
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if self.checkpointing else block(x)
@@ -138,6 +144,7 @@ class Profile:
 
     def __init__(self, enabled: bool, device: torch.device) -> None:
         self.enabled, self.device = enabled, device
+        # Each part's times in milliseconds: since the last line, and before that.
         self.recent: dict[str, list[float]] = {}
         self.earlier: dict[str, list[float]] = {}
 
@@ -151,23 +158,26 @@ class Profile:
             self.recent.setdefault(name, []).append(1000 * (time.perf_counter() - start))
 
     def line(self, step: int) -> str:
+        """Return a log line with each part's mean time since the previous line."""
         recent, self.recent = self.recent, {}
         for name, times in recent.items():
             self.earlier.setdefault(name, []).extend(times)
         means = (f"{name}={sum(times) / len(times):.3f}ms" for name, times in recent.items())
         return f"[profile] step={step} {' '.join(means)}"
 
-    def report(self) -> str:
+    def summary(self) -> str:
+        """Return the closing lines, with each part's median time over the whole run."""
         medians = (f"  {k}: {sorted(v)[len(v) // 2]:.3f} ms" for k, v in self.earlier.items())
         return "\n".join(["[PROFILING REPORT] median of each part of a step", *medians])
 
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
-    rank, processes, on_gpu = dist.get_rank(), dist.get_world_size(), device.type == "cuda"
+    rank, processes = dist.get_rank(), dist.get_world_size()
+    on_gpu = device.type == "cuda"
 
     def report(text: str, end: str = "\n") -> None:
         if rank == 0:
-            # One write, so that the line is timed whole.
+            # This is a single write, so that the whole line gets one arrival time.
             sys.stdout.write(text + end)
             sys.stdout.flush()
 
@@ -179,21 +189,22 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     )
     model = LanguageModel(args).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=on_gpu)
-    forward = DistributedDataParallel(model, device_ids=[device.index] if on_gpu else None)
+    ddp_model = DistributedDataParallel(model, device_ids=[device.index] if on_gpu else None)
     if args.torch_compile:
-        forward.compile(mode=args.compile_mode)
+        ddp_model.compile(mode=args.compile_mode)
     size = sum(parameter.numel() for parameter in model.parameters())
     report(f"{size:,} parameters, {len(windows.data):,} bytes of text, {processes} x {device.type}")
 
     profile = Profile(args.profiling, device)
     batches = iter(loader)
-    losses, shown, warm = [], 0.0, 0.0
+    losses = []
+    progress_shown_at = warmed_up_at = 0.0
     report("[train] step=0", end="\r")
     for step in range(1, args.max_steps + 1):
         with profile.part("data"):
             batch = next(batches).to(device, non_blocking=True)
         with profile.part("forward"), torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
-            loss = forward(batch)
+            loss = ddp_model(batch)
         with profile.part("backward"):
             loss.backward()
         with profile.part("optimizer"):
@@ -203,7 +214,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         # This waits for the GPU, so a step is reported when it is done and not when it is queued.
         losses.append(loss.item())
         if step == WARMUP_STEPS:
-            warm = time.perf_counter()
+            warmed_up_at = time.perf_counter()
         if step % args.log_steps == 0 or step == args.max_steps:
             mean = torch.tensor(sum(losses) / len(losses) / processes, device=device)
             dist.all_reduce(mean)
@@ -211,14 +222,14 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             losses = []
             if args.profiling:
                 report(profile.line(step))
-        elif time.monotonic() - shown >= PROGRESS_EVERY_S:
-            shown = time.monotonic()
+        elif time.monotonic() - progress_shown_at >= PROGRESS_EVERY_S:
+            progress_shown_at = time.monotonic()
             report(f"[train] step={step}", end="\r")
     if args.max_steps > WARMUP_STEPS:
-        pace = (time.perf_counter() - warm) / (args.max_steps - WARMUP_STEPS)
-        report(f"Avg sec/step: {pace:.6f} after step {WARMUP_STEPS}")
+        step_time_s = (time.perf_counter() - warmed_up_at) / (args.max_steps - WARMUP_STEPS)
+        report(f"Avg sec/step: {step_time_s:.6f} after step {WARMUP_STEPS}")
     if args.profiling:
-        report(profile.report())
+        report(profile.summary())
 
 
 def main() -> None:
@@ -231,14 +242,11 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     elif "OMP_NUM_THREADS" not in os.environ:
-        # Threads of a model this small mostly wait for each other, and stall if a core is busy.
+        # With a model this small, threads mostly wait for each other, and stall if a core is busy.
         torch.set_num_threads(1)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     backend = SDPA_BACKENDS.get(args.attn_implementation)
-    only: AbstractContextManager[object] = (
-        nullcontext() if backend is None else sdpa_kernel(backend)
-    )
-    with only:
+    with nullcontext() if backend is None else sdpa_kernel(backend):
         train(args, device)
     dist.destroy_process_group()
 

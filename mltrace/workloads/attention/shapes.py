@@ -1,4 +1,4 @@
-"""The grid, and the work in each of its shapes."""
+"""Expand the grid's axes into shapes, and count the work in each kernel call."""
 
 import argparse
 import itertools
@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
-    """One kernel call on one shard: each sequence adds `tokens` to `cached` ones, causally."""
+    """One causal attention call on one tensor-parallel shard.
 
+    Each of its sequences has `cached` tokens in the KV cache, and adds `tokens` new ones.
+    """
+
+    # "prefill" or "decode".
     phase: str
     sequences: int
     tokens: int
@@ -23,20 +27,25 @@ class Call(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Two products, for each pair of a query and a key that it may see."""
+        """Return the number of floating-point operations.
+
+        Each pair of a query and a key that it may see takes part in two products, one for the score
+        and one for the output. Each product costs a multiplication and an addition per element.
+        """
         pairs = self.tokens * self.cached + self.tokens * (self.tokens + 1) // 2
         return 4 * self.sequences * pairs * self.q_heads * self.head_dim
 
     @property
     def elements(self) -> int:
-        """Queries, keys and values read once, and the output written once."""
-        heads = self.tokens * self.q_heads + self.length * self.kv_heads
-        return 2 * self.sequences * heads * self.head_dim
+        """Return the number of elements moved, if each input and the output is moved once."""
+        vectors = self.tokens * self.q_heads + self.length * self.kv_heads
+        return 2 * self.sequences * vectors * self.head_dim
 
 
 class Shape(NamedTuple):
-    """A row of the tables. A true-mixed one has a prefill call and then a decode call."""
+    """One row of the tables. A mixed shape has two calls: a prefill and then a decode."""
 
+    # The tensor-parallel size, which divides the heads.
     tp: int
     calls: tuple[Call, ...]
 
@@ -45,7 +54,9 @@ class Shape(NamedTuple):
         return f"tp={self.tp} {', '.join(calls)}"
 
 
-def _of_shard(args: argparse.Namespace, tp: int) -> Iterator[tuple[Call, ...]]:
+def _calls_of_shapes(args: argparse.Namespace, tp: int) -> Iterator[tuple[Call, ...]]:
+    """Yield the calls of each shape for one TP size: the decodes, the prefills, then the mixed."""
+    # If there are fewer KV heads than shards, each shard has a copy of one.
     heads = (args.q_heads // tp, max(args.kv_heads // tp, 1), args.head_dim)
     for batch, cached in itertools.product(args.decode_batches, args.decode_kv_lengths):
         yield (Call("decode", batch, 1, cached, *heads),)
@@ -65,9 +76,10 @@ def _of_shard(args: argparse.Namespace, tp: int) -> Iterator[tuple[Call, ...]]:
 
 
 def grid(args: argparse.Namespace) -> list[Shape]:
+    """Return the shapes to measure, without those that are longer than --max_seq_len."""
     return [
         Shape(tp, calls)
         for tp in args.tp
-        for calls in _of_shard(args, tp)
+        for calls in _calls_of_shapes(args, tp)
         if all(call.length <= args.max_seq_len for call in calls)
     ]

@@ -1,4 +1,12 @@
-"""Frontier's three CSVs, in its columns and units, written row by row. Ours follow its columns."""
+"""Write the results, row by row, as the three CSV files that Frontier writes.
+
+Frontier is a simulator of LLM serving that has its own attention profiler. Its columns and units
+are kept here, so that the same tools can read both. Our own columns come after Frontier's.
+
+- attention.csv has the "standard" shapes, which are one prefill or one decode.
+- attention_true_mixed.csv has the shapes with both in one batch.
+- attention_combined.csv has the rows of both files.
+"""
 
 import csv
 import os
@@ -10,13 +18,15 @@ from .shapes import Call, Shape
 TableRow = dict[str, object]
 
 STATS = ("min", "max", "mean", "median", "std", "count")
+# Frontier times all of these. We time the prefill and the decode, and leave the others empty.
 _OPERATIONS = ("input_reshape", "kv_cache_save", "prefill", "decode", "output_reshape")
 _TIMES = [f"time_stats.attn_{name}.{stat}" for name in _OPERATIONS for stat in STATS]
 _DERIVED = ("gb_per_s", "tflop_per_s", "bandwidth_pct", "flops_pct", "error", "do_bench_median")
 _OWN = ["status", *(f"attn_{phase}.{name}" for phase in ("prefill", "decode") for name in _DERIVED)]
 
 
-def _standard(call: Call) -> TableRow:
+def _standard_columns(call: Call) -> TableRow:
+    """Return the columns that describe a shape with one call."""
     chunk = call.tokens if call.phase == "prefill" else 0
     return {
         "batch_size": call.sequences,
@@ -41,8 +51,10 @@ def _standard(call: Call) -> TableRow:
     }
 
 
-def _true_mixed(prefill: Call, decode: Call) -> TableRow:
-    sequences, tokens = prefill.sequences + decode.sequences, prefill.sequences * prefill.tokens
+def _mixed_columns(prefill: Call, decode: Call) -> TableRow:
+    """Return the columns that describe a mixed shape."""
+    sequences = prefill.sequences + decode.sequences
+    tokens = prefill.sequences * prefill.tokens
     return {
         "prefill_seq_lens": [prefill.tokens] * prefill.sequences,
         "prefill_kv_cache_sizes": [prefill.cached] * prefill.sequences,
@@ -70,8 +82,10 @@ def _true_mixed(prefill: Call, decode: Call) -> TableRow:
 
 
 class _Table:
+    """One CSV file. The csv module writes to this object, which has no buffer."""
+
     def __init__(self, path: Path, columns: list[str]) -> None:
-        # Unbuffered, so that each row is one write, and a kill leaves whole rows.
+        # Each row is one system call, so a process that is killed leaves only whole rows.
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         self.rows = csv.DictWriter(self, columns, extrasaction="ignore", lineterminator="\n")
         self.rows.writeheader()
@@ -84,23 +98,19 @@ class Tables:
     def __init__(self, folder: Path, shared: Mapping[str, object]) -> None:
         """`shared` holds the columns that are the same in every row."""
         self._shared = shared
-        blank = Call("", 1, 1, 1, 1, 1, 1)
-        standard, mixed = _standard(blank), _true_mixed(blank, blank)
-        self._standard, self._mixed, self._combined = (
-            _Table(
-                folder / f"attention{name}.csv",
-                [*_TIMES, "num_tensor_parallel_workers", *columns, *shared, *_OWN],
-            )
-            for name, columns in (
-                ("", standard),
-                ("_true_mixed", mixed),
-                ("_combined", standard | mixed),
-            )
-        )
+        # Describing a dummy call gives the names of the columns.
+        dummy = Call("", 1, 1, 1, 1, 1, 1)
+        standard, mixed = _standard_columns(dummy), _mixed_columns(dummy, dummy)
+        first, last = [*_TIMES, "num_tensor_parallel_workers"], [*shared, *_OWN]
+        self._standard = _Table(folder / "attention.csv", [*first, *standard, *last])
+        self._mixed = _Table(folder / "attention_true_mixed.csv", [*first, *mixed, *last])
+        both = standard | mixed
+        self._combined = _Table(folder / "attention_combined.csv", [*first, *both, *last])
 
     def add(self, shape: Shape, measured: TableRow) -> None:
+        """Write a shape's row to the file for its kind, and to the combined file."""
         is_mixed = len(shape.calls) > 1
-        described = _true_mixed(*shape.calls) if is_mixed else _standard(*shape.calls)
+        described = _mixed_columns(*shape.calls) if is_mixed else _standard_columns(*shape.calls)
         row = {"num_tensor_parallel_workers": shape.tp, "is_true_mixed_batch": False}
         for table in (self._mixed if is_mixed else self._standard, self._combined):
             table.rows.writerow({**row, **described, **self._shared, **measured})

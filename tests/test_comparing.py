@@ -62,7 +62,7 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     assert dict(os.environ) == before
 
 
-def test_the_gate_holds_each_arm_against_its_namesake(ws):
+def test_the_gate_compares_each_arm_with_the_arm_of_the_same_name(ws):
     ws.write(
         "job.py", JOB.replace("+ count / 10_000", "* float(os.environ.get(f'X{count % 3}', 1))")
     )

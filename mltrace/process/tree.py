@@ -138,5 +138,6 @@ def receivers(root: Process, main_pid: int, number: int, is_profiler: ProcessTes
             found += [process] if _has_handler(process, number) else handlers(process)
         return found
 
-    main = [child for child in children(root) if child.pid == main_pid]
-    return handlers(root) or without_launchers(main, is_launcher)
+    return handlers(root) or without_launchers(
+        [child for child in children(root) if child.pid == main_pid], is_launcher
+    )

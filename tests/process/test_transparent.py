@@ -139,6 +139,7 @@ def test_a_user_signal_before_torchrun_has_workers_is_noted(ws):
     reads = keeper.io_counters().read_count
     process.send_signal(signal.SIGUSR1)
     wait_for(lambda: keeper.io_counters().read_count > reads + 5, "the keeper to look for workers")
+    wait_for(lambda: keeper.status() == psutil.STATUS_SLEEPING, "the keeper to finish looking")
     ws.write("go", "")
     assert "SIGUSR1 was not passed on, as the launcher had no worker" in ws.finish(process).stderr
 

@@ -36,17 +36,25 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     GLOO_SOCKET_IFNAME="lo",
+    # By default torch's idle threads spin, which takes the core that the other test worker needs.
+    OMP_WAIT_POLICY="PASSIVE",
     # The same tests pass on a machine with GPUs.
     CUDA_VISIBLE_DEVICES="",
 )
 
 # These fixtures start a server or a browser, or prepare an installation.
 END_TO_END_FIXTURES = {"server", "page", "source", "cluster", "postgresql"}
+LONGEST_TESTS = ("tests/workloads/", "tests/test_packaging.py")
 STARTS_MLTRACE = re.compile(r"(-m|from|import) mltrace\b")
 
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="skip the end-to-end tests")
+
+
+def pytest_collection_modifyitems(items):
+    """Run the longest tests first, so that no worker is left alone with one of them at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST_TESTS))
 
 
 def skip_end_to_end(*_args, **_options):

@@ -42,7 +42,7 @@ def free_port():
 
 
 def free_ports(count):
-    """The first of a row of free ports, below those that the kernel hands out."""
+    """Return the first of `count` free ports in a row, below those that the kernel hands out."""
     while True:
         first = random.SystemRandom().randrange(10_000, 30_000)
         if not any(map(listening, range(first, first + count))):
@@ -71,7 +71,7 @@ def end_tree(process):
 
 
 def child_running(process, module):
-    """The helper process of a running mltrace, or None."""
+    """Return the child of a running mltrace that runs this module, or None."""
     for child in psutil.Process(process.pid).children():
         with suppress(psutil.Error):
             if f"mltrace.{module}" in child.cmdline():
@@ -91,7 +91,7 @@ def commit_all(folder):
 
 
 def journal_points(run):
-    """{key: [(step, value), ...]}, as the journal has them."""
+    """Return the journal's series as {key: [(step, value), ...]}."""
     series = {}
     for event, _ in read_events(run.journal):
         for point in event.points if isinstance(event, Points) else ():
@@ -104,14 +104,14 @@ def stored_points(client, run_id, key):
 
 
 def stored_runs(client, run):
-    """Every MLflow run that was made from a run directory."""
+    """Return every MLflow run that was made from a run directory."""
     experiment = client.get_experiment_by_name(run.header.experiment)
     search = f"tags.`mltrace.id` = '{run.header.id}'"
     return client.search_runs([experiment.experiment_id], search) if experiment else []
 
 
 def assert_landed(client, run):
-    """The store has the whole run, once. Returns MLflow's run."""
+    """Check that the store has the whole run exactly once, and return MLflow's run."""
     (stored,) = stored_runs(client, run)
     result = run.result()
     assert stored.info.status != "RUNNING"
@@ -146,7 +146,7 @@ class Workspace:
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
 
     def replay_ncu(self):
-        """An ncu on PATH, with the GPUs that it needs."""
+        """Put a stand-in for ncu on PATH, and replay the GPUs that it needs."""
         ncu = self.write("bin/ncu", f'#!/bin/sh\nexec "{PYTHON}" "{STANDINS}/ncu.py" "$@"')
         ncu.chmod(0o755)
         self.env["PATH"] = f"{ncu.parent}:{self.env['PATH']}"
@@ -164,8 +164,9 @@ class Workspace:
         return process
 
     def finish(self, process, status=0):
-        """Bytes are decoded by hand, as text mode would turn a progress bar's \\r into \\n."""
+        """Wait for the process, check its exit status, and return its output."""
         output = process.communicate(timeout=PATIENCE_S)
+        # Text mode would turn a progress bar's \r into \n.
         out, err = ((data or b"").decode(errors="replace") for data in output)
         assert status is None or process.returncode == status, f"{out[-3000:]}\n{err[-3000:]}"
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
@@ -203,7 +204,7 @@ class Workspace:
 
 
 def made_run(name, metrics, outcome="ok", tags=None, **params):
-    """A run for the analysis alone."""
+    """Return a run that exists only in memory, for tests of the analysis."""
     params = {key: str(value) for key, value in params.items()}
     return Run(
         new_id(), name, "train", None, 0, outcome, params, tags or {}, metrics, lambda _: None

@@ -113,6 +113,7 @@ def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
     bursts = _find_bursts(times, gaps)
 
     def merged(first: int, last: int) -> Interval:
+        """Return the intervals from `first` to `last` as one."""
         return Interval(times[first - 1], times[last], sum(gaps[first : last + 1]))
 
     for first, last in _group_by_arrival(times, bursts):
@@ -123,7 +124,8 @@ def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
         if not interval.steps or not broken.isdisjoint(group[:-1] if ends_bar else group):
             timing.break_count += 1
             continue
-        # A job that starts at a high step was resumed: its earlier steps were not in this run.
+        # Estimate the beginning from the first interval's pace. But a job that starts at a high
+        # step was resumed, so its earlier steps were not part of this run.
         if timing.began is None and steps[0] <= 2 * timing.usual_gap and not bursts:
             timing.began = times[0] - steps[0] * interval.pace
             timing.estimated_from = steps[0]

@@ -57,8 +57,9 @@ def split(timing: Timing, started: float) -> Phases:
     """Return the phases of a job that started at `started`."""
     metrics, notes = {}, []
     began = timing.began
-    # An estimate can come out too early to be true.
-    if began is not None and (began > started or not timing.estimated_from):
+    if timing.estimated_from and began is not None and began <= started:
+        began = None  # The estimate is too early to be true.
+    if began is not None:
         metrics["startup_s"] = began - started
         if timing.estimated_from:
             notes.append(
@@ -69,7 +70,7 @@ def split(timing: Timing, started: float) -> Phases:
     reason = _why_no_step_time(timing, steady)
     if reason:
         return Phases(metrics, notes=[*notes, reason])
-    if began is not None and "startup_s" in metrics:
+    if began is not None:
         metrics["warmup_s"] = steady[0].start - began
     metrics |= {"steady_s": total(steady).seconds, "step_time_s": total(steady).pace}
     stretches = _join_adjacent(steady)

@@ -150,11 +150,9 @@ def plan(config: ServeConfig) -> Plan:
         serving = replace(serving, code_dir=serving.command.cwd, default_kernel=_BUILT_IN_KERNEL)
     url = ports.url(server.host, config.ports["http"])
     service = Service(
-        host=server.host,
         health_url=f"{url}/{server.health.lstrip('/')}",
         start_timeout_s=server.start_timeout_s,
         ports=server_ports,
-        port_stride=config.port_stride,
         client=_client_command(config, url, gpus),
     )
     name = config.scenario or Path(serving.default_name).stem

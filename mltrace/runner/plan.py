@@ -24,13 +24,10 @@ def _input_candidates(command: Command) -> list[str]:
 class Service:
     """The extra settings of a plan whose command is a server. It stops when its client ends."""
 
-    host: str
     health_url: str
     start_timeout_s: float
     # Each port that the server takes, with the config key that sets it.
     ports: dict[int, str]
-    # The step by which the ports move if another job has them.
-    port_stride: int
     client: Command
 
 

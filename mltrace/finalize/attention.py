@@ -63,9 +63,10 @@ def _summarise(run: RunDir, asked: Attention, covered: Coverage, rows: list[Atte
     """Return the metrics, tags, notes and curves of the rows."""
     metrics, notes = attention.cross_check(rows)
     metrics |= attention.headline(rows, covered.lacking)
-    metrics["attention/shapes"] = len(covered.wanted) - len(covered.lacking)
+    shapes = len(covered.wanted) - len(covered.lacking)
+    metrics[attention.SHAPE_COUNT] = shapes
     if asked.grid:
-        metrics["attention/coverage_pct"] = 100 * metrics["attention/shapes"] / len(covered.wanted)
+        metrics["attention/coverage_pct"] = 100 * shapes / len(covered.wanted)
     # Only the built-in engine writes this file.
     with suppress(OSError, ValueError):
         engine_figures = json.loads(run.attention_engine.read_bytes())
@@ -102,7 +103,7 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
         except FormatError as error:
             faults.append(f"{name} cannot be read: {error}")
     rows = tables[_STANDARD] + tables[_MIXED]
-    covered = Coverage.of(asked.grid, rows)
+    covered = Coverage(asked.grid, rows)
     faults += filter(None, [covered.gap()])
     invalid = "; ".join(faults) or _check_tables(asked, rows, tables[_COMBINED])
     facts = {"complete": not invalid, "standard_path": _STANDARD, "true_mixed_path": _MIXED}

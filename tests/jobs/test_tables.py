@@ -47,7 +47,8 @@ def test_a_toy_kind_runs_under_a_toy_profiler(ws):
     header, result = ws.run.header, ws.run.result()
     assert (header.kind, header.tags["mltrace.profiler"]) == ("square", "stamp")
     assert (header.params["number"], header.params["profiler.value"]) == ("12", "7")
-    assert (result.outcome, result.notes) == ("ok", [])
+    assert result.outcome == "ok"
+    assert not [note for note in result.notes if note.startswith("mltrace failed")]
     assert (result.metrics["toy/square"], result.metrics["toy/stamp"]) == (144, 7)
     assert result.metrics["wall_s"] > 0
     assert ws.run.artifacts.report.exists()

@@ -11,7 +11,7 @@ engine: builtin         # or frontier, whose checkout is paths.frontier
 backend: null           # flashinfer, flashinfer_fa2, flash, cudnn, efficient or math;
                         # by default flashinfer where it can run, else flash
 model: Qwen3-235B-A22B  # a preset, or a Hugging Face config.json or its folder
-shape:                  # the whole model's; null is as the model has it
+shape:                  # of the whole model; null keeps the model's own value
   q_heads: null
   kv_heads: null
   head_dim: null

@@ -1,11 +1,11 @@
 # The keys of every job. `--help` prints this file from the next paragraph on.
 
-name: null              # the run's name; in a sweep, what differs is added
+name: null              # the run's name; a sweep adds the settings that differ
 tags: {}                # tags.NAME=VALUE: MLflow tags
 env: {}                 # env.NAME=VALUE: the job's environment; null removes a variable
 args: {}                # args.K=V gives `--K V`; [] is a bare flag, null drops one
 paths: {}               # paths.NAME=PATH: for recipes to use as ${paths.NAME}
-vars: {}                # vars.NAME=VALUE: likewise, as ${vars.NAME}
+vars: {}                # vars.NAME=VALUE: for recipes to use as ${vars.NAME}
 patterns: {}            # patterns.NAME=REGEX: your own log lines, 'it (?P<step>\d+) (?P<loss>\S+)'
 gpus: null              # a count, or a list of ids; 0 runs on the CPU
 cwd: null               # the job's working directory
@@ -13,23 +13,23 @@ python: null            # the job's interpreter; by default mltrace's own
 timeout_s: null         # stop the job after this long
 stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM
-  target: group         # who gets them: the command's process group, or its main process
-  grace_s: 10           # the signals are spread over this time; then comes KILL
+  target: group         # who gets the signals: group (the process group) or main (one process)
+  grace_s: 10           # the signals are spread over this time, and KILL follows
 repeats: 1              # run each point this often, interleaved; verdicts need 2 or more
 allow: []               # outcomes that do not fail the exit status, such as [oom]
 dry_run: false          # print the command and run nothing
-parallel: false         # run points side by side, each on `gpus` free GPUs of its own
-resume: false           # go on with the last such sweep: run only the points that lack a result
-compare:                # at the end of a sweep
+parallel: false         # run points at the same time, each on `gpus` free GPUs of its own
+resume: false           # continue the last such sweep: run only the points that lack a result
+compare:                # the comparison at the end of a sweep
   metric: null          # by default the job's speed
-  min_effect_pct: 2     # a smaller difference wins nothing
+  min_effect_pct: 2     # a smaller difference counts as no difference
 secrets:                # names of variables, flags or keys; * stands for any text
   names: []             # mask these too, such as [LICENCE_CODE]
-  exempt: []            # never take these for secrets because of their names
+  exempt: []            # never treat these as secrets because of their names
 telemetry:
-  hz: 10                # GPU samples a second, of the cheap fields
+  hz: 10                # GPU samples a second; fields that are slow to read get fewer
 tracking:
-  uri: null             # else MLFLOW_TRACKING_URI, else mlflow.db here; or offline
+  uri: null             # a store, or offline; by default MLFLOW_TRACKING_URI, else ./mlflow.db
   experiment: mltrace   # the MLflow experiment
   wait_s: 20            # at exit, give up on a server after this long without progress
 

@@ -15,10 +15,10 @@ log_steps: 10           # --log_steps
 lr: 1e-3                # --lr
 compile: false          # true gives --torch_compile 1; a mode also gives --compile_mode MODE
 nproc: null             # processes; by default one for each of gpus, else 1
-nodes:                  # start one mltrace on each, in one shared folder; srun needs none of these
+nodes:                  # start mltrace on each node, in a shared folder; under srun, leave these
   count: null
   rank: null            # of this node, from 0
   master: null          # the address of node 0
-  port: null            # there; each point of a sweep takes the next. By default 29500
+  port: null            # on node 0, by default 29500; each point of a sweep takes the next one
 torchrun:               # torchrun's own flags, written like args
   standalone: []

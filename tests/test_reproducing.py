@@ -83,11 +83,13 @@ def test_drift_and_secrets_are_named_and_outputs_stay_out_of_the_users_folder(ws
     result = ws.write("results/result", "")
     ws.replay_gpus(gpus=1)
     ws.env["NCCL_ALGO"] = "ring"
+    ws.write("site/gone-1.0.dist-info/METADATA", "Name: gone\nVersion: 1.0\n")
+    ws.env["PYTHONPATH"] += os.pathsep + str(ws.path / "site")
     command = ("sh", "job.sh", "${kept}", "--output", result.parent)
     ws.mltrace("run", OFFLINE, f"env.HF_TOKEN={SECRET}", "--", *command)
     old = ws.run
     result.write_text("mine")
-    old.artifacts.packages.write_text(old.artifacts.packages.read_text() + "gone==1.0\n")
+    shutil.rmtree(ws.path / "site")
     del ws.env["PYTHONPATH"], ws.env["NCCL_ALGO"]
 
     output = ws.mltrace("reproduce", old.header.id, "--dry-run").stdout
@@ -168,7 +170,7 @@ def test_untracked_files_are_kept_only_if_the_code_names_them(ws):
     assert json.loads(ws.run.artifacts.provenance.read_text())["inputs"] == {}
 
 
-def test_what_cannot_be_restored_is_said(ws):
+def test_what_cannot_be_restored_is_reported(ws):
     ws.write("job.sh", f"cat {ws.path}/settings.yaml")
     commit_all(ws.path)
     ws.write("settings.yaml", "")

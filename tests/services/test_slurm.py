@@ -49,7 +49,7 @@ def test_a_sweep_is_submitted_and_the_login_node_uploads(ws, store, slurm):
     assert not any(b"s3cr3t" in path.read_bytes() for path in files)
 
 
-def test_scancel_and_the_time_limit_give_true_outcomes_and_resume_mends_them(ws, store, slurm):
+def test_scancel_and_the_time_limit_give_true_outcomes_and_resume_runs_them_again(ws, store, slurm):
     sweep = held(ws, "abc", "hydra.launcher.array_parallelism=2", "hydra.launcher.timeout_min=1")
     process = ws.start(*sweep)
     ws.await_log("up a")
@@ -112,7 +112,7 @@ def test_a_training_on_two_nodes_takes_its_rendezvous_from_slurm(ws, store, slur
         assert "rank 1 has" in run.artifacts.of_node(1).log("train").read_text()
 
 
-def test_what_slurm_or_the_node_refuses_is_said(ws, slurm):
+def test_what_slurm_or_the_node_refuses_is_reported(ws, slurm):
     job = ("run", OFFLINE, *SLURM)
     done = ws.mltrace(*job, "hydra.launcher.partition=none", "--", "true", status=1)
     assert "invalid partition specified: none" in done.stderr

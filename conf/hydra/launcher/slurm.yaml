@@ -1,5 +1,5 @@
 # hydra/launcher=slurm submits each point as a job. Set the rest as hydra.launcher.partition=NAME.
-# A point asks for its `gpus`, else one for each process, unless gpus_per_node or gres is set.
+# A point asks for `gpus` GPUs, or one for each process. Setting gpus_per_node or gres overrides that.
 defaults:
   - submitit_slurm
 

@@ -190,7 +190,7 @@ def test_a_sweep_whose_folder_is_gone_needs_a_repository(ws, elsewhere):
     shutil.rmtree(ws.path / "code")
     assert "with --repo" in elsewhere.mltrace("reproduce", sweep.path, status=2).stderr
     output = elsewhere.mltrace("reproduce", sweep.path, "--repo", ws.path / "kept.git").stdout
-    assert "Each arm against its namesake" in output
+    assert "Each arm against the arm of the same name" in output
     assert "env.L=2: The losses are identical" in output
     assert [run.header.name for run in elsewhere.runs()] == ["env.L=1", "env.L=2"]
 

@@ -1,31 +1,17 @@
 """Decide how a run ended: its outcome, and one line of evidence as the cause."""
 
 from collections import deque
-from enum import StrEnum
 
 from mltrace.analysis.training.progress import Training
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.lines import file_lines
-from mltrace.record.journal import Ended, History
+from mltrace.record.journal import Ended, History, StopReason
 from mltrace.record.model import Hints, Imported, Outcome, Result
 from mltrace.record.rundir import RunDir
 
 # An outcome and its cause.
 Judgement = tuple[Outcome, str | None]
 _UNKNOWN_END = "its files do not say how the job ended"
-
-
-class StopReason(StrEnum):
-    """Why mltrace ended a job. The journal stores the value as Ended.stopped.
-
-    Every value but ERROR's is also the run's Outcome. ERROR gives the outcome `failed`.
-    """
-
-    TIMEOUT = "timeout"
-    INTERRUPTED = "interrupted"
-    # The job ran, but its measurements cannot be trusted.
-    INVALID = "invalid"
-    ERROR = "error"
 
 
 def shows_end(training: Training) -> bool:

@@ -121,7 +121,7 @@ def _failed_requests(metrics: dict[str, float], requests: Sequence[Record]) -> s
     return "none of the client's requests completed" if completed == 0 else None
 
 
-def several_results(count: int) -> str:
+def note_on_several_results(count: int) -> str:
     return f"There are {count} benchmark results; the metrics are of the last."
 
 
@@ -148,5 +148,5 @@ def summarise(files: Mapping[str, Sequence[Record]]) -> Part:
             f"Start it with --output-path {OUT}."
         )
     if len(summaries) > 1:
-        notes.append(several_results(len(summaries)))
+        notes.append(note_on_several_results(len(summaries)))
     return Part(metrics, notes=notes, invalid=_failed_requests(metrics, requests))

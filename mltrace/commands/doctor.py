@@ -38,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_gpu(gpu: nvml.Gpu) -> _Lines:
     device = nvml.Device(gpu)
     # Some fields are rates, which need two readings.
-    device.dear(clock.now())
+    device.slow_fields(clock.now())
     time.sleep(0.15)
-    sample = device.cheap() | device.dear(clock.now())
+    sample = device.fast_fields() | device.slow_fields(clock.now())
     subject = f"GPU {gpu.index}"
     yield _OK, subject, f"{gpu.name}, {gpu.uuid}: {len(sample)} of {len(GPU_FIELDS)} fields"
     missing = [field.name for field in GPU_FIELDS if field.name not in sample]

@@ -12,13 +12,10 @@ from mltrace.record.model import Header
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
 
-# The header's tag that names the run's profiler, whether or not that distorts timings.
-PROFILER_TAG = "mltrace.profiler"
-
 
 def profiler_of(header: Header) -> str | None:
     """Return the name of the run's profiler. Old and imported runs have only ncu's hints."""
-    return "ncu" if header.hints.capture else header.tags.get(PROFILER_TAG)
+    return "ncu" if header.hints.capture else header.tags.get(tag_names.PROFILER)
 
 
 def distorting_profiler_of(header: Header) -> str | None:

@@ -176,7 +176,7 @@ class OtherNodes:
         for rank, other in self._others.items():
             keys = ", ".join(_differing_params(self._run, other))
             if keys:
-                result = Part(invalid=f"node {rank} has another {keys}").added_to(result)
+                result = Part(invalid=f"node {rank} has a different {keys}").added_to(result)
                 metrics = without(result.metrics, "samples_per", "gpu/joules")
                 result = replace(result, metrics=metrics)
         finished = {rank for rank, run in self._others.items() if read_history(run.journal).ended}

@@ -15,7 +15,7 @@ from mltrace.formats import attention
 from mltrace.formats.delimited import MAX_PREAMBLE, find_header, split_row
 from mltrace.formats.gpu import dmon, smi
 from mltrace.formats.gpu.cells import SPACES, Layout
-from mltrace.formats.gpu.monitor_file import Trace
+from mltrace.formats.gpu.monitor_file import MonitorFile
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.observations import Reading
 from mltrace.formats.ncu import report, table
@@ -30,7 +30,7 @@ _MAX_TITLE_LINES = 3
 # The first bytes of a zip archive (which an .xlsx file is) and of an .xls file.
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-MonitorReader = Callable[[Iterable[str], str | None, float | None], Trace]
+MonitorReader = Callable[[Iterable[str], str | None, float | None], MonitorFile]
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def is_smi_csv(file: InputFile) -> bool:
 @contextmanager
 def open_monitor_file(
     path: Path, columns: str | None = None, interval_s: float | None = None
-) -> Iterator[Trace]:
+) -> Iterator[MonitorFile]:
     """Open a file of nvidia-smi or dmon for reading its samples, given --columns and --interval."""
     # If the file is neither, nvidia-smi's reader explains what is wrong with it.
     read = InputFile(path, columns).monitor_reader or smi.read

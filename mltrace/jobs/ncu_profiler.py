@@ -212,7 +212,7 @@ def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
     argv = (capture.ncu, *_arguments(config), *plan.command.argv)
     return replace(
         plan,
-        command=replace(plan.command, argv=argv, wrapper_word=NCU_EXPORT),
+        command=replace(plan.command, argv=argv, profiler_argument=NCU_EXPORT),
         hints=replace(plan.hints, capture=capture),
         settled=plan.settled | {"profiler": asdict(config)},
         checks=(*plan.checks, functools.partial(_preflight, program, config, plan)),

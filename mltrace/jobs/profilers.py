@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mltrace.finalize.evidence import PROFILER_TAG as PROFILER_TAG
 from mltrace.jobs import ncu_profiler
 from mltrace.jobs.common import JobConfig, ProfilerConfig
 from mltrace.record import tag_names
@@ -41,7 +40,7 @@ def attach(plan: Plan, job: JobConfig) -> Plan:
             continue
         profiled = profiler.attach(plan, job, job.profiler)
         if profiled:
-            tags = {PROFILER_TAG: name}
+            tags = {tag_names.PROFILER: name}
             if profiler.distorts_timings:
                 tags[tag_names.TIMED_UNDER] = name
             return replace(profiled, profiler_tags=tags)

@@ -64,7 +64,7 @@ def _replica_gpus(config: ServeConfig) -> Selection:
     if not (has_count or takes_one):
         return common.choose_gpus(config)
     env = common.environment(config)
-    available = len(visible.named(nvml.inventory(), env))
+    available = len(visible.entries_by_gpu(nvml.inventory(), env))
     if takes_one and not available:
         return common.choose_gpus(config)
     count = config.gpus or 1

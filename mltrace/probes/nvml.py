@@ -40,7 +40,7 @@ _PERMANENT_ERRORS = (
 )
 
 # Values by the names in `catalogue.GPU_FIELDS`. A field that could not be read is absent.
-Sample = dict[str, float]
+GpuReadings = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -159,11 +159,11 @@ class Device:
             self._fast.append([self._instant_power, self._mean_power])
             self._slow += [[self._energy], [self._activity]]
 
-    def cheap(self) -> Sample:
+    def fast_fields(self) -> GpuReadings:
         """Read the fields that take about 0.1 ms each."""
         return self._read(self._fast)
 
-    def dear(self, time: float, job_pids: Collection[int] = ()) -> Sample:
+    def slow_fields(self, time: float, job_pids: Collection[int] = ()) -> GpuReadings:
         """Read the fields that are slow to read. The energy counter alone takes 3 ms.
 
         `time` is the current time. `job_pids` tells the job's processes from others on the GPU.
@@ -178,9 +178,9 @@ class Device:
             _or_none(pynvml.nvmlGpmSampleFree, self._gpm_samples.pop())
 
     @staticmethod
-    def _read(fields: list[list[Callable[[], Sample]]]) -> Sample:
+    def _read(fields: list[list[Callable[[], GpuReadings]]]) -> GpuReadings:
         """Read each field with its first reader that is supported."""
-        sample: Sample = {}
+        sample: GpuReadings = {}
         for readers in fields:
             while readers:
                 try:
@@ -192,36 +192,36 @@ class Device:
                 break
         return sample
 
-    def _memory(self) -> Sample:
+    def _memory(self) -> GpuReadings:
         used = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2).used
         # The two minus signs make the division round up.
         return {"memory_mib": -(-used // _MIB)}
 
-    def _memory_v1(self) -> Sample:
+    def _memory_v1(self) -> GpuReadings:
         # For old drivers. This counts the driver's reserve as used, as their nvidia-smi does.
         return {"memory_mib": pynvml.nvmlDeviceGetMemoryInfo(self._handle).used // _MIB}
 
-    def _utilization(self) -> Sample:
+    def _utilization(self) -> GpuReadings:
         rates = pynvml.nvmlDeviceGetUtilizationRates(self._handle)
         return {"util_pct": rates.gpu, "memory_util_pct": rates.memory}
 
-    def _instant_power(self) -> Sample:
+    def _instant_power(self) -> GpuReadings:
         answer = pynvml.nvmlDeviceGetFieldValues(self._card, [_POWER_INSTANT])[0]
         if answer.nvmlReturn:
             raise pynvml.NVMLError(answer.nvmlReturn)
         return {"power_w": answer.value.uiVal / 1000}
 
-    def _mean_power(self) -> Sample:
+    def _mean_power(self) -> GpuReadings:
         return {"power_w": pynvml.nvmlDeviceGetPowerUsage(self._card) / 1000}
 
-    def _sm_clock(self) -> Sample:
+    def _sm_clock(self) -> GpuReadings:
         return {"sm_clock_mhz": pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_SM)}
 
-    def _memory_clock(self) -> Sample:
+    def _memory_clock(self) -> GpuReadings:
         clock = pynvml.nvmlDeviceGetClockInfo(self._card, pynvml.NVML_CLOCK_MEM)
         return {"memory_clock_mhz": clock}
 
-    def _clock_reasons(self) -> Sample:
+    def _clock_reasons(self) -> GpuReadings:
         try:
             reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._card)
         except pynvml.NVMLError as error:
@@ -231,19 +231,19 @@ class Device:
             reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._card)
         return {"clock_reasons": reasons, "throttled_pct": 100 if reasons & _THROTTLED else 0}
 
-    def _energy(self) -> Sample:
+    def _energy(self) -> GpuReadings:
         return {"energy_j": pynvml.nvmlDeviceGetTotalEnergyConsumption(self._card) / 1000}
 
-    def _temperature(self) -> Sample:
+    def _temperature(self) -> GpuReadings:
         degrees = pynvml.nvmlDeviceGetTemperature(self._card, pynvml.NVML_TEMPERATURE_GPU)
         return {"temperature_c": degrees}
 
-    def _processes(self) -> Sample:
+    def _processes(self) -> GpuReadings:
         # In a container these can be the host's pids, which match none of the job's.
         pids = [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)]
         return {"processes": len(pids), "job_processes": sum(p in self._job_pids for p in pids)}
 
-    def _ecc(self) -> Sample:
+    def _ecc(self) -> GpuReadings:
         kinds = {
             "ecc_corrected": pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
             "ecc_uncorrected": pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
@@ -253,7 +253,7 @@ class Device:
             for name, kind in kinds.items()
         }
 
-    def _activity(self) -> Sample:
+    def _activity(self) -> GpuReadings:
         """Read GPM's means since the previous call. The first call returns nothing."""
         if not self._gpm_samples:
             if not pynvml.nvmlGpmQueryDeviceSupport(self._card).isSupportedDevice:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from mltrace.probes.nvml import Device, Sample
+from mltrace.probes.nvml import Device, GpuReadings
 from mltrace.record import clock
 from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS
 from mltrace.record.rundir import RunDir
@@ -96,7 +96,7 @@ class Sampler:
         self._on_fault = on_fault
         self._host_file = SampleFile(run.host_samples, HOST_FIELDS)
         self._gpu_file = SampleFile(run.gpu_samples, GPU_FIELDS) if devices else None
-        self._unwritten: list[tuple[float, str, Sample]] = []
+        self._unwritten: list[tuple[float, str, GpuReadings]] = []
         self._stopping = clock.Latch()
         self._thread = threading.Thread(target=self._loop, name="sampler", daemon=True)
         self._thread.start()
@@ -144,9 +144,9 @@ class Sampler:
 
     def _sample_gpus(self, is_full: bool) -> None:
         for number, device in enumerate(self._devices):
-            sample = device.cheap()
+            sample = device.fast_fields()
             if is_full:
-                sample.update(device.dear(clock.now(), self._processes.members))
+                sample.update(device.slow_fields(clock.now(), self._processes.members))
             if sample:
                 self._unwritten.append((clock.now(), f"gpu{number}", sample))
 

@@ -146,7 +146,7 @@ def _why_no_gpus(machine: Inventory, env: Mapping[str, str]) -> str:
     return machine.problem or f"{VARIABLE}='{env.get(VARIABLE)}' names none"
 
 
-def named(machine: Inventory, env: Mapping[str, str]) -> dict[Gpu, str]:
+def entries_by_gpu(machine: Inventory, env: Mapping[str, str]) -> dict[Gpu, str]:
     """Return each visible GPU, with the entry of CUDA_VISIBLE_DEVICES that selects it."""
     return _visible(machine, _cuda_order(machine, env), env)
 

@@ -31,7 +31,7 @@ class Command:
     stop: Stop = Stop()
     # If a profiler wraps the command: an argument that only the profiler's own processes have. They
     # get no stop signals, so they can finish their report once the program under them has ended.
-    wrapper_word: str | None = None
+    profiler_argument: str | None = None
     # Says which of its variables, and which assignments in its code, hold secrets.
     secret_names: SecretNames = BUILT_IN
 
@@ -45,7 +45,7 @@ class Command:
             self,
             argv=tuple(map(fill, self.argv)),
             env={name: value and fill(value) for name, value in self.env.items()},
-            wrapper_word=self.wrapper_word and fill(self.wrapper_word),
+            profiler_argument=self.profiler_argument and fill(self.profiler_argument),
         )
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:

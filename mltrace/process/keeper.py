@@ -270,8 +270,8 @@ class Keeper:
                 tree.send_signal(processes, signal.SIGCONT)
 
     def _is_profiler(self, process: psutil.Process) -> bool:
-        """Return whether a process belongs to a profiler. See `Command.wrapper_word`."""
-        word = self._spec["wrapper_word"]
+        """Return whether a process belongs to a profiler. See `Command.profiler_argument`."""
+        word = self._spec["profiler_argument"]
         try:
             # ncu starts the program through a helper process named TreeLauncher.
             return bool(word) and (word in process.cmdline() or "TreeLauncher" in process.name())

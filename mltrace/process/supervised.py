@@ -30,7 +30,7 @@ from mltrace.record.rundir import RunDir
 RUN_DIR_VARIABLE = "MLTRACE_RUN_DIR"
 
 
-def own_module(name: str) -> list[str]:
+def helper_command(name: str) -> list[str]:
     """Return the command that runs one of mltrace's modules as a helper process.
 
     -P keeps the files in the user's working directory from shadowing our imports.
@@ -38,7 +38,7 @@ def own_module(name: str) -> list[str]:
     return [sys.executable, "-P", "-m", f"mltrace.{name}"]
 
 
-def own_environment() -> dict[str, str]:
+def helper_environment() -> dict[str, str]:
     """Return a helper's environment: it imports this copy of mltrace, and has no BLAS threads."""
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     package_parent = Path(__file__).parents[2]
@@ -75,10 +75,10 @@ class Supervised:
         # In a session of its own, the keeper gets no signal that is sent to mltrace's group.
         with keeper_end:
             self._keeper = subprocess.Popen(
-                [*own_module("process.keeper"), str(keeper_end.fileno())],
+                [*helper_command("process.keeper"), str(keeper_end.fileno())],
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=own_environment() | marker,
+                env=helper_environment() | marker,
                 pass_fds=[keeper_end.fileno(), *inherited],
                 start_new_session=True,
             )
@@ -91,7 +91,7 @@ class Supervised:
             "timeout_s": command.timeout_s,
             # This adds "signals", "grace_s" and "main_only".
             **asdict(command.stop),
-            "wrapper_word": command.wrapper_word,
+            "profiler_argument": command.profiler_argument,
             "log": str(log_path),
             "arrivals": str(run.arrivals_of(log_path)),
             "clock_offset_s": clock.OFFSET_S,

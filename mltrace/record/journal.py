@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -69,6 +70,19 @@ class Phase:
     time: float
 
 
+class StopReason(StrEnum):
+    """Why mltrace ended a job. The journal stores the value as Ended.stopped.
+
+    Every value but ERROR's is also the run's Outcome. ERROR gives the outcome `failed`.
+    """
+
+    TIMEOUT = "timeout"
+    INTERRUPTED = "interrupted"
+    # The job ran, but its measurements cannot be trusted.
+    INVALID = "invalid"
+    ERROR = "error"
+
+
 @dataclass(frozen=True)
 class Ended:
     """The job ended."""
@@ -76,7 +90,7 @@ class Ended:
     time: float
     # Negative for a signal. None if the command never ran, or its status was lost.
     exit_code: int | None
-    # If mltrace stopped the job: "timeout", "interrupted" or "error". `detail` explains it.
+    # If mltrace stopped the job: the value of a StopReason. `detail` explains it.
     stopped: str | None = None
     detail: str = ""
     # In a serve job: "server" or "client", whichever caused the job to end.

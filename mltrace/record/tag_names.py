@@ -38,8 +38,10 @@ NODES = "mltrace.nodes"
 NODE_RANK = "mltrace.node_rank"
 RENDEZVOUS = "mltrace.rendezvous"
 
-# The profiler that distorted the run's timings, and the kernel that Nsight Compute captured.
+# The run's profiler. TIMED_UNDER names it again if it distorted the run's timings.
+PROFILER = "mltrace.profiler"
 TIMED_UNDER = "mltrace.timed_under"
+# The kernel that Nsight Compute captured.
 NCU = "mltrace.ncu"
 LAUNCH_SKIP = "mltrace.launch_skip"
 KERNEL = "mltrace.kernel"

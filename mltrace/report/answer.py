@@ -39,7 +39,7 @@ def _answer_for_pairs(comparison: Comparison) -> str:
     worst = max(_ranked(comparison), key=lambda entry: comparison.loss(entry.ratio), default=None)
     if worst:
         text += f". At worst, {comparison.metric} is {percent(worst.ratio)} in {worst.arm.name}"
-    return f"Each arm against its namesake: {text}."
+    return f"Each arm against the arm of the same name: {text}."
 
 
 def _answer_for_arms(comparison: Comparison) -> str:

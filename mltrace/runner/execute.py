@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 
-from mltrace.analysis.outcome import StopReason
 from mltrace.probes import provenance
 from mltrace.probes.nvml import Device
 from mltrace.probes.sampler import Sampler
@@ -13,7 +12,7 @@ from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock, tag_names
 from mltrace.record.files import write_json
-from mltrace.record.journal import Ended, Journal, Phase, Started, Tags
+from mltrace.record.journal import Ended, Journal, Phase, Started, StopReason, Tags
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine

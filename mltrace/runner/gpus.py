@@ -18,18 +18,18 @@ _IDLE_MIB = 1024
 def snapshot(gpu: Gpu) -> dict[str, float]:
     """Return the time and every field of the GPU, except for those that describe a job."""
     with closing(Device(gpu)) as device:
-        fields = {"time": clock.now(), **device.cheap(), **device.dear(clock.now())}
+        fields = {"time": clock.now(), **device.fast_fields(), **device.slow_fields(clock.now())}
     fields.pop("job_processes", None)
     return fields
 
 
 def memory_in_use(gpus: tuple[Gpu, ...]) -> dict[Gpu, float]:
     """Return the MiB in use on each GPU that reports it."""
-    samples = {gpu: Device(gpu).cheap() for gpu in gpus}
+    samples = {gpu: Device(gpu).fast_fields() for gpu in gpus}
     return {gpu: sample["memory_mib"] for gpu, sample in samples.items() if "memory_mib" in sample}
 
 
-def occupant(gpu: Gpu) -> str | None:
+def evidence_of_use(gpu: Gpu) -> str | None:
     """Return the evidence that somebody uses the GPU, or None if it is free.
 
     Memory counts as evidence too, because a container may not see other people's processes.

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 
 from filelock import Timeout
 
-from mltrace.analysis.outcome import StopReason
 from mltrace.probes import slurm
 from mltrace.process.supervised import await_abandoned
 from mltrace.record import owner
-from mltrace.record.journal import Ended, read_history
+from mltrace.record.journal import Ended, StopReason, read_history
 from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir
 
@@ -45,7 +44,7 @@ def _require_dead_elsewhere(run: RunDir) -> None:
     finished = {point.header.id for point in points if point.result()}
     queued = len(_ended_jobs(record, record.submitted)) < len(record.submitted)
     if queued and not finished.issuperset(record.points):
-        raise AliveError("still in Slurm's hands")
+        raise AliveError("still queued or running in Slurm")
 
 
 @contextmanager

@@ -4,11 +4,10 @@ import signal
 import threading
 from dataclasses import dataclass, replace
 
-from mltrace.analysis.outcome import StopReason
 from mltrace.probes import ports
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock
-from mltrace.record.journal import Ended, Phase
+from mltrace.record.journal import Ended, Phase, StopReason
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner.plan import Service

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from mltrace.analysis.outcome import StopReason
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.observations import LOSS
@@ -16,7 +15,7 @@ from mltrace.probes import slurm
 from mltrace.process.supervised import Supervised
 from mltrace.record import clock, owner
 from mltrace.record.arrivals import TimedLog
-from mltrace.record.journal import Ended, History, Points, Started
+from mltrace.record.journal import Ended, History, Points, Started, StopReason
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from mltrace.process.supervised import own_environment, own_module
+from mltrace.process.supervised import helper_command, helper_environment
 from mltrace.record import tag_names
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say
@@ -105,9 +105,9 @@ class Project:
         request = {"store": self.store, "run_id": self.run_id, "name": name}
         try:
             subprocess.run(
-                own_module("tracking.annotate"),
+                helper_command("tracking.annotate"),
                 input=json.dumps({**request, "tags": tags, "artifacts": artifacts}),
-                env=own_environment(),
+                env=helper_environment(),
                 capture_output=True,
                 text=True,
                 timeout=_ANNOTATE_TIMEOUT_S,

@@ -18,7 +18,7 @@ from mltrace.record import tag_names
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.report.progress import Board
-from mltrace.runner.gpus import RELEASE_WAIT_S, occupant
+from mltrace.runner.gpus import RELEASE_WAIT_S, evidence_of_use
 from mltrace.runner.signals import Interrupts
 from mltrace.sweep.placement import place_on_free_ports
 from mltrace.sweep.points import PointGroup, points_in
@@ -35,7 +35,7 @@ def _claim(gpus: Sequence[Gpu], resources: ExitStack) -> bool:
 def _why_busy(gpu: Gpu) -> str | None:
     """Return why the GPU cannot be used now, or None if it is free."""
     with ExitStack() as trial:
-        return occupant(gpu) or (None if _claim([gpu], trial) else "another mltrace has it")
+        return evidence_of_use(gpu) or (None if _claim([gpu], trial) else "another mltrace has it")
 
 
 class GpuPool:
@@ -142,7 +142,7 @@ class ParallelRunner:
             if point.plan.place:
                 raise UsageError("Points that span nodes run one by one. Drop parallel=true.")
         most_needed = max(map(_gpus_needed, groups))
-        names = visible.named(nvml.inventory(), common.environment(groups[0][0].config))
+        names = visible.entries_by_gpu(nvml.inventory(), common.environment(groups[0][0].config))
         self._pool = GpuPool(names if most_needed else {})
         self._pool.require(most_needed)
         if self._pool.busy:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from mltrace.analysis.comparison.arms import essential
+from mltrace.analysis.comparison.arms import essential_params
 from mltrace.config.compose import Composer
 from mltrace.config.drafts import Draft, Placement, Replicas
 from mltrace.errors import UsageError
@@ -122,7 +122,7 @@ def _identity(config: JobConfig, draft: Draft, redactor: Redactor) -> str:
     """Hash the config as it was given. Unlike the params, that is the same on every machine."""
     params = dict(_flatten(redactor.tree(asdict(config))))
     launcher_settings = [pair for pair in draft.swept if pair[0].startswith("hydra.")]
-    facts = [essential(params), config.name, params.get("replica"), launcher_settings]
+    facts = [essential_params(params), config.name, params.get("replica"), launcher_settings]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from mltrace.analysis.comparison.arms import current
+from mltrace.analysis.comparison.arms import without_replaced
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
 from mltrace.record import owner, tag_names
@@ -144,7 +144,7 @@ class ResumedGrid(Grid):
         names = {run.tags[tag_names.POINT]: run.name for run in runs}
         valid_runs: Counter[str] = Counter()
         invalid_ids = defaultdict(list)
-        for run in current(runs):
+        for run in without_replaced(runs):
             identity = run.tags[tag_names.POINT]
             if self._is_valid(run, self._points[identity]):
                 valid_runs[identity] += 1

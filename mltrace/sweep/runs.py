@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError, describe
-from mltrace.process.supervised import own_environment, own_module
+from mltrace.process.supervised import helper_command, helper_environment
 from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, append_events, read_history
@@ -198,11 +198,11 @@ class RunRegistry:
         except OSError as error:
             say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
         process = subprocess.run(
-            [*own_module("finalize.steps"), str(run.path)],
+            [*helper_command("finalize.steps"), str(run.path)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            env=own_environment(),
+            env=helper_environment(),
             process_group=0,
         )
         if process.returncode:

@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 
 from mltrace.probes import slurm
-from mltrace.process.supervised import own_environment, own_module
+from mltrace.process.supervised import helper_command, helper_environment
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.tracking import address
@@ -167,12 +167,12 @@ class Uploader:
                 self._meter = None
                 options = [] if self._has_low_priority else [NORMAL_PRIORITY]
                 process = self._process = subprocess.Popen(
-                    [*own_module("upload.sync_process"), *options],
+                    [*helper_command("upload.sync_process"), *options],
                     bufsize=0,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
-                    env=own_environment(),
+                    env=helper_environment(),
                     # Ctrl-C must not end it, because the interrupted run must still be uploaded.
                     start_new_session=True,
                 )

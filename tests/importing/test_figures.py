@@ -71,7 +71,7 @@ def test_energy_and_means(ws, old, offline, text, energy_j, mean_w, note):
 
 def test_an_oom_that_the_samples_missed_has_no_gpu_figures(ws, old, offline):
     printed = offline(folders.series(old), "--interval", "5")
-    assert "it takes 10 samples of each GPU's power, and the trace has 9" in printed
+    assert "it takes 10 samples of each GPU's power, and the monitor file has 9" in printed
     assert "no sample shows it on a GPU" in printed
     assert [bool(of_gpus(run.result().metrics)) for run in ws.runs()] == [True, False]
 

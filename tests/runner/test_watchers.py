@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from mltrace.analysis.outcome import StopReason
 from mltrace.process.command import Command
 from mltrace.process.supervised import Supervised
-from mltrace.record.journal import Journal, read_history
+from mltrace.record.journal import Journal, StopReason, read_history
 from mltrace.record.rundir import RunDir
 from mltrace.runner.recorder import Recorder
 from mltrace.runner.signals import Interrupts

@@ -154,7 +154,10 @@ def test_a_queued_sweep_is_not_submitted_twice_and_keeps_no_secret(ws, store, sl
     wait_for(lambda: any(b"_1" in p.read_bytes() for p in ws.path.glob("*/*/owner.json")), "ids")
     process.send_signal(signal.SIGHUP)
     ws.finish(process, 129)
-    assert "in Slurm's hands" in ws.mltrace(sweep[0], "resume=true", *sweep[1:], status=2).stderr
+    assert (
+        "queued or running in Slurm"
+        in ws.mltrace(sweep[0], "resume=true", *sweep[1:], status=2).stderr
+    )
     slurm("scancel", array(slurm))
     ws.mltrace("sync")
     (own,) = ws.runs(sweeps=True)

@@ -60,7 +60,7 @@ def test_nodes_that_disagree_give_no_throughput(ws):
     ws.mltrace(*job, "nodes.rank=0", "bs=4", status=1)
     ws.finish(other)
     (result,) = (run.result() for run in ws.runs() if not run.joined.exists())
-    assert (result.outcome, result.cause) == ("invalid", "node 1 has another bs")
+    assert (result.outcome, result.cause) == ("invalid", "node 1 has a different bs")
     assert "samples_per_step" not in result.metrics
 
 

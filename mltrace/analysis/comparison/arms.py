@@ -88,12 +88,12 @@ class Arm:
         return values if all(value > 0 for value in values) else []
 
 
-def essential(params: Mapping[str, str]) -> dict[str, str]:
+def essential_params(params: Mapping[str, str]) -> dict[str, str]:
     """Return the params that can change what a job does."""
     return {key: value for key, value in params.items() if not _INCIDENTAL_KEY.fullmatch(key)}
 
 
-def current(runs: Sequence[Run]) -> list[Run]:
+def without_replaced(runs: Sequence[Run]) -> list[Run]:
     """Return the runs, without the failed ones that a resumed sweep has replaced."""
     replaced = {old for run in runs for old in run.tags.get(tag_names.REPLACES, "").split(",")}
     return [run for run in runs if run.id not in replaced]
@@ -122,7 +122,7 @@ def differing_keys(maps: Sequence[Mapping[str, str]]) -> list[str]:
 
 
 def _config_of(run: Run) -> dict[str, str]:
-    config = essential(run.params)
+    config = essential_params(run.params)
     # The built-in model has its default sizes wherever the params give none.
     if config.get("script") == "null" and config.get("nproc") != "null":
         return {f"args.{name}": str(size) for name, size in CPU_MODEL_SHAPE.items()} | config
@@ -152,7 +152,7 @@ def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
     arms: dict[object, Arm] = {}
     arms_by_name = defaultdict(list)
     for index, runs in enumerate(selections):
-        for run in current(runs):
+        for run in without_replaced(runs):
             config = _config_of(run)
             environment = labelled_tags(run.tags, _ENVIRONMENT_LABELS)
             key = (index, run.kind, run.name, frozenset(config.items()), *environment.items())

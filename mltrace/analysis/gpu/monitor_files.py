@@ -8,7 +8,7 @@ import numpy as np
 
 from mltrace.analysis.gpu import resources
 from mltrace.analysis.gpu.telemetry import DeviceStats
-from mltrace.formats.gpu.monitor_file import Sample, Trace
+from mltrace.formats.gpu.monitor_file import MonitorFile, Sample
 from mltrace.record.catalogue import GPU_FIELDS
 
 _SAMPLES_AT_ONCE = 2000
@@ -59,7 +59,7 @@ def figures(
     if counts and min(counts) < resources.MIN_POWER_SAMPLES:
         notes.append(
             f"There is no energy: it takes {resources.MIN_POWER_SAMPLES} samples of each GPU's "
-            f"power, and the trace has {min(counts)}."
+            f"power, and the monitor file has {min(counts)}."
         )
     elif counts and len(counts) < len(gpus):
         notes.append("Not all GPUs have samples of power, so there is no energy of them all.")
@@ -79,7 +79,7 @@ def _notes(
     return notes
 
 
-def summarise(file: Trace) -> MonitorFigures:
+def summarise(file: MonitorFile) -> MonitorFigures:
     """Read the file to its end. It shows no steps, so no figure is of a steady phase."""
     gpus = _statistics_by_gpu(file)
     sizes_mib = {str(number): gpu.capacity_mib for number, gpu in file.gpus.items()}

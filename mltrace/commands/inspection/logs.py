@@ -95,7 +95,7 @@ def summarise_log(file: InputFile) -> Summary:
     if table:
         metrics |= serving.summarise({"": [table]}).metrics
         if contents.table_count > 1:
-            notes.append(serving.several_results(contents.table_count))
+            notes.append(serving.note_on_several_results(contents.table_count))
     if not (metrics or outcome):
         raise FormatError(
             "it is no GPU trace, ncu report, attention CSV, serving result or known log; if it "

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mltrace.analysis.comparison.arms import current
+from mltrace.analysis.comparison.arms import without_replaced
 from mltrace.analysis.comparison.compare import compare
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.commands.job import preflight
@@ -205,7 +205,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with selected([args.run], None, source) as (runs,):
             # A point that never started has no code to check out.
-            started = [run for run in current(runs) if tag_names.HOST in run.tags]
+            started = [run for run in without_replaced(runs) if tag_names.HOST in run.tags]
             return _reproduce(args, started or runs, scratch, project)
     finally:
         if args.keep:

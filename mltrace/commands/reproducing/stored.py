@@ -11,9 +11,9 @@ import yaml
 
 from mltrace.errors import UsageError
 from mltrace.jobs.kinds import KINDS
-from mltrace.jobs.profilers import PROFILER_TAG
 from mltrace.probes import provenance
 from mltrace.probes.provenance import Provenance
+from mltrace.record import tag_names
 from mltrace.record.run import NAMES, Run
 
 
@@ -91,7 +91,7 @@ class OriginalRun:
     def profiler(self) -> str:
         """The value for profiler=. Runs from before the tag existed could only use ncu."""
         has_profiler = self.config["profiler"] not in (None, "none")
-        return self.run.tags.get(PROFILER_TAG, "ncu") if has_profiler else "none"
+        return self.run.tags.get(tag_names.PROFILER, "ncu") if has_profiler else "none"
 
     def config_to_compose(self, store: str) -> dict[str, Any]:
         """Return the config for one run of one replica, without what planning had added to it."""

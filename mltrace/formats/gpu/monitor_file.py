@@ -82,7 +82,7 @@ def _check_index_column(rows: Sequence[MonitorRow]) -> None:
             raise FormatError("its GPU column holds no indices; name its columns with --columns")
 
 
-class Trace:
+class MonitorFile:
     """A monitor file that is being read. Iterate it once for its samples, in the file's order.
 
     Both creating and iterating it may raise FormatError. `timed` and `dated` are known at once,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 
 def add_store_option(
-    parser: argparse.ArgumentParser, default: str = "MLFLOW_TRACKING_URI, else mlflow.db here"
+    parser: argparse.ArgumentParser, default: str = "MLFLOW_TRACKING_URI, else ./mlflow.db"
 ) -> None:
     """Add --uri. `default` tells the user which store is used without it."""
-    parser.add_argument("--uri", help=f"the store (default: {default})")
+    parser.add_argument("--uri", help=f"the MLflow store (default: {default})")
 
 
 def _seconds(text: str) -> float:
@@ -24,7 +24,7 @@ def add_monitor_file_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that supply what a CSV file from nvidia-smi may lack."""
     columns = "for an nvidia-smi CSV without a header: its columns, as given to --query-gpu"
     parser.add_argument("--columns", metavar="A,B,...", help=columns)
-    interval = "for GPU samples without times: the time between two samples"
+    interval = "for GPU samples without timestamps: the time between two samples"
     parser.add_argument("--interval", type=_seconds, metavar="SECONDS", help=interval)
 
 
@@ -32,18 +32,18 @@ def _reproduce_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="the id of a run or a sweep, or a run directory")
     add("settings", nargs="*", metavar="KEY=VALUE", help="changes to the stored config")
-    add_store_option(parser, default="the run's own, else the usual one")
-    add("--repo", metavar="URL", help="default: the recorded folder, this one, then the remote")
-    link = "also link this from the recorded folder, such as data that git ignores"
+    add_store_option(parser, default="the run's own store, else MLFLOW_TRACKING_URI or ./mlflow.db")
+    add("--repo", metavar="URL", help="git repository (default: original folder, ./, or remote)")
+    link = "link this path of the run's original folder into the checkout, e.g. git-ignored data"
     add("--link", action="append", default=[], metavar="PATH", help=link)
-    add("--strict", action="store_true", help="run nothing if anything has drifted")
-    add("--dry-run", action="store_true", help="show the command and the drift, and stop")
-    add("--keep", action="store_true", help="keep the checkout, with what the job wrote there")
+    add("--strict", action="store_true", help="run nothing if anything differs from the original")
+    add("--dry-run", action="store_true", help="only show the command and what differs")
+    add("--keep", action="store_true", help="keep the temporary checkout and the job's files in it")
 
 
 def _import_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser)
-    parser.add_argument("folder", metavar="DIR", type=Path, help="it is never changed")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder to import (only read)")
     parser.add_argument("--experiment", default="mltrace", help="default: %(default)s")
     parser.add_argument("--dry-run", action="store_true", help="only list what would be done")
     add_monitor_file_options(parser)
@@ -55,7 +55,8 @@ def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
     add_monitor_file_options(parser)
 
 
-# The arguments of the commands whose modules have no `add_arguments`.
+# Most commands declare their arguments in `add_arguments` in their own module. These three declare
+# them here instead, and cli.py looks them up by the command's name.
 ELSEWHERE = {
     "reproduce": _reproduce_arguments,
     "import": _import_arguments,

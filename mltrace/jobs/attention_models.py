@@ -10,7 +10,7 @@ from mltrace.formats.text import FormatError, open_text
 
 @dataclass
 class ModelShape:
-    """The sizes of the whole model, before tensor parallelism splits it. None is "not given"."""
+    """The sizes of the whole model, before tensor parallelism splits it. None means unknown."""
 
     q_heads: int | None
     kv_heads: int | None
@@ -33,13 +33,13 @@ def read_shape(path: Path) -> ModelShape:
     try:
         with open_text(path) as file:
             config = dict(json.load(file))
-        # A multimodal model keeps its language model's sizes apart.
+        # A multimodal model has the sizes of its language model under text_config.
         config |= config.get("text_config") or {}
     except (OSError, ValueError, TypeError, FormatError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise UsageError(f"Cannot read the model's {path} ({reason}). Correct model.") from None
+        raise UsageError(f"Cannot read the model's {path} ({reason}). Check `model`.") from None
     if config.get("kv_lora_rank"):
-        raise UsageError(f"{path} has latent attention, which is not supported. Change model.")
+        raise UsageError(f"{path} uses unsupported latent attention (MLA). Choose another model.")
 
     def number(*keys: str) -> int | None:
         """Return the value of the first of these keys that holds a whole number."""
@@ -48,10 +48,11 @@ def read_shape(path: Path) -> ModelShape:
     heads = number("num_attention_heads", "n_head")
     hidden = number("hidden_size", "n_embd")
     kv_heads = number("num_key_value_heads", "multi_query_group_num", "num_kv_heads", "n_head_kv")
-    # Falcon's newer models still say multi_query, and its older ones still list KV heads.
+    # Multi-query attention has one KV head, even if an old Falcon config lists more. Falcon models
+    # with new_decoder_architecture also set multi_query, but use the number that they list.
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
-    # A stated size comes first: in Qwen3 it is not the hidden size divided by the heads.
+    # Prefer the head size in the config, because in Qwen3 it can differ from hidden // heads.
     head_dim = number("head_dim", "kv_channels")
     if not head_dim and hidden and heads:
         head_dim = hidden // heads
@@ -60,7 +61,10 @@ def read_shape(path: Path) -> ModelShape:
 
 
 def find(model: str, cwd: Path) -> tuple[ModelShape, list[Path]]:
-    """Return the shape of a preset, a config.json or its folder, and the files that were read."""
+    """Return the model's shape, and the files that were read to find it.
+
+    `model` is the name of a preset, or the path of a config.json or of the folder that holds one.
+    """
     for name, shape in PRESETS.items():
         if name.lower() == model.lower():
             return shape, []

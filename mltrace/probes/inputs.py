@@ -1,4 +1,8 @@
-"""Find the files and folders that a command names, and take cheap fingerprints of them."""
+"""Find the files and folders that a command names, and take cheap fingerprints of them.
+
+A *word* is one argument of the command. A *fingerprint* is a short text, usually with a hash, from
+which `mltrace reproduce` can tell that an input has changed.
+"""
 
 import glob
 import hashlib
@@ -12,18 +16,20 @@ from stat import S_ISREG
 
 from mltrace.record import manifest
 
-# The fingerprint of a folder with more than _MAX_ENTRIES entries.
+# This text is used as the fingerprint of a folder with more than _MAX_ENTRIES entries.
 UNCHECKED = "a folder too large to check"
 _MAX_ENTRIES = 5000
 _MAX_INPUTS = 50
-# Of a larger file, only the first and the last _END_BYTES are hashed.
+# A file up to this size is hashed whole. For a larger one, only _END_BYTES at each end are hashed.
 _HASH_WHOLE_UP_TO_BYTES = 32 << 20
 _END_BYTES = 1 << 20
+# What usually comes before an output path:    --output-dir    trainer.save    LOG    >
 _OUTPUT_KEY = re.compile(
     r"(^|[-.])(out|outputs?|outdir|save|logs?|logging|logdir|cache|export)\b|>", re.I
 )
 _WORD_SEPARATOR = re.compile(r"[\s:,;'\"<|&]+")
-# Such files get no fingerprint, as the hash of a short password would reveal it.
+# A file gets no fingerprint if its name or its flag matches, because a short password can be
+# guessed from its hash. `tokenizer` and `tokens` do not match.
 _SECRET_NAME = re.compile(r"passw|secret|credential|token(?!iz|s)|api.?key", re.I)
 _SKIPPED_FOLDERS = ("__pycache__", ".git")
 
@@ -35,7 +41,10 @@ def names_an_output(key: str) -> bool:
 
 
 def _walk(folder: Path, ancestors: set[int]) -> Iterator[tuple[Path, os.stat_result]]:
-    """Yield all that is under a folder. Links are followed, except to the `ancestors` inodes."""
+    """Yield every file and folder under a folder, following symbolic links.
+
+    `ancestors` holds the inodes of the folders being walked. Skipping them prevents endless loops.
+    """
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name in _SKIPPED_FOLDERS:
@@ -50,7 +59,10 @@ def _walk(folder: Path, ancestors: set[int]) -> Iterator[tuple[Path, os.stat_res
 
 
 def _contents(path: Path) -> dict[Path, os.stat_result]:
-    """Return a file, or what is under a folder. The listing stops one entry past the limit."""
+    """Return the stat of a file, or of each entry under a folder.
+
+    At most _MAX_ENTRIES + 1 entries are returned, so the caller can tell that there are too many.
+    """
     if not path.is_dir():
         return {path: path.stat()}
     return dict(islice(_walk(path, {path.stat().st_ino}), _MAX_ENTRIES + 1))
@@ -72,7 +84,7 @@ def changed_since(path: Path, time: float) -> bool:
 
 
 def fingerprint(path: Path) -> str:
-    """Return a text that changes when the file changes, or the names or sizes in the folder."""
+    """Return a fingerprint of a file's content, or of the names and sizes of a folder's files."""
     if path.is_dir():
         sizes = file_sizes(path)
         if sizes is None:
@@ -82,7 +94,7 @@ def fingerprint(path: Path) -> str:
     size = path.stat().st_size
     if size <= _HASH_WHOLE_UP_TO_BYTES:
         return f"sha256 {manifest.digest(path)}"
-    # Reading all of it would compete with the job for the disk.
+    # Reading the whole of a large file would compete with the job for the disk.
     with path.open("rb") as file:
         ends = file.read(_END_BYTES) + os.pread(file.fileno(), _END_BYTES, size - _END_BYTES)
     return f"{size} bytes, ends {hashlib.sha256(ends).hexdigest()}"
@@ -92,6 +104,7 @@ def possible_paths(words: Sequence[str], default_key: str = "") -> Iterator[tupl
     """Yield (key, text) for each part of a command line that may be a path.
 
     The key is the flag, variable or redirection that the text belongs to, or else `default_key`.
+    For example, `--data a.txt` and `--data=a.txt` both yield ("--data", "a.txt").
     """
     for previous, word in pairwise(["", *words]):
         key = previous if previous.startswith("-") or previous.endswith(">") else default_key
@@ -99,7 +112,7 @@ def possible_paths(words: Sequence[str], default_key: str = "") -> Iterator[tupl
             key, word = assignment.groups()
         elif word.startswith("-"):
             continue
-        # One word can be a whole shell line, or a list of paths.
+        # One word can be a whole shell line or a list of paths, so its parts are searched too.
         parts = _WORD_SEPARATOR.split(word.replace(">", "> "))
         if len(parts) > 1 and parts[0] != word:
             yield from possible_paths([part for part in parts if part not in ("", word)], key)
@@ -134,10 +147,11 @@ def _is_input(key: str, word: str, cwd: Path) -> bool:
     """Return whether the word names data, and not a program, an output or a system folder."""
     path = (cwd / word).resolve()
     is_system = path.parts[1:2] in (("proc",), ("sys",), ("dev",)) or path == Path("/tmp")
-    # A descriptor resolves to whatever the shell opened for this one run.
+    # /dev/fd/N resolves to a file or pipe that the shell opened, which differs from run to run.
     if is_system or word.startswith(("/dev/fd/", "/proc/")):
         return False
     if path.is_dir():
+        # The working directory and its parents are not inputs.
         return not (cwd.resolve().is_relative_to(path) or names_an_output(key))
     return path.is_file() and not is_program(cwd / word)
 
@@ -145,7 +159,7 @@ def _is_input(key: str, word: str, cwd: Path) -> bool:
 def fingerprints(words: Sequence[str], cwd: Path, started: float) -> dict[str, str]:
     """Return the fingerprint of each input, by the word that names it.
 
-    What was modified after `started` is left out, as the job itself has written it.
+    A path that was modified after the time `started` is left out, because the job wrote it.
     """
     found: dict[str, str] = {}
     for key, word in expanded_paths(words, cwd):

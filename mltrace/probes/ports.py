@@ -21,10 +21,10 @@ def url(host: str, port: int) -> str:
 
 
 def require_free(host: str, ports: Mapping[int, str]) -> list[str]:
-    """Raise UsageError unless all the ports are free. `ports` gives each port's config key.
+    """Raise UsageError unless all the ports are free. `ports` maps each to its config key.
 
     Another server on one of them would pass the health check, and be measured in place of the
-    job's server. This is one of a Plan's checks, so it returns a list of warnings, which is empty.
+    job's server. Every check in Plan.checks returns a list of warnings. This one has none.
     """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port, key in ports.items():
@@ -35,7 +35,7 @@ def require_free(host: str, ports: Mapping[int, str]) -> list[str]:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise UsageError(
-                    f"Port {port} is taken. Stop what holds it, or change {key}."
+                    f"Port {port} is taken. Stop the process that uses it, or change {key}."
                 ) from None
             raise UsageError(
                 f"Cannot listen on {host}:{port} ({error.strerror}). Change server.host or {key}."

@@ -1,4 +1,7 @@
-"""Read Slurm's state, from the environment of a task and from Slurm's commands."""
+"""Read Slurm's state, from the environment of a task and from Slurm's commands.
+
+As in Slurm, a *step* is one call of srun within a job, and a *task* is one process of a step.
+"""
 
 import os
 import re
@@ -9,7 +12,7 @@ from collections.abc import Sequence
 from mltrace.record.owner import slurm_job
 
 # The outcome and the cause of a run whose Slurm job ended in this state. If the job ended in any
-# other state before the run had a result, the run is lost.
+# other state before the run had a result, the run gets the outcome "lost".
 ENDINGS = {
     "CANCELLED": ("interrupted", "its Slurm job was cancelled"),
     "PREEMPTED": ("interrupted", "its Slurm job was preempted"),
@@ -17,7 +20,8 @@ ENDINGS = {
     "DEADLINE": ("timeout", "its Slurm job reached its deadline"),
     "OUT_OF_MEMORY": ("error", "its Slurm job ran out of host memory"),
 }
-_TRIES = 4
+# How many times a Slurm command is run, if a signal kills it each time.
+_MAX_ATTEMPTS = 4
 _FINAL_STATES = {*ENDINGS, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
 
 
@@ -49,7 +53,10 @@ def one_task_a_node() -> int | None:
 
 
 def first_host() -> str | None:
-    """Return the address of the step's first node, as its name in Slurm need not be in the DNS."""
+    """Return the network address of the step's first node, or None outside srun.
+
+    Slurm's name for a node may be unknown to the DNS, so scontrol is asked for the address.
+    """
     nodes = os.environ.get("SLURM_STEP_NODELIST", "")
     # The first name in gpu[03-05],x is gpu03.
     name = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
@@ -59,10 +66,10 @@ def first_host() -> str | None:
 
 
 def own_port() -> int | None:
-    """Return a port for this step's rendezvous, or None outside a Slurm job.
+    """Return a port for torchrun's rendezvous in this step, or None outside a Slurm job.
 
     All nodes of a step get the same port, and jobs and steps with nearby ids get different ones.
-    It lies below the ephemeral range.
+    The port is below the ephemeral range, so no outgoing connection can be using it.
     """
     job = _slurm_number("JOB_ID")
     step = _slurm_number("STEP_ID") or 0
@@ -71,14 +78,15 @@ def own_port() -> int | None:
 
 def _run_command(*command: str) -> tuple[bool, str]:
     """Return whether the command succeeded, and its output or else its error message."""
-    # The user's defaults for these commands would hide some of the jobs.
+    # Variables such as SQUEUE_PARTITION act as filters, and would hide some of the jobs.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
-        for _ in range(_TRIES):
+        for _ in range(_MAX_ATTEMPTS):
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=15, env=env, start_new_session=True
             )
-            # A job that is ending gets several rounds of signals, which also hit this command.
+            # When a job ends, Slurm signals all its processes several times, which can kill this
+            # command. The return code is then negative, and the command is run again.
             if done.returncode >= 0:
                 break
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -101,9 +109,11 @@ def cluster() -> str | None:
 def _states(jobs: Sequence[str]) -> dict[str, tuple[str, str]] | None:
     """Return (state, reason) by job id, or None if Slurm does not answer.
 
-    A task of a job array is listed under both of its ids: ARRAY_INDEX, and its own number.
+    A task of a job array is listed under both of its ids: the array form, such as 120_3, and its
+    own job id, such as 124.
     """
     parents = ",".join(dict.fromkeys(job.partition("_")[0] for job in jobs))
+    # The columns are the id in array form, the job's own id, the state and the reason.
     options = ("--noheader", "--all", "--array", "--states=all", "--format=%i %A %T %r")
     answered, text = _run_command("squeue", *options, f"--jobs={parents}")
     if not answered:
@@ -127,7 +137,8 @@ def ended(jobs: Sequence[str]) -> dict[str, str]:
 def why_signalled() -> tuple[str, str]:
     """Return the outcome and the cause for a task that has received SIGTERM.
 
-    The job's state is then COMPLETING whatever ended it, so the state's reason is read first.
+    By then the job's state is usually COMPLETING, which does not say why the job is ending. So
+    squeue's Reason column is checked before the state.
     """
     job = slurm_job() or ""
     state, reason = (_states([job]) or {}).get(job, ("", ""))

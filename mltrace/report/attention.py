@@ -12,7 +12,7 @@ from matplotlib.ticker import NullFormatter
 from mltrace.analysis.kernels.attention import impossible_rates, latencies_us, roofline_pct
 from mltrace.formats.attention import AttentionRow
 
-# With more KV lengths than this, only every second or third (and so on) gets a line.
+# The most lines in a decode panel. If there are more KV lengths, only every n-th one is plotted.
 _MAX_LINES = 10
 
 
@@ -32,6 +32,7 @@ def _decode(rows: Sequence[AttentionRow]) -> Figure | None:
     times = {cell: us for cell, us in sorted(latencies_us(rows).items()) if cell.kind == "decode"}
     if not times:
         return None
+    # Each line maps batch size to latency. Its key is (TP size, KV length).
     lines: dict[tuple[int, int], dict[int, float]] = defaultdict(dict)
     for cell, latency in times.items():
         lines[cell.tp, cell.decode[0].cached][cell.decode[0].sequences] = latency
@@ -69,12 +70,13 @@ def _prefill(rows: Sequence[AttentionRow]) -> Figure | None:
 
 
 def _roofline(rows: Sequence[AttentionRow]) -> Figure | None:
-    """Plot how near each call came to the roofline, against the time that it would take there.
+    """Plot the percentage of the roofline that each call reached, against the call's ideal time.
 
-    The usual x axis is arithmetic intensity. But calls of one intensity can differ greatly in size,
-    and would lie on top of each other.
+    The ideal time is what the call would take at the GPU's peak bandwidth or peak compute,
+    whichever limits it. The usual x axis, arithmetic intensity, is not used: calls of very
+    different sizes can have the same intensity, so their points would overlap.
     """
-    # The points of each phase, by TP size.
+    # The (x, y) points, by phase (prefill or decode) and then by TP size.
     points: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(dict)
     for row in rows:
         for phase, timing in row.timings.items():
@@ -86,13 +88,13 @@ def _roofline(rows: Sequence[AttentionRow]) -> Figure | None:
         return None
     figure, panels = _figure_with_panels("Distance from the measured roofline", list(points))
     for panel, points_by_tp in zip(panels, points.values(), strict=True):
-        for tp, cloud in points_by_tp.items():
-            xs, ys = zip(*cloud, strict=True)
+        for tp, tp_points in points_by_tp.items():
+            xs, ys = zip(*tp_points, strict=True)
             panel.scatter(xs, ys, s=10, alpha=0.6, label=f"TP {tp}")
         panel.axhline(100, color="black", linewidth=1)
-        panel.set(xscale="log", xlabel="µs at the roofline")
+        panel.set(xscale="log", xlabel="ideal time at the roofline (µs)")
         panel.xaxis.set_minor_formatter(NullFormatter())
-    panels[0].set(ylabel="% of the nearer ceiling", ylim=(0, None))
+    panels[0].set(ylabel="% of the roofline reached", ylim=(0, None))
     panels[0].legend()
     return figure
 

@@ -57,7 +57,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def load_text(path: Path | None) -> bytes:
-    """Return the file's bytes, or else the language reference that comes with Python."""
+    """Return the file's bytes. Without a file, return Python's built-in language reference."""
     if path:
         return path.read_bytes()
     from pydoc_data.topics import topics  # type: ignore[import-not-found,unused-ignore]
@@ -81,11 +81,11 @@ class Windows(Dataset[Tensor]):
         return self.data[start : start + self.size].long()
 
 
-def random_batches(windows: int, batch_size: int, steps: int, seed: int) -> Iterator[list[int]]:
+def random_batches(n_windows: int, batch_size: int, steps: int, seed: int) -> Iterator[list[int]]:
     """Yield the indices of each step's windows, drawn at random with replacement."""
     generator = torch.Generator().manual_seed(seed)
     for _ in range(steps):
-        yield torch.randint(windows, (batch_size,), generator=generator).tolist()
+        yield torch.randint(n_windows, (batch_size,), generator=generator).tolist()
 
 
 def eager_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -102,19 +102,19 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.eager = heads, eager
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.mix = nn.Linear(width, width)
+        self.out_proj = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        # Each of the three is [batch, heads, tokens, head size].
+        # Query, key and value each have the shape [batch, heads, tokens, head size].
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.eager:
             attended = eager_attention(query, key, value)
         else:
             attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        x = x + self.out_proj(attended.transpose(1, 2).flatten(2))
         output: Tensor = x + self.mlp(x)
         return output
 
@@ -144,7 +144,7 @@ class Profile:
 
     def __init__(self, enabled: bool, device: torch.device) -> None:
         self.enabled, self.device = enabled, device
-        # Each part's times in milliseconds: since the last line, and before that.
+        # Each part's times in milliseconds. `line` reports `recent`, and moves it into `earlier`.
         self.recent: dict[str, list[float]] = {}
         self.earlier: dict[str, list[float]] = {}
 
@@ -177,7 +177,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
     def report(text: str, end: str = "\n") -> None:
         if rank == 0:
-            # This is a single write, so that the whole line gets one arrival time.
+            # mltrace timestamps output as it arrives. One write gives the whole line one timestamp.
             sys.stdout.write(text + end)
             sys.stdout.flush()
 
@@ -211,11 +211,12 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             grad_norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-        # This waits for the GPU, so a step is reported when it is done and not when it is queued.
+        # item() waits for the GPU, so a step is reported when it is done, not when it is queued.
         losses.append(loss.item())
         if step == WARMUP_STEPS:
             warmed_up_at = time.perf_counter()
         if step % args.log_steps == 0 or step == args.max_steps:
+            # all_reduce sums over the ranks, so each rank divides by their number first.
             mean = torch.tensor(sum(losses) / len(losses) / processes, device=device)
             dist.all_reduce(mean)
             report(f"[train] step={step} loss={mean.item():.6f} grad_norm={grad_norm.item():.4f}")

@@ -1,4 +1,4 @@
-"""Decide whether two arms differ.
+"""Decide whether two arms differ. An arm is a group of runs with the same configuration.
 
 Each run counts as one sample. The steps of a run do not count separately, because whatever
 disturbs a run, such as a warm GPU or a busy host, disturbs all of its steps alike.
@@ -11,25 +11,26 @@ from typing import NamedTuple
 
 # The accepted chance of a false verdict, for all the arms of a comparison together.
 _ALPHA = 0.05
-# A few noisy runs can give an interval so wide that exp() would overflow.
+# The limit on half the width of an interval, in log space. With few runs and much noise, the
+# interval can be so wide that exp() would overflow.
 _MAX_LOG_HALF_WIDTH = 50
 
 
 class Difference(NamedTuple):
     # The arm's mean divided by the baseline's mean.
     ratio: float
-    # The confidence interval of the ratio. It and the verdict are None unless both arms have
-    # repeats that differ.
+    # The confidence interval of the ratio. The interval and the verdict are None if either arm has
+    # only one run, or if all of its runs gave the same value.
     interval: tuple[float, float] | None = None
     # "better", "worse", "same" or "inconclusive".
     verdict: str | None = None
 
 
 def are_identical(values: Sequence[float]) -> bool:
-    """Return whether there are repeats and all gave one value, as a loss does under one seed.
+    """Return whether there are several values and all are equal, such as losses with a fixed seed.
 
     Such repeats say nothing about the noise, so they count as one sample. The tolerance allows for
-    sums that were taken in another order.
+    floating-point rounding, which depends on the order of additions.
     """
     return len(values) > 1 and math.isclose(min(values), max(values), rel_tol=1e-9)
 
@@ -41,6 +42,7 @@ def _interval(baseline: Sequence[float], arm: Sequence[float], level: float) -> 
 
     test = ttest_ind(list(map(math.log, arm)), list(map(math.log, baseline)), equal_var=False)
     low, high = test.confidence_interval(level)
+    # Narrow an interval that is too wide by the same amount at both ends.
     excess = max((high - low) / 2 - _MAX_LOG_HALF_WIDTH, 0)
     return math.exp(low + excess), math.exp(high - excess)
 
@@ -54,15 +56,17 @@ def difference(
 ) -> Difference:
     """Compare an arm's values with the baseline's. All values must be above 0.
 
-    `better` is "higher" or "lower". `min_effect` is the smallest change that matters, such as 0.02.
-    `comparisons` is how many arms are being tested. Each interval is widened (Bonferroni), so that
-    all of them hold together 95% of the time.
+    `better` is "higher" or "lower". `min_effect` is the smallest relative change that matters, such
+    as 0.02 for 2%. `comparisons` is how many arms are being tested. Each interval is widened by the
+    Bonferroni correction, so that with 95% confidence all of them contain their true ratios.
     """
     ratio = fmean(arm) / fmean(baseline)
     if any(len(values) < 2 or are_identical(values) for values in (baseline, arm)):
         return Difference(ratio)
     low, high = _interval(baseline, arm, 1 - _ALPHA / comparisons)
     limit = 1 + min_effect
+    # "same" means that the whole interval is within min_effect of 1. "better" and "worse" mean that
+    # the interval excludes 1, and that the measured change is at least min_effect.
     if 1 / limit < low and high < limit:
         verdict = "same"
     elif low > 1 and ratio >= limit:

@@ -7,6 +7,8 @@
     During handling of the above exception, ...         <- an announcement: the next one is chained
     Traceback (most recent call last):
 
+An *announcement* is a line before the header that says what kind of traceback follows.
+
 A traceback does not prove that the process died, because programs also print the exceptions that
 they catch. The outermost frame and the announcement help to tell the two cases apart.
 """
@@ -17,16 +19,21 @@ from enum import Enum, auto
 
 from mltrace.formats.logs.prefixes import TRACEBACK
 
+# Outside a traceback, only lines that contain one of these need to be parsed.
 MARKERS = ("Traceback", "Error", "Exception", "above exception", "-- Process ", "Logging error")
-# After a header, any class name is the exception:    KeyboardInterrupt    socket.timeout: timed out
+# After a header, any line that starts with a class name is taken as the exception:
+#     KeyboardInterrupt
+#     socket.timeout: timed out
 _EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:\(\w+\))?(?::|$)|(?:\w+\.)+\w+: ")
-# Without a header, the name must show it:    torch.OutOfMemoryError: CUDA out of memory.
+# Without a header, the class name must end in Error or Exception:
+#     torch.OutOfMemoryError: CUDA out of memory.
 _OBVIOUS_EXCEPTION = re.compile(r"(?:\w{1,100}\.){0,20}[A-Z]\w{0,100}(?:Error|Exception): ")
 #   File "train.py", line 9, in <module>
 _FRAME = re.compile(r' +File "(.{1,1000})", line (\d+), in (\S+)')
-# A traceback that nothing caught starts in the main module, or where a child process starts.
+# The outermost frame of an uncaught exception is in the main module, or in the function that starts
+# a multiprocessing child.
 _ENTRY_FUNCTIONS = ("<module>", "_run_module_as_main", "_bootstrap")
-# Of a longer chain, the first and the last exceptions are kept.
+# The most exceptions that are kept of one chain. A longer chain loses those in the middle.
 _MAX_CHAIN = 20
 
 
@@ -35,15 +42,15 @@ class Announcement(Enum):
 
     # The next exception was raised on purpose, from the previous one.
     RAISED_FROM = auto()
-    # It was raised while the previous one was being handled, as by a clean-up that fails.
+    # It was raised while the previous one was being handled, for example by failing clean-up code.
     WHILE_HANDLING = auto()
-    # It is the original of the previous one, from a worker process.
+    # It was raised in a worker process, and the previous one only reports it in the parent process.
     ORIGINAL = auto()
     # Python ignores it and goes on.
     IGNORED = auto()
     # It ends only one thread.
     IN_THREAD = auto()
-    # Hydra prints this before it exits, and leaves the outer frames out.
+    # It ends the process. Hydra announces it in this way, and omits its outer frames.
     FATAL = auto()
 
 
@@ -68,8 +75,9 @@ class Traceback:
 
     # The first line of each exception, the earliest first.
     exceptions: list[str] = field(default_factory=list)
-    # How the whole chain was announced, and how its last exception follows from the one before.
+    # The announcement before the chain's first traceback.
     announcement: Announcement | None = None
+    # The announcement that links the chain's last traceback to the one before it.
     last_link: Announcement | None = None
     # The file, line and function of its outermost frame.
     outermost: tuple[str, ...] | None = None
@@ -81,6 +89,7 @@ class Traceback:
         if self.announcement in (Announcement.IGNORED, Announcement.IN_THREAD):
             return False
         if not self.has_header:
+            # Python prints no header for a syntax error in the main script.
             return self.exceptions[-1].startswith(("SyntaxError", "IndentationError"))
         if self.announcement == Announcement.FATAL or not self.outermost:
             return True
@@ -101,13 +110,17 @@ class TracebackParser:
         return self._open is not None or self._announcement is not None
 
     def read(self, text: str) -> Traceback | None:
-        """Return the traceback that this line completes. A chain is returned at each exception."""
+        """Read a line, and return the traceback that it completes, if any.
+
+        For a chain, the same Traceback is returned again each time that it gains an exception.
+        """
         is_obvious = _OBVIOUS_EXCEPTION.match(text)
         if text.startswith(tuple(_ANNOUNCEMENTS)):
             start = next(filter(text.startswith, _ANNOUNCEMENTS))
             self._announcement = _ANNOUNCEMENTS[start]
         elif self._announcement and not self._open and text.strip() and TRACEBACK not in text:
-            # No header follows the announcement. An exception that was never raised has none.
+            # The line after the announcement is not a header. It can still be an exception: Python
+            # prints no header for one that was created but never raised.
             if is_obvious:
                 self._begin()
             self._announcement = None
@@ -118,6 +131,8 @@ class TracebackParser:
         if traceback is None:
             return None
         if _EXCEPTION.match(text):
+            # A worker's exception is printed last but happened first, so it goes to the front.
+            # Any other goes to the end, as the list is never longer than _MAX_CHAIN.
             is_original = traceback.last_link == Announcement.ORIGINAL
             traceback.exceptions.insert(0 if is_original else _MAX_CHAIN, text.strip())
             del traceback.exceptions[_MAX_CHAIN // 2 : -_MAX_CHAIN // 2]

@@ -1,7 +1,7 @@
 """The reader for an sglang server's log: the batches of an LLM, or the stages of a diffusion model.
 
-A server has no training steps. The step of a value is the number of its line among the lines of
-the same kind, counted from 1.
+A server has no training steps. Instead, lines of the same kind are counted from 1: the values of
+the third "Decode batch" line are logged at step 3.
 """
 
 import re
@@ -17,9 +17,11 @@ from mltrace.record.catalogue import key_part
 PREFIX = "server/"
 # Decode batch. #running-req: 4, token usage: 0.25, gen throughput (token/s): 812.25, #queue-req: 0
 _BATCH = re.compile(r"(Decode|Prefill) batch(?: \[[^\]]{0,40}\])?[.,] ")
-# , token usage: 0.25
+# One field of such a line:    token usage: 0.25
 _FIELD = re.compile(rf"(?:^|, )([^,:]+): ({NUMBER})%?(?=,|\s*$)")
-# Versions add and reorder fields. A model with sliding windows has a `full` and an `swa` pool.
+# The metric name of each field. Fields are found by name, because sglang's versions add and reorder
+# them. A model with sliding-window attention has two KV cache pools, and prints `full token usage`
+# and `swa token usage` in place of `token usage`. Only the first is recorded.
 _NAMES = {
     "Decode": {
         "gen throughput (token/s)": "gen_throughput",
@@ -36,14 +38,14 @@ _NAMES = {
     },
 }
 # A data-parallel rank other than the first:    [2026-03-02 10:00:00 DP1 TP0]
-_LATER_REPLICA = re.compile(r" DP[1-9]\d* ")
+_NONZERO_DP_RANK = re.compile(r" DP[1-9]\d* ")
 # [DenoisingStage] finished in 9.5000 seconds
 # [DenoisingStage] average time per step: 0.1900 seconds
 _STAGE = re.compile(
     rf"\[(?P<name>\w[\w.\-]{{0,120}})\] (?:finished in|(?P<per_step>average time per step:)) "
     rf"(?P<value>{NUMBER}) (?P<unit>seconds|ms)"
 )
-# 9.5000 seconds
+# sglang prints a stage's time with exactly four decimals:    9.5000 seconds
 _SGLANG_SECONDS = re.compile(r"\d+\.\d{4} seconds")
 _MAX_STAGES = 200
 
@@ -64,8 +66,8 @@ class ServerReader(Reader):
             return
         kind = batch[1]
         self.lines[kind] += 1
-        if _LATER_REPLICA.search(text, 0, batch.start()):
-            self.add_note("Each server/ value is that of one data-parallel rank, not of all.")
+        if _NONZERO_DP_RANK.search(text, 0, batch.start()):
+            self.add_note("Each server/ value is from one data-parallel rank, and is not a total.")
         for name, number in _FIELD.findall(text[batch.end() :]):
             value = to_number(number)
             if name in _NAMES[kind] and value is not None:
@@ -76,8 +78,8 @@ class ServerReader(Reader):
         value = to_number(stage["value"]) if stage else None
         if stage is None or value is None:
             return
-        # A stage can have any name, such as `shape_denoising`, but other programs also print
-        # "[name] finished in". Such a name counts only if the time is written as sglang writes it.
+        # Other programs also print "[name] finished in". So a name without "stage" in it, such as
+        # `shape_denoising`, is accepted only if its time has sglang's format.
         if "stage" in stage["name"].lower() or _SGLANG_SECONDS.match(text, stage.start("value")):
             suffix = "_step_s" if stage["per_step"] else "_s"
             key = PREFIX + key_part(self.context.redact(stage["name"])) + suffix

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mltrace.formats.logs.observations import to_number
+from mltrace.formats.logs.fields import to_number
 from mltrace.formats.logs.prefixes import Prefixes
 from mltrace.formats.text import FormatError
 from mltrace.record.catalogue import key_part

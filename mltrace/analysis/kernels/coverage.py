@@ -79,10 +79,6 @@ class Coverage:
         # Wanted shapes that have no time, for either reason.
         self.lacking = {*self.missing, *self.unmeasured}
 
-    @classmethod
-    def of(cls, grid: AttentionGrid | None, rows: Sequence[AttentionRow]) -> "Coverage":
-        return cls(grid, rows)
-
     def gap(self) -> str | None:
         """Describe the faults in one line, with an example of each. Return None if it has none."""
         faults = {

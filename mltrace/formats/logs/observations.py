@@ -9,8 +9,6 @@ A `time` is when the text arrived in the log. It is None for a log that mltrace 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mltrace.formats.logs.fields import to_number as to_number
-
 # The step of a value whose line names none. It gets the latest step that the log has shown.
 NO_STEP = -1
 LOSS = "train/loss"

@@ -12,7 +12,7 @@ from mltrace.commands.importing.old_runs import Monitor, OldRun
 from mltrace.formats.detect import open_monitor_file
 from mltrace.formats.text import FormatError
 from mltrace.record.catalogue import GPU_FIELDS
-from mltrace.record.samples import SampleFile
+from mltrace.record.files import SampleFile
 
 _ROWS_AT_ONCE = 4096
 

@@ -5,14 +5,14 @@ import math
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from mltrace.errors import UsageError
 from mltrace.jobs import common
-from mltrace.probes import claims, nvml, visible
+from mltrace.probes import nvml, visible
 from mltrace.probes.nvml import Gpu
 from mltrace.record import tag_names
 from mltrace.record.rundir import RunDir
@@ -20,7 +20,7 @@ from mltrace.report.console import say
 from mltrace.report.progress import Board
 from mltrace.runner.gpus import RELEASE_WAIT_S, evidence_of_use
 from mltrace.runner.signals import Interrupts
-from mltrace.sweep.placement import place_on_free_ports
+from mltrace.sweep.placement import claim, place_on_free_ports
 from mltrace.sweep.points import PointGroup, points_in
 from mltrace.sweep.runs import RunRegistry
 from mltrace.sweep.serial import run_group
@@ -28,14 +28,11 @@ from mltrace.sweep.serial import run_group
 _POLL_S = 0.25
 
 
-def _claim(gpus: Sequence[Gpu], resources: ExitStack) -> bool:
-    return claims.claim((f"gpu/{gpu.uuid}" for gpu in gpus), resources)
-
-
 def _why_busy(gpu: Gpu) -> str | None:
     """Return why the GPU cannot be used now, or None if it is free."""
     with ExitStack() as trial:
-        return evidence_of_use(gpu) or (None if _claim([gpu], trial) else "another mltrace has it")
+        evidence = evidence_of_use(gpu)
+        return evidence or (None if claim("gpu", [gpu.uuid], trial) else "another mltrace has it")
 
 
 class GpuPool:
@@ -101,7 +98,7 @@ class GpuPool:
         chosen = [gpu for gpu in usable if gpu in ranked[:count]]
         if len(chosen) < count or not self._free.issuperset(chosen):
             return []
-        if not _claim(chosen, resources):
+        if not claim("gpu", [gpu.uuid for gpu in chosen], resources):
             return []
         self._held.update(chosen)
         resources.callback(self._release, chosen)

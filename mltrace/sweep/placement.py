@@ -1,5 +1,12 @@
-"""Find and claim the ports of a group, and plan it for them and for its GPUs."""
+"""Claim ports and GPUs for a group, and plan the group for them.
 
+A port or a GPU looks free until the job begins to use it, so a check alone is not enough. A claim
+reserves it among all the mltrace processes on this machine. It is a name in Linux's abstract
+socket namespace, so it needs no file, and it ends with its process.
+"""
+
+import errno
+import socket
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import cast
@@ -7,18 +14,28 @@ from typing import cast
 from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError
 from mltrace.jobs.serve import ServeConfig
-from mltrace.probes import claims, ports
+from mltrace.probes import ports
 from mltrace.sweep.points import PointGroup, replan
 
 _MAX_PORT_TRIES = 200
 
 
+def claim(kind: str, names: Iterable[int | str], resources: ExitStack) -> bool:
+    """Claim each "port" or "gpu" until `resources` is closed. If one is taken, claim none."""
+    with ExitStack() as held:
+        for name in names:
+            try:
+                held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0mltrace/{kind}/{name}")
+            except OSError as error:
+                # Other errors mean that claims do not work here, which must not stop a job.
+                if error.errno == errno.EADDRINUSE:
+                    return False
+        resources.push(held.pop_all())
+    return True
+
+
 def _server_ports(group: PointGroup) -> list[int]:
     return [port for point in group for port in point.ports]
-
-
-def _claim(numbers: Iterable[int], resources: ExitStack) -> bool:
-    return claims.claim((f"port/{port}" for port in numbers), resources)
 
 
 def claim_configured_ports(group: PointGroup, resources: ExitStack) -> None:
@@ -27,7 +44,7 @@ def claim_configured_ports(group: PointGroup, resources: ExitStack) -> None:
     Without this, another job's server could pass the health check and be measured as this one.
     """
     numbers = _server_ports(group)
-    if not _claim(numbers, resources):
+    if not claim("port", numbers, resources):
         raise UsageError(f"Another mltrace has one of the ports {numbers}. Change ports.*.")
 
 
@@ -40,7 +57,7 @@ def _claim_server_ports(group: PointGroup, resources: ExitStack) -> int:
         # A port above 65535 raises OverflowError.
         with suppress(UsageError, OverflowError):
             ports.require_free(config.server.host, dict.fromkeys(numbers, ""))
-            if _claim(numbers, resources):
+            if claim("port", numbers, resources):
                 return offset
     raise UsageError(f"No ports are free on {config.server.host}. Check server.host and ports.*.")
 
@@ -49,7 +66,7 @@ def place_on_free_ports(group: PointGroup, gpus: Sequence[str], resources: ExitS
     """Plan a group that shares its machine with others. It has its ports until `resources` ends."""
     if not group[0].plan.service:
         port = ports.find_free()
-        while not _claim([port], resources):
+        while not claim("port", [port], resources):
             port = ports.find_free()
         return replan(group, Placement(gpus, master_port=port))
     offset = _claim_server_ports(group, resources)

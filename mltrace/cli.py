@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.report.console import say
-from mltrace.tracking.environment import client_environment
+from mltrace.tracking.store import client_environment
 
 
 class Command(NamedTuple):

@@ -9,8 +9,8 @@ from typing import NoReturn
 from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
 from mltrace.tracking import address, schema
-from mltrace.tracking.environment import PRIVACY_DEFAULTS, client_environment
 from mltrace.tracking.faults import StoreError
+from mltrace.tracking.store import PRIVACY_DEFAULTS, client_environment
 
 _HOST = "127.0.0.1"
 

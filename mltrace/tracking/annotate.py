@@ -7,9 +7,8 @@ The arguments of `annotate` come as JSON on standard input, as the store's URI m
 import json
 import sys
 
-from mltrace.tracking.environment import client_environment
 from mltrace.tracking.faults import StoreError
-from mltrace.tracking.store import Store
+from mltrace.tracking.store import Store, client_environment
 
 
 def annotate(

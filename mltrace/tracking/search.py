@@ -12,9 +12,8 @@ from mltrace.record import tag_names
 from mltrace.record.model import SWEEP_KIND
 from mltrace.record.run import UNFINISHED, Run, run_metrics, unless_damaged
 from mltrace.tracking import address
-from mltrace.tracking.environment import client_environment
 from mltrace.tracking.faults import RejectedError
-from mltrace.tracking.store import Store
+from mltrace.tracking.store import Store, client_environment
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as MlflowRun

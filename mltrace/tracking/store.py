@@ -4,6 +4,8 @@ MLflow takes seconds to import, so it is imported only inside the functions that
 """
 
 import functools
+import logging
+import os
 import re
 import shutil
 import sqlite3
@@ -21,6 +23,15 @@ from mltrace.record import tag_names
 from mltrace.tracking import address
 from mltrace.tracking.faults import ReplacedError, StoreError, as_store_error
 
+# With these, MLflow talks to the store and to nobody else: no usage reports, no model catalogue.
+PRIVACY_DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+_CLIENT_DEFAULTS = {
+    # With MLflow's own retries, one call to a dead server blocks for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
@@ -29,6 +40,32 @@ if TYPE_CHECKING:
 _MAX_COPIED_BYTES = 1 << 30
 # The names that MLflow makes up for a run when `mlflow run` is not given --run-name.
 _GENERATED_NAME = re.compile(r"[a-z]+-[a-z]+-\d+")
+
+
+@contextmanager
+def client_environment() -> Iterator[None]:
+    """Apply the settings and silence MLflow's logging, until the block ends.
+
+    MLflow takes these settings only from environment variables. They are applied at the entry
+    points of mltrace's processes, and must never reach a job or stay behind in a user's notebook.
+
+    A variable that the user has set wins over its default. MLflow decides on import whether to
+    report usage, so the block must begin before MLflow is imported.
+    """
+    original = dict(os.environ)
+    original_log_level = logging.root.manager.disable
+    os.environ.update(PRIVACY_DEFAULTS | _CLIENT_DEFAULTS | original)
+    # The user cannot override this one: asynchronous logging confirms data that is not yet stored.
+    os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        # This also removes the variables that MLflow itself has set.
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)
+        logging.disable(original_log_level)
 
 
 def _create_database(database: Path) -> None:
@@ -85,7 +122,7 @@ def if_known(fetch: Callable[[str], Any], identifier: str) -> Any:
 
 
 class Store:
-    """One MLflow store. Create and use it inside `environment.client_environment()`.
+    """One MLflow store. Create and use it inside `client_environment()`.
 
     A `read_only` store is never created, and may be the SQLite file of an older MLflow.
     """

@@ -31,9 +31,8 @@ from filelock import Timeout
 from mltrace.errors import describe
 from mltrace.finalize import preview, repair
 from mltrace.record.rundir import RunDir
-from mltrace.tracking.environment import client_environment
 from mltrace.tracking.faults import SYNC, StoreError, classify
-from mltrace.tracking.store import Store
+from mltrace.tracking.store import Store, client_environment
 from mltrace.tracking.sync import Shipment, close_as_lost
 from mltrace.upload.uploader import NORMAL_PRIORITY
 

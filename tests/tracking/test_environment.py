@@ -6,8 +6,7 @@ import os
 
 import pytest
 
-from mltrace.tracking.environment import client_environment
-from mltrace.tracking.store import Store
+from mltrace.tracking.store import Store, client_environment
 from tests.helpers import PYTHON, assert_landed, commit_all
 from tests.recorded import record_run
 

@@ -15,11 +15,10 @@ from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.runner import liveness
 from mltrace.tracking import address
-from mltrace.tracking.cursor import Cursor
+from mltrace.tracking.cursor import Cursor, store_of
 from mltrace.tracking.faults import SYNC, SchemaError, StoreError
 from mltrace.tracking.store import Store
 from mltrace.tracking.sync import Shipment
-from mltrace.upload.locate import store_of
 from mltrace.upload.uploader import may_write, report_rejected
 
 # After this many transient failures in a row, a store is not tried again. Each further run would

@@ -12,10 +12,10 @@ from mltrace.record import manifest, tag_names
 from mltrace.record.rundir import MANIFEST, Artifacts, RunDir
 from mltrace.report.console import show
 from mltrace.tracking import address
+from mltrace.tracking.cursor import store_for_name
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.search import ID_PATTERN
 from mltrace.tracking.store import Store, if_known
-from mltrace.upload.locate import store_for_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,7 @@ from mltrace.sweep.points import PointGroup, points_in
 from mltrace.sweep.runs import RunRegistry, recorded_runs
 from mltrace.sweep.search import Grid, Search
 from mltrace.tracking import address
-from mltrace.tracking.cursor import Cursor
-from mltrace.upload import locate
+from mltrace.tracking.cursor import Cursor, whereabouts
 from mltrace.upload.uploader import report_rejected
 
 # Runs groups, and records their results in the RunRegistry. After an interruption it starts no
@@ -122,7 +121,7 @@ class SweepSession:
             report_rejected(run, cursor)
             if cursor.done and cursor.experiment_id and cursor.run_id:
                 # The first link is kept. It is that of the sweep's run, which has the saved view.
-                link = locate.whereabouts(cursor, self.runs.sweep_id)
+                link = whereabouts(cursor, self.runs.sweep_id)
                 links.setdefault((cursor.store, cursor.experiment_id), link)
         for link in links.values():
             show(f"\n{link}")

@@ -10,8 +10,7 @@ import pytest
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
 from mltrace.tracking import address
-from mltrace.tracking.cursor import Cursor
-from mltrace.upload import locate
+from mltrace.tracking.cursor import Cursor, whereabouts
 from mltrace.upload.uploader import NORMAL_PRIORITY, Uploader
 from tests.helpers import PYTHON, assert_landed, child_running, end_tree, stored_runs, wait_for
 from tests.recorded import record_run
@@ -124,7 +123,7 @@ def test_databricks_gets_an_absolute_experiment_path_and_its_own_links(
         run = record_run(ws.path, f"run{number}", experiment=name)
         command("sync", "--uri", "databricks")
         (stored,) = remote.search_runs([experiment])
-        link = locate.whereabouts(Cursor.load(run, "databricks"), None).splitlines()[-1]
+        link = whereabouts(Cursor.load(run, "databricks"), None).splitlines()[-1]
         assert link == f"{proxy.uri}/ml/experiments/{experiment}/runs/{stored.info.run_id}"
 
 

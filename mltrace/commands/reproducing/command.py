@@ -33,7 +33,7 @@ from mltrace.sweep.search import Grid
 from mltrace.sweep.serial import SerialRunner
 from mltrace.sweep.session import SweepSession
 from mltrace.tracking import address
-from mltrace.upload.locate import store_for_name
+from mltrace.tracking.cursor import store_for_name
 
 
 class _Reproduction:

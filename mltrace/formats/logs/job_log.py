@@ -2,7 +2,7 @@
 
 The result is the same however the bytes are split into pieces. Each piece passes these stages:
 
-1. `markers.py` skips the lines that no reader can use, and `lines.py` cuts the rest into lines.
+1. `lines.py` skips the lines that no reader can use, and cuts the rest into lines.
 2. `prefixes.py` removes times, levels and ranks from the start of a line.
 3. The readers of known formats, in `readers/`, turn the line into observations. If none of them
    knows the log, two general readers try it: one for progress bars and one for step lines.
@@ -18,8 +18,7 @@ from functools import lru_cache
 from mltrace.formats.logs.counters import StepCounters
 from mltrace.formats.logs.failures import FailureReader
 from mltrace.formats.logs.fields import Redact
-from mltrace.formats.logs.lines import Line, LineSplitter, find_frames
-from mltrace.formats.logs.markers import Skimmer
+from mltrace.formats.logs.lines import Line, LineSplitter, Skimmer, find_frames
 from mltrace.formats.logs.observations import LOSS, NO_STEP, Observation, Reading, Tick
 from mltrace.formats.logs.prefixes import Prefixes
 from mltrace.formats.logs.readers.bars import BarReader

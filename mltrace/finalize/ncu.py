@@ -9,8 +9,7 @@ from mltrace.analysis.part import Part
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.ncu import compressed
-from mltrace.formats.ncu.launch import Launch, grid_text
-from mltrace.formats.ncu.messages import Messages, read_messages, short_name
+from mltrace.formats.ncu.launch import Launch, Messages, grid_text, read_messages, short_name
 from mltrace.formats.ncu.report import read_report
 from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mltrace.formats.ncu.messages import read_messages
+from mltrace.formats.ncu.launch import read_messages
 from mltrace.formats.text import FormatError
 
 _TINY_KERNEL = Path(__file__).parent / "scripts" / "tiny_kernel.py"

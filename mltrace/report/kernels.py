@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.kernels.ncu import LaunchGroup
-from mltrace.formats.ncu.launch import Launch, grid_text
-from mltrace.formats.ncu.messages import short_name
+from mltrace.formats.ncu.launch import Launch, grid_text, short_name
 from mltrace.record import tag_names
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX
 from mltrace.report.layout import cell, columns, csv_text

@@ -7,7 +7,7 @@ import pytest
 
 from mltrace.commands import inspection
 from mltrace.finalize.ncu import examine
-from mltrace.formats.ncu.messages import short_name
+from mltrace.formats.ncu.launch import short_name
 from mltrace.record.model import Capture
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor

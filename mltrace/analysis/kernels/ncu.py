@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from mltrace.formats.ncu.launch import Launch, LaunchGrid, grid_text
-from mltrace.formats.ncu.messages import short_name
+from mltrace.formats.ncu.launch import Launch, LaunchGrid, grid_text, short_name
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX, key_part
 
 DURATION = "kernel/duration_ns"

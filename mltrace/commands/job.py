@@ -12,9 +12,8 @@ from mltrace.sweep.optuna_study import Study
 from mltrace.sweep.parallel import ParallelRunner
 from mltrace.sweep.points import PointGroup, plan_drafts, points_in
 from mltrace.sweep.resume import ResumedGrid
-from mltrace.sweep.search import Grid
 from mltrace.sweep.serial import SerialRunner
-from mltrace.sweep.session import Runner, SweepSession
+from mltrace.sweep.session import Grid, Runner, SweepSession
 from mltrace.sweep.slurm import SlurmRunner, describe_request
 
 

@@ -29,7 +29,7 @@ from mltrace.record.model import Outcome
 from mltrace.report.console import say
 from mltrace.sweep.points import PointGroup, plan_drafts, points_in
 from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
-from mltrace.sweep.search import Search, sweep_header
+from mltrace.sweep.session import Search, sweep_header
 
 
 def _grid_size(override: Override) -> int:

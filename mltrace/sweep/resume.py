@@ -16,7 +16,7 @@ from mltrace.report.console import say
 from mltrace.runner import liveness
 from mltrace.sweep.points import Point, PointGroup, points_in
 from mltrace.sweep.runs import RunRegistry
-from mltrace.sweep.search import Grid
+from mltrace.sweep.session import Grid
 
 # These outcomes follow from the config and the code, so another run would end the same way. The
 # machine may have caused any other.

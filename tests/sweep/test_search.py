@@ -10,7 +10,7 @@ SEARCH = """
     from mltrace.config import arguments, compose
     from mltrace.sweep.parallel import ParallelRunner
     from mltrace.sweep.points import plan_drafts
-    from mltrace.sweep.search import Search
+    from mltrace.sweep.session import Search
     from mltrace.sweep.serial import SerialRunner
     from mltrace.sweep.session import SweepSession
 

@@ -29,9 +29,8 @@ from mltrace.report import forms
 from mltrace.report.console import say, show
 from mltrace.sweep.mlflow_project import Project
 from mltrace.sweep.points import Point, PointGroup, plan_configs, points_in
-from mltrace.sweep.search import Grid
 from mltrace.sweep.serial import SerialRunner
-from mltrace.sweep.session import SweepSession
+from mltrace.sweep.session import Grid, SweepSession
 from mltrace.tracking import address
 from mltrace.tracking.cursor import store_for_name
 

@@ -33,35 +33,6 @@ _STARVED_BELOW_SHARE = 0.3
 _WORKING_ABOVE_SHARE = 0.02
 
 
-class _CpuMeter:
-    """Measures the CPU use of a process, to tell whether it waits for a core or for its store."""
-
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._time = time.monotonic()
-        self._cpu_s, _ = self._read()
-
-    def _read(self) -> tuple[float, bool]:
-        try:
-            process = psutil.Process(self._pid)
-            return sum(process.cpu_times()[:2]), process.status() == psutil.STATUS_RUNNING
-        except psutil.Error:
-            return 0.0, False
-
-    def sample(self) -> tuple[float, bool] | None:
-        """Return the share of a core since the last sample, and whether the process is runnable.
-
-        Return None if the next sample is not due yet.
-        """
-        elapsed_s = time.monotonic() - self._time
-        if elapsed_s < _CPU_SAMPLE_EVERY_S:
-            return None
-        cpu_s, is_runnable = self._read()
-        share = (cpu_s - self._cpu_s) / elapsed_s
-        self._time, self._cpu_s = time.monotonic(), cpu_s
-        return share, is_runnable
-
-
 class Uploader:
     """The client of the sync process. A thread reads its replies, and restarts it if it dies."""
 
@@ -80,7 +51,8 @@ class Uploader:
         self._process: subprocess.Popen[bytes] | None = None
         self._has_low_priority = False
         self._has_loaded_mlflow = False
-        self._meter: _CpuMeter | None = None
+        self._meter: psutil.Process | None = None
+        self._last_cpu_sample = 0.0
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._supervise, name="uploader", daemon=True)
 
@@ -128,14 +100,19 @@ class Uploader:
 
     def _check_cpu_use(self) -> None:
         """Extend the wait if the sync process is slow because of the CPU, and not of its store."""
-        with self._lock:
+        with self._lock, suppress(psutil.Error):
             if self._process is None:
                 return
-            self._meter = self._meter or _CpuMeter(self._process.pid)
-            sample = self._meter.sample()
-            if sample is None:
+            if self._meter is None:
+                self._meter = psutil.Process(self._process.pid)
+                # Each call measures from the call before it, so the first only sets the start.
+                self._meter.cpu_percent()
+                self._last_cpu_sample = time.monotonic()
+            if time.monotonic() - self._last_cpu_sample < _CPU_SAMPLE_EVERY_S:
                 return
-            share, is_runnable = sample
+            self._last_cpu_sample = time.monotonic()
+            share = self._meter.cpu_percent() / 100
+            is_runnable = self._meter.status() == psutil.STATUS_RUNNING
             is_local_work = self._all_stores_local or not self._has_loaded_mlflow
             if self._has_low_priority and is_runnable and share < _STARVED_BELOW_SHARE:
                 # Only root can raise a priority again. So end the process: the one that replaces

@@ -49,6 +49,16 @@ def helper_environment() -> dict[str, str]:
     return env
 
 
+def run_helper(name: str, *arguments: str, **options: Any) -> str | None:
+    """Run a helper to its end, with subprocess.run's `options`. Return why it failed, or None."""
+    command = [*helper_command(name), *arguments]
+    env = helper_environment()
+    process = subprocess.run(command, env=env, capture_output=True, text=True, **options)
+    if process.returncode == 0:
+        return None
+    return process.stderr.strip().rpartition("\n")[2] or f"status {process.returncode}"
+
+
 class StartError(Exception):
     """The command could not be started."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from mltrace.process.supervised import helper_command, helper_environment
+from mltrace.process.supervised import run_helper
 from mltrace.record import tag_names
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say
@@ -103,25 +103,16 @@ class Project:
         if not (self.store and self.is_entry_point):
             return
         request = {"store": self.store, "run_id": self.run_id, "name": name}
+        text = json.dumps({**request, "tags": tags, "artifacts": artifacts})
         try:
-            subprocess.run(
-                helper_command("tracking.annotate"),
-                input=json.dumps({**request, "tags": tags, "artifacts": artifacts}),
-                env=helper_environment(),
-                capture_output=True,
-                text=True,
-                timeout=_ANNOTATE_TIMEOUT_S,
-                check=True,
-            )
-            return
+            problem = run_helper("tracking.annotate", input=text, timeout=_ANNOTATE_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             problem = "the store did not answer"
-        except subprocess.CalledProcessError as error:
-            problem = error.stderr.strip().rpartition("\n")[2] or f"status {error.returncode}"
-        say(
-            f"Cannot fill the run that `mlflow run` made ({problem}). It holds no results: remove "
-            f"it with `mlflow runs delete --run-id {self.run_id}`."
-        )
+        if problem:
+            say(
+                f"Cannot fill the run that `mlflow run` made ({problem}). It holds no results: "
+                f"remove it with `mlflow runs delete --run-id {self.run_id}`."
+            )
 
 
 def outputs_folder(project: Project | None) -> Path:

@@ -1,14 +1,14 @@
 """Create, number and close the run directories of one invocation, and have them uploaded."""
 
-import subprocess
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import DEVNULL
 
 from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError, describe
-from mltrace.process.supervised import helper_command, helper_environment
+from mltrace.process.supervised import run_helper
 from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, append_events, read_history
@@ -197,16 +197,8 @@ class RunRegistry:
                 append_events(run.journal, [ended])
         except OSError as error:
             say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
-        process = subprocess.run(
-            [*helper_command("finalize.steps"), str(run.path)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            env=helper_environment(),
-            process_group=0,
-        )
-        if process.returncode:
-            reason = process.stderr.strip().rpartition("\n")[2] or f"status {process.returncode}"
+        reason = run_helper("finalize.steps", str(run.path), stdin=DEVNULL, process_group=0)
+        if reason:
             advice = " What was recorded is kept: remove the cause, then run `mltrace sync`."
             say(f"Cannot summarise {run.path} ({reason}).{'' if run.is_gone else advice}")
             # The notes say what was not recorded, and there is now no result to show them.

@@ -226,14 +226,17 @@ class Store:
             return None
         return (self._database.parent / "mlruns" / uuid.uuid4().hex[:8]).as_uri()
 
-    def runs_tagged(self, experiment_ids: list[str], run_dir_id: str) -> list["Run"]:
+    def runs_tagged(
+        self, experiment_ids: list[str], run_dir_id: str, operator: str = "="
+    ) -> list["Run"]:
         """Return the MLflow runs that were made from one run directory.
 
-        Active runs come before deleted ones, and the order is the same for every caller.
+        Active runs come before deleted ones, and the order is the same for every caller. With the
+        operator "LIKE", the id is a pattern in which % stands for any text.
         """
         from mlflow.entities import ViewType
 
-        search = f"tags.`{tag_names.ID}` = '{run_dir_id}'"
+        search = f"tags.`{tag_names.ID}` {operator} '{run_dir_id}'"
         with self.session() as client:
             runs = client.search_runs(experiment_ids, search, ViewType.ALL)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))

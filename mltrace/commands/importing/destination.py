@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mltrace.commands.importing.monitor_files import SampleTimes
 from mltrace.commands.importing.old_runs import ID_PREFIX
@@ -15,9 +15,6 @@ from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
 from mltrace.tracking.sync import is_complete
-
-# MLflow's ViewType.ALL, which includes deleted runs.
-_VIEW_ALL = 3
 
 
 class EarlierImport(NamedTuple):
@@ -58,27 +55,24 @@ class Destination:
     def _experiment_id(self) -> str:
         return self._store.experiment_id(self._experiment)
 
-    def id_ending_in(self, suffix: str) -> str | None:
-        """Return the id of an imported run that ends in `suffix`, if the store has one."""
+    def _stored_runs(self, run_id: str, operator: str = "=") -> list[Any]:
+        """Return what `Store.runs_tagged` finds in the experiment, or [] if the store fails."""
         if not self._is_usable:
-            return None
-        search = f"tags.`{tag_names.ID}` LIKE '{ID_PREFIX}%{suffix}'"
+            return []
         try:
-            experiments = [self._experiment_id]
-            with self._store.session() as client:
-                runs = client.search_runs(experiments, search, _VIEW_ALL)
+            return self._store.runs_tagged([self._experiment_id], run_id, operator)
         except StoreError as error:
             self.problem = str(error)
-            return None
+            return []
+
+    def id_ending_in(self, suffix: str) -> str | None:
+        """Return the id of an imported run that ends in `suffix`, if the store has one."""
+        runs = self._stored_runs(f"{ID_PREFIX}%{suffix}", "LIKE")
         return min((str(run.data.tags[tag_names.ID]) for run in runs), default=None)
 
     def lookup(self, run_id: str) -> EarlierImport | None:
         """Return what the store has of a run, if anything."""
-        try:
-            runs = self._store.runs_tagged([self._experiment_id], run_id) if self._is_usable else []
-        except StoreError as error:
-            self.problem = str(error)
-            return None
+        runs = self._stored_runs(run_id)
         if not runs:
             return None
         info = runs[0].info

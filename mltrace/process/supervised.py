@@ -20,7 +20,7 @@ from typing import Any, ClassVar
 
 import psutil
 
-from mltrace.process import descriptors
+from mltrace.process import descriptors, tree
 from mltrace.process.command import Command, Stop
 from mltrace.record import clock
 from mltrace.record.journal import Ended
@@ -221,11 +221,9 @@ def stop_strays(run: RunDir, grace_s: float) -> None:
     """Stop a job that has lost its keeper: with SIGTERM, and after the grace period SIGKILL."""
     for number, timeout_s in ((signal.SIGTERM, grace_s), (signal.SIGKILL, 5)):
         left = strays(run)
-        for process in left:
-            with suppress(psutil.Error):
-                process.send_signal(number)
-                # A suspended process handles the signal only once it runs again.
-                process.resume()
+        tree.send_signal(left, number)
+        # A suspended process handles the signal only once it runs again.
+        tree.send_signal(left, signal.SIGCONT)
         _wait_until_ended(left, timeout_s)
 
 

@@ -124,10 +124,8 @@ class Spool:
                 record = RECORD.pack(self._log_size, self._arrived)
                 with suppress(OSError):
                     # A record that a full disk cuts short is not counted, so the next replaces it.
-                    if (
-                        os.pwrite(self._arrivals, record, self._records * RECORD.size)
-                        == RECORD.size
-                    ):
+                    written = os.pwrite(self._arrivals, record, self._records * RECORD.size)
+                    if written == RECORD.size:
                         self._records += 1
             return count
 

@@ -93,11 +93,8 @@ def _doubts_about(winner: Entry, comparison: Comparison) -> str:
     rivals = []
     for entry in comparison.entries[1:]:
         looks_better = comparison.loss(entry.ratio) < comparison.loss(winner.ratio)
-        if (
-            entry.arm.good
-            and entry.verdict in _UNDECIDED
-            and (looks_better or not entry.difference)
-        ):
+        is_undecided = entry.arm.good and entry.verdict in _UNDECIDED
+        if is_undecided and (looks_better or not entry.difference):
             rivals.append(entry.arm.name)
     text = f" No verdict on {listing(rivals)}, which may be better." if rivals else ""
     if winner.arm.outcome != "ok":

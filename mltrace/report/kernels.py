@@ -55,9 +55,8 @@ def advice(launch: Launch) -> str:
 
 def every_metric(launches: Sequence[Launch]) -> str:
     """Return a CSV with a row for each metric of each launch."""
-    rows: list[Sequence[object]] = [
-        ["launch", "kernel", "grid", "block", "metric", "unit", "value"]
-    ]
+    titles = ["launch", "kernel", "grid", "block", "metric", "unit", "value"]
+    rows: list[Sequence[object]] = [titles]
     for launch in launches:
         identity = [launch.id, *_name_and_shape(launch)]
         rows += [[*identity, m.name, m.unit, m.value] for m in launch.measures]

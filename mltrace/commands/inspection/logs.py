@@ -11,7 +11,7 @@ from mltrace.analysis.training.progress import Training
 from mltrace.commands.inspection.summaries import Summary
 from mltrace.formats.detect import InputFile
 from mltrace.formats.logs import attempts
-from mltrace.formats.logs.observations import Reading, original_key
+from mltrace.formats.logs.observations import REPEATED, Reading
 from mltrace.formats.logs.readers.server import PREFIX
 from mltrace.formats.serving import TABLE_TITLE, read_benchmark_table
 from mltrace.formats.text import FormatError, read_pieces
@@ -39,7 +39,7 @@ class _LogContents:
         pieces = attempts.skipping(self._read_noting_tables(path), start)
         for observation in self.training.read((piece, None) for piece in pieces):
             if isinstance(observation, Reading):
-                key = original_key(observation.key)
+                key = observation.key.removeprefix(REPEATED)
                 self.last[key] = observation.value
                 self.peaks[key] = max(self.peaks.get(key, -math.inf), observation.value)
                 self.counts[key] += 1

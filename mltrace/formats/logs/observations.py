@@ -63,8 +63,3 @@ Observation = Reading | Tick | Evaluation | ProfileLine
 def readings(values: Mapping[str, float], step: int, time: float | None) -> list[Reading]:
     """Return a reading for each metric key in `values`."""
     return [Reading(key, value, step, time) for key, value in values.items()]
-
-
-def original_key(key: str) -> str:
-    """Return `train/loss` for both `train/loss` and `repeated/train/loss`."""
-    return key.removeprefix(REPEATED)

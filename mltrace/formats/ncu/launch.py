@@ -28,12 +28,10 @@ _CUTLASS_KERNEL = re.compile(
 class Measure(NamedTuple):
     """One metric of a launch.
 
-    On ncu's details page, `name` is a label that is unique only together with its section, group
-    and unit. Elsewhere it is the metric's full name, and `section` and `group` are empty.
+    On ncu's details page, `name` is a label that several metrics can share. Elsewhere it is the
+    metric's full name.
     """
 
-    section: str
-    group: str
     name: str
     unit: str
     value: float | str
@@ -57,13 +55,11 @@ class Launch:
     measures: list[Measure] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
 
-    def add_measure(
-        self, name: str, unit: str, value: float | str, section: str = "", group: str = ""
-    ) -> None:
+    def add_measure(self, name: str, unit: str, value: float | str) -> None:
         """Add a metric. A number is converted to its base unit."""
         if isinstance(value, float):
             value, unit = _in_base_unit(value, unit)
-        self.measures.append(Measure(section, group, name, unit, value))
+        self.measures.append(Measure(name, unit, value))
 
     def fill_in_dimensions(self) -> None:
         """Take the grid and the block from the metrics, if they had no columns of their own."""

@@ -107,8 +107,7 @@ def _read_details_page(rows: list[NcuRow]) -> list[Launch]:
         launch = launches.setdefault((launch.id, row.get("process id", ""), launch.name), launch)
         if row.get("metric name") and "metric value" in row:
             value = _parse_value(row["metric value"], mark)
-            place = (row.get("section name", ""), row.get("body item label", ""))
-            launch.add_measure(row["metric name"], row.get("metric unit", ""), value, *place)
+            launch.add_measure(row["metric name"], row.get("metric unit", ""), value)
         elif row.get("rule description"):
             # This column ignores the locale.
             value = _parse_value(row.get("estimated speedup", "").replace(",", "."), ".")

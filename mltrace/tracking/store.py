@@ -23,6 +23,10 @@ from mltrace.record import tag_names
 from mltrace.tracking import address
 from mltrace.tracking.faults import ReplacedError, StoreError, as_store_error
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
 # With these, MLflow talks to the store and to nobody else: no usage reports, no model catalogue.
 PRIVACY_DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 _CLIENT_DEFAULTS = {
@@ -32,10 +36,6 @@ _CLIENT_DEFAULTS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run
-
 # To read an older MLflow's SQLite file, mltrace upgrades a copy of it, but only up to this size.
 _MAX_COPIED_BYTES = 1 << 30
 # The names that MLflow makes up for a run when `mlflow run` is not given --run-name.

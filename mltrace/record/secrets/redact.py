@@ -10,13 +10,13 @@ from urllib.parse import quote, unquote
 from mltrace.record.secrets import shapes
 from mltrace.record.secrets.names import BUILT_IN, JUDGED_CHARS, SecretNames
 
+MASK = "***"
 # A shorter value occurs by chance so often that masking it everywhere would ruin the log. It is
 # still masked where it follows its name.
 _MIN_LENGTH = 6
 # Up to this many values, a pass of `bytes.replace` for each is faster than one pass in Python.
 _FEW = 200
 _PIECE_BYTES = 48
-MASK = "***"
 
 
 class _Echoes:

@@ -63,14 +63,9 @@ def _run_command(name: str, words: list[str]) -> int:
     words = [re.sub(r"^tracking\.uri=", "--uri=", word) for word in words]
     with nullcontext() if command.keeps_environment else client_environment():
         module = importlib.import_module(f"mltrace.commands.{command.module}")
-        from mltrace.commands.options import ELSEWHERE
-
-        ELSEWHERE.get(name, getattr(module, "add_arguments", lambda _: None))(parser)
+        module.add_arguments(parser)
         parse = parser.parse_intermixed_args if command.takes_settings else parser.parse_args
-        args = parse(words)
-        if name == "inspect":
-            return int(module.inspect(args.file, args.json, args.columns, args.interval))
-        return int(module.run(args))
+        return int(module.run(parse(words)))
 
 
 def _run_without_command(argv: list[str], summaries: dict[str, str]) -> int:

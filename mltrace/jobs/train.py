@@ -117,7 +117,7 @@ def _processes_and_gpus(config: TrainConfig) -> tuple[int, Selection]:
 
 def _place(nodes: NodesConfig) -> Place | None:
     """Return this node's place in the job, from the config or from Slurm. None means one node."""
-    count = nodes.count if nodes.count is not None else slurm.one_task_a_node()
+    count = nodes.count if nodes.count is not None else slurm.node_count_if_one_task_each()
     if count in (None, 1) and not nodes.rank:
         return None
     if count is not None and count > _MAX_NODES:
@@ -130,7 +130,7 @@ def _place(nodes: NodesConfig) -> Place | None:
     assert count is not None and rank is not None
     if not 0 <= rank < count:
         raise UsageError(f"nodes.rank={rank} is not among nodes.count={count}. Count from 0.")
-    port = nodes.port if nodes.port is not None else (slurm.own_port() or _DEFAULT_PORT)
+    port = nodes.port if nodes.port is not None else (slurm.rendezvous_port() or _DEFAULT_PORT)
     common.require_port("nodes.port", port)
     return Place(count, rank, f"{master}:{port}")
 

@@ -17,7 +17,7 @@ from stat import S_ISREG
 from mltrace.record import manifest
 
 # This text is used as the fingerprint of a folder with more than _MAX_ENTRIES entries.
-UNCHECKED = "a folder too large to check"
+TOO_LARGE_TO_CHECK = "a folder too large to check"
 _MAX_ENTRIES = 5000
 _MAX_INPUTS = 50
 # A file up to this size is hashed whole. For a larger one, only _END_BYTES at each end are hashed.
@@ -88,7 +88,7 @@ def fingerprint(path: Path) -> str:
     if path.is_dir():
         sizes = file_sizes(path)
         if sizes is None:
-            return UNCHECKED
+            return TOO_LARGE_TO_CHECK
         listing = sorted((str(file.relative_to(path)), size) for file, size in sizes.items())
         return f"names and sizes {hashlib.sha256(repr(listing).encode()).hexdigest()}"
     size = path.stat().st_size

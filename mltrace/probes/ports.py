@@ -49,7 +49,7 @@ def find_free() -> int:
         return int(probe.getsockname()[1])
 
 
-def unhealthy(health_url: str) -> str | None:
+def health_problem(health_url: str) -> str | None:
     """Return why the server is not ready, or None if it is. The request uses no proxy."""
     parts = urlsplit(health_url)
     try:

@@ -13,7 +13,7 @@ from mltrace.record.owner import slurm_job
 
 # The outcome and the cause of a run whose Slurm job ended in this state. If the job ended in any
 # other state before the run had a result, the run gets the outcome "lost".
-ENDINGS = {
+ENDING_BY_STATE = {
     "CANCELLED": ("interrupted", "its Slurm job was cancelled"),
     "PREEMPTED": ("interrupted", "its Slurm job was preempted"),
     "TIMEOUT": ("timeout", "its Slurm job reached its time limit"),
@@ -22,7 +22,7 @@ ENDINGS = {
 }
 # How many times a Slurm command is run, if a signal kills it each time.
 _MAX_ATTEMPTS = 4
-_FINAL_STATES = {*ENDINGS, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
+_FINAL_STATES = {*ENDING_BY_STATE, "COMPLETED", "FAILED", "NODE_FAIL", "BOOT_FAIL"}
 
 
 def _slurm_number(name: str) -> int | None:
@@ -46,7 +46,7 @@ def task_rank() -> int | None:
     return _slurm_number("PROCID") if step_tasks() else None
 
 
-def one_task_a_node() -> int | None:
+def node_count_if_one_task_each() -> int | None:
     """Return the number of nodes if srun started one task on each, and None otherwise."""
     nodes = _slurm_number("STEP_NUM_NODES")
     return nodes if nodes == step_tasks() else None
@@ -65,7 +65,7 @@ def first_host() -> str | None:
     return _scontrol_value(r"NodeAddr=(\S+)", "node", name) or name
 
 
-def own_port() -> int | None:
+def rendezvous_port() -> int | None:
     """Return a port for torchrun's rendezvous in this step, or None outside a Slurm job.
 
     All nodes of a step get the same port, and jobs and steps with nearby ids get different ones.
@@ -122,7 +122,7 @@ def _states(jobs: Sequence[str]) -> dict[str, tuple[str, str]] | None:
     return {row[1]: row[2:] for row in rows} | {row[0]: row[2:] for row in rows}
 
 
-def ended(jobs: Sequence[str]) -> dict[str, str]:
+def final_states(jobs: Sequence[str]) -> dict[str, str]:
     """Return the last state of each job that has certainly ended.
 
     The state is "" if Slurm has already forgotten the job.
@@ -143,10 +143,10 @@ def why_signalled() -> tuple[str, str]:
     job = slurm_job() or ""
     state, reason = (_states([job]) or {}).get(job, ("", ""))
     if reason == "TimeLimit":
-        return ENDINGS["TIMEOUT"]
+        return ENDING_BY_STATE["TIMEOUT"]
     if state == "COMPLETING":
         return "interrupted", "its Slurm job was cancelled or preempted"
-    return ENDINGS.get(state, ("interrupted", "stopped by SIGTERM"))
+    return ENDING_BY_STATE.get(state, ("interrupted", "stopped by SIGTERM"))
 
 
 def cancel(jobs: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ def _ended_jobs(record: owner.Owner, jobs: list[str]) -> dict[str, str]:
     """Return the final Slurm state of each of these jobs that has ended."""
     # Another cluster would know nothing of these ids, or have other jobs under them.
     same_cluster = jobs and record.cluster and record.cluster == slurm.cluster()
-    return slurm.ended(jobs) if same_cluster else {}
+    return slurm.final_states(jobs) if same_cluster else {}
 
 
 def _final_state(record: owner.Owner) -> str | None:
@@ -73,9 +73,9 @@ def slurm_ending(run: RunDir, state: str | None = None) -> Ended | None:
         return _submitted_sweep_ending(run, record)
     if state is None:
         state = _final_state(record)
-    if state not in slurm.ENDINGS:
+    if state not in slurm.ENDING_BY_STATE:
         return None
-    return Ended(run.last_sign_of_life(), None, *slurm.ENDINGS[state])
+    return Ended(run.last_sign_of_life(), None, *slurm.ENDING_BY_STATE[state])
 
 
 def _submitted_sweep_ending(sweep: RunDir, record: owner.Owner) -> Ended:

@@ -89,7 +89,7 @@ class Serving:
     def _await_ready(self) -> Ended | None:
         url, limit_s = self.service.health_url, self.service.start_timeout_s
         while (ended := _poll_server(self.server, _POLL_S, "before it was ready")) is None:
-            problem = ports.unhealthy(url)
+            problem = ports.health_problem(url)
             waited_s = clock.now() - self.server.job.started - self.server.job.suspended_s
             if problem is None:
                 self._record_phase(Phase.READY)

@@ -256,7 +256,7 @@ class SlurmRunner:
     def _final_states(self) -> dict[str, str]:
         """Return the last state of each job that has ended, by its id. "" means unknown."""
         if self._uses_slurm:
-            return slurm.ended([job.job_id for job in self._jobs])
+            return slurm.final_states([job.job_id for job in self._jobs])
         return {job.job_id: "" for job in self._jobs if job.done(force_check=True)}
 
     def _find_new_runs(self) -> None:
@@ -278,7 +278,9 @@ class SlurmRunner:
             if point in self._started:
                 self._record_result(point, self._started[point], state)
             elif not self._interrupts.first:
-                stopped, reason = slurm.ENDINGS.get(state, ("error", "its Slurm job ended at once"))
+                stopped, reason = slurm.ENDING_BY_STATE.get(
+                    state, ("error", "its Slurm job ended at once")
+                )
                 if stopped == "error":
                     reason += _last_output(job)
                 self._runs.refuse([point], reason, stopped)

@@ -96,7 +96,7 @@ def store_of(run: RunDir, chosen: str | None = None) -> str:
 def store_for_name(name: str, chosen: str | None) -> str:
     """Return the store in which to look for the run with the id `name`.
 
-    That is the chosen store, or the run's own if it is under outputs/, or else the usual one.
+    That is the chosen store, or the run's own if it is under outputs/, or else the default one.
     """
     if not chosen:
         for run in RunDir.all_under(Path(OUTPUTS), damaged_too=True):

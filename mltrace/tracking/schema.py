@@ -126,7 +126,10 @@ def refusal(uri: str, schema: Schema) -> SchemaError:
         )
     if schema is Schema.EMPTY:
         return SchemaError(f"{name} is empty; run a job first, or name another store with --uri")
-    return SchemaError(f"{name} is not a database of MLflow's, and is left unchanged; {another}")
+    what = "the file" if sqlite_file(uri) else "it"
+    return SchemaError(
+        f"{name} is left unchanged, as {what} is not a database of MLflow's; {another}"
+    )
 
 
 def migrate(uri: str) -> None:

@@ -33,7 +33,9 @@ WARMUP_STEPS = 10
 
 def argument_parser() -> argparse.ArgumentParser:
     def boolean(text: str) -> bool:
-        return {"1": True, "true": True, "0": False, "false": False}[text.lower()]
+        if text.lower() not in ("0", "1", "false", "true"):
+            raise argparse.ArgumentTypeError(f"'{text}' is not 0, 1, false or true")
+        return text.lower() in ("1", "true")
 
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--batch_size", type=int, default=16, help="per process")

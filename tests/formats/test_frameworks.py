@@ -78,6 +78,12 @@ def test_a_hand_written_epoch_bar_is_not_taken_for_lightning():
     assert read("Epoch 1:  50%|##  | 2/4 [00:01<00:01, 2.00it/s, loss=0.5]\n")[1] == {}
 
 
+def test_data_parallel_ranks_are_noted_without_tensor_parallelism(tmp_path):
+    log = (FIXTURES / "logs" / "sglang_llm.log").read_text()
+    (tmp_path / "server.log").write_text(log.replace(" TP0", ""))
+    assert "data-parallel" in summarise(tmp_path / "server.log").notes[0]
+
+
 def test_an_llm_servers_batches():
     summary = summarise(FIXTURES / "logs" / "sglang_llm.log")
     assert (summary.format, summary.rows) == ("server-log", 4)

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -87,7 +88,11 @@ def test_a_user_signal_reaches_every_parallel_point_and_spares_shells_and_helper
     for point in "ab":
         ws.await_log(f"ready {point}")
     wait_for(lambda: child_running(process, "upload.sync_process"), "the sync process")
-    helpers = [c for c in psutil.Process(process.pid).children() if "-P" in c.cmdline()]
+    helpers = []
+    for child in psutil.Process(process.pid).children():
+        # A child that records provenance may be ending just now.
+        with suppress(psutil.Error):
+            helpers += [child] if "-P" in child.cmdline() else []
     assert len(helpers) == 3
     for member in (*helpers, process):
         member.send_signal(signal.SIGUSR1)

@@ -252,8 +252,8 @@ spool = Spool(Path("log"), Path("arrivals"), 0)
 _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
 for limit, data in [(17, b"loss=1.5\\nloss=123.4\\nloss=4"), (most, b"56.7\\nloss=8.5\\n")]:
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
-    os.write(spool.inlet, data)
-    spool.move()
+    os.write(spool.write_end, data)
+    spool.drain()
 print(spool.dropped_bytes)
 """
     dropped = run_script(script, tmp_path)

@@ -137,6 +137,7 @@ def test_a_replaced_database_names_the_step_that_works(ws, store, empty_database
     assert_landed(store, run)
 
 
+@pytest.mark.e2e
 def test_an_upload_that_is_starved_after_the_job_gets_the_normal_priority(ws, store):
     run, uploader = record_run(ws.path, "one"), Uploader()
     uploader.add(run, store.tracking_uri)

@@ -43,7 +43,7 @@ def latencies_us(rows: Iterable[AttentionRow]) -> dict[Cell, float]:
 
 
 def roofline_pct(timing: dict[str, float]) -> float:
-    """Return the percentage that a call reached of its nearer ceiling, or 0 if that is unknown."""
+    """Return the percentage of the roofline that a call reached, or 0 if that is unknown."""
     return max(timing.get("bandwidth_pct", 0), timing.get("flops_pct", 0))
 
 

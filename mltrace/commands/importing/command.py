@@ -12,6 +12,7 @@ from mltrace.commands.importing.build import Builder
 from mltrace.commands.importing.destination import Destination, EarlierImport
 from mltrace.commands.importing.monitor_files import MonitorOptions, SampleTimes
 from mltrace.commands.importing.old_runs import ID_PREFIX, RunGroup, Skipped
+from mltrace.commands.options import add_monitor_file_options, add_store_option
 from mltrace.errors import UsageError, describe
 from mltrace.finalize.steps import finalize
 from mltrace.formats.text import FormatError
@@ -153,6 +154,14 @@ class _Importer:
             unlisted = len(names) - _MAX_NAMES_LISTED
             more = f" and {unlisted} more" if unlisted > 0 else ""
             show(f"Skipped {', '.join(names[:_MAX_NAMES_LISTED])}{more}: {reason.rstrip('.')}.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_option(parser)
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder to import (only read)")
+    parser.add_argument("--experiment", default="mltrace", help="default: %(default)s")
+    parser.add_argument("--dry-run", action="store_true", help="only list what would be done")
+    add_monitor_file_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,5 +1,6 @@
 """`mltrace inspect`: recognise a file's format from its content, and summarise the file."""
 
+import argparse
 import json
 import math
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from mltrace.commands.inspection import logs, summaries
 from mltrace.commands.inspection.summaries import Summary
+from mltrace.commands.options import add_monitor_file_options
 from mltrace.errors import UsageError
 from mltrace.formats import detect
 from mltrace.formats.detect import InputFile
@@ -53,10 +55,17 @@ def summarise(path: Path, names: str | None = None, interval_s: float | None = N
     return summary
 
 
-def inspect(path: Path, as_json: bool, names: str | None, interval_s: float | None) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", type=Path)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_monitor_file_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
     """Print a file's summary, and return the exit status."""
+    path = args.file
     try:
-        summary = summarise(path, names, interval_s)
+        summary = summarise(path, args.columns, args.interval)
     except FormatError as error:
         raise UsageError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
     except OSError as error:
@@ -64,7 +73,7 @@ def inspect(path: Path, as_json: bool, names: str | None, interval_s: float | No
     metrics = {key: value for key, value in summary.metrics.items() if math.isfinite(value)}
     for note in summary.notes:
         say(note)
-    if as_json:
+    if args.json:
         facts = {"format": summary.format, "rows": summary.rows, "metrics": metrics}
         show(json.dumps(facts | summary.extra | {"notes": summary.notes}, indent=1))
     else:

@@ -16,6 +16,7 @@ from mltrace.analysis.comparison.arms import without_replaced
 from mltrace.analysis.comparison.compare import compare
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.commands.job import preflight
+from mltrace.commands.options import add_store_option
 from mltrace.commands.reproducing import relocate
 from mltrace.commands.reproducing.checkout import Checkout
 from mltrace.commands.reproducing.inputs import without_aliases
@@ -184,7 +185,9 @@ class _Reproduction:
                 links = listing(checkout.links)
                 show(f"Linked from {checkout.root}, so the job can change them: {links}")
         fingerprints = first.provenance.get("inputs", {})
-        unchecked = [name for name, value in fingerprints.items() if value == inputs.UNCHECKED]
+        unchecked = [
+            name for name, value in fingerprints.items() if value == inputs.TOO_LARGE_TO_CHECK
+        ]
         if unchecked:
             show(f"Too large to check for changes: {listing(unchecked)}")
         points = points_in(self.groups)
@@ -261,6 +264,19 @@ def _reproduce(
     session = SweepSession(Grid(reproduction.groups, is_sweep=len(points) > 1), project)
     runner = SerialRunner(session.runs, session.interrupts).run
     return session.run(runner, table=partial(_comparison_text, old, points[0].hints))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN", help="the id of a run or a sweep, or a run directory")
+    add("settings", nargs="*", metavar="KEY=VALUE", help="changes to the stored config")
+    add_store_option(parser, default="the run's own store, else MLFLOW_TRACKING_URI or ./mlflow.db")
+    add("--repo", metavar="URL", help="git repository (default: original folder, ./, or remote)")
+    link = "link this path of the run's original folder into the checkout, e.g. git-ignored data"
+    add("--link", action="append", default=[], metavar="PATH", help=link)
+    add("--strict", action="store_true", help="run nothing if anything differs from the original")
+    add("--dry-run", action="store_true", help="only show the command and what differs")
+    add("--keep", action="store_true", help="keep the temporary checkout and the job's files in it")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -255,7 +255,7 @@ def _replaces(later: Clue, earlier: Clue) -> bool:
         return False
     # A process dies only once, so the earlier exception was caught if both are from one process.
     # If no prefix names the writers, another line of the same main file is the sign of that.
-    before, after = earlier.traceback.outermost, later.traceback.outermost
+    before, after = earlier.traceback.outermost_frame, later.traceback.outermost_frame
     if earlier.writer or not before or not after:
         return True
     return before[0] == after[0] and before != after

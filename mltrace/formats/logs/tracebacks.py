@@ -80,7 +80,7 @@ class Traceback:
     # The announcement that links the chain's last traceback to the one before it.
     last_link: Announcement | None = None
     # The file, line and function of its outermost frame.
-    outermost: tuple[str, ...] | None = None
+    outermost_frame: tuple[str, ...] | None = None
     has_header: bool = True
 
     @property
@@ -91,10 +91,10 @@ class Traceback:
         if not self.has_header:
             # Python prints no header for a syntax error in the main script.
             return self.exceptions[-1].startswith(("SyntaxError", "IndentationError"))
-        if self.announcement == Announcement.FATAL or not self.outermost:
+        if self.announcement == Announcement.FATAL or not self.outermost_frame:
             return True
         # The frames of a caught exception begin at its `try`, which is usually in a function.
-        return self.outermost[2] in _ENTRY_FUNCTIONS
+        return self.outermost_frame[2] in _ENTRY_FUNCTIONS
 
 
 class TracebackParser:
@@ -139,8 +139,8 @@ class TracebackParser:
             self._open, self._previous = None, traceback
             return traceback
         frame = _FRAME.match(text)
-        if frame and traceback.outermost is None:
-            traceback.outermost = frame.groups()
+        if frame and traceback.outermost_frame is None:
+            traceback.outermost_frame = frame.groups()
         return None
 
     def _begin(self) -> None:
@@ -151,6 +151,6 @@ class TracebackParser:
             self._open.last_link = announcement
             self._open.has_header = True
             if announcement != Announcement.ORIGINAL:
-                self._open.outermost = None
+                self._open.outermost_frame = None
         else:
             self._open = Traceback(announcement=announcement)

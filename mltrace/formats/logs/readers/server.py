@@ -38,7 +38,7 @@ _NAMES = {
     },
 }
 # A data-parallel rank other than the first:    [2026-03-02 10:00:00 DP1 TP0]
-_NONZERO_DP_RANK = re.compile(r" DP[1-9]\d* ")
+_NONZERO_DP_RANK = re.compile(r" DP[1-9]\d*\b")
 # [DenoisingStage] finished in 9.5000 seconds
 # [DenoisingStage] average time per step: 0.1900 seconds
 _STAGE = re.compile(

@@ -1,0 +1,51 @@
+"""Count the samples in a DataLoader's batch, from shapes alone. No tensor is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+_MAX_DEPTH = 3
+_MAX_ITEMS = 32
+
+
+def _shapes(batch: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
+    """Yield the shape of each array in the batch. A list of texts counts as an array."""
+    shape = batch.shape if hasattr(type(batch), "shape") else None
+    if isinstance(shape, tuple):
+        yield tuple(shape)
+    elif isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)):
+        yield (len(batch),)
+    elif isinstance(batch, (list, tuple, Mapping)) and depth < _MAX_DEPTH:
+        items = batch.values() if isinstance(batch, Mapping) else batch
+        for item in islice(items, _MAX_ITEMS):
+            yield from _shapes(item, depth + 1)
+
+
+class BatchSizes:
+    """Counts the samples in the batches of one pass over a DataLoader."""
+
+    def __init__(self, batch_size: int | None) -> None:
+        self._batch_size = batch_size
+        # The dimension that had the loader's batch size. Some sequence models use the second.
+        self._dimension: int | None = None
+
+    def count(self, batch: Any) -> int | None:
+        """Return the number of samples in the batch, or None if that is not clear."""
+        shapes = []
+        for shape in _shapes(batch):
+            for dimension in (0, 1) if self._dimension is None else (self._dimension,):
+                if shape[dimension : dimension + 1] == (self._batch_size,):
+                    self._dimension = dimension
+                    return self._batch_size
+            shapes.append(shape)
+        dimension = self._dimension or 0
+        lengths = {shape[dimension] if len(shape) > dimension else 0 for shape in shapes}
+        length = lengths.pop() if len(lengths) == 1 else 0
+        if self._batch_size:
+            # A smaller batch is believed only after a full one: a collate function may pack samples.
+            is_clear = self._dimension is not None and 0 < length < self._batch_size
+        else:
+            is_clear = length > 1 and any(len(shape) > 1 for shape in shapes)
+        return length if is_clear else None

@@ -1,0 +1,134 @@
+"""Wrap the job's functions in a way that cannot harm the job.
+
+A wrapper calls the original function unchanged, and then tells a handler about the call. A handler
+that fails turns its part of the observer off. torch.compile never sees a handler.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from threading import get_ident
+from types import SimpleNamespace
+from typing import Any
+
+from . import records
+
+_IS_WRAPPER = "_mltrace_wrapper"
+# `hide_from_dynamo` puts torch's own functions here. Dynamo is the tracer behind torch.compile.
+_dynamo = SimpleNamespace(is_tracing=lambda: False, set_eval_frame=lambda callback: None)
+
+
+class Call:
+    """A finished call of a wrapped function."""
+
+    __slots__ = ("args", "kwargs", "result", "started")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], started: float) -> None:
+        self.args = args
+        self.kwargs = kwargs
+        self.started = started
+        self.result: Any = None
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, default)
+
+
+class Part:
+    """A part of the observer, such as the step counter. Of nested calls, it sees the outermost."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_on = True
+        self.threads_inside: set[int] = set()
+
+    def run(self, action: Callable[..., object], *args: object) -> None:
+        """Call the action with torch.compile switched off, and never raise."""
+        compiler = _dynamo.set_eval_frame(None)
+        try:
+            if self.is_on:
+                action(*args)
+        except Exception as error:
+            self.is_on = False
+            with suppress(OSError):
+                records.write("fault", part=self.name, error=repr(error)[:200])
+        finally:
+            _dynamo.set_eval_frame(compiler)
+
+    def wrap(
+        self, owner: Any, name: str, handler: Callable[[Call], object], before: bool = False
+    ) -> None:
+        """Have the handler called after each call of `owner.name` that returns, or before each."""
+        original = getattr(owner, name)
+        if getattr(original, _IS_WRAPPER, None) is not original:
+            wrapper = _wrapper(original, _Hook(self, handler, before))
+            setattr(wrapper, _IS_WRAPPER, wrapper)
+            setattr(owner, name, wrapper)
+
+
+class _Hook:
+    """What one wrapper does before and after the original function."""
+
+    def __init__(self, part: Part, handler: Callable[[Call], object], before: bool) -> None:
+        self.dynamo = _dynamo
+        self._part = part
+        self._handler = handler
+        self._before = before
+
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """Return the new call, or None if nothing is to be done after it."""
+        if get_ident() in self._part.threads_inside:
+            return None
+        call = Call(args, kwargs, records.now())
+        if self._before:
+            self._part.run(self._handler, call)
+            return None
+        self._part.threads_inside.add(get_ident())
+        return call
+
+    def leave(self, call: Call | None) -> None:
+        """End a call. It is None if the original function raised."""
+        self._part.threads_inside.discard(get_ident())
+        if call:
+            self._part.run(self._handler, call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle as a hook that always steps aside, and that needs no observer.
+
+        cloudpickle copies a script's own optimizer class together with its wrapped `step`.
+        """
+        return SimpleNamespace, (), {"dynamo": SimpleNamespace(is_tracing=object)}
+
+
+def _wrapper(original: Callable[..., Any], hook: _Hook) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        # While Dynamo traces this function it sees only the original, so its graph stays the same.
+        call = None if hook.dynamo.is_tracing() else hook.enter(args, kwargs)
+        if call is None:
+            return original(*args, **kwargs)
+        try:
+            call.result = original(*args, **kwargs)
+        except BaseException:
+            hook.leave(None)
+            raise
+        hook.leave(call)
+        return call.result
+
+    # torch 2.1 removes its own wrapper from `step` through this attribute.
+    observed.__wrapped__ = getattr(original, "__wrapped__", original)
+    return observed
+
+
+def hide_from_dynamo(torch: Any, eval_frame: Any) -> None:
+    """Tell Dynamo never to compile the functions that run before `Part.run` switches it off."""
+    wrapper = _wrapper(len, _Hook(Part(""), id, False))
+    for function in (wrapper, _Hook.enter, _Hook.leave, Call.__init__, records.now, Part.run):
+        eval_frame.skip_code(function.__code__)
+    _dynamo.set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    # torch 2.1 and 2.2 have only the older name.
+    is_tracing = getattr(torch.compiler, "is_dynamo_compiling", None)
+    _dynamo.is_tracing = is_tracing or torch._utils.is_compiling

@@ -1,0 +1,176 @@
+"""Follow the training loop of this process, and record it in spans.
+
+A span is the steps of about a tenth of a second. Within it a step only adds to some counters, which
+is why a step costs microseconds and a long job needs no more memory than a short one.
+"""
+
+from __future__ import annotations
+
+import os
+from threading import get_ident
+from typing import Any
+
+from . import batches, records
+from .gpu import GpuClock
+from .hooks import Call, Part
+from .steps import StepCounter
+from .totals import Totals
+
+# Spans start short after a pause, so that frequent pauses still leave some spans without one. They
+# double up to the usual length, which grows slowly in a long job.
+_FIRST_SPAN_S, _USUAL_SPAN_S, _LONGEST_SPAN_S = 0.002, 0.1, 1.0
+_SPAN_SHARE_OF_JOB = 0.001
+_MEMORY_EVERY_S = 1.0
+# With until=N, a span ends at exactly this step.
+_LAST_STEP = int(os.environ.get("MLTRACE_OBSERVER_STEPS") or 0)
+
+GPU_CLOCK = Part("the GPU's clock")
+TOTALS = Part("memory and compilation")
+
+
+class _Span:
+    def __init__(self, started: float, length_s: float) -> None:
+        self.length_s = length_s
+        self.due = started + length_s
+        self.batches = 0
+        # This becomes None if a batch has no clear size.
+        self.samples: int | None = 0
+        self.wait_s = 0.0
+        self.pauses: set[str] = set()
+
+
+class Loop:
+    def __init__(self, torch: Any) -> None:
+        self.totals = Totals(torch)
+        self.counter = StepCounter()
+        self.world_size = 1
+        # While a CUDA graph is being captured, this lists the optimizers that step in it.
+        self.captured: list[Any] | None = None
+        self._torch = torch
+        self._thread = get_ident()
+        self._span = _Span(0.0, 0.0)
+        self._gpu_clock: GpuClock | None = None
+        self._first_batch_time: float | None = None
+        self._first_step_time = self._last_step_time = self._memory_due = 0.0
+        # The step and the time at which the last span ended.
+        self._recorded_step, self._recorded_time = 0, 0.0
+        self._awaits_backward = False
+        self._data_replicas: int | None = None
+
+    def optimizer_created(self) -> None:
+        self._thread = get_ident()
+        self.counter.forget_optimizers()
+        if not self.counter.steps:
+            # Batches so far were for something else, such as a vocabulary.
+            self._first_batch_time = None
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        if self.captured is not None:
+            self.captured.append(optimizer)
+        elif self.counter.begins_step(id(optimizer)):
+            self._last_step_time = records.now()
+            if self._last_step_time >= self._span.due or self.counter.steps == _LAST_STEP:
+                if not self._first_step_time:
+                    self._describe_process(optimizer)
+                if self._gpu_clock:
+                    GPU_CLOCK.run(self._gpu_clock.end_span, self.counter.steps)
+                self._end_span()
+
+    def pause(self, cause: str) -> None:
+        """Mark the current step as holding a pause. Other threads do not hold training up."""
+        if get_ident() == self._thread:
+            self._span.pauses.add(cause)
+            self._span.due = 0.0
+
+    def loader_started(self, call: Call) -> None:
+        if get_ident() != self._thread:
+            return
+        loader, iterator = call.args[0], call.result
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        iterator._mltrace_sizes = batches.BatchSizes(size)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if not self.counter.steps:
+            self._data_replicas = getattr(sampler, "num_replicas", None)
+        self._waited_for_loader(call)
+
+    def batch_fetched(self, call: Call) -> None:
+        sizes = getattr(call.args[0], "_mltrace_sizes", None)
+        if sizes is None or get_ident() != self._thread:
+            return
+        self._waited_for_loader(call)
+        span, samples = self._span, sizes.count(call.result)
+        span.batches += 1
+        span.samples = None if samples is None or span.samples is None else span.samples + samples
+        self.counter.batches += 1
+
+    def _waited_for_loader(self, call: Call) -> None:
+        self._span.wait_s += records.now() - call.started
+        if not self._torch.is_grad_enabled():
+            self.pause("evaluation")
+        elif self._first_batch_time is None:
+            self._first_batch_time = call.started
+
+    def backward_begins(self) -> None:
+        """Record, once in a span, how long the rank took from its last step to this point.
+
+        Ranks wait for each other in the backward pass, so this is the time of a rank's own work.
+        """
+        if self._awaits_backward and self.captured is None and not self._span.pauses:
+            self._awaits_backward = False
+            if self._gpu_clock:
+                GPU_CLOCK.run(self._gpu_clock.measure, "forward", self._recorded_step)
+            else:
+                seconds = records.now() - self._recorded_time
+                records.write("forward", step=self._recorded_step, seconds=seconds)
+
+    def close(self) -> None:
+        """Record the last steps, as the process exits."""
+        if self.counter.steps > self._recorded_step:
+            # What the job did after its last step, such as a final checkpoint, is in no span.
+            self._span.pauses = {"exit"}
+            self._end_span()
+        if self._gpu_clock and self.captured is None:
+            GPU_CLOCK.run(self._gpu_clock.write_finished)
+
+    def _describe_process(self, optimizer: Any) -> None:
+        self._first_step_time = self._last_step_time
+        groups = getattr(optimizer, "param_groups", [])
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        device = next((p.device for p in parameters if p.device.type == "cuda"), None)
+        if device is not None and self._torch.cuda.is_initialized():
+            self._gpu_clock = GpuClock(self._torch, device)
+        rank, self.world_size = records.rank_and_world_size()
+        records.write(
+            "process",
+            rank=rank,
+            world_size=self.world_size,
+            data_replicas=self._data_replicas,
+            parameters=len(parameters),
+            first_batch_time=self._first_batch_time,
+        )
+
+    def _end_span(self) -> None:
+        span, time = self._span, self._last_step_time
+        TOTALS.run(self._check_totals, time)
+        records.write(
+            "span",
+            step=self.counter.steps,
+            time=time,
+            batches=span.batches,
+            samples=span.samples,
+            wait_s=span.wait_s,
+            unclear_steps=self.counter.unclear_steps,
+            pauses=sorted(span.pauses),
+        )
+        grown_s = min((time - self._first_step_time) * _SPAN_SHARE_OF_JOB, _LONGEST_SPAN_S)
+        length_s = min(max(2 * span.length_s, _FIRST_SPAN_S), max(_USUAL_SPAN_S, grown_s))
+        self._span = _Span(time, 0.0 if span.pauses else length_s)
+        self._recorded_step, self._recorded_time = self.counter.steps, time
+        self._awaits_backward = True
+
+    def _check_totals(self, time: float) -> None:
+        if self.totals.check_compilations():
+            self._span.pauses.add("compilation")
+        if time >= self._memory_due:
+            self._memory_due = time + _MEMORY_EVERY_S
+            self.totals.check_memory()

@@ -1,0 +1,196 @@
+"""Everything that the observer wraps, by the module that defines it."""
+
+from __future__ import annotations
+
+import atexit
+import io
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from . import hooks, scalars
+from .hooks import Call, Part
+from .loop import TOTALS, Loop
+
+STEPS = Part("steps")
+LOADERS = Part("data loaders")
+PAUSES = Part("pauses")
+GRAPHS = Part("CUDA graphs")
+RANKS = Part("ranks")
+SCALARS = Part("logged metrics")
+
+# The loop of this process is the last. A forked process keeps its parent's too, because it must
+# not destroy their CUDA events.
+_loops: list[Loop] = []
+_optimizer_classes: set[type] = set()
+
+
+def _start_loop() -> None:
+    _loops.append(Loop(sys.modules["torch"]))
+
+
+def _close_loop() -> None:
+    loop = _loops[-1]
+    STEPS.run(loop.close)
+    TOTALS.run(loop.totals.check_compilations)
+    TOTALS.run(loop.totals.check_memory)
+
+
+def _optimizer_created(call: Call) -> None:
+    """Wrap `step` of the optimizer's class, just after torch has put its own wrapper there."""
+    _optimizer_classes.add(type(call.args[0]))
+    _wrap_optimizer_classes()
+    _loops[-1].optimizer_created()
+
+
+def _wrap_optimizer_classes(_: Call | None = None) -> None:
+    for optimizer_class in _optimizer_classes:
+        STEPS.wrap(optimizer_class, "step", lambda call: _stepped(call.args[0]))
+
+
+def _stepped(optimizer: Any) -> None:
+    loop = _loops[-1]
+    is_first = not loop.counter.steps
+    loop.optimizer_stepped(optimizer)
+    if not is_first:
+        return
+    if loop.world_size > 1:
+        autograd = sys.modules["torch.autograd"]
+        RANKS.wrap(autograd, "backward", lambda _: _loops[-1].backward_begins(), before=True)
+    # A process that multiprocessing has forked runs these finalizers, and no atexit function.
+    multiprocessing_util = sys.modules.get("multiprocessing.util")
+    if multiprocessing_util:
+        multiprocessing_util.Finalize(None, _close_loop, exitpriority=0)
+
+
+def _saved(call: Call) -> None:
+    # Pickling a tensor also calls torch.save, with a buffer.
+    is_buffer = isinstance(call.argument(1, "f"), io.BytesIO)
+    if not is_buffer or isinstance(call.argument(0, "obj"), dict):
+        _checkpointed(call)
+
+
+def _checkpointed(_: Call) -> None:
+    _loops[-1].pause("checkpoint")
+
+
+def _capture_begins(_: Call) -> None:
+    _loops[-1].captured = []
+
+
+def _capture_ends(call: Call) -> None:
+    call.args[0]._mltrace_optimizers, _loops[-1].captured = _loops[-1].captured, None
+
+
+def _replayed(call: Call) -> None:
+    for optimizer in getattr(call.args[0], "_mltrace_optimizers", None) or ():
+        _stepped(optimizer)
+
+
+def _patch_torch(torch: Any) -> None:
+    if not _loops:
+        os.register_at_fork(after_in_child=_start_loop)
+        atexit.register(_close_loop)
+    _start_loop()
+    # The calls that create an optimizer get a part of their own, so that one within a step is seen.
+    Part(STEPS.name).wrap(torch.optim.Optimizer, "_patch_step_function", _optimizer_created)
+    # GradScaler skips the optimizer's step after an overflow. That is still a training step.
+    scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    STEPS.wrap(scaler, "step", lambda call: _stepped(call.argument(1, "optimizer")))
+    STEPS.wrap(torch.cuda.CUDAGraph, "replay", _replayed)
+    GRAPHS.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begins, before=True)
+    GRAPHS.wrap(torch.cuda.CUDAGraph, "capture_end", _capture_ends, before=True)
+
+    loaders = torch.utils.data.dataloader
+    LOADERS.wrap(loaders.DataLoader, "__iter__", lambda call: _loops[-1].loader_started(call))
+    LOADERS.wrap(
+        loaders._BaseDataLoaderIter, "__next__", lambda call: _loops[-1].batch_fetched(call)
+    )
+
+    PAUSES.wrap(torch.nn.Module, "eval", lambda _: _loops[-1].pause("evaluation"))
+    PAUSES.wrap(torch.serialization, "save", _saved)
+    torch.save = torch.serialization.save
+
+    memory, reset = torch.cuda.memory, "reset_peak_memory_stats"
+    TOTALS.wrap(memory, reset, lambda _: _loops[-1].totals.check_memory(), before=True)
+    torch.cuda.reset_peak_memory_stats = memory.reset_peak_memory_stats
+
+
+def _patch_dynamo(dynamo: Any) -> None:
+    hooks.hide_from_dynamo(sys.modules["torch"], dynamo.eval_frame)
+    if sys.modules["torch"].__version__ < "2.3":
+        # These versions unwrap every optimizer's `step` when they first compile something.
+        Part(STEPS.name).wrap(dynamo.eval_frame.TorchPatcher, "patch", _wrap_optimizer_classes)
+
+
+def _wrapping(part: Part, handlers: dict[str, Callable[[Call], object]]) -> Callable[[Any], None]:
+    """Return a patch that wraps those of the named functions and methods that a module has."""
+
+    def patch(module: Any) -> None:
+        for path, handler in handlers.items():
+            class_name, _, name = path.rpartition(".")
+            owner = getattr(module, class_name, None) if class_name else module
+            if hasattr(owner, name):
+                part.wrap(owner, name, handler)
+
+    return patch
+
+
+_LIGHTNING = "trainer.connectors.logger_connector.logger_connector"
+_patch_lightning = _wrapping(SCALARS, {"_LoggerConnector.log_metrics": scalars.lightning_metrics})
+_patch_tensorboard = _wrapping(SCALARS, {"FileWriter.add_summary": scalars.tensorboard_summary})
+
+# Each patch runs as soon as the job has imported its module. To add a library, also add its name
+# to site/sitecustomize.py.
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "torch": _patch_torch,
+    "torch._dynamo": _patch_dynamo,
+    "torch.distributed.checkpoint.state_dict_saver": _wrapping(
+        PAUSES, dict.fromkeys(("save", "async_save", "save_state_dict"), _checkpointed)
+    ),
+    "safetensors.torch": _wrapping(PAUSES, {"save_file": _checkpointed}),
+    "torch.utils.tensorboard.writer": _patch_tensorboard,
+    "tensorboardX.writer": _patch_tensorboard,
+    "wandb.sdk.wandb_run": _wrapping(SCALARS, {"Run.log": scalars.wandb_log}),
+    "mlflow.tracking.client": _wrapping(
+        SCALARS,
+        {
+            "MlflowClient.log_metric": scalars.mlflow_metric,
+            "MlflowClient.log_batch": scalars.mlflow_batch,
+        },
+    ),
+    f"lightning.pytorch.{_LIGHTNING}": _patch_lightning,
+    f"pytorch_lightning.{_LIGHTNING}": _patch_lightning,
+}
+
+
+def _patch(name: str, module: Any) -> None:
+    Part(f"the hooks in {name}").run(_PATCHES[name], module)
+
+
+def patch_loaded_modules() -> None:
+    for name in _PATCHES:
+        if name in sys.modules:
+            _patch(name, sys.modules[name])
+
+
+def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """Find a module as Python would, and have it patched once it has run. Ignore other modules."""
+    if name not in _PATCHES:
+        return None
+    specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    if spec is None:
+        return None
+    loader: Any = spec.loader
+    execute = loader.exec_module
+
+    def execute_and_patch(module: Any) -> None:
+        loader.exec_module = execute
+        execute(module)
+        _patch(name, module)
+
+    loader.exec_module = execute_and_patch
+    return spec

@@ -1,0 +1,62 @@
+"""Append records to this process's file in the run directory, one JSON object to a line."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from time import perf_counter
+
+_FOLDER = os.environ.get("MLTRACE_OBSERVER_DIR", "")
+_UNIX_OFFSET = time.time() - perf_counter()
+
+
+def now() -> float:
+    """Return the Unix time, by a clock that never jumps."""
+    return _UNIX_OFFSET + perf_counter()
+
+
+class _RecordFile:
+    def __init__(self) -> None:
+        # The start time tells apart two processes that had the same id.
+        name = f"{os.uname().nodename}-{os.getpid()}-{now():.3f}.jsonl"
+        self._path = os.path.join(_FOLDER, name)
+        self._open()
+
+    def _open(self) -> None:
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self._identity = os.fstat(self._descriptor)
+
+    def _is_open(self) -> bool:
+        """Check the descriptor, since the job may have closed it and reused its number."""
+        try:
+            return os.path.samestat(self._identity, os.fstat(self._descriptor))
+        except OSError:
+            return False
+
+    def append(self, line: str) -> None:
+        if not self._is_open():
+            self._open()
+        # Nothing is buffered, so a kill loses nothing and a fork repeats nothing.
+        os.write(self._descriptor, line.encode())
+
+
+_files: dict[int, _RecordFile] = {}
+
+
+def write(record_type: str, **fields: object) -> None:
+    """Append a record. A process gets its file with its first record."""
+    pid = os.getpid()
+    if pid not in _files:
+        _files[pid] = _RecordFile()
+    _files[pid].append(json.dumps({"type": record_type, **fields}) + "\n")
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """Return this process's place in a distributed job, or (0, 1)."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world_size)) if rank.isdigit() and world_size.isdigit() else (0, 1)

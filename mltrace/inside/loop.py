@@ -36,7 +36,8 @@ class _Span:
         # This becomes None if a batch has no clear size.
         self.samples: int | None = 0
         self.wait_s = 0.0
-        self.pauses: set[str] = set()
+        # Each cause, with its seconds if they are known.
+        self.pauses: dict[str, float] = {}
 
 
 class Loop:
@@ -76,10 +77,10 @@ class Loop:
                     GPU_CLOCK.run(self._gpu_clock.end_span, self.counter.steps)
                 self._end_span()
 
-    def pause(self, cause: str) -> None:
+    def pause(self, cause: str, seconds: float = 0.0) -> None:
         """Mark the current step as holding a pause. Other threads do not hold training up."""
         if get_ident() == self._thread:
-            self._span.pauses.add(cause)
+            self._span.pauses[cause] = self._span.pauses.get(cause, 0.0) + seconds
             self._span.due = 0.0
 
     def loader_started(self, call: Call) -> None:
@@ -127,7 +128,7 @@ class Loop:
         """Record the last steps, as the process exits."""
         if self.counter.steps > self._recorded_step:
             # What the job did after its last step, such as a final checkpoint, is in no span.
-            self._span.pauses = {"exit"}
+            self._span.pauses = {"exit": 0.0}
             self._end_span()
         if self._gpu_clock and self.captured is None:
             GPU_CLOCK.run(self._gpu_clock.write_finished)
@@ -160,7 +161,7 @@ class Loop:
             samples=span.samples,
             wait_s=span.wait_s,
             unclear_steps=self.counter.unclear_steps,
-            pauses=sorted(span.pauses),
+            pauses=span.pauses,
         )
         grown_s = min((time - self._first_step_time) * _SPAN_SHARE_OF_JOB, _LONGEST_SPAN_S)
         length_s = min(max(2 * span.length_s, _FIRST_SPAN_S), max(_USUAL_SPAN_S, grown_s))
@@ -170,7 +171,7 @@ class Loop:
 
     def _check_totals(self, time: float) -> None:
         if self.totals.check_compilations():
-            self._span.pauses.add("compilation")
+            self._span.pauses["compilation"] = 0.0
         if time >= self._memory_due:
             self._memory_due = time + _MEMORY_EVERY_S
             self.totals.check_memory()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from . import hooks, scalars
+from . import hooks, records, scalars
 from .hooks import Call, Part
 from .loop import TOTALS, Loop
 
@@ -72,8 +72,8 @@ def _saved(call: Call) -> None:
         _checkpointed(call)
 
 
-def _checkpointed(_: Call) -> None:
-    _loops[-1].pause("checkpoint")
+def _checkpointed(call: Call) -> None:
+    _loops[-1].pause("checkpoint", records.now() - call.started)
 
 
 def _capture_begins(_: Call) -> None:
@@ -81,7 +81,11 @@ def _capture_begins(_: Call) -> None:
 
 
 def _capture_ends(call: Call) -> None:
-    call.args[0]._mltrace_optimizers, _loops[-1].captured = _loops[-1].captured, None
+    """Count each replay of a CUDA graph as the optimizer steps that were captured in it."""
+    graph, loop = call.args[0], _loops[-1]
+    graph._mltrace_optimizers, loop.captured = loop.captured, None
+    if graph._mltrace_optimizers:
+        STEPS.wrap(sys.modules["torch"].cuda.CUDAGraph, "replay", _replayed)
 
 
 def _replayed(call: Call) -> None:
@@ -99,7 +103,6 @@ def _patch_torch(torch: Any) -> None:
     # GradScaler skips the optimizer's step after an overflow. That is still a training step.
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     STEPS.wrap(scaler, "step", lambda call: _stepped(call.argument(1, "optimizer")))
-    STEPS.wrap(torch.cuda.CUDAGraph, "replay", _replayed)
     GRAPHS.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture_begins, before=True)
     GRAPHS.wrap(torch.cuda.CUDAGraph, "capture_end", _capture_ends, before=True)
 

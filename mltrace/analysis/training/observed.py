@@ -1,0 +1,158 @@
+"""Time one process's training from the spans that the observer recorded in it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from mltrace.analysis.training import phases
+from mltrace.analysis.training.intervals import EARLY_STEPS, Interval, Timing
+from mltrace.analysis.training.phases import Phases
+from mltrace.formats.observer import Process, Span
+
+# The observer marks the last span so. It may hold the batches of a final evaluation.
+_EXIT = "exit"
+_CHECKPOINT, _COMPILATION = "checkpoint", "compilation"
+# What happens in nearly every step, such as a teacher's `eval()`, is part of the step.
+_ROUTINE_SHARE = 0.9
+_MAX_UNCLEAR_SHARE = 0.05
+# Batches per step this close to a whole number are that number: a loader may fetch ahead.
+_WHOLE_BATCHES = 0.05
+_UNCLEAR = (
+    "The observer gives no step time: the job's optimizers step at different rates, and no "
+    "DataLoader shows where a training step ends."
+)
+
+
+class _TimedSpan(NamedTuple):
+    span: Span
+    # By the GPU's clock if the process has one.
+    interval: Interval
+    host_seconds: float
+    pauses: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Pace:
+    """What one process did in its steady phase. What is not known is None."""
+
+    process: Process
+    phases: Phases
+    steps: int | None
+    samples_per_step: float | None = None
+    input_wait_pct: float | None = None
+
+    @property
+    def step_time_s(self) -> float | None:
+        return self.phases.metrics.get("step_time_s")
+
+
+def is_countable(process: Process) -> bool:
+    """Return whether the process has trained, in steps that are known to be whole ones."""
+    if not process.spans or "steps" in process.faults:
+        return False
+    return process.spans[-1].unclear_steps <= max(1, _MAX_UNCLEAR_SHARE * process.steps)
+
+
+def pauses_by_step(process: Process) -> dict[int, dict[str, float]]:
+    """Return the causes of each paused step."""
+    counts = Counter(cause for span in process.spans for cause in span.pauses)
+    rare = {cause for cause, count in counts.items() if count <= _ROUTINE_SHARE * process.steps}
+    rare.discard(_EXIT)
+    return {
+        span.step: {cause: seconds for cause, seconds in span.pauses.items() if cause in rare}
+        for span in process.spans
+        if not rare.isdisjoint(span.pauses)
+    }
+
+
+def _timed_spans(process: Process, pauses: dict[int, dict[str, float]]) -> Iterator[_TimedSpan]:
+    """Yield the spans after the first step, each with the pauses of any rank that fell in it."""
+    # The GPU may never report the last few spans, and its clock is left out if it failed early.
+    uses_gpu = 2 * len(process.gpu_seconds) >= len(process.spans)
+    paused_steps = sorted(pauses, reverse=True)
+    time = process.spans[0].time
+    for before, span in pairwise(process.spans):
+        host_seconds = span.time - before.time
+        seconds = process.gpu_seconds.get(span.step) if uses_gpu else host_seconds
+        start, time = time, time + (host_seconds if seconds is None else seconds)
+        causes: dict[str, float] = {}
+        while paused_steps and paused_steps[-1] <= span.step:
+            step = paused_steps.pop()
+            if step > before.step:
+                causes |= pauses[step]
+        if seconds is not None and _EXIT not in span.pauses:
+            interval = Interval(start, time, span.step - before.step)
+            yield _TimedSpan(span, interval, host_seconds, causes)
+
+
+def _pause_metrics(spans: Sequence[_TimedSpan], found: Phases) -> dict[str, float]:
+    """Return the time lost to pauses, in all and by cause: what their spans took beyond the pace."""
+    lost: dict[str, float] = {}
+    steady_start, steady_end = found.steady[0].start, found.steady[-1].end
+    other_stalls_s = found.metrics.get("paused_s", 0.0)
+    for span, interval, _, pauses in spans:
+        if not pauses:
+            continue
+        if steady_start <= interval.start < steady_end:
+            other_stalls_s -= interval.seconds
+        elif pauses.keys() == {_COMPILATION} and span.step <= EARLY_STEPS:
+            continue  # This is warm-up.
+        left_s = max(0.0, interval.seconds - interval.steps * found.metrics["step_time_s"])
+        # A checkpoint's own time is known. The rest goes to an evaluation, if there was one.
+        causes = sorted(pauses)
+        for cause in causes:
+            seconds = left_s if cause == causes[-1] else min(left_s, pauses[cause])
+            lost[cause] = lost.get(cause, 0.0) + seconds
+            left_s -= seconds
+    if not lost:
+        return {}
+    metrics = {f"paused/{cause}_s": seconds for cause, seconds in lost.items()}
+    return metrics | {"paused_s": sum(lost.values()) + max(0.0, other_stalls_s)}
+
+
+def _samples_per_step(steady: Sequence[_TimedSpan]) -> float | None:
+    """Return the mean batch's samples times the batches of a step."""
+    batches = sum(timed.span.batches for timed in steady)
+    per_step = batches / sum(timed.interval.steps for timed in steady)
+    if per_step < 1 - _WHOLE_BATCHES or any(timed.span.samples is None for timed in steady):
+        return None
+    if abs(per_step - round(per_step)) <= _WHOLE_BATCHES * per_step:
+        per_step = round(per_step)
+    return per_step * sum(timed.span.samples or 0 for timed in steady) / batches
+
+
+def _within(spans: Sequence[_TimedSpan], stretches: Sequence[Interval]) -> Iterator[_TimedSpan]:
+    remaining = list(reversed(stretches))
+    for timed in spans:
+        while remaining and remaining[-1].end <= timed.interval.start:
+            remaining.pop()
+        if remaining and remaining[-1].start <= timed.interval.start:
+            yield timed
+
+
+def measure(process: Process, pauses: dict[int, dict[str, float]], started: float) -> Pace:
+    """Return the pace of a process that has trained. `pauses` are those of all its job's ranks."""
+    if not is_countable(process):
+        return Pace(process, Phases(notes=[] if "steps" in process.faults else [_UNCLEAR]), None)
+    spans = list(_timed_spans(process, pauses))
+    intervals = [timed.interval for timed in spans if not timed.pauses]
+    began = process.identity.first_batch_time
+    timing = Timing(intervals, began)
+    if began is None and intervals:
+        # Without a DataLoader, nothing shows when the first step began.
+        first_step_end = process.spans[0].time
+        timing = Timing(intervals, first_step_end - intervals[-1].pace, estimated_from=1)
+    found = phases.split(timing, started)
+    if not process.totals.get("compile_s"):
+        # The estimate only deserves a note if the first step may have been a long one.
+        found = replace(found, notes=[n for n in found.notes if "extrapolated" not in n])
+    if not found.steady:
+        return Pace(process, found, process.steps)
+    found = replace(found, metrics=found.metrics | _pause_metrics(spans, found))
+    steady = list(_within(spans, found.steady))
+    if "data loaders" in process.faults or not any(timed.span.batches for timed in steady):
+        return Pace(process, found, process.steps)
+    wait_share = sum(t.span.wait_s for t in steady) / sum(t.host_seconds for t in steady)
+    return Pace(process, found, process.steps, _samples_per_step(steady), 100 * wait_share)

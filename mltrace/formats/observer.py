@@ -1,0 +1,118 @@
+"""Read the records that the observer in mltrace/inside writes: a JSON lines file for each process."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mltrace.record.files import read_lines
+
+_SCALARS = b'{"type": "scalars"'
+# A line that a full disk cut short raises one of these, and is skipped.
+_DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
+
+
+class Span(NamedTuple):
+    """The steps since the span before, up to `step`, which ended at `time` by the host's clock."""
+
+    step: int
+    time: float
+    batches: int
+    # None if a batch had no clear size.
+    samples: int | None
+    # The time blocked on a DataLoader.
+    wait_s: float
+    # How many steps so far may have been only a part of a training step.
+    unclear_steps: int
+    # What held up the span's last step: each cause, with its seconds if they are known, or 0.
+    pauses: dict[str, float]
+
+
+class Identity(NamedTuple):
+    """What a process knew at its first step."""
+
+    rank: int = 0
+    world_size: int = 1
+    # Into how many parts its DistributedSampler splits the data, if it has one.
+    data_replicas: int | None = None
+    # The number of tensors that its optimizer updates.
+    parameters: int = 0
+    first_batch_time: float | None = None
+
+
+@dataclass
+class Process:
+    identity: Identity = field(default_factory=Identity)
+    spans: list[Span] = field(default_factory=list)
+    # The length of each span by the GPU's clock, by the span's last step.
+    gpu_seconds: dict[int, float] = field(default_factory=dict)
+    # Samples of the time from the end of a step to the next backward pass, by that step.
+    forward_seconds: dict[int, float] = field(default_factory=dict)
+    # torch's own counts, such as peak_allocated_mib.
+    totals: dict[str, float] = field(default_factory=dict)
+    # The error that turned off each part of the observer.
+    faults: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return self.spans[-1].step if self.spans else 0
+
+    def add(self, record: dict[str, Any]) -> None:
+        match record.pop("type"):
+            case "span":
+                span = Span(**record)
+                # The observer counts again from 1 if its first steps prove to be parts of one.
+                while self.steps >= span.step > 0:
+                    self.spans.pop()
+                self.spans.append(span)
+            case "gpu_span":
+                self.gpu_seconds[record["step"]] = record["seconds"]
+            case "forward":
+                self.forward_seconds[record["step"]] = record["seconds"]
+            case "totals":
+                self.totals |= record["values"]
+            case "process":
+                self.identity = Identity(**record)
+            case "fault":
+                self.faults[record["part"]] = record["error"]
+
+
+class ProcessReader:
+    """Reads a folder of records, which may still be growing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._processes: dict[Path, Process] = {}
+        self._offsets: dict[Path, int] = {}
+
+    def read(self) -> list[Process]:
+        """Read what was added since the last call, and return all processes."""
+        for path in sorted(self._folder.glob("*.jsonl")):
+            process = self._processes.setdefault(path, Process())
+            for line, end in read_lines(path, self._offsets.get(path, 0)):
+                self._offsets[path] = end
+                if not line.startswith(_SCALARS):
+                    with suppress(*_DAMAGE):
+                        process.add(json.loads(line))
+        return list(self._processes.values())
+
+
+class Scalars(NamedTuple):
+    """The values of one call of a logging library."""
+
+    source: str
+    rank: int
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+def read_scalars(path: Path) -> Iterator[Scalars]:
+    for line, _ in read_lines(path):
+        if line.startswith(_SCALARS):
+            with suppress(*_DAMAGE):
+                record = json.loads(line)
+                del record["type"]
+                yield Scalars(**record)

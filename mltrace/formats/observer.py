@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mltrace.record.files import read_lines
 
+_MAX_UNCLEAR_SHARE = 0.05
 _SCALARS = b'{"type": "scalars"'
 # A line that a full disk cut short raises one of these, and is skipped.
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
@@ -58,6 +59,13 @@ class Process:
     @property
     def steps(self) -> int:
         return self.spans[-1].step if self.spans else 0
+
+    @property
+    def is_countable(self) -> bool:
+        """Return whether the process has trained, in steps that are known to be whole ones."""
+        if not self.spans or "steps" in self.faults:
+            return False
+        return self.spans[-1].unclear_steps <= max(1, _MAX_UNCLEAR_SHARE * self.steps)
 
     def add(self, record: dict[str, Any]) -> None:
         match record.pop("type"):

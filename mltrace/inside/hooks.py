@@ -7,6 +7,7 @@ that fails turns its part of the observer off. torch.compile never sees a handle
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
@@ -37,6 +38,9 @@ class Call:
         return self.kwargs.get(name, default)
 
 
+Handler = Callable[[Call], object]
+
+
 class Part:
     """A part of the observer, such as the step counter. Of nested calls, it sees the outermost."""
 
@@ -59,12 +63,15 @@ class Part:
             _dynamo.set_eval_frame(compiler)
 
     def wrap(
-        self, owner: Any, name: str, handler: Callable[[Call], object], before: bool = False
+        self, owner: Any, name: str, handler: Handler, before: bool = False, tripwire: bool = False
     ) -> None:
-        """Have the handler called after each call of `owner.name` that returns, or before each."""
+        """Have the handler called after each call of `owner.name` that returns, or before each.
+
+        With `tripwire`, a compiled call of this method sets off its object's Tripwire.
+        """
         original = getattr(owner, name)
         if getattr(original, _IS_WRAPPER, None) is not original:
-            wrapper = _wrapper(original, _Hook(self, handler, before))
+            wrapper = _wrapper(original, _Hook(self, handler, before, tripwire))
             setattr(wrapper, _IS_WRAPPER, wrapper)
             setattr(owner, name, wrapper)
 
@@ -72,8 +79,9 @@ class Part:
 class _Hook:
     """What one wrapper does before and after the original function."""
 
-    def __init__(self, part: Part, handler: Callable[[Call], object], before: bool) -> None:
+    def __init__(self, part: Part, handler: Handler, before: bool, has_tripwire: bool) -> None:
         self.dynamo = _dynamo
+        self.has_tripwire = has_tripwire
         self._part = part
         self._handler = handler
         self._before = before
@@ -100,14 +108,57 @@ class _Hook:
 
         cloudpickle copies a script's own optimizer class together with its wrapped `step`.
         """
-        return SimpleNamespace, (), {"dynamo": SimpleNamespace(is_tracing=object)}
+        state = {"dynamo": SimpleNamespace(is_tracing=object), "has_tripwire": False}
+        return SimpleNamespace, (), state
+
+
+class Tripwire:
+    """Notices the calls of an object's method that Dynamo has compiled into a graph.
+
+    No wrapper runs in such a call. But after the graph, Dynamo repeats the assignments that it saw
+    while tracing. The wrapper assigns None to `token`, so Python deletes the token, which calls us.
+    """
+
+    # Dynamo would hold on to the values of a `__dict__`, and so keep the token alive.
+    __slots__ = ("_handler", "_owner", "part", "token")
+
+    def __init__(self, owner: Any, part: Part, handler: Callable[[Any], object]) -> None:
+        self.part = part
+        self.token: _Token | None = _Token(self)
+        self._owner = weakref.ref(owner)
+        self._handler = handler
+        owner._mltrace_tripwire = self
+
+    def set_off(self) -> None:
+        # The token is also deleted when its owner is.
+        if self.token is None:
+            self.token = _Token(self)
+            if get_ident() not in self.part.threads_inside:
+                self._handler(self._owner())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the observer out of a copy of the owner."""
+        return SimpleNamespace, ()
+
+
+class _Token:
+    def __init__(self, tripwire: Tripwire) -> None:
+        self._tripwire = tripwire
+
+    def __del__(self) -> None:
+        self._tripwire.part.run(self._tripwire.set_off)
 
 
 def _wrapper(original: Callable[..., Any], hook: _Hook) -> Callable[..., Any]:
     @functools.wraps(original)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        # While Dynamo traces this function it sees only the original, so its graph stays the same.
-        call = None if hook.dynamo.is_tracing() else hook.enter(args, kwargs)
+        if hook.dynamo.is_tracing():
+            # Dynamo sees only the original's work, so the graph that it builds stays the same.
+            result = original(*args, **kwargs)
+            if hook.has_tripwire and hasattr(args[0], "_mltrace_tripwire"):
+                args[0]._mltrace_tripwire.token = None
+            return result
+        call = hook.enter(args, kwargs)
         if call is None:
             return original(*args, **kwargs)
         try:
@@ -125,8 +176,9 @@ def _wrapper(original: Callable[..., Any], hook: _Hook) -> Callable[..., Any]:
 
 def hide_from_dynamo(torch: Any, eval_frame: Any) -> None:
     """Tell Dynamo never to compile the functions that run before `Part.run` switches it off."""
-    wrapper = _wrapper(len, _Hook(Part(""), id, False))
-    for function in (wrapper, _Hook.enter, _Hook.leave, Call.__init__, records.now, Part.run):
+    wrapper = _wrapper(len, _Hook(Part(""), id, False, False))
+    hook_functions = (_Hook.enter, _Hook.leave, _Token.__del__)
+    for function in (wrapper, *hook_functions, Call.__init__, records.now, Part.run):
         eval_frame.skip_code(function.__code__)
     _dynamo.set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     # torch 2.1 and 2.2 have only the older name.

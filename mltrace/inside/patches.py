@@ -40,21 +40,23 @@ def _close_loop() -> None:
 
 def _optimizer_created(call: Call) -> None:
     """Wrap `step` of the optimizer's class, just after torch has put its own wrapper there."""
-    _optimizer_classes.add(type(call.args[0]))
+    optimizer = call.args[0]
+    _optimizer_classes.add(type(optimizer))
+    hooks.Tripwire(optimizer, STEPS, _stepped)
     _wrap_optimizer_classes()
     _loops[-1].optimizer_created()
 
 
 def _wrap_optimizer_classes(_: Call | None = None) -> None:
     for optimizer_class in _optimizer_classes:
-        STEPS.wrap(optimizer_class, "step", lambda call: _stepped(call.args[0]))
+        STEPS.wrap(optimizer_class, "step", lambda call: _stepped(call.args[0]), tripwire=True)
 
 
 def _stepped(optimizer: Any) -> None:
     loop = _loops[-1]
     is_first = not loop.counter.steps
     loop.optimizer_stepped(optimizer)
-    if not is_first:
+    if not is_first or not loop.counter.steps:
         return
     if loop.world_size > 1:
         autograd = sys.modules["torch.autograd"]

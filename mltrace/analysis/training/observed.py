@@ -16,7 +16,6 @@ _EXIT = "exit"
 _CHECKPOINT, _COMPILATION = "checkpoint", "compilation"
 # What happens in nearly every step, such as a teacher's `eval()`, is part of the step.
 _ROUTINE_SHARE = 0.9
-_MAX_UNCLEAR_SHARE = 0.05
 # Batches per step this close to a whole number are that number: a loader may fetch ahead.
 _WHOLE_BATCHES = 0.05
 _UNCLEAR = (
@@ -46,13 +45,6 @@ class Pace:
     @property
     def step_time_s(self) -> float | None:
         return self.phases.metrics.get("step_time_s")
-
-
-def is_countable(process: Process) -> bool:
-    """Return whether the process has trained, in steps that are known to be whole ones."""
-    if not process.spans or "steps" in process.faults:
-        return False
-    return process.spans[-1].unclear_steps <= max(1, _MAX_UNCLEAR_SHARE * process.steps)
 
 
 def pauses_by_step(process: Process) -> dict[int, dict[str, float]]:
@@ -134,7 +126,7 @@ def _within(spans: Sequence[_TimedSpan], stretches: Sequence[Interval]) -> Itera
 
 def measure(process: Process, pauses: dict[int, dict[str, float]], started: float) -> Pace:
     """Return the pace of a process that has trained. `pauses` are those of all its job's ranks."""
-    if not is_countable(process):
+    if not process.is_countable:
         return Pace(process, Phases(notes=[] if "steps" in process.faults else [_UNCLEAR]), None)
     spans = list(_timed_spans(process, pauses))
     intervals = [timed.interval for timed in spans if not timed.pauses]

@@ -1,0 +1,83 @@
+"""Give a training's speed by the better of two clocks: the observer's, or else the log's."""
+
+from mltrace.analysis.training.progress import Speed, Training
+from mltrace.analysis.training.ranks import Observed, agree
+from mltrace.record import tag_names
+
+_NOT_OBSERVED = (
+    "step_time_s comes from the log, because the observer saw no optimizer step. It cannot get into "
+    "`python -I`, a container, or a process whose PYTHONPATH was replaced, and it knows only "
+    "PyTorch's optimizers. observe=false turns it off."
+)
+_PARTLY_OBSERVED = "step_time_s comes from the log, because the observer saw only the first steps."
+_DISAGREEMENT = (
+    "The log shows {:.3g} s a step, and the optimizer {:.3g} s, which is step_time_s. A log may "
+    "count the batches of an accumulation as steps, or include pauses."
+)
+
+
+def best_speed(training: Training, observed: Observed | None, started: float) -> Speed:
+    """Return the job's speed. `observed` is None if the job ran without the observer."""
+    speed = training.speed(started)
+    source = "log"
+    if observed and observed.phases.steady and not _ends_early(observed, speed):
+        speed, source = _observed_speed(observed, speed), "optimizer"
+    elif observed and speed.phases.steady:
+        speed.notes.extend(_why_not_observed(observed))
+    elif observed and (observed.steps or observed.phases.notes):
+        # Neither clock gives a step time, and the observer knows better why.
+        metrics = observed.phases.metrics | _steps(observed, speed) | _startup(observed, speed)
+        speed = Speed(observed.phases, metrics, notes=list(observed.phases.notes))
+    if speed.phases.steady:
+        speed.tags[tag_names.STEP_TIME_FROM] = source
+    # The samples of an optimizer's step need not be those of a step in the log.
+    from_loader = observed.samples_per_step if observed and source == "optimizer" else None
+    training.add_samples(speed, from_loader)
+    return speed
+
+
+def _ends_early(observed: Observed, logged: Speed) -> bool:
+    """Return whether the log's training mostly came after the last step that the observer saw."""
+    steady = logged.phases.steady
+    return bool(steady) and observed.last_step_time < (steady[0].start + steady[-1].end) / 2
+
+
+def _why_not_observed(observed: Observed) -> list[str]:
+    if observed.phases.steady:
+        return [_PARTLY_OBSERVED]
+    return [] if observed.steps else observed.phases.notes or [_NOT_OBSERVED]
+
+
+def _steps(observed: Observed, logged: Speed) -> dict[str, float]:
+    """Return the count of steps. The log's is higher if the job resumed from a checkpoint."""
+    counts = [observed.steps]
+    step_times = [clock.phases.metrics.get("step_time_s") for clock in (observed, logged)]
+    known = [seconds for seconds in step_times if seconds]
+    if not observed.was_cut and (not known or (len(known) == 2 and agree(*known))):
+        counts.append(int(logged.metrics.get("steps", 0)))
+    steps = max(count or 0 for count in counts)
+    return {"steps": steps} if steps else {}
+
+
+def _startup(observed: Observed, logged: Speed) -> dict[str, float]:
+    """Return the log's start-up time if it is the earlier: the observer's may be an estimate."""
+    own, by_log = observed.phases.metrics.get("startup_s"), logged.metrics.get("startup_s")
+    if by_log is None or own is None or not observed.phases.is_startup_estimated or by_log >= own:
+        return {}
+    metrics = {"startup_s": by_log}
+    if "warmup_s" in observed.phases.metrics:
+        metrics["warmup_s"] = observed.phases.metrics["warmup_s"] + own - by_log
+    return metrics
+
+
+def _observed_speed(observed: Observed, logged: Speed) -> Speed:
+    # A script's own profile of its data counts where the observer saw no DataLoader.
+    metrics = {key: value for key, value in logged.metrics.items() if key == "input_wait_pct"}
+    metrics |= observed.phases.metrics | observed.metrics
+    metrics |= _steps(observed, logged) | _startup(observed, logged)
+    tags = {tag_names.FINDING_PREFIX + name: text for name, text in observed.findings.items()}
+    notes = list(observed.phases.notes)
+    by_log = logged.metrics.get("step_time_s")
+    if by_log and not agree(by_log, metrics["step_time_s"]):
+        notes.append(_DISAGREEMENT.format(by_log, metrics["step_time_s"]))
+    return Speed(observed.phases, metrics, tags, notes)

@@ -1,0 +1,86 @@
+"""The collectors of what the observer recorded: torch's own totals, and the script's metrics."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from mltrace.analysis.part import Part
+from mltrace.analysis.series import StepSeries
+from mltrace.finalize.evidence import Evidence
+from mltrace.formats.logs.job_log import MAX_SERIES
+from mltrace.formats.logs.observations import Reading
+from mltrace.formats.observer import read_scalars
+from mltrace.record.files import replacing
+
+_MAX_NAME_LENGTH = 200
+# MLflow stores a step in 64 bits.
+_MAX_STEP = 2**63 - 1
+
+
+def totals(evidence: Evidence) -> Part:
+    """Collect the highest of each total over the processes, and note the observer's faults."""
+    metrics: dict[str, float] = {}
+    faults: dict[str, str] = {}
+    for process in evidence.processes:
+        faults |= process.faults
+        for name, value in process.totals.items():
+            metrics[f"torch/{name}"] = max(value, metrics.get(f"torch/{name}", 0))
+    notes = [
+        f"The observer turned off its part for {part} after an error: {error}. "
+        "The job went on unchanged. Please report this."
+        for part, error in faults.items()
+    ]
+    return Part(metrics, notes=notes)
+
+
+def _key(name: str) -> str:
+    """Return a key that MLflow accepts, with as much of the script's own name as possible."""
+    parts = re.sub(r"[^\w\-. /]", "_", name[:_MAX_NAME_LENGTH]).split("/")
+    # MLflow refuses a key that would mean something else as a path.
+    return "/".join(["logged", *(part if part.strip(".") else "_" for part in parts)])
+
+
+def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Reading]:
+    """Yield each logged series once: from its lowest rank, and there from its first library."""
+    files = []
+    for path in evidence.run.observer.glob("*.jsonl"):
+        first = next(read_scalars(path), None)
+        if first:
+            files.append((first.rank, first.time, path))
+    owners: dict[str, tuple[str, int, str]] = {}
+    keys: dict[str, str] = {}
+    for rank, _, path in sorted(files):
+        for scalars in read_scalars(path):
+            for name, value in scalars.values.items():
+                if name not in keys:
+                    if len(keys) == MAX_SERIES:
+                        notes[:] = [f"The job logged over {MAX_SERIES} series; later ones are lost."]
+                        continue
+                    keys[name] = _key(evidence.redactor.text(name))
+                origin = name, rank, scalars.source
+                if owners.setdefault(keys[name], origin) == origin and abs(scalars.step) < _MAX_STEP:
+                    yield Reading(keys[name], value, scalars.step, scalars.time)
+
+
+def logged(evidence: Evidence) -> Part:
+    """Collect what the script sent to its own loggers. The artifact gets every value."""
+    notes: list[str] = []
+    readings = _readings(evidence, notes)
+    first = next(readings, None)
+    if first is None:
+        return Part()
+    series = StepSeries(evidence.history, first.time or 0)
+    # Of several values at one step, MLflow gets the last.
+    points = {}
+    with (
+        replacing(evidence.artifacts.logged) as scratch,
+        scratch.open("w", newline="", encoding="utf-8") as file,
+    ):
+        rows = csv.writer(file)
+        rows.writerow(Reading._fields)
+        for reading in chain([first], readings):
+            rows.writerow(reading)
+            points |= {(point.key, point.step): point for point in series.points([reading])}
+    points |= {(point.key, point.step): point for point in series.close()}
+    return Part(notes=notes, points=list(points.values()))

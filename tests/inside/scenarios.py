@@ -1,0 +1,278 @@
+"""Training loops for the observer to watch: `python scenarios.py NAME...`.
+
+Each runs in a forked process, which saves importing torch again. For each, one line of JSON gives
+its name, its process id and what it returned.
+"""
+
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+
+import torch
+from torch.utils.data import DataLoader
+
+STEPS = 30
+
+
+def model_and_optimizer(optimizer_class=torch.optim.Adam):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.1), torch.nn.Linear(4, 1))
+    return model, optimizer_class(model.parameters(), lr=0.01)
+
+
+def loader(batches=STEPS, size=8, **options):
+    return DataLoader(torch.randn(batches * size, 4), size, shuffle=True, **options)
+
+
+def train(model, optimizer, batches=None, after_step=lambda number: None, step=None):
+    losses = []
+    for number, batch in enumerate(batches or loader(), 1):
+        loss = model(batch).square().mean()
+        loss.backward()
+        (step or optimizer.step)()
+        optimizer.zero_grad()
+        losses.append(loss.item().hex())
+        after_step(number)
+    return losses
+
+
+def plain():
+    return train(*model_and_optimizer()), torch.rand(1).item()
+
+
+def workers():
+    return train(*model_and_optimizer(), loader(num_workers=2))
+
+
+def scheduler():
+    model, optimizer = model_and_optimizer()
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    return train(model, optimizer, after_step=lambda _: schedule.step())
+
+
+def gan():
+    pairs = model_and_optimizer(), model_and_optimizer(torch.optim.SGD)
+    for batch in loader():
+        for model, optimizer in pairs:
+            train(model, optimizer, [batch])
+
+
+def accumulation():
+    model, optimizer = model_and_optimizer()
+    for number, batch in enumerate(loader(4 * STEPS), 1):
+        model(batch).sum().backward()
+        if number % 4 == 0:
+            optimizer.step()
+
+
+def overflows():
+    model, optimizer = model_and_optimizer()
+    scaler = torch.amp.GradScaler("cpu")
+    for number, batch in enumerate(loader()):
+        scaler.scale(model(batch).sum() * (float("inf") if number % 3 == 0 else 1e-3)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return int(optimizer.state[model[0].weight]["step"])
+
+
+def subclass():
+    class Clipped(torch.optim.Adam):
+        def step(self):
+            super().step()
+
+    model_and_optimizer()
+    return train(*model_and_optimizer(Clipped))
+
+
+def closure():
+    model, optimizer = model_and_optimizer(torch.optim.LBFGS)
+    for _ in range(STEPS):
+        optimizer.step(lambda: model(torch.ones(4)).sum())
+
+
+def for_each_parameter():
+    model, _ = model_and_optimizer()
+    optimizers = {parameter: torch.optim.SGD([parameter], 0.01) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda updated: optimizers[updated].step())
+    for batch in loader():
+        model(batch).sum().backward()
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    model, optimizer, batches = accelerator.prepare(*model_and_optimizer(), loader(2 * STEPS))
+    for batch in batches:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch).sum())
+            optimizer.step()
+
+
+def zero_redundancy():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), **ONE_RANK)
+    model, _ = model_and_optimizer()
+    return train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01))
+
+
+ONE_RANK = {"rank": 0, "world_size": 1}
+
+
+class Descent(torch.optim.Optimizer):
+    """Unlike most of torch's own optimizers, this compiles without a graph break."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad * 0.01)
+
+
+def compiled(optimizer_class, **options):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    model, optimizer = model_and_optimizer(optimizer_class)
+    step = torch.compile(lambda: optimizer.step(), backend=backend, **options)
+    model = torch.compile(model, backend=backend, fullgraph=True)
+    return train(model, optimizer, step=step), graphs
+
+
+def compiled_adam():
+    return compiled(torch.optim.Adam)
+
+
+def compiled_without_a_break():
+    return compiled(Descent, fullgraph=True)
+
+
+def pauses():
+    from torch.distributed import checkpoint
+
+    model, optimizer = model_and_optimizer()
+    double = torch.compile(lambda tensor: 2 * tensor, backend="eager", dynamic=False)
+
+    def in_background():
+        thread = threading.Thread(target=torch.save, args=({}, "background.pt"))
+        thread.start()
+        thread.join()
+
+    actions = {
+        1: lambda: double(torch.ones(1)),
+        5: lambda: torch.save(model.state_dict(), "model.pt"),
+        10: lambda: model.eval().train(),
+        13: torch.no_grad()(lambda: list(loader(3, size=64))),
+        16: lambda: checkpoint.save(model.state_dict(), checkpoint_id="sharded"),
+        19: lambda: double(torch.ones(2)),
+        # None of these holds up training for a checkpoint.
+        22: lambda: pickle.dumps(torch.ones(1)),
+        24: lambda: torch.save(torch.ones(1), io.BytesIO()),
+        26: in_background,
+        STEPS: lambda: torch.save({}, "final.pt"),
+    }
+    train(model, optimizer, after_step=lambda number: actions.get(number, list)())
+
+
+def unusual_batch():
+    class Batch(torch.Tensor):
+        @property
+        def shape(self):
+            raise RuntimeError("no shape")
+
+    model, optimizer = model_and_optimizer()
+    for _ in loader(collate_fn=lambda _: Batch()):
+        train(model, optimizer, [torch.ones(4)])
+
+
+def closed_descriptors():
+    model, optimizer = model_and_optimizer()
+    train(model, optimizer, loader(STEPS // 2))
+    (number,) = (n for n in range(100) if ".jsonl" in os.path.realpath(f"/proc/self/fd/{n}"))
+    with open("own.txt", "w+") as own:  # noqa: PTH123
+        os.dup2(own.fileno(), number)
+        train(model, optimizer, loader(STEPS // 2), lambda _: model.eval())
+        return os.fstat(number).st_size
+
+
+def pickled_optimizer():
+    import cloudpickle
+
+    return cloudpickle.dumps(model_and_optimizer(Descent)[1]).hex()
+
+
+def tensorboard():
+    from torch.utils.tensorboard import SummaryWriter
+
+    training, validation = SummaryWriter("runs/train"), SummaryWriter("runs/val")
+    training.add_scalar("loss", torch.tensor(0.5), 10)
+    training.add_scalar("loss", 0.25, global_step=20, new_style=True)
+    validation.add_scalar("loss", 0.75, 20)
+    training.add_scalars("accuracy", {"top1": 0.5, "top5": 1.0}, 20)
+    training.add_text("notes", "not a number", 20)
+    training.close()
+
+
+def wandb():
+    import wandb
+
+    with wandb.init(mode="offline"):
+        wandb.log({"loss": torch.tensor(0.5), "text": "no", "eval": {"score": 3}})
+        wandb.log({"rate": 0.125}, commit=False)
+        wandb.log({"loss": 0.25})
+        wandb.log({"loss": 0.125}, step=40)
+
+
+def mlflow():
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{os.environ['DATABASE']}")
+    with mlflow.start_run(experiment_id="0") as run:
+        mlflow.log_metric("loss", 0.5, step=10)
+        mlflow.log_metrics({"loss": 0.25, "system/cpu": 3}, step=20)
+    return mlflow.get_run(run.info.run_id).data.metrics
+
+
+def lightning():
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.optimizer = model_and_optimizer()
+
+        def training_step(self, batch, _):
+            self.log("doubled", torch.tensor(2.0 * self.global_step))
+            return self.model(batch).sum()
+
+        def configure_optimizers(self):
+            return self.optimizer
+
+    options = {"log_every_n_steps": 10, "accumulate_grad_batches": 2, "enable_progress_bar": False}
+    Trainer(max_epochs=1, **options).fit(Module(), loader(2 * STEPS))
+
+
+def run(name):
+    torch.manual_seed(0)
+    returned = globals()[name]()
+    print(json.dumps({"name": name, "pid": os.getpid(), "returned": returned}), flush=True)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    model_and_optimizer()  # The first optimizer imports much of torch.
+    for scenario in sys.argv[1:]:
+        process = multiprocessing.get_context("fork").Process(target=run, args=(scenario,))
+        process.start()
+        process.join()

@@ -1,0 +1,153 @@
+"""From the observer's records to a job's figures."""
+
+import json
+import math
+import random
+
+import pytest
+
+from mltrace.analysis.training import ranks
+from mltrace.formats.observer import Identity, Process, ProcessReader, Span
+
+PACE = 0.05
+
+
+def process(steps=200, pace=PACE, pauses=(), wait_s=0.0, samples=8, forward_s=None, **identity):
+    """A process with a span for each step. `pauses` gives (cause, seconds) lists by step."""
+    made, time = Process(Identity(first_batch_time=1.0, **identity)), 1.0
+    for step in range(1, steps + 1):
+        causes = dict(dict(pauses).get(step, ()))
+        time += pace + sum(causes.values())
+        known = {cause: s if cause == "checkpoint" else 0.0 for cause, s in causes.items() if cause}
+        made.spans.append(Span(step, time, 1, samples, wait_s, 0, known))
+        if forward_s:
+            made.forward_seconds[step] = forward_s
+    return made
+
+
+def figures(*processes):
+    observed = ranks.combine(processes, 0.0)
+    return observed.phases.metrics | observed.metrics
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 10, 60])
+@pytest.mark.parametrize("cause", ["checkpoint", "evaluation"])
+def test_pauses_are_left_out_however_many_there_are(count, cause):
+    steps = range(180, 0, -180 // count)[:count]
+    metrics = figures(process(pauses={step: [(cause, 0.6)] for step in steps}))
+    assert metrics["step_time_s"] == pytest.approx(PACE)
+    assert metrics[f"paused/{cause}_s"] == metrics["paused_s"] == pytest.approx(0.6 * count)
+
+
+def test_each_cause_gets_its_own_time_and_the_first_compilation_is_warm_up():
+    pauses = {
+        1: [("compilation", 9)],
+        50: [("checkpoint", 0.5), ("evaluation", 2)],
+        90: [("compilation", 3)],
+        120: [(None, 1)],
+    }
+    metrics = figures(process(pauses=pauses))
+    assert metrics["startup_s"] == 1
+    assert metrics["warmup_s"] == pytest.approx(9 + PACE)
+    assert metrics["paused/checkpoint_s"] == pytest.approx(0.5)
+    assert metrics["paused/evaluation_s"] == pytest.approx(2)
+    assert metrics["paused/compilation_s"] == pytest.approx(3)
+    assert metrics["paused_s"] == pytest.approx(6.5, abs=0.06)
+
+
+def test_what_happens_in_every_step_is_part_of_the_step():
+    metrics = figures(process(pauses={step: [("evaluation", 0.01)] for step in range(201)}))
+    assert metrics["step_time_s"] == pytest.approx(PACE + 0.01)
+    assert "paused_s" not in metrics
+
+
+def test_one_ranks_checkpoint_is_a_pause_for_the_ranks_that_wait():
+    saves = {step: [("checkpoint", 0.6)] for step in (50, 100, 150)}
+    waits = {step: [(None, 0.6)] for step in saves}
+    metrics = figures(
+        process(pauses=waits, rank=0, world_size=2), process(pauses=saves, rank=1, world_size=2)
+    )
+    assert metrics["rank/0/step_time_s"] == pytest.approx(PACE)
+    assert metrics["paused/checkpoint_s"] == pytest.approx(1.8)
+
+
+def test_the_gpus_clock_counts_where_the_host_runs_ahead():
+    ahead = process(pace=0.9 * PACE)
+    ahead.gpu_seconds = dict.fromkeys(range(2, 198), PACE)
+    assert figures(ahead)["step_time_s"] == pytest.approx(PACE)
+
+
+@pytest.mark.parametrize(
+    ("identity", "samples", "expected"),
+    [
+        ({"world_size": 2}, [8, 8], 16),
+        # Two ranks of this node, in a job of four nodes; and two that share each batch.
+        ({"world_size": 8}, [8, 8], 64),
+        ({"world_size": 2, "data_replicas": 1}, [8, 8], 8),
+        ({"world_size": 2}, [8, None], None),
+    ],
+)
+def test_samples_are_counted_over_all_ranks(identity, samples, expected):
+    processes = [process(samples=n, rank=rank, **identity) for rank, n in enumerate(samples)]
+    assert ranks.combine(processes, 0.0).samples_per_step == expected
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        ({"forward_s": 0.04}, "reach the backward pass is 40 ms"),
+        ({"wait_s": 0.03}, "DataLoader is 30 ms"),
+        ({"forward_s": 0.012}, None),
+        # A stage of a pipeline.
+        ({"forward_s": 0.04, "parameters": 3}, None),
+    ],
+)
+def test_the_rank_that_holds_the_others_up(odd, words):
+    usual = {"forward_s": 0.01, "world_size": 3}
+    processes = [process(rank=n, **usual | (odd if n == 1 else {})) for n in range(3)]
+    findings = ranks.combine(processes, 0.0).findings
+    if words:
+        assert findings["straggler"].startswith("Rank 1 holds the others up")
+        assert words in findings["straggler"]
+    else:
+        assert findings == {}
+
+
+def test_separate_trainings_give_a_figure_only_if_they_agree():
+    assert figures(process(), process(100))["step_time_s"] == pytest.approx(PACE)
+    different = ranks.combine([process(), process(pace=2 * PACE)], 0.0)
+    assert different.phases.metrics == {}
+    assert "2 separate processes" in different.phases.notes[0]
+
+
+def test_unclear_steps_give_no_figure():
+    uneven = process()
+    uneven.spans[-1] = uneven.spans[-1]._replace(unclear_steps=60)
+    observed = ranks.combine([uneven], 0.0)
+    assert (observed.steps, observed.phases.metrics) == (None, {})
+    assert "different rates" in observed.phases.notes[0]
+
+
+def test_the_time_of_stopping_is_not_counted():
+    stopped = ranks.cut(process(pauses={n: [(None, 0.1)] for n in range(101, 201)}), math.inf, 100)
+    observed = ranks.combine([stopped], 0.0)
+    assert observed.steps == 100
+    assert observed.phases.metrics["step_time_s"] == pytest.approx(PACE)
+
+
+def test_uncertainty_falls_as_a_noisy_job_goes_on():
+    generator = random.Random(1)
+    noise = {step: [(None, generator.uniform(0, 0.02))] for step in range(3000)}
+    short, long = (ranks.combine([process(n, pauses=noise)], 0.0).phases for n in (60, 3000))
+    assert short.uncertainty > 0.01 > long.uncertainty
+    assert long.metrics["step_time_s"] == pytest.approx(PACE + 0.01, rel=0.01)
+
+
+def test_records_are_read_as_they_grow_and_damaged_lines_are_skipped(tmp_path):
+    first, second = (json.dumps({"type": "span", **s._asdict()}) for s in process(2).spans)
+    path, reader = tmp_path / "host-1.jsonl", ProcessReader(tmp_path)
+    damage = '{"type": "sp\n[]\n{"type": "span", "step": 5}\n{"type": "from a later version"}\n'
+    path.write_text(f"{first}\n{damage}{second[:20]}")
+    assert reader.read()[0].steps == 1
+    path.write_text(f"{first}\n{damage}{second}\n")
+    assert [span.step for span in reader.read()[0].spans] == [1, 2]

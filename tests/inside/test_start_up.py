@@ -1,0 +1,49 @@
+"""What the observer does to a Python process before, or without, `import torch`."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.helpers import PYTHON, ROOT
+
+SITE = ROOT / "mltrace" / "inside" / "site"
+STATE = "import sys; print(sorted(set(sys.modules) - {'sitecustomize'}), sys.path)"
+
+
+def python(folder, code, observe=True):
+    variables = {"PYTHONPATH": str(folder)}
+    if observe:
+        variables = {"PYTHONPATH": f"{SITE}:{folder}", "MLTRACE_OBSERVER_DIR": str(folder)}
+    options = {"cwd": folder, "env": os.environ | variables, "capture_output": True, "text": True}
+    done = subprocess.run([PYTHON, "-c", code], check=True, **options)
+    return done.stdout + done.stderr
+
+
+def test_a_process_without_torch_gets_no_new_module_path_or_file(tmp_path):
+    assert python(tmp_path, STATE) == python(tmp_path, STATE, observe=False)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("own", ["print('mine')", "import missing_module", "1 / 0"])
+def test_the_users_own_sitecustomize_runs_as_before(tmp_path, own):
+    (tmp_path / "sitecustomize.py").write_text(own)
+    output = python(tmp_path, "print('job')")
+    assert output == python(tmp_path, "print('job')", observe=False)
+    assert output != "job\n"
+
+
+def test_the_users_own_sitecustomize_is_the_one_that_the_job_imports(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("VALUE = 3")
+    assert python(tmp_path, "import sitecustomize; print(sitecustomize.VALUE)") == "3\n"
+
+
+def test_a_torch_that_the_observer_does_not_understand_is_left_alone(tmp_path):
+    (tmp_path / "torch.py").write_text("VALUE = 3")
+    # Libraries look for torch like this, without importing it.
+    code = "import importlib.util as u; u.find_spec('torch'); import torch; print(torch.VALUE)"
+    assert python(tmp_path, code) == "3\n"
+    (records,) = tmp_path.glob("*.jsonl")
+    first = json.loads(records.read_text().splitlines()[0])
+    assert (first["type"], first["part"]) == ("fault", "the hooks in torch")

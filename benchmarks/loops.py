@@ -1,4 +1,4 @@
-"""Ordinary training loops, each timed by its own synchronised clock. observer_accuracy.py runs them.
+"""Ordinary training loops, each timed by its own synchronised clock, for observer_accuracy.py.
 
     python benchmarks/loops.py STYLE [STEPS]
 

@@ -10,6 +10,7 @@ patterns: {}            # patterns.NAME=REGEX: your own log lines, 'it (?P<step>
 gpus: null              # a count, or a list of ids; 0 runs on the CPU
 cwd: null               # the job's working directory
 python: null            # the job's interpreter; by default mltrace's own
+observe: true           # watch the job's Python processes from inside; false injects nothing
 timeout_s: null         # stop the job after this long
 stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM

@@ -11,6 +11,7 @@ script: null            # your training script; by default a language model size
 bs: 16                  # --batch_size, per process; null drops this flag and the next three
 samples_per_step: null  # over all processes, with gradient accumulation
 steps: 100              # --max_steps
+until: null             # stop with the outcome ok: once the pace is `steady`, or after N steps
 log_steps: 10           # --log_steps
 lr: 1e-3                # --lr
 compile: false          # true gives --torch_compile 1; a mode also gives --compile_mode MODE

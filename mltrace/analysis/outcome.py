@@ -101,6 +101,9 @@ def judge(run: RunDir, ended: Ended | None, training: Training) -> Judgement:
     if ended is None:
         return Outcome.LOST, "mltrace was killed, or the machine went down, before the job ended"
     divergence = training.divergence()
+    if ended.stopped == StopReason.UNTIL:
+        # The errors with which a job answers the signal to stop are no failure.
+        return (Outcome.DIVERGED, divergence) if divergence else (Outcome.OK, None)
     if ended.stopped:
         outcome = Outcome.FAILED if ended.stopped == StopReason.ERROR else Outcome(ended.stopped)
         # One rank's OOM often leaves the others hanging until somebody stops them.

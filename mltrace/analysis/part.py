@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Outcome, Result
 from mltrace.record.secrets.redact import Redactor
 
@@ -22,6 +23,8 @@ class Part:
     invalid: str | None = None
     # Points of series for MLflow, each as its key, step and value.
     curves: list[tuple[str, int, float]] = field(default_factory=list)
+    # Points that have a time of their own. Curves get the time of the job's end.
+    points: list[MetricPoint] = field(default_factory=list)
 
     def added_to(self, result: Result) -> Result:
         """Return the result with this part. A failed check does not hide the job's own failure."""

@@ -9,8 +9,9 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, measurements, ncu, serving
+from mltrace.finalize import attention, measurements, ncu, observer, serving
 from mltrace.finalize.evidence import Evidence, profiler_of
+from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
 
 
@@ -50,10 +51,12 @@ COLLECTORS = [
     Collector("timing the steps", measurements.step_times, Stage.MEASURED, _STEPPED),
     Collector("timing the server", serving.server_times, Stage.MEASURED, ("serve",)),
     Collector("reading the job's totals", measurements.totals, Stage.MEASURED),
+    Collector("reading torch's totals", observer.totals, Stage.MEASURED),
     Collector("reading the samples", measurements.samples, Stage.MEASURED),
     Collector("looking for a step", measurements.missing_steps, Stage.MEASURED, ("train",)),
     Collector("timing the steps", measurements.imported_step_times, Stage.IMPORTED, _STEPPED),
     Collector("reading the monitor file", measurements.imported_figures, Stage.IMPORTED),
+    Collector("reading the script's own metrics", observer.logged),
     Collector("reading the client's results", serving.client_results, kinds=("serve",)),
     Collector("reading the attention tables", attention.collect, kinds=("attention",)),
     Collector("marking distorted timings", measurements.distortion),
@@ -62,7 +65,7 @@ COLLECTORS = [
 
 
 def collect(evidence: Evidence, stage: Stage) -> None:
-    """Run one stage's collectors, and add their parts to `evidence.result` and its curves.
+    """Run one stage's collectors, and add their parts to `evidence.result` and its points.
 
     A fault in one collector becomes a note, so that it does not cost the run its other figures.
     """
@@ -78,4 +81,6 @@ def collect(evidence: Evidence, stage: Stage) -> None:
             fault = f"mltrace failed in {collector.doing} ({error!r}). Please report this."
             part = Part(notes=[f"{fault} The raw files are in {evidence.run.raw}."])
         evidence.result = part.added_to(evidence.result)
-        evidence.curves += part.curves
+        end_ms = int(evidence.result.ended * 1000)
+        evidence.points += [MetricPoint(key, value, end_ms, x) for key, x, value in part.curves]
+        evidence.points += part.points

@@ -1,13 +1,17 @@
 """The input of every collector: one run's files, and what has been derived from them so far."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from mltrace.analysis.outcome import initial_result
+from mltrace.analysis.training import ranks
 from mltrace.analysis.training.intervals import Interval
 from mltrace.analysis.training.progress import Training
+from mltrace.formats.observer import Process, ProcessReader
 from mltrace.record import tag_names
-from mltrace.record.journal import History, Started
+from mltrace.record.journal import History, MetricPoint, Started
 from mltrace.record.model import Header
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
@@ -39,9 +43,18 @@ class Evidence:
     steady: Sequence[Interval] = ()
 
     def __post_init__(self) -> None:
-        # The outcome, with the parts of all earlier collectors added; and their curves.
+        # The outcome, with the parts of all earlier collectors added; and their points.
         self.result = initial_result(self.run, self.history, self.training)
-        self.curves: list[tuple[str, int, float]] = []
+        self.points: list[MetricPoint] = []
+
+    @cached_property
+    def processes(self) -> list[Process]:
+        """Return what the observer recorded in each process, up to where `until` stopped it."""
+        processes = ProcessReader(self.run.observer).read()
+        last_time = self.history.measured_until
+        if math.isinf(last_time):
+            return processes
+        return [ranks.cut(p, last_time, self.run.header.last_step or math.inf) for p in processes]
 
     @property
     def started(self) -> Started:

@@ -1,13 +1,19 @@
 """The collectors of what every job leaves: its log, and the samples of its GPUs and its host."""
 
+import math
+from dataclasses import replace
+
+import pyarrow.compute
 import pyarrow.parquet
 
 from mltrace.analysis import imported, outcome
 from mltrace.analysis.gpu import diagnosis, resources, telemetry
 from mltrace.analysis.gpu.telemetry import DeviceStats
-from mltrace.analysis.part import Part
+from mltrace.analysis.part import Part, without
+from mltrace.analysis.training import ranks
 from mltrace.analysis.training.phases import TOO_SHORT
 from mltrace.analysis.training.progress import Speed
+from mltrace.analysis.training.speed import best_speed
 from mltrace.finalize.evidence import Evidence, distorting_profiler_of
 from mltrace.record import tag_names
 from mltrace.record.files import replacing
@@ -24,15 +30,21 @@ def exit_status(evidence: Evidence) -> Part:
     return Part(notes=outcome.notes_on_status(evidence.history.ended, evidence.training))
 
 
+def _observer_saw_steps(evidence: Evidence) -> bool:
+    return any(process.steps for process in evidence.processes)
+
+
 def _notes_on_steps(evidence: Evidence, speed: Speed) -> list[str]:
     training = evidence.training
     if distorting_profiler_of(evidence.run.header):
         # Such a job is often not a training, and its steps are of no interest.
         return []
+    # Advice on log formats is not needed if the observer has counted the steps.
+    on_log = training.log.remarks if _observer_saw_steps(evidence) else training.log.notes
     if evidence.result.outcome in (Outcome.OK, Outcome.DIVERGED) or "step_time_s" in speed.metrics:
-        return training.log.notes + speed.notes
+        return on_log + speed.notes
     # Advice on log formats or on the number of steps does not help a job that has failed.
-    if not training.shows_a_step:
+    if not (training.shows_a_step or _observer_saw_steps(evidence)):
         return training.log.remarks
     ended_early = "No step_time_s: the job ended before it had shown a steady pace."
     notes = [ended_early if note.startswith(TOO_SHORT) else note for note in speed.notes]
@@ -40,17 +52,26 @@ def _notes_on_steps(evidence: Evidence, speed: Speed) -> list[str]:
 
 
 def step_times(evidence: Evidence) -> Part:
-    """Time the training steps by when their log lines arrived."""
-    speed = evidence.training.speed(evidence.started.time)
+    """Time the training steps by the observer's records, or else by when log lines arrived."""
+    started = evidence.started.time
+    observed = None
+    if evidence.run.observer.exists():
+        was_cut = math.isfinite(evidence.history.measured_until)
+        observed = replace(ranks.combine(evidence.processes, started), was_cut=was_cut)
+    speed = best_speed(evidence.training, observed, started)
     evidence.steady = speed.phases.steady
-    return Part(speed.metrics, speed.tags, _notes_on_steps(evidence, speed))
+    tags = speed.tags
+    if distorting_profiler_of(evidence.run.header):
+        tags = without(tags, tag_names.FINDING_PREFIX)
+    return Part(speed.metrics, tags, _notes_on_steps(evidence, speed))
 
 
 def totals(evidence: Evidence) -> Part:
     """Collect the figures that the job itself reported, and its wall time."""
     metrics = dict(evidence.training.log.reported)
-    if evidence.history.ended:
-        metrics["wall_s"] = evidence.history.ended.time - evidence.started.time
+    history = evidence.history
+    if history.ended:
+        metrics["wall_s"] = min(history.ended.time, history.measured_until) - evidence.started.time
     return Part(metrics)
 
 
@@ -60,6 +81,7 @@ def _convert_samples(evidence: Evidence) -> dict[str, DeviceStats]:
     Both come from one pass, which holds only one block of samples in memory at a time.
     """
     devices: dict[str, DeviceStats] = {}
+    last_time = evidence.history.measured_until
     with (
         replacing(evidence.artifacts.telemetry) as scratch,
         pyarrow.parquet.ParquetWriter(scratch, telemetry.SCHEMA, compression="zstd") as writer,
@@ -67,6 +89,8 @@ def _convert_samples(evidence: Evidence) -> dict[str, DeviceStats]:
         for path in evidence.run.sample_files():
             for table in telemetry.read_blocks(path, evidence.started.time):
                 writer.write_table(table)
+                if math.isfinite(last_time):
+                    table = table.filter(pyarrow.compute.field("time") <= last_time)
                 telemetry.add_block(devices, table, evidence.steady)
     return devices
 
@@ -87,7 +111,8 @@ def samples(evidence: Evidence) -> Part:
 
 def missing_steps(evidence: Evidence) -> Part:
     """Warn of a training that ended well without showing a single step."""
-    if evidence.result.outcome == Outcome.OK and not evidence.training.shows_a_step:
+    has_trained = evidence.training.shows_a_step or _observer_saw_steps(evidence)
+    if evidence.result.outcome == Outcome.OK and not has_trained:
         return Part(tags={f"{tag_names.FINDING_PREFIX}no_steps": _NO_STEPS})
     return Part()
 

@@ -12,6 +12,7 @@ from mltrace.formats.logs.job_log import MAX_SERIES
 from mltrace.formats.logs.observations import Reading
 from mltrace.formats.observer import read_scalars
 from mltrace.record.files import replacing
+from mltrace.record.journal import MetricPoint
 
 _MAX_NAME_LENGTH = 200
 # MLflow stores a step in 64 bits.
@@ -55,11 +56,16 @@ def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Reading]:
             for name, value in scalars.values.items():
                 if name not in keys:
                     if len(keys) == MAX_SERIES:
-                        notes[:] = [f"The job logged over {MAX_SERIES} series; later ones are lost."]
+                        notes[:] = [
+                            f"The job logged over {MAX_SERIES} series; later ones are lost."
+                        ]
                         continue
                     keys[name] = _key(evidence.redactor.text(name))
                 origin = name, rank, scalars.source
-                if owners.setdefault(keys[name], origin) == origin and abs(scalars.step) < _MAX_STEP:
+                if (
+                    owners.setdefault(keys[name], origin) == origin
+                    and abs(scalars.step) < _MAX_STEP
+                ):
                     yield Reading(keys[name], value, scalars.step, scalars.time)
 
 
@@ -72,7 +78,7 @@ def logged(evidence: Evidence) -> Part:
         return Part()
     series = StepSeries(evidence.history, first.time or 0)
     # Of several values at one step, MLflow gets the last.
-    points = {}
+    points: dict[tuple[str, int], MetricPoint] = {}
     with (
         replacing(evidence.artifacts.logged) as scratch,
         scratch.open("w", newline="", encoding="utf-8") as file,

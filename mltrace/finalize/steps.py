@@ -24,7 +24,7 @@ from mltrace.formats.logs.observations import Observation, ProfileLine, Reading
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
-from mltrace.record.journal import History, Journal, MetricPoint, Started, read_history
+from mltrace.record.journal import History, Journal, Started, read_history
 from mltrace.record.model import Place, Result
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
@@ -69,7 +69,7 @@ def _derive_result(run: RunDir, history: History, journal: Journal, redactor: Re
     if place and place.rank == 0 and history.started:
         others = OtherNodes(run, place, redactor)
         others.copy_evidence(history)
-    training = Training(run.header.hints, redactor)
+    training = Training(run.header.hints, redactor, history.measured_until)
     if history.started:
         reporter = others.reporting_node() if others else run
         observations = training.read(TimedLog(reporter.log, reporter.arrivals).read_rest())
@@ -81,7 +81,9 @@ def _derive_result(run: RunDir, history: History, journal: Journal, redactor: Re
     if others:
         evidence.result = others.conclude(evidence.result, history.ended)
     collect(evidence, Stage.FINAL)
-    _write_curves(evidence, journal)
+    # An earlier attempt may have written some of the collectors' points.
+    for event in in_batches(p for p in evidence.points if (p.key, p.step) not in history.logged):
+        journal.write(event)
     if history.ended is None and run.damaged_journal.exists():
         return replace(evidence.result, cause="its damaged journal does not say how the job ended")
     return evidence.result
@@ -128,14 +130,6 @@ def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator
         artifacts.series.unlink()
     if ProfileLine not in types_found:
         artifacts.profile.unlink()
-
-
-def _write_curves(evidence: Evidence, journal: Journal) -> None:
-    """Write the collectors' curves, except for points that an earlier attempt wrote."""
-    time_ms = int(evidence.result.ended * 1000)
-    points = [MetricPoint(key, value, time_ms, step) for key, step, value in evidence.curves]
-    for event in in_batches(p for p in points if (p.key, p.step) not in evidence.history.logged):
-        journal.write(event)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Read the records that the observer in mltrace/inside writes: a JSON lines file for each process."""
+"""Read what the observer in mltrace/inside records: a JSON lines file for each process."""
 
 import json
 from collections.abc import Iterator

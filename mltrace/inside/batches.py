@@ -44,7 +44,7 @@ class BatchSizes:
         lengths = {shape[dimension] if len(shape) > dimension else 0 for shape in shapes}
         length = lengths.pop() if len(lengths) == 1 else 0
         if self._batch_size:
-            # A smaller batch is believed only after a full one: a collate function may pack samples.
+            # A smaller batch counts only after a full one, as a collate function may pack samples.
             is_clear = self._dimension is not None and 0 < length < self._batch_size
         else:
             is_clear = length > 1 and any(len(shape) > 1 for shape in shapes)

@@ -119,7 +119,7 @@ def _patch_torch(torch: Any) -> None:
     torch.save = torch.serialization.save
 
     memory, reset = torch.cuda.memory, "reset_peak_memory_stats"
-    TOTALS.wrap(memory, reset, lambda _: _loops[-1].totals.check_memory(), before=True)
+    TOTALS.wrap(memory, reset, lambda _: _loops[-1].totals.read_peaks(), before=True)
     torch.cuda.reset_peak_memory_stats = memory.reset_peak_memory_stats
 
 

@@ -21,7 +21,7 @@ class StepCounter:
         self._batches_before_step = 0
         # How many more repeats of an optimizer may belong to the current step.
         self._repeats_left = 0
-        # The ids of the optimizers in the current step; their number in the step before, and at most.
+        # The ids of the current step's optimizers. How many the last step had, and any step had.
         self._optimizers: set[int] = set()
         self._last_count = self._highest_count = 0
 

@@ -11,7 +11,7 @@ from . import records
 def _compile_times() -> list[float]:
     """Return the seconds of each compilation so far."""
     utils = sys.modules.get("torch._dynamo.utils")
-    times = getattr(utils, "compilation_time_metrics", {})
+    times: dict[str, list[float]] = getattr(utils, "compilation_time_metrics", {})
     # The second name is that of older versions of torch.
     return times.get("_compile.compile_inner") or times.get("_compile.<locals>.compile_inner", [])
 
@@ -21,6 +21,7 @@ class Totals:
         self._torch = torch
         self._compilations = 0
         self._peaks: dict[str, float] = {}
+        self._recorded_peaks: dict[str, float] = {}
 
     def check_compilations(self) -> bool:
         """Record the compiler's totals, and return whether it has run since the last check."""
@@ -40,18 +41,20 @@ class Totals:
         records.write("totals", values=totals)
         return True
 
-    def check_memory(self) -> None:
-        """Record the allocator's peaks on the fullest GPU, if they have risen."""
+    def read_peaks(self) -> None:
+        """Take note of the allocator's peaks on the fullest GPU. The job may reset them."""
         cuda = self._torch.cuda
-        if not cuda.is_initialized():
-            return
-        risen = {}
-        for device in range(cuda.device_count()):
+        for device in range(cuda.device_count() if cuda.is_initialized() else 0):
             stats = cuda.memory_stats_as_nested_dict(device)
             for name in ("allocated", "reserved"):
                 key = f"peak_{name}_mib"
                 peak = stats[f"{name}_bytes"]["all"]["peak"] / 2**20
                 if peak > self._peaks.get(key, 0):
-                    self._peaks[key] = risen[key] = peak
-        if risen:
-            records.write("totals", values=risen)
+                    self._peaks[key] = peak
+
+    def check_memory(self) -> None:
+        """Record the allocator's peaks, if they have risen."""
+        self.read_peaks()
+        if self._peaks != self._recorded_peaks:
+            self._recorded_peaks = dict(self._peaks)
+            records.write("totals", values=self._peaks)

@@ -78,6 +78,7 @@ class JobConfig:
     resume: bool
     cwd: str | None
     python: str | None
+    observe: bool
     timeout_s: float | None
     stop: StopConfig
     repeats: int
@@ -108,6 +109,7 @@ class SteppedConfig(JobConfig):
 
     steps: int | None
     samples_per_step: float | None
+    until: Any
 
 
 def text_of(value: object) -> str:
@@ -231,6 +233,16 @@ def allowed_outcomes(config: JobConfig) -> frozenset[Outcome]:
         if name not in set(Outcome):
             raise UsageError(f"allow: '{name}' is unknown. Choose from {', '.join(Outcome)}.")
     return frozenset({Outcome.OK, *map(Outcome, names)})
+
+
+def until(config: SteppedConfig) -> str | int | None:
+    """Return where the job is to be stopped: "steady", a number of steps, or None."""
+    value: str | int | None = config.until
+    if value in (None, "steady") or (type(value) is int and value > 0):
+        return value
+    raise UsageError(
+        f"until={text_of(value)} is not valid. Give until=steady, or a number of steps."
+    )
 
 
 def working_dir(config: JobConfig) -> Path:

@@ -73,7 +73,9 @@ def plan_here(job: str, config: JobConfig) -> Plan:
     common.check(config)
     plan = KINDS[job].plan(config)
     allowed = common.allowed_outcomes(config)
-    plan = replace(plan, kind=job, telemetry_hz=config.telemetry.hz, allow=allowed)
+    plan = replace(
+        plan, kind=job, telemetry_hz=config.telemetry.hz, allow=allowed, observe=config.observe
+    )
     return profilers.attach(plan, config)
 
 

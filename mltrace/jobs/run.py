@@ -23,4 +23,5 @@ def plan(config: RunConfig) -> Plan:
     hints = Hints(config.patterns, config.steps, samples_per_step=config.samples_per_step)
     # Unless `gpus` is set, the command is free to use any GPU.
     hints = replace(hints, gpus_assigned=config.gpus is not None)
-    return programs.plan_command(config, argv, common.choose_gpus(config), hints)
+    planned = programs.plan_command(config, argv, common.choose_gpus(config), hints)
+    return replace(planned, until=common.until(config))

@@ -51,7 +51,16 @@ SUMMARY = (
     Metric("step_time_s", "s", "lower", "Mean time of a step in the steady phase"),
     Metric("samples_per_step", "samples", None, "Over all processes, with accumulation"),
     Metric("samples_per_s", "1/s", "higher", "Samples a second in the steady phase"),
-    Metric("input_wait_pct", "%", "lower", "Of a step, by the program's own profile of its data"),
+    Metric("input_wait_pct", "%", "lower", "Of a step, spent waiting for data"),
+    Metric("paused/evaluation_s", "s", "lower", "The part of paused_s spent on evaluations"),
+    Metric("paused/checkpoint_s", "s", "lower", "The part of paused_s spent saving checkpoints"),
+    Metric("paused/compilation_s", "s", "lower", "The part of paused_s spent compiling again"),
+    Metric(
+        "torch/peak_allocated_mib", "MiB", "lower", "Most memory in tensors, on the fullest rank"
+    ),
+    Metric("torch/peak_reserved_mib", "MiB", "lower", "Most memory that the allocator held"),
+    Metric("torch/compile_s", "s", "lower", "Time in torch.compile, on the slowest rank"),
+    Metric("torch/recompilations", "count", "lower", "How often a function was compiled again"),
     Metric("client_s", "s", "lower", "How long the client ran: a serve job's steady phase"),
     Metric("gpu/peak_memory_mib", "MiB", "lower", "Most memory in use, on the fullest GPU"),
     Metric("gpu/peak_memory_pct", "%", "lower", "The largest share of any GPU's memory"),

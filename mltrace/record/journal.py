@@ -5,6 +5,7 @@ format, so they must not be renamed.
 """
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -60,8 +61,11 @@ class Note:
 
 @dataclass(frozen=True)
 class Phase:
-    """A serve job reached one of these moments."""
+    """The job reached one of these moments."""
 
+    # The job has run as far as `until` asks. What follows is not measured.
+    STOPPING: ClassVar[str] = "stopping"
+    # These are a serve job's.
     READY: ClassVar[str] = "ready"
     CLIENT_STARTED: ClassVar[str] = "client_started"
     CLIENT_ENDED: ClassVar[str] = "client_ended"
@@ -73,7 +77,7 @@ class Phase:
 class StopReason(StrEnum):
     """Why mltrace ended a job. The journal stores the value as Ended.stopped.
 
-    Every value but ERROR's is also the run's Outcome. ERROR gives the outcome `failed`.
+    ERROR gives the outcome `failed`, and UNTIL gives `ok`. Every other value is also an Outcome.
     """
 
     TIMEOUT = "timeout"
@@ -81,6 +85,7 @@ class StopReason(StrEnum):
     # The job ran, but its measurements cannot be trusted.
     INVALID = "invalid"
     ERROR = "error"
+    UNTIL = "until"
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,10 @@ class Ended:
     detail: str = ""
     # In a serve job: "server" or "client", whichever caused the job to end.
     part: str | None = None
+
+    @property
+    def went_well(self) -> bool:
+        return self.stopped == StopReason.UNTIL if self.stopped else self.exit_code == 0
 
 
 Event = Started | Points | Tags | Note | Phase | Ended
@@ -167,6 +176,12 @@ class History:
     # The (key, step) of every point that came from the log.
     logged: set[tuple[str, int]] = field(default_factory=set)
     damaged_lines: int = 0
+
+    @property
+    def measured_until(self) -> float:
+        """Return the time at which `until` began to stop the job, or infinity if it did not."""
+        was_stopped = self.ended and self.ended.stopped == StopReason.UNTIL
+        return self.phases.get(Phase.STOPPING, math.inf) if was_stopped else math.inf
 
 
 def read_history(path: Path) -> History:

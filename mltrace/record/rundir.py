@@ -94,6 +94,8 @@ class Artifacts:
         self.config = root / "config.yaml"
         self.telemetry = root / "telemetry.parquet"
         self.series = root / "series.csv"
+        # Every value that the script sent to its own loggers.
+        self.logged = root / "logged.csv"
         self.profile = root / "profile.txt"
         self.summary = root / "summary.json"
         self.snapshots = root / "gpu_snapshots.json"
@@ -144,6 +146,8 @@ class RunDir:
         self.attention_engine = self.out / "engine.json"
         self.gpu_samples = self.raw / "gpu.csv"
         self.host_samples = self.raw / "host.csv"
+        # The observer's records, in one file for each of the job's processes.
+        self.observer = self.raw / "observer"
         self.artifacts = Artifacts(self.path / "artifacts")
         # Stand-ins for the final artifacts, uploaded while the job runs.
         self.preview = Artifacts(self.path / "preview")

@@ -7,6 +7,7 @@ SWEEP = "mltrace.sweep"
 OUTCOME = "mltrace.outcome"
 CAUSE = "mltrace.cause"
 FINDING_PREFIX = "mltrace.finding."
+STEP_TIME_FROM = "mltrace.step_time_from"
 SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"

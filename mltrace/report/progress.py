@@ -28,6 +28,8 @@ class ProgressLine:
     total_steps: int | None
     # The latest step, and its loss.
     progress: tuple[int, float] | None = None
+    # The steps that the observer has counted. They are shown instead of the log's.
+    observed_steps: int = 0
     # None while the point runs.
     outcome: str | None = None
     started: float = field(default_factory=time.monotonic)
@@ -54,11 +56,12 @@ class ProgressLine:
 
     def cells(self) -> list[str]:
         seconds = f"{time.monotonic() - self.started:.0f}"
-        if not self.progress:
+        if not (self.progress or self.observed_steps):
             return [self.label, "-", "-", seconds]
-        step, loss = self.progress
+        logged_step, loss = self.progress or (0, None)
         of_total = f"/{self.total_steps}" if self.total_steps else ""
-        return [self.label, f"{step}{of_total}", f"{loss:.4g}", seconds]
+        step = f"{self.observed_steps or logged_step}{of_total}"
+        return [self.label, step, "-" if loss is None else f"{loss:.4g}", seconds]
 
 
 class Board(ExitStack):

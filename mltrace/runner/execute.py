@@ -17,13 +17,17 @@ from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
 from mltrace.runner.gpus import snapshot
+from mltrace.runner.observer import LiveSteps, with_observer
 from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
 from mltrace.runner.serving import Lineup, Serving
 from mltrace.runner.signals import Interrupts
+from mltrace.runner.until import Until
 from mltrace.runner.watchers import LiveSeries, Signals, SlurmSignal, TimeLimit, Watch, Watcher
 
 _POLL_S = 2.0
+# A job that `until` is to stop is checked more often.
+_UNTIL_POLL_S = 0.1
 
 
 @dataclass
@@ -54,7 +58,10 @@ class Execution:
             describer = threading.Thread(target=self._describe, name="provenance", daemon=True)
             try:
                 run.make_out()
-                job = Supervised(self.plan.command.filled(run.out), run, run.log)
+                command = self.plan.command.filled(run.out)
+                if self.plan.observe:
+                    command = with_observer(command, run)
+                job = Supervised(command, run, run.log)
             except (StartError, OSError) as error:
                 detail = f"the command did not start: {error}"
                 ended = Ended(clock.now(), None, StopReason.ERROR, detail)
@@ -91,6 +98,10 @@ class Execution:
         with self._recorder.guard("starting to measure"):
             live = LiveSeries(self.run_dir, started, self.redactor, self._recorder, self.row)
             watchers.append(live)
+            if self.row:
+                watchers.append(LiveSteps(self.run_dir, self.row))
+        if self.plan.until:
+            watchers.append(Until(self.run_dir, started.time, self.redactor, self._recorder))
         return watchers
 
     def _measure(self, job: Supervised, devices: list[Device]) -> Ended:
@@ -111,7 +122,7 @@ class Execution:
             if plan.service:
                 ended = Serving(plan.service, run, self.lineup, watch).run()
             else:
-                ended = watch.wait(_POLL_S)
+                ended = watch.wait(_UNTIL_POLL_S if plan.until else _POLL_S)
         if sampler:
             sampler.stop()
         for note in job.notes:

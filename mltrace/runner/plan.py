@@ -44,10 +44,13 @@ class Plan:
     python: str | None
     script: Path | None
     code_dir: Path
-    # jobs.kinds.plan_here sets these three for every kind.
+    # jobs.kinds.plan_here sets these four for every kind.
     kind: str = ""
     telemetry_hz: float = 0.0
     allow: frozenset[Outcome] = frozenset()
+    observe: bool = False
+    # "steady" or a number of steps, if the job is to be stopped there.
+    until: str | int | None = None
     # Further files that are copied and hashed like the script.
     sources: tuple[Path, ...] = ()
     # The values that planning chose for config keys, such as those left at null.

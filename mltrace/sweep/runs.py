@@ -41,7 +41,7 @@ class PointResult:
         """Whether the point ended well, or with an outcome that its config allows."""
         if self.result is None:
             # A failure of mltrace itself does not make the job a failure.
-            return bool(self.ended and self.ended.exit_code == 0 and not self.ended.stopped)
+            return bool(self.ended and self.ended.went_well)
         return self.result.outcome in self.point.plan.allow
 
 

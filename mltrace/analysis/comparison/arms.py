@@ -20,6 +20,9 @@ _INCIDENTAL_KEY = re.compile(
     r"name|repeats|allow|dry_run|resume|overrides|replicas?|first_gpu|nodes\.(rank|master|port)"
     r"|(tracking|tags|compare|ports|secrets)\..*"
 )
+# The keys that older runs lack, with their defaults. A key at its default counts as absent, so that
+# older runs have the same config as newer ones, and older sweeps can be resumed.
+_ADDED_DEFAULTS = {"observe": "true", "until": "null"}
 # What a result depends on besides the config: each tag, with the label that reports show for it.
 # Runs that differ in one of these are never averaged.
 _ENVIRONMENT_LABELS = {
@@ -90,7 +93,11 @@ class Arm:
 
 def essential_params(params: Mapping[str, str]) -> dict[str, str]:
     """Return the params that can change what a job does."""
-    return {key: value for key, value in params.items() if not _INCIDENTAL_KEY.fullmatch(key)}
+    return {
+        key: value
+        for key, value in params.items()
+        if not _INCIDENTAL_KEY.fullmatch(key) and _ADDED_DEFAULTS.get(key) != value
+    }
 
 
 def without_replaced(runs: Sequence[Run]) -> list[Run]:

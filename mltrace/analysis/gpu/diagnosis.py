@@ -22,6 +22,8 @@ _MIN_FOREIGN_SAMPLES = 3
 # A peak of memory outside this range is worth a finding.
 _ROOMY_PCT, _TIGHT_PCT = 50, 95
 
+_FEED = "Add loader workers, or prepare the data ahead."
+
 Gpus = Mapping[str, DeviceStats]
 
 
@@ -35,22 +37,30 @@ def _steady_means(gpus: Gpus, field: str) -> dict[str, float]:
 
 
 def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
-    """Report GPUs that are all often idle, and what they wait for if the log shows that."""
+    """Report GPUs that are all often idle, and what they wait for if that is known."""
     busy = max(_steady_means(gpus, "util_pct").values(), default=100)
     if busy >= _STARVED_BELOW_PCT:
         return {}
     evidence = f"it is busy for {busy:.0f}% of the steady phase"
-    feed = "Add loader workers, or prepare the data ahead."
     waiting = metrics.get("input_wait_pct")
     if waiting is None:
         return {
-            "starved": f"The GPU is often idle: {evidence}. The log does not show what it waits "
-            "for. To find out, time the wait for a batch and print `[profile] step=N data=12ms`."
+            "starved": f"The GPU is often idle: {evidence}. What it waits for is not known, as "
+            "no DataLoader was seen. To find out, time the wait for a batch and print "
+            "`[profile] step=N data=12ms`."
         }
     evidence += f", and waiting for data takes {waiting:.0f}% of a step"
     if waiting >= _INPUT_BOUND_PCT:
-        return {"starved": f"The GPU is starved by input: {evidence}. {feed}"}
+        return {"starved": f"The GPU is starved by input: {evidence}. {_FEED}"}
     return {"host_bound": f"The GPU waits for the host: {evidence}. Raise bs, or compile."}
+
+
+def _starved_without_gpu(metrics: Mapping[str, float]) -> dict[str, str]:
+    waiting = metrics.get("input_wait_pct", 0)
+    if waiting < _INPUT_BOUND_PCT:
+        return {}
+    evidence = f"waiting for data takes {waiting:.0f}% of a step"
+    return {"starved": f"The job is starved by input: {evidence}. {_FEED}"}
 
 
 def _throttled(gpus: Gpus) -> dict[str, str]:
@@ -133,6 +143,8 @@ def diagnose(gpus: Gpus, metrics: Mapping[str, float], distorted: bool) -> dict[
     for example, make any job look starved.
     """
     findings = _throttled(gpus) | _shared(gpus)
-    if gpus and "step_time_s" in metrics and not distorted:
-        findings |= _starved(gpus, metrics) | _lagging(gpus) | _headroom(metrics)
-    return findings
+    if distorted or "step_time_s" not in metrics:
+        return findings
+    if not gpus:
+        return _starved_without_gpu(metrics)
+    return findings | _starved(gpus, metrics) | _lagging(gpus) | _headroom(metrics)

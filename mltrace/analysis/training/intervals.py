@@ -96,11 +96,28 @@ def total(intervals: Sequence[Interval]) -> Interval:
     return Interval(0, seconds, sum(interval.steps for interval in intervals))
 
 
+def _gaps(reports: Reports) -> MutableSequence[int]:
+    steps, gaps = reports.steps, array("q", [0])
+    gaps.extend(0 if n in reports.breaks else steps[n] - steps[n - 1] for n in range(1, len(steps)))
+    return gaps
+
+
+def steps_trained(reports: Reports) -> int:
+    """Return how many steps the job has taken, without those that it skipped by resuming."""
+    gaps = _gaps(reports)
+    if not any(gaps):
+        return 0
+    usual_gap = median_low(filter(None, gaps))
+    # The steps before a segment's first report, or in a jump, are taken to be the usual number.
+    unknown = reports.breaks | _find_jumps(reports, gaps, usual_gap)
+    known_steps = sum(gap for n, gap in enumerate(gaps) if n not in unknown)
+    return min(reports.steps[-1], known_steps + usual_gap * (len(unknown) + 1))
+
+
 def select_intervals(reports: Reports, evaluations: Sequence[float]) -> Timing:
     """Select the intervals of training. `evaluations` are times within or at the end of one."""
     steps, times = reports.steps, reports.times
-    gaps = array("q", [0])
-    gaps.extend(0 if n in reports.breaks else steps[n] - steps[n - 1] for n in range(1, len(steps)))
+    gaps = _gaps(reports)
     timing = Timing(began=times[0] if steps[0] == 0 else None, may_be_delayed=True)
     if not any(gaps):
         timing.break_count = len(reports.breaks)

@@ -18,6 +18,9 @@ _CHECKPOINT, _COMPILATION = "checkpoint", "compilation"
 _ROUTINE_SHARE = 0.9
 # Batches per step this close to a whole number are that number: a loader may fetch ahead.
 _WHOLE_BATCHES = 0.05
+_COMPILED_AT_START = (
+    "startup_s includes the first compilation, as no DataLoader shows when the first step began."
+)
 _UNCLEAR = (
     "The observer gives no step time: the job's optimizers step at different rates, and no "
     "DataLoader shows where a training step ends."
@@ -80,7 +83,7 @@ def _timed_spans(process: Process, pauses: dict[int, dict[str, float]]) -> Itera
 
 
 def _pause_metrics(spans: Sequence[_TimedSpan], found: Phases) -> dict[str, float]:
-    """Return the time lost to pauses, in all and by cause: what their spans took beyond the pace."""
+    """Return the time lost to pauses, in all and by cause: their spans' time beyond the pace."""
     lost: dict[str, float] = {}
     steady_start, steady_end = found.steady[0].start, found.steady[-1].end
     other_stalls_s = found.metrics.get("paused_s", 0.0)
@@ -137,9 +140,8 @@ def measure(process: Process, pauses: dict[int, dict[str, float]], started: floa
         first_step_end = process.spans[0].time
         timing = Timing(intervals, first_step_end - intervals[-1].pace, estimated_from=1)
     found = phases.split(timing, started)
-    if not process.totals.get("compile_s"):
-        # The estimate only deserves a note if the first step may have been a long one.
-        found = replace(found, notes=[n for n in found.notes if "extrapolated" not in n])
+    if found.is_startup_estimated and process.totals.get("compile_s"):
+        found.notes.append(_COMPILED_AT_START)
     if not found.steady:
         return Pace(process, found, process.steps)
     found = replace(found, metrics=found.metrics | _pause_metrics(spans, found))

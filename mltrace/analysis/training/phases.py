@@ -51,6 +51,9 @@ class Phases:
     # The steady phase, as unbroken stretches of training. It is empty if there is no step time.
     steady: list[Interval] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # By what share step_time_s may differ from that of a much longer run.
+    uncertainty: float = math.inf
+    is_startup_estimated: bool = False
 
 
 def split(timing: Timing, started: float) -> Phases:
@@ -59,17 +62,18 @@ def split(timing: Timing, started: float) -> Phases:
     began = timing.began
     if timing.estimated_from and began is not None and began <= started:
         began = None  # The estimate is too early to be true.
+    is_estimated = began is not None and timing.estimated_from > 0
     if began is not None:
         metrics["startup_s"] = began - started
-        if timing.estimated_from:
-            notes.append(
-                f"The first reported step is {timing.estimated_from}: startup_s is extrapolated "
-                "back from there, and includes any compilation before it."
-            )
+    if is_estimated and timing.may_be_delayed:
+        notes.append(
+            f"The first reported step is {timing.estimated_from}: startup_s is extrapolated "
+            "back from there, and includes any compilation before it."
+        )
     steady = _steady_intervals(timing.intervals)
     reason = _why_no_step_time(timing, steady)
     if reason:
-        return Phases(metrics, notes=[*notes, reason])
+        return Phases(metrics, notes=[*notes, reason], is_startup_estimated=is_estimated)
     if began is not None:
         metrics["warmup_s"] = steady[0].start - began
     metrics |= {"steady_s": total(steady).seconds, "step_time_s": total(steady).pace}
@@ -80,7 +84,7 @@ def split(timing: Timing, started: float) -> Phases:
     if drift:
         change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
         notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
-    return Phases(metrics, stretches, notes)
+    return Phases(metrics, stretches, notes, _uncertainty(steady), is_estimated)
 
 
 def _steady_intervals(intervals: Sequence[Interval]) -> Sequence[Interval]:
@@ -203,6 +207,13 @@ def _standard_error(intervals: Sequence[Interval]) -> float:
     pace = total(intervals).pace
     squares = sum((interval.seconds - pace * interval.steps) ** 2 for interval in intervals)
     return math.sqrt(squares) / total(intervals).steps
+
+
+def _uncertainty(intervals: Sequence[Interval]) -> float:
+    """Return the error of the mean pace as a share of it, from noise or from a slow change."""
+    pace = total(intervals).pace
+    change = abs(total(_later_half(intervals)).pace - pace)
+    return max(2 * _standard_error(intervals), change) / pace
 
 
 def _later_half(intervals: Sequence[Interval]) -> Sequence[Interval]:

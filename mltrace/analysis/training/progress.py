@@ -14,7 +14,12 @@ from itertools import pairwise
 from statistics import median
 
 from mltrace.analysis.training import phases
-from mltrace.analysis.training.intervals import SAME_TIME_S, Reports, select_intervals
+from mltrace.analysis.training.intervals import (
+    SAME_TIME_S,
+    Reports,
+    select_intervals,
+    steps_trained,
+)
 from mltrace.analysis.training.phases import Phases
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.observations import LOSS, REPEATED, Evaluation, Observation, Reading, Tick
@@ -119,8 +124,10 @@ class Speed:
 class Training:
     """Consume all that `read` yields, and then ask for the results."""
 
-    def __init__(self, hints: Hints, redactor: Redactor) -> None:
+    def __init__(self, hints: Hints, redactor: Redactor, until: float = math.inf) -> None:
+        """Steps that were reported after the time `until` are not counted."""
         self.log = TrainLog(hints, redactor.text)
+        self._until = until
         self._hints = hints
         self._sources: dict[str, _Source] = {}
         self._evaluations: list[float] = []
@@ -132,14 +139,18 @@ class Training:
 
     def read(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
         """Read a whole log, given as pieces with their arrival times, and yield what it shows."""
+        yield from self.read_more(pieces)
+        yield from map(self._record, self.log.close())
+
+    def read_more(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
+        """Read the next pieces of a log that is still growing."""
         for data, time in pieces:
             yield from map(self._record, self.log.feed(data, time))
-        yield from map(self._record, self.log.close())
 
     def _record(self, observation: Observation) -> Observation:
         if isinstance(observation, Reading):
             self._record_reading(observation)
-        elif isinstance(observation, Tick):
+        elif isinstance(observation, Tick) and (observation.time or 0) <= self._until:
             if observation.source in self._sources:
                 self._sources[observation.source].add(observation)
             else:
@@ -210,8 +221,13 @@ class Training:
             # A wait that is longer than a step is a sum over an unknown number of steps.
             if share <= 1:
                 speed.metrics["input_wait_pct"] = 100 * share
-        self._add_samples(speed)
+        self.add_samples(speed)
         return speed
+
+    def steps_taken(self) -> int:
+        """Return how many steps the log shows. Those before a resumed checkpoint do not count."""
+        names = filter(self._counts_steps, self.log.step_sources)
+        return next((steps_trained(self._sources[name].reports) for name in names), 0)
 
     def _counts_steps(self, name: str) -> bool:
         if name not in self._sources:
@@ -234,13 +250,16 @@ class Training:
             return Phases(result.metrics, notes=[_NO_FINISHED_STEP])
         return result
 
-    def _add_samples(self, speed: Speed) -> None:
+    def add_samples(
+        self, speed: Speed, from_loader: float | None = None, may_accumulate: bool = False
+    ) -> None:
         """Add the samples per step, from the most trusted place that has them, and per second."""
         candidates = {
             "samples_per_step": self._hints.samples_per_step,
             "the Trainer's closing figures": self._samples_from_closing_figures(),
             "the log's global batch size": self.log.global_batch,
-            "bs x processes": self._hints.global_batch,
+            "the DataLoader": from_loader,
+            "bs x processes": None if may_accumulate else self._hints.global_batch,
         }
         for origin, samples in candidates.items():
             if samples:
@@ -250,7 +269,9 @@ class Training:
                     speed.metrics["samples_per_s"] = samples / speed.metrics["step_time_s"]
                 return
         if speed.phases.steady:
-            reason = self._hints.no_global_batch
+            reason = (
+                "a step may take several batches" if may_accumulate else self._hints.no_global_batch
+            )
             speed.notes.append(f"No samples_per_s: {reason}. Set samples_per_step.")
 
     def _samples_from_closing_figures(self) -> float | None:

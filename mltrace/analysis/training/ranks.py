@@ -30,6 +30,9 @@ class Observed:
     # Further metrics, and findings by their names.
     metrics: dict[str, float] = field(default_factory=dict)
     findings: dict[str, str] = field(default_factory=dict)
+    last_step_time: float = 0.0
+    # Whether the job went on for a few steps that do not count, until it was stopped.
+    was_cut: bool = False
 
 
 def agree(*step_times: float) -> bool:
@@ -47,8 +50,13 @@ def combine(processes: Sequence[Process], started: float) -> Observed:
     trainers = sorted((p for p in processes if p.spans), key=lambda p: p.identity.rank)
     if not trainers:
         return Observed()
-    if len({process.identity.rank for process in trainers}) < len(trainers):
-        return _separate_trainings(trainers, started)
+    has_one_process_a_rank = len({p.identity.rank for p in trainers}) == len(trainers)
+    measure = _one_training if has_one_process_a_rank else _separate_trainings
+    last_step_time = max(process.spans[-1].time for process in trainers)
+    return replace(measure(trainers, started), last_step_time=last_step_time)
+
+
+def _one_training(trainers: Sequence[Process], started: float) -> Observed:
     # One rank's checkpoint pauses all of them.
     own_pauses = [observed.pauses_by_step(process) for process in trainers]
     pauses: dict[int, dict[str, float]] = {}
@@ -117,7 +125,7 @@ def _straggler(paces: Sequence[Pace]) -> dict[str, str]:
     if len(paces) < 2 or len(step_times) < len(paces) or not are_replicas:
         return {}
     step_s = max(step_times)
-    measures = {
+    measures: dict[str, list[float | None]] = {
         "waits for its DataLoader": [(p.input_wait_pct or 0) / 100 * step_s for p in paces],
         "takes to reach the backward pass": [_forward_s(pace) for pace in paces],
     }

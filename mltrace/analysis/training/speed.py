@@ -4,9 +4,11 @@ from mltrace.analysis.training.progress import Speed, Training
 from mltrace.analysis.training.ranks import Observed, agree
 from mltrace.record import tag_names
 
+# An optimizer's step that is this many times as long as the log's may hold several batches.
+_ACCUMULATION_FACTOR = 1.5
 _NOT_OBSERVED = (
-    "step_time_s comes from the log, because the observer saw no optimizer step. It cannot get into "
-    "`python -I`, a container, or a process whose PYTHONPATH was replaced, and it knows only "
+    "step_time_s comes from the log, because the observer saw no optimizer step. It cannot get "
+    "into `python -I`, a container, or a process whose PYTHONPATH was replaced, and it knows only "
     "PyTorch's optimizers. observe=false turns it off."
 )
 _PARTLY_OBSERVED = "step_time_s comes from the log, because the observer saw only the first steps."
@@ -18,22 +20,19 @@ _DISAGREEMENT = (
 
 def best_speed(training: Training, observed: Observed | None, started: float) -> Speed:
     """Return the job's speed. `observed` is None if the job ran without the observer."""
-    speed = training.speed(started)
-    source = "log"
-    if observed and observed.phases.steady and not _ends_early(observed, speed):
-        speed, source = _observed_speed(observed, speed), "optimizer"
-    elif observed and speed.phases.steady:
-        speed.notes.extend(_why_not_observed(observed))
+    logged = training.speed(started)
+    if observed and observed.phases.steady and not _ends_early(observed, logged):
+        return _observed_speed(training, observed, logged)
+    if logged.phases.steady:
+        logged.tags[tag_names.STEP_TIME_FROM] = "log"
+        logged.notes.extend(_why_not_observed(observed) if observed else [])
     elif observed and (observed.steps or observed.phases.notes):
         # Neither clock gives a step time, and the observer knows better why.
-        metrics = observed.phases.metrics | _steps(observed, speed) | _startup(observed, speed)
+        metrics = observed.phases.metrics | _steps(observed, logged) | _startup(observed, logged)
         speed = Speed(observed.phases, metrics, notes=list(observed.phases.notes))
-    if speed.phases.steady:
-        speed.tags[tag_names.STEP_TIME_FROM] = source
-    # The samples of an optimizer's step need not be those of a step in the log.
-    from_loader = observed.samples_per_step if observed and source == "optimizer" else None
-    training.add_samples(speed, from_loader)
-    return speed
+        training.add_samples(speed, observed.samples_per_step)
+        return speed
+    return logged
 
 
 def _ends_early(observed: Observed, logged: Speed) -> bool:
@@ -70,14 +69,18 @@ def _startup(observed: Observed, logged: Speed) -> dict[str, float]:
     return metrics
 
 
-def _observed_speed(observed: Observed, logged: Speed) -> Speed:
+def _observed_speed(training: Training, observed: Observed, logged: Speed) -> Speed:
     # A script's own profile of its data counts where the observer saw no DataLoader.
     metrics = {key: value for key, value in logged.metrics.items() if key == "input_wait_pct"}
     metrics |= observed.phases.metrics | observed.metrics
     metrics |= _steps(observed, logged) | _startup(observed, logged)
     tags = {tag_names.FINDING_PREFIX + name: text for name, text in observed.findings.items()}
-    notes = list(observed.phases.notes)
-    by_log = logged.metrics.get("step_time_s")
-    if by_log and not agree(by_log, metrics["step_time_s"]):
-        notes.append(_DISAGREEMENT.format(by_log, metrics["step_time_s"]))
-    return Speed(observed.phases, metrics, tags, notes)
+    tags[tag_names.STEP_TIME_FROM] = "optimizer"
+    speed = Speed(observed.phases, metrics, tags, list(observed.phases.notes))
+    step_s = metrics["step_time_s"]
+    logged_step_s = logged.metrics.get("step_time_s", step_s)
+    if not agree(logged_step_s, step_s):
+        speed.notes.append(_DISAGREEMENT.format(logged_step_s, step_s))
+    may_accumulate = step_s > _ACCUMULATION_FACTOR * logged_step_s
+    training.add_samples(speed, observed.samples_per_step, may_accumulate)
+    return speed

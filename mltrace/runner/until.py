@@ -1,0 +1,81 @@
+"""Stop a training where `until` says: after a number of steps, or once its step time is known."""
+
+import math
+from collections import deque
+from dataclasses import replace
+
+from mltrace.analysis.training import ranks
+from mltrace.analysis.training.progress import Training
+from mltrace.analysis.training.speed import best_speed
+from mltrace.finalize.nodes import peers
+from mltrace.formats.observer import ProcessReader
+from mltrace.record import clock
+from mltrace.record.arrivals import TimedLog
+from mltrace.record.journal import Ended, Phase, StopReason, read_history
+from mltrace.record.rundir import RunDir
+from mltrace.record.secrets.redact import Redactor
+from mltrace.report.console import say
+from mltrace.runner.recorder import Recorder
+from mltrace.runner.watchers import Watcher
+
+_LOG_BYTES_AT_ONCE = 1 << 20
+# until=steady stops a job whose step time is known to this share, from this much steady training.
+_STEADY_UNCERTAINTY = 0.01
+_STEADY_S = 3.0
+# Timing a long job again and again may take at most this share of a core.
+_CHECK_SHARE = 0.02
+
+
+class Until(Watcher):
+    def __init__(self, run: RunDir, started: float, redactor: Redactor, recorder: Recorder) -> None:
+        self._run = run
+        self._started = started
+        self._recorder = recorder
+        self._setting = f"until={run.header.last_step or 'steady'}"
+        self._reader = ProcessReader(run.observer)
+        self._log = TimedLog(run.log, run.arrivals)
+        self._training = Training(run.header.hints, redactor)
+        self._next_check = 0.0
+
+    def check(self) -> tuple[StopReason, str] | None:
+        began = clock.now()
+        if began < self._next_check:
+            return None
+        deque(self._training.read_more(self._log.read(_LOG_BYTES_AT_ONCE)), maxlen=0)
+        wanted = self._run.header.last_step
+        is_done = self._has_taken(wanted) if wanted else self._is_steady()
+        stop_time = min(clock.now() if is_done else math.inf, self._first_stop_of_other_nodes())
+        if math.isinf(stop_time):
+            self._next_check = began + (clock.now() - began) / _CHECK_SHARE
+            return None
+        self._next_check = math.inf
+        self._recorder.write(Phase(Phase.STOPPING, stop_time))
+        say(f"{self._run.header.name} has reached {self._setting}, and is being stopped.")
+        return StopReason.UNTIL, f"stopped at {self._setting}"
+
+    def explain(self, ended: Ended) -> Ended:
+        """Excuse a job that failed because another of its nodes was stopped first."""
+        if ended.exit_code and not ended.stopped:
+            with self._recorder.guard("reading the other nodes' runs"):
+                stop_time = self._first_stop_of_other_nodes()
+                if stop_time <= ended.time:
+                    self._recorder.write(Phase(Phase.STOPPING, stop_time))
+                    detail = f"stopped at {self._setting}"
+                    return replace(ended, stopped=StopReason.UNTIL, detail=detail)
+        return ended
+
+    def _first_stop_of_other_nodes(self) -> float:
+        histories = (read_history(other.journal) for _, other in peers(self._run))
+        times = (history.phases.get(Phase.STOPPING, math.inf) for history in histories)
+        return min((time for time in times if time > self._started), default=math.inf)
+
+    def _has_taken(self, steps: int) -> bool:
+        counts = [process.steps for process in self._reader.read() if process.is_countable]
+        # The slowest rank must get there too. A log may count the batches of an accumulation.
+        return (min(counts) if counts else self._training.steps_taken()) >= steps
+
+    def _is_steady(self) -> bool:
+        observed = ranks.combine(self._reader.read(), self._started)
+        phases = best_speed(self._training, observed, self._started).phases
+        is_long_enough = phases.metrics.get("steady_s", 0) >= _STEADY_S
+        return is_long_enough and phases.uncertainty <= _STEADY_UNCERTAINTY

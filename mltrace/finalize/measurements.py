@@ -15,6 +15,7 @@ from mltrace.analysis.training.phases import TOO_SHORT
 from mltrace.analysis.training.progress import Speed
 from mltrace.analysis.training.speed import best_speed
 from mltrace.finalize.evidence import Evidence, distorting_profiler_of
+from mltrace.formats.logs.job_log import UNKNOWN_FORMAT
 from mltrace.record import tag_names
 from mltrace.record.files import replacing
 from mltrace.record.model import Outcome
@@ -39,8 +40,9 @@ def _notes_on_steps(evidence: Evidence, speed: Speed) -> list[str]:
     if distorting_profiler_of(evidence.run.header):
         # Such a job is often not a training, and its steps are of no interest.
         return []
-    # Advice on log formats is not needed if the observer has counted the steps.
-    on_log = training.log.remarks if _observer_saw_steps(evidence) else training.log.notes
+    on_log = training.log.notes
+    if _observer_saw_steps(evidence):
+        on_log = [note for note in on_log if not note.startswith(UNKNOWN_FORMAT)]
     if evidence.result.outcome in (Outcome.OK, Outcome.DIVERGED) or "step_time_s" in speed.metrics:
         return on_log + speed.notes
     # Advice on log formats or on the number of steps does not help a job that has failed.

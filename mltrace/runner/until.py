@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import replace
 
 from mltrace.analysis.training import ranks
+from mltrace.analysis.training.intervals import total
 from mltrace.analysis.training.progress import Training
 from mltrace.analysis.training.speed import best_speed
 from mltrace.finalize.nodes import peers
@@ -22,6 +23,8 @@ _LOG_BYTES_AT_ONCE = 1 << 20
 # until=steady stops a job whose step time is known to this share, from this much steady training.
 _STEADY_UNCERTAINTY = 0.01
 _STEADY_S = 3.0
+# A job whose pace varies too much for that is stopped after this much steady training.
+_LONGEST_S, _LONGEST_STEPS = 120.0, 100
 # Timing a long job again and again may take at most this share of a core.
 _CHECK_SHARE = 0.02
 
@@ -77,5 +80,13 @@ class Until(Watcher):
     def _is_steady(self) -> bool:
         observed = ranks.combine(self._reader.read(), self._started)
         phases = best_speed(self._training, observed, self._started).phases
-        is_long_enough = phases.metrics.get("steady_s", 0) >= _STEADY_S
-        return is_long_enough and phases.uncertainty <= _STEADY_UNCERTAINTY
+        steady = total(phases.steady)
+        if phases.uncertainty <= _STEADY_UNCERTAINTY:
+            return steady.seconds >= _STEADY_S
+        if steady.seconds < _LONGEST_S or steady.steps < _LONGEST_STEPS:
+            return False
+        self._recorder.note(
+            f"The pace varies, so after {steady.seconds:.0f} s step_time_s was known only to "
+            f"{phases.uncertainty:.1%}. To measure for longer, give until a number of steps."
+        )
+        return True

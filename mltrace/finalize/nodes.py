@@ -131,12 +131,14 @@ class OtherNodes:
         self._own_readings = sum(isinstance(one, Reading) for one in observations)
 
     def copy_evidence(self, history: History) -> None:
-        """Copy their samples and artifacts into node 0's run, and add their GPUs to its history."""
+        """Copy their records and artifacts into node 0's run, and add their GPUs to its history."""
         for rank, other in self._others.items():
             write_text(other.joined, self._run.header.id)
             for path in (other.gpu_samples, other.host_samples):
                 if path.exists():
                     _copy_samples(path, self._run.samples_of_node(rank, path), rank)
+            if other.observer.exists():
+                shutil.copytree(other.observer, self._run.observer, dirs_exist_ok=True)
             _copy_artifacts(self._run, rank, other)
             their_start = read_history(other.journal).started
             if their_start and history.started:

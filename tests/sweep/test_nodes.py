@@ -94,3 +94,27 @@ def test_a_compute_node_writes_no_sqlite_file(ws):
     assert "run `mltrace sync` on the login node" in ws.mltrace("run", "--", "true").stderr
     assert "sync on the login node" in ws.mltrace("sync", status=1).stderr
     assert not (ws.path / "mlflow.db").exists()
+
+
+ENDLESS = """
+    import time, torch
+    torch.distributed.init_process_group("gloo")
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
+    while True:
+        torch.distributed.all_reduce(torch.ones(1))
+        time.sleep(0.03)
+        optimizer.step()
+"""
+
+
+def test_until_stops_all_nodes_and_the_run_has_every_ranks_pace(ws):
+    ws.write("train.py", ENDLESS)
+    nodes = ("nodes.count=2", "nodes.master=127.0.0.1", f"nodes.port={free_ports(1)}")
+    job = ("train", OFFLINE, "script=train.py", *nodes)
+    # Node 1 never gets as far as its own setting, so it can only follow node 0.
+    other = ws.start(*job, "nodes.rank=1", "until=1000000")
+    ws.mltrace(*job, "nodes.rank=0", "until=60")
+    ws.finish(other)
+    (result,) = (run.result() for run in ws.runs() if not run.joined.exists())
+    assert (result.outcome, result.metrics["steps"]) == ("ok", 60)
+    assert {"rank/0/step_time_s", "rank/1/step_time_s"} <= result.metrics.keys()

@@ -1,5 +1,6 @@
 """Fixtures for all tests, and the option `--fast`."""
 
+import gc
 import logging
 import os
 import re
@@ -44,7 +45,7 @@ os.environ.update(
 
 # These fixtures start a server or a browser, or prepare an installation.
 END_TO_END_FIXTURES = {"server", "page", "source", "cluster", "postgresql"}
-LONGEST_TESTS = ("tests/workloads/", "tests/test_packaging.py")
+LONGEST_TESTS = ("tests/inside/test_in_torch.py", "tests/workloads/", "tests/test_packaging.py")
 STARTS_MLTRACE = re.compile(r"(-m|from|import) mltrace\b")
 
 
@@ -55,6 +56,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Run the longest tests first, so that no worker is left alone with one of them at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(LONGEST_TESTS))
+
+
+def pytest_collection_finish():
+    """With torch and MLflow loaded, searching all objects for garbage takes much of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def skip_end_to_end(*_args, **_options):

@@ -36,7 +36,7 @@ def test_pauses_are_left_out_however_many_there_are(count, cause):
     steps = range(180, 0, -180 // count)[:count]
     metrics = figures(process(pauses={step: [(cause, 0.6)] for step in steps}))
     assert metrics["step_time_s"] == pytest.approx(PACE)
-    assert metrics[f"paused/{cause}_s"] == metrics["paused_s"] == pytest.approx(0.6 * count)
+    assert [metrics[f"paused/{cause}_s"], metrics["paused_s"]] == pytest.approx([0.6 * count] * 2)
 
 
 def test_each_cause_gets_its_own_time_and_the_first_compilation_is_warm_up():

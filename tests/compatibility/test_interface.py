@@ -53,6 +53,7 @@ def test_a_released_entrypoint_runs_and_its_job_keeps_its_names(ws, store, job):
     assert missing(PINNED["jobs"][job], tour.names_of_job(ws, job)) == []
 
 
+@pytest.mark.e2e
 def test_recorded_evidence_still_yields_its_names(ws, store):
     found = tour.names_from_evidence(ws)
     lost = {key: missing(names, found.get(key, ())) for key, names in PINNED["evidence"].items()}

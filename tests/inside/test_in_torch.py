@@ -11,6 +11,8 @@ import pytest
 from mltrace.formats.observer import ProcessReader, read_scalars
 from tests.helpers import PYTHON, ROOT
 
+pytestmark = pytest.mark.e2e
+
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 SITE = ROOT / "mltrace" / "inside" / "site"
 STEPS = 30

@@ -32,6 +32,7 @@ def test_the_entrypoint_runs_out_of_the_box(ws, store):
     assert "Traceback" not in ws.run.log.read_text()
 
 
+@pytest.mark.e2e
 def test_transformers_serve(ws):
     subprocess.run([PYTHON, "-c", TINY_MODEL], cwd=ws.path, check=True, capture_output=True)
     server = f"{Path(PYTHON).with_name('transformers')} serve tiny --device cpu"

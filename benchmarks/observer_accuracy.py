@@ -25,6 +25,9 @@ def main():
         own = json.loads((folder / "clock.json").read_text())
         ((_, _, result),) = harness.runs(folder)
         metrics = result["metrics"]
+        if "step_time_s" not in metrics:
+            print(f"{style} has no step time:", *result["notes"])
+            continue
         error = metrics["step_time_s"] / own["step_time_s"] - 1
         source = result["tags"]["mltrace.step_time_from"]
         print(f"{style}: {1000 * own['step_time_s']:.3f} ms; by the {source} {error:+.3%}")

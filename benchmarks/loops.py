@@ -3,9 +3,11 @@
     python benchmarks/loops.py STYLE [STEPS]
 
 A loop prints nothing while it trains. It writes its step time and its last loss to clock.json.
+The style `strict` is deterministic, and fails if anything waits for the GPU after the warm-up.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -26,6 +28,10 @@ ARGS.attn_implementation = "eager" if STYLE == "eager" else "sdpa"
 ARGS.layers = 2 if STYLE in ("reduce-overhead", "graph") else ARGS.layers
 BATCH = 32
 
+if STYLE == "strict":
+    # Without this, two runs on a GPU differ in the last digits of their losses.
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 model = LanguageModel(ARGS).to(DEVICE)
 accumulation = 4 if STYLE == "accumulation" else 1
@@ -38,7 +44,10 @@ times = {}
 def finished(step):
     if step in (WARMUP_STEPS, STEPS):
         if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode(0)
             torch.cuda.synchronize()
+        if DEVICE == "cuda" and STYLE == "strict" and step == WARMUP_STEPS:
+            torch.cuda.set_sync_debug_mode("error")
         times[step] = time.perf_counter()
 
 

@@ -1,6 +1,6 @@
 """What the observer costs, each beside the same work without it.
 
-python benchmarks/observer_cost.py [start] [step] [million] [slowdown]
+python benchmarks/observer_cost.py [start] [step] [million] [slowdown] [losses]
 """
 
 import json
@@ -46,6 +46,12 @@ def python(observe, *arguments, cwd=None):
     return subprocess.check_output(command, env=environment(observe), cwd=cwd, text=True)
 
 
+def loop(observe, style):
+    folder = harness.folder()
+    python(observe, harness.ROOT / "benchmarks" / "loops.py", style, 200, cwd=folder)
+    return json.loads((folder / "clock.json").read_text())
+
+
 def start():
     seconds = {False: [], True: []}
     for observe in (False, True) * 100:
@@ -79,20 +85,22 @@ def million():
 
 
 def slowdown(pairs=5):
-    changes, losses = [], set()
+    changes = []
     for pair in range(pairs):
         own = {}
         for observe in (False, True) if pair % 2 else (True, False):
-            folder = harness.folder()
-            python(observe, harness.ROOT / "benchmarks" / "loops.py", "silent", 200, cwd=folder)
-            own[observe] = json.loads((folder / "clock.json").read_text())
-            losses.add((observe, own[observe]["loss"]))
+            own[observe] = loop(observe, "silent")
         changes.append(own[True]["step_time_s"] / own[False]["step_time_s"] - 1)
     low, high = stats.ttest_1samp(changes, 0).confidence_interval()
     print(f"Slowdown: {fmean(changes):+.2%}; 95% interval {low:+.2%} to {high:+.2%}")
-    print("Last losses, with whether the job was observed:", sorted(losses))
+
+
+def losses():
+    off, on = (loop(observe, "strict")["loss"] for observe in (False, True))
+    print(f"The last loss: {on.hex()} against {off.hex()}")
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("start", "step", "million", "slowdown"):
-        {"start": start, "step": step, "million": million, "slowdown": slowdown}[name]()
+    parts = {part.__name__: part for part in (start, step, million, slowdown, losses)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

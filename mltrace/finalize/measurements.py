@@ -13,7 +13,7 @@ from mltrace.analysis.part import Part, without
 from mltrace.analysis.training import ranks
 from mltrace.analysis.training.phases import TOO_SHORT
 from mltrace.analysis.training.progress import Speed
-from mltrace.analysis.training.speed import best_speed
+from mltrace.analysis.training.speed import NOT_OBSERVED, best_speed
 from mltrace.finalize.evidence import Evidence, distorting_profiler_of
 from mltrace.formats.logs.job_log import UNKNOWN_FORMAT
 from mltrace.record import tag_names
@@ -43,6 +43,8 @@ def _notes_on_steps(evidence: Evidence, speed: Speed) -> list[str]:
     on_log = training.log.notes
     if _observer_saw_steps(evidence):
         on_log = [note for note in on_log if not note.startswith(UNKNOWN_FORMAT)]
+    elif evidence.run.observer.exists():
+        on_log = [f"{n} {NOT_OBSERVED}" if n.startswith(UNKNOWN_FORMAT) else n for n in on_log]
     if evidence.result.outcome in (Outcome.OK, Outcome.DIVERGED) or "step_time_s" in speed.metrics:
         return on_log + speed.notes
     # Advice on log formats or on the number of steps does not help a job that has failed.

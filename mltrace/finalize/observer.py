@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Collection, Iterator
+from itertools import chain, count
 
 from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries
@@ -35,11 +35,13 @@ def totals(evidence: Evidence) -> Part:
     return Part(metrics, notes=notes)
 
 
-def _key(name: str) -> str:
-    """Return a key that MLflow accepts, with as much of the script's own name as possible."""
+def _key(name: str, taken: Collection[str]) -> str:
+    """Return a new key that MLflow accepts, with as much of the script's own name as possible."""
     parts = re.sub(r"[^\w\-. /]", "_", name[:_MAX_NAME_LENGTH]).split("/")
     # MLflow refuses a key that would mean something else as a path.
-    return "/".join(["logged", *(part if part.strip(".") else "_" for part in parts)])
+    key = "/".join(["logged", *(part if part.strip(".") else "_" for part in parts)])
+    candidates = chain([key], (f"{key}_{number}" for number in count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Reading]:
@@ -49,23 +51,19 @@ def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Reading]:
         first = next(read_scalars(path), None)
         if first:
             files.append((first.rank, first.time, path))
-    owners: dict[str, tuple[str, int, str]] = {}
+    # For each name: its key, and the rank and the library that it is taken from.
     keys: dict[str, str] = {}
+    origins: dict[str, tuple[int, str]] = {}
     for rank, _, path in sorted(files):
         for scalars in read_scalars(path):
             for name, value in scalars.values.items():
+                if name not in keys and len(keys) == MAX_SERIES:
+                    notes[:] = [f"The job logged over {MAX_SERIES} series; later ones are lost."]
+                    continue
                 if name not in keys:
-                    if len(keys) == MAX_SERIES:
-                        notes[:] = [
-                            f"The job logged over {MAX_SERIES} series; later ones are lost."
-                        ]
-                        continue
-                    keys[name] = _key(evidence.redactor.text(name))
-                origin = name, rank, scalars.source
-                if (
-                    owners.setdefault(keys[name], origin) == origin
-                    and abs(scalars.step) < _MAX_STEP
-                ):
+                    keys[name] = _key(evidence.redactor.text(name), set(keys.values()))
+                    origins[name] = rank, scalars.source
+                if origins[name] == (rank, scalars.source) and abs(scalars.step) < _MAX_STEP:
                     yield Reading(keys[name], value, scalars.step, scalars.time)
 
 
@@ -77,8 +75,7 @@ def logged(evidence: Evidence) -> Part:
     if first is None:
         return Part()
     series = StepSeries(evidence.history, first.time or 0)
-    # Of several values at one step, MLflow gets the last.
-    points: dict[tuple[str, int], MetricPoint] = {}
+    points: list[MetricPoint] = []
     with (
         replacing(evidence.artifacts.logged) as scratch,
         scratch.open("w", newline="", encoding="utf-8") as file,
@@ -87,6 +84,7 @@ def logged(evidence: Evidence) -> Part:
         rows.writerow(Reading._fields)
         for reading in chain([first], readings):
             rows.writerow(reading)
-            points |= {(point.key, point.step): point for point in series.points([reading])}
-    points |= {(point.key, point.step): point for point in series.close()}
-    return Part(notes=notes, points=list(points.values()))
+            points += series.points([reading])
+    # A step may have several values, but one that was logged again adds nothing.
+    distinct = {(p.key, p.step, repr(p.value)): p for p in chain(points, series.close())}
+    return Part(notes=notes, points=list(distinct.values()))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Identity(NamedTuple):
 @dataclass
 class Process:
     identity: Identity = field(default_factory=Identity)
+    has_optimizer: bool = False
     spans: list[Span] = field(default_factory=list)
     # The length of each span by the GPU's clock, by the span's last step.
     gpu_seconds: dict[int, float] = field(default_factory=dict)
@@ -75,6 +77,14 @@ class Process:
                 while self.steps >= span.step > 0:
                     self.spans.pop()
                 self.spans.append(span)
+            case "routine":
+                # What looked like pauses has proved to be part of the steps.
+                for span in takewhile(
+                    lambda s: s.step > record["after_step"], reversed(self.spans)
+                ):
+                    span.pauses.pop(record["cause"], None)
+            case "optimizer":
+                self.has_optimizer = True
             case "gpu_span":
                 self.gpu_seconds[record["step"]] = record["seconds"]
             case "forward":

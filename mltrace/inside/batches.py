@@ -12,9 +12,11 @@ _MAX_ITEMS = 32
 
 def _shapes(batch: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
     """Yield the shape of each array in the batch. A list of texts counts as an array."""
-    shape = batch.shape if hasattr(type(batch), "shape") else None
-    if isinstance(shape, tuple):
-        yield tuple(shape)
+    is_array = hasattr(type(batch), "shape")
+    if is_array and getattr(batch, "is_nested", False):
+        yield (batch.size(0),)
+    elif is_array and isinstance(batch.shape, tuple):
+        yield tuple(batch.shape)
     elif isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], (str, bytes)):
         yield (len(batch),)
     elif isinstance(batch, (list, tuple, Mapping)) and depth < _MAX_DEPTH:
@@ -26,13 +28,17 @@ def _shapes(batch: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
 class BatchSizes:
     """Counts the samples in the batches of one pass over a DataLoader."""
 
-    def __init__(self, batch_size: int | None) -> None:
+    def __init__(self, batch_size: int | None, loader_batches: bool = True) -> None:
+        """`loader_batches` is False if the loader passes on whatever its data set yields."""
+        self.has_counted = False
         self._batch_size = batch_size
+        self._loader_batches = loader_batches
         # The dimension that had the loader's batch size. Some sequence models use the second.
         self._dimension: int | None = None
 
     def count(self, batch: Any) -> int | None:
         """Return the number of samples in the batch, or None if that is not clear."""
+        self.has_counted = True
         shapes = []
         for shape in _shapes(batch):
             for dimension in (0, 1) if self._dimension is None else (self._dimension,):
@@ -46,6 +52,9 @@ class BatchSizes:
         if self._batch_size:
             # A smaller batch counts only after a full one, as a collate function may pack samples.
             is_clear = self._dimension is not None and 0 < length < self._batch_size
-        else:
+        elif self._loader_batches:
             is_clear = length > 1 and any(len(shape) > 1 for shape in shapes)
+        else:
+            # Only the first dimension may be common to the arrays, as it is to inputs and labels.
+            is_clear = length > 1 and len({shape[1:2] for shape in shapes}) > 1
         return length if is_clear else None

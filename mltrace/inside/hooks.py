@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
@@ -41,6 +42,21 @@ class Call:
 Handler = Callable[[Call], object]
 
 
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Return whether the job raised the error itself, in a signal handler that interrupted us.
+
+    Such a handler is recognised by its argument, which is the frame that it interrupted.
+    """
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        for value in entry.tb_next.tb_frame.f_locals.values():
+            arguments = value if type(value) is tuple else (value,)
+            if any(argument is entry.tb_frame for argument in arguments):
+                return True
+        entry = entry.tb_next
+    return False
+
+
 class Part:
     """A part of the observer, such as the step counter. Of nested calls, it sees the outermost."""
 
@@ -50,12 +66,14 @@ class Part:
         self.threads_inside: set[int] = set()
 
     def run(self, action: Callable[..., object], *args: object) -> None:
-        """Call the action with torch.compile switched off, and never raise."""
+        """Call the action with torch.compile switched off, and raise none of its errors."""
         compiler = _dynamo.set_eval_frame(None)
         try:
             if self.is_on:
                 action(*args)
         except Exception as error:
+            if _is_from_signal_handler(error):
+                raise
             self.is_on = False
             with suppress(OSError):
                 records.write("fault", part=self.name, error=repr(error)[:200])
@@ -137,8 +155,8 @@ class Tripwire:
                 self._handler(self._owner())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leave the observer out of a copy of the owner."""
-        return SimpleNamespace, ()
+        """Leave the observer out of a copy of the owner, with a type that torch.load accepts."""
+        return OrderedDict, ()
 
 
 class _Token:

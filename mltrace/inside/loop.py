@@ -7,6 +7,8 @@ is why a step costs microseconds and a long job needs no more memory than a shor
 from __future__ import annotations
 
 import os
+import threading
+from collections import deque
 from threading import get_ident
 from typing import Any
 
@@ -21,6 +23,9 @@ from .totals import Totals
 _FIRST_SPAN_S, _USUAL_SPAN_S, _LONGEST_SPAN_S = 0.002, 0.1, 1.0
 _SPAN_SHARE_OF_JOB = 0.001
 _MEMORY_EVERY_S = 1.0
+# A script that calls `eval()` this many times, each within a few steps of the last, is not
+# evaluating. It has a teacher or a frozen layer.
+_ROUTINE_EVAL_CALLS, _ROUTINE_EVAL_GAP = 5, 3
 # With until=N, a span ends at exactly this step.
 _LAST_STEP = int(os.environ.get("MLTRACE_OBSERVER_STEPS") or 0)
 
@@ -57,11 +62,21 @@ class Loop:
         self._recorded_step, self._recorded_time = 0, 0.0
         self._awaits_backward = False
         self._data_replicas: int | None = None
+        self._has_optimizer = False
+        # The batches of the current step, and the most in any step in which no loader was started.
+        self._step_batches = self._usual_batches = 0
+        self._step_started_loader = False
+        self._last_sizes: batches.BatchSizes | None = None
+        # The latest steps with a call of `eval()` that followed each other closely.
+        self._eval_steps: deque[int] = deque(maxlen=_ROUTINE_EVAL_CALLS + 1)
 
-    def optimizer_created(self) -> None:
-        self._thread = get_ident()
-        self.counter.forget_optimizers()
+    def optimizer_created(self, optimizer: Any) -> None:
+        self.counter.optimizer_created(id(optimizer))
+        if not self._has_optimizer:
+            self._has_optimizer = True
+            records.write("optimizer")
         if not self.counter.steps:
+            self._thread = get_ident()
             # Batches so far were for something else, such as a vocabulary.
             self._first_batch_time = None
 
@@ -70,12 +85,33 @@ class Loop:
             self.captured.append(optimizer)
         elif self.counter.begins_step(id(optimizer)):
             self._last_step_time = records.now()
+            if self._step_batches:
+                self._look_for_evaluation()
             if self._last_step_time >= self._span.due or self.counter.steps == _LAST_STEP:
                 if not self._first_step_time:
                     self._describe_process(optimizer)
                 if self._gpu_clock:
                     GPU_CLOCK.run(self._gpu_clock.end_span, self.counter.steps)
                 self._end_span()
+
+    def _look_for_evaluation(self) -> None:
+        """Notice a pass over another loader by the step's batches. One may be fetched ahead."""
+        if not self._step_started_loader:
+            self._usual_batches = max(self._usual_batches, self._step_batches)
+        elif self._step_batches > self._usual_batches + 1 > 1:
+            self._span.pauses["evaluation"] = self._span.due = 0.0
+        self._step_batches, self._step_started_loader = 0, False
+
+    def eval_called(self) -> None:
+        step, steps = self.counter.steps, self._eval_steps
+        if steps and step - steps[-1] > _ROUTINE_EVAL_GAP:
+            steps.clear()
+        if step not in steps:
+            steps.append(step)
+            if len(steps) < _ROUTINE_EVAL_CALLS:
+                self.pause("eval_mode")
+            elif len(steps) == _ROUTINE_EVAL_CALLS:
+                records.write("routine", cause="eval_mode", after_step=steps[0])
 
     def pause(self, cause: str, seconds: float = 0.0) -> None:
         """Mark the current step as holding a pause. Other threads do not hold training up."""
@@ -84,22 +120,28 @@ class Loop:
             self._span.due = 0.0
 
     def loader_started(self, call: Call) -> None:
-        if get_ident() != self._thread:
-            return
         loader, iterator = call.args[0], call.result
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        iterator._mltrace_sizes = batches.BatchSizes(size)
+        iterator._mltrace_sizes = batches.BatchSizes(size, loader.batch_sampler is not None)
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if not self.counter.steps:
             self._data_replicas = getattr(sampler, "num_replicas", None)
-        self._waited_for_loader(call)
+        if get_ident() == self._thread:
+            self._step_started_loader = True
+            self._waited_for_loader(call)
 
     def batch_fetched(self, call: Call) -> None:
         sizes = getattr(call.args[0], "_mltrace_sizes", None)
         if sizes is None or get_ident() != self._thread:
             return
         self._waited_for_loader(call)
-        span, samples = self._span, sizes.count(call.result)
+        # Two loaders that feed one step may hold different samples, or inputs and their labels.
+        is_second_loader = (
+            self._step_batches and sizes.has_counted and sizes is not self._last_sizes
+        )
+        span, samples = self._span, None if is_second_loader else sizes.count(call.result)
+        self._last_sizes = sizes
+        self._step_batches += 1
         span.batches += 1
         span.samples = None if samples is None or span.samples is None else span.samples + samples
         self.counter.batches += 1
@@ -107,7 +149,7 @@ class Loop:
     def _waited_for_loader(self, call: Call) -> None:
         self._span.wait_s += records.now() - call.started
         if not self._torch.is_grad_enabled():
-            self.pause("evaluation")
+            self.pause("no_grad")
         elif self._first_batch_time is None:
             self._first_batch_time = call.started
 
@@ -135,6 +177,11 @@ class Loop:
 
     def _describe_process(self, optimizer: Any) -> None:
         self._first_step_time = self._last_step_time
+        # The thread that trains may not be the one that made the optimizer. But autograd's own
+        # threads, which Python knows only as dummies, just step it during the backward pass.
+        threads = [thread for thread in threading.enumerate() if thread.ident == get_ident()]
+        if threads and not isinstance(threads[0], threading._DummyThread):
+            self._thread = get_ident()
         groups = getattr(optimizer, "param_groups", [])
         parameters = [parameter for group in groups for parameter in group["params"]]
         device = next((p.device for p in parameters if p.device.type == "cuda"), None)

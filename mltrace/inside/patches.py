@@ -44,7 +44,7 @@ def _optimizer_created(call: Call) -> None:
     _optimizer_classes.add(type(optimizer))
     hooks.Tripwire(optimizer, STEPS, _stepped)
     _wrap_optimizer_classes()
-    _loops[-1].optimizer_created()
+    _loops[-1].optimizer_created(optimizer)
 
 
 def _wrap_optimizer_classes(_: Call | None = None) -> None:
@@ -114,7 +114,7 @@ def _patch_torch(torch: Any) -> None:
         loaders._BaseDataLoaderIter, "__next__", lambda call: _loops[-1].batch_fetched(call)
     )
 
-    PAUSES.wrap(torch.nn.Module, "eval", lambda _: _loops[-1].pause("evaluation"))
+    PAUSES.wrap(torch.nn.Module, "eval", lambda _: _loops[-1].eval_called())
     PAUSES.wrap(torch.serialization, "save", _saved)
     torch.save = torch.serialization.save
 
@@ -145,7 +145,13 @@ def _wrapping(part: Part, handlers: dict[str, Callable[[Call], object]]) -> Call
 
 _LIGHTNING = "trainer.connectors.logger_connector.logger_connector"
 _patch_lightning = _wrapping(SCALARS, {"_LoggerConnector.log_metrics": scalars.lightning_metrics})
-_patch_tensorboard = _wrapping(SCALARS, {"FileWriter.add_summary": scalars.tensorboard_summary})
+_patch_tensorboard = _wrapping(
+    SCALARS,
+    {
+        "FileWriter.add_summary": scalars.tensorboard_summary,
+        "SummaryWriter.add_scalars": scalars.tensorboard_group,
+    },
+)
 
 # Each patch runs as soon as the job has imported its module. To add a library, also add its name
 # to site/sitecustomize.py.

@@ -28,6 +28,9 @@ def _numbers(values: Mapping[Any, Any], may_read_gpu: bool) -> Iterator[tuple[st
                 yield f"{name}.{inner_name}", number
         elif isinstance(value, Real):
             yield str(name), float(value)
+        elif type(value).__module__ == "numpy" and getattr(value, "size", 0) == 1:
+            if value.dtype.kind in "biuf":
+                yield str(name), float(value.item())
         elif type(value).__module__.startswith("torch") and hasattr(value, "numel"):
             is_readable = may_read_gpu or value.device.type == "cpu"
             if is_readable and value.numel() == 1 and not value.is_complex():
@@ -49,7 +52,7 @@ def _record(source: str, step: Any, values: Mapping[Any, Any], may_read_gpu: boo
 
 def tensorboard_summary(call: Call) -> None:
     """Handle `FileWriter.add_summary`, which all of a SummaryWriter's scalars pass through."""
-    folder = os.path.basename(os.path.normpath(call.args[0].get_logdir()))
+    folder = os.path.abspath(call.args[0].get_logdir())
     values = {}
     for value in call.argument(1, "summary").value:
         if value.HasField("simple_value"):
@@ -62,11 +65,18 @@ def tensorboard_summary(call: Call) -> None:
 
 def _tensorboard_name(tag: str, folder: str) -> str:
     """Name a series. TensorBoard tells apart those with one tag by their writers' folders."""
-    # `add_scalars(tag, {key: value})` writes to a folder named tag_key.
-    prefix = tag.replace("/", "_") + "_"
-    if folder.startswith(prefix):
-        return f"{tag}/{folder.removeprefix(prefix)}"
-    return tag if _first_folders.setdefault(tag, folder) == folder else f"{folder}/{tag}"
+    first = _first_folders.setdefault(tag, folder)
+    if folder == first:
+        return tag
+    own_part = os.path.relpath(folder, os.path.commonpath([first, folder]))
+    return f"{os.path.basename(folder) if own_part == '.' else own_part}/{tag}"
+
+
+def tensorboard_group(call: Call) -> None:
+    """Handle `SummaryWriter.add_scalars`, which writes each value to a folder of its own."""
+    tag, group = call.argument(1, "main_tag"), call.argument(2, "tag_scalar_dict")
+    values = {f"{tag}/{key}": value for key, value in group.items()}
+    _record("tensorboard", call.argument(3, "global_step"), values)
 
 
 def wandb_log(call: Call) -> None:

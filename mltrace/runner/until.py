@@ -2,14 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mltrace.analysis.training import ranks
 from mltrace.analysis.training.intervals import total
 from mltrace.analysis.training.progress import Training
-from mltrace.analysis.training.speed import best_speed
 from mltrace.finalize.nodes import peers
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer import Process, ProcessReader
 from mltrace.record import clock
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.journal import Ended, Phase, StopReason, read_history
@@ -25,6 +25,9 @@ _STEADY_UNCERTAINTY = 0.01
 _STEADY_S = 3.0
 # A job whose pace varies too much for that is stopped after this much steady training.
 _LONGEST_S, _LONGEST_STEPS = 120.0, 100
+# A log may count the batches of an accumulation as steps. So if the job has an optimizer, the log
+# counts only once it shows more steps than this for each of the optimizer's.
+_MAX_ACCUMULATION = 1024
 # Timing a long job again and again may take at most this share of a core.
 _CHECK_SHARE = 0.02
 
@@ -72,14 +75,31 @@ class Until(Watcher):
         times = (history.phases.get(Phase.STOPPING, math.inf) for history in histories)
         return min((time for time in times if time > self._started), default=math.inf)
 
+    def _trusts_log(self, processes: Sequence[Process]) -> bool:
+        """Return whether the log's steps count, because the observer does not know the steps."""
+        counting = [p for p in processes if p.is_countable or not (p.steps or p.faults)]
+        counts = [process.steps for process in counting if process.has_optimizer or process.steps]
+        enough = _MAX_ACCUMULATION * (max(counts) + 1) if counts else 0
+        return self._training.steps_taken() > enough
+
     def _has_taken(self, steps: int) -> bool:
-        counts = [process.steps for process in self._reader.read() if process.is_countable]
-        # The slowest rank must get there too. A log may count the batches of an accumulation.
-        return (min(counts) if counts else self._training.steps_taken()) >= steps
+        processes = self._reader.read()
+        if self._trusts_log(processes):
+            return self._training.steps_taken() >= steps
+        # Each rank must get there, in any of its processes: an earlier one may have ended.
+        by_rank: dict[int, int] = {}
+        for process in processes:
+            if process.steps:
+                rank = process.identity.rank
+                by_rank[rank] = max(process.steps, by_rank.get(rank, 0))
+        return min(by_rank.values(), default=0) >= steps
 
     def _is_steady(self) -> bool:
-        observed = ranks.combine(self._reader.read(), self._started)
-        phases = best_speed(self._training, observed, self._started).phases
+        processes = self._reader.read()
+        if self._trusts_log(processes):
+            phases = self._training.speed(self._started).phases
+        else:
+            phases = ranks.combine(processes, self._started).phases
         steady = total(phases.steady)
         if phases.uncertainty <= _STEADY_UNCERTAINTY:
             return steady.seconds >= _STEADY_S

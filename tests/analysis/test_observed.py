@@ -113,6 +113,12 @@ def test_the_rank_that_holds_the_others_up(odd, words):
         assert findings == {}
 
 
+def test_batches_from_a_cache_give_no_count_of_samples():
+    cached = process()
+    cached.spans[:] = [s._replace(batches=4 * (s.step <= 100), samples=32) for s in cached.spans]
+    assert ranks.combine([cached], 0.0).samples_per_step is None
+
+
 def test_separate_trainings_give_a_figure_only_if_they_agree():
     assert figures(process(), process(100))["step_time_s"] == pytest.approx(PACE)
     different = ranks.combine([process(), process(pace=2 * PACE)], 0.0)

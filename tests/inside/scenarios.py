@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import threading
 
@@ -185,6 +186,55 @@ def pauses():
     train(model, optimizer, after_step=lambda number: actions.get(number, list)())
 
 
+def teacher():
+    """`eval()` is part of each step from the tenth on. The real validation shows no other sign."""
+    model, optimizer = model_and_optimizer()
+
+    def after_step(number):
+        if number >= 10:
+            model.eval().train()
+        if number == 20:
+            list(loader(5, size=64))
+
+    train(model, optimizer, after_step=after_step)
+
+
+def in_a_thread():
+    model, optimizer = model_and_optimizer()
+    arguments = model, optimizer, None, lambda number: number == 20 and model.eval()
+    thread = threading.Thread(target=train, args=arguments)
+    thread.start()
+    thread.join()
+
+
+def two_loaders():
+    train(*model_and_optimizer(), (x + y for x, y in zip(loader(), loader(), strict=True)))
+
+
+def signal_handler():
+    """The job's handler raises while the observer is looking at a batch."""
+
+    class Batch:
+        @property
+        def shape(self):
+            signal.raise_signal(signal.SIGALRM)
+
+    def time_is_up(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, time_is_up)
+    try:
+        list(loader(collate_fn=lambda _: Batch()))
+    except TimeoutError:
+        return "raised"
+
+
+def saved_attributes():
+    _, optimizer = model_and_optimizer()
+    torch.save({k: v for k, v in vars(optimizer).items() if k != "state"}, "attributes.pt")
+    return torch.load("attributes.pt", weights_only=True)["defaults"]["lr"]
+
+
 def unusual_batch():
     class Batch(torch.Tensor):
         @property
@@ -199,7 +249,8 @@ def unusual_batch():
 def closed_descriptors():
     model, optimizer = model_and_optimizer()
     train(model, optimizer, loader(STEPS // 2))
-    (number,) = (n for n in range(100) if ".jsonl" in os.path.realpath(f"/proc/self/fd/{n}"))
+    paths = {n: os.path.realpath(f"/proc/self/fd/{n}") for n in range(100)}
+    (number,) = (n for n, path in paths.items() if f"-{os.getpid()}-" in path)
     with open("own.txt", "w+") as own:  # noqa: PTH123
         os.dup2(own.fileno(), number)
         train(model, optimizer, loader(STEPS // 2), lambda _: model.eval())
@@ -220,6 +271,8 @@ def tensorboard():
     training.add_scalar("loss", 0.25, global_step=20, new_style=True)
     validation.add_scalar("loss", 0.75, 20)
     training.add_scalars("accuracy", {"top1": 0.5, "top5": 1.0}, 20)
+    SummaryWriter("other/train").add_scalar("loss", 1.0, 20)
+    SummaryWriter("runs/lr_0.5").add_scalar("lr", 0.5, 20)
     training.add_text("notes", "not a number", 20)
     training.close()
 
@@ -229,7 +282,7 @@ def wandb():
 
     with wandb.init(mode="offline"):
         wandb.log({"loss": torch.tensor(0.5), "text": "no", "eval": {"score": 3}})
-        wandb.log({"rate": 0.125}, commit=False)
+        wandb.log({"rate": torch.tensor(0.125).numpy()}, commit=False)
         wandb.log({"loss": 0.25})
         wandb.log({"loss": 0.125}, step=40)
 

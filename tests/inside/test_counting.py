@@ -8,13 +8,13 @@ from mltrace.inside.steps import StepCounter
 
 
 def count(events):
-    """A lower-case b is a batch, + is a new optimizer, and a capital is an optimizer's step."""
+    """A lower-case b is a batch, + creates the optimizer after it, and a capital is its step."""
     counter = StepCounter()
-    for event in events:
+    for event, following in zip(events, [*events[1:], ""], strict=True):
         if event == "b":
             counter.batches += 1
         elif event == "+":
-            counter.forget_optimizers()
+            counter.optimizer_created(ord(following))
         else:
             counter.begins_step(ord(event))
     return counter
@@ -46,6 +46,30 @@ def test_a_second_phase_with_a_new_optimizer():
 def test_uneven_optimizers_without_batches_are_unclear(step):
     counter = count(step * 100)
     assert counter.unclear_steps > counter.steps / 4
+
+
+@pytest.mark.parametrize("inner_steps", [1, 5, 50])
+def test_an_inner_loop_with_its_own_optimizer_is_unclear(inner_steps):
+    counter = count(("b+" + "I" * inner_steps + "O") * 100)
+    assert counter.unclear_steps > counter.steps / 2
+
+
+def test_an_optimizer_that_joins_later_leaves_the_steps_clear():
+    counter = count("bG" * 50 + "b+DG" + "bDG" * 49)
+    assert counter.steps == 100
+    assert counter.unclear_steps <= 1
+
+
+def test_optimizers_that_take_turns_in_any_order():
+    assert count("bAbAbBbBbCbC" + "bAbCbBbBbAbC" * 50).steps == pytest.approx(306, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "expected"),
+    [([(6, 3), (6,)], 6), ([(35, 20), (35, 20)], None), ([(3, 32, 32)], None)],
+)
+def test_what_a_data_set_yields_need_not_be_a_batch(shapes, expected):
+    assert BatchSizes(None, loader_batches=False).count([array(*s) for s in shapes]) == expected
 
 
 def array(*shape):

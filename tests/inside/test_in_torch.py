@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mltrace.analysis.training.observed import pauses_by_step
 from mltrace.formats.observer import ProcessReader, read_scalars
 from tests.helpers import PYTHON, ROOT
 
@@ -23,6 +24,7 @@ COUNTED = dict.fromkeys([*COMPARED, "gan", "overflows", "subclass", "for_each_pa
 COUNTED |= {"zero_redundancy": 8, "accumulation": 32, "accelerate": 16, "lightning": 16}
 COUNTED |= {"closure": 0}
 OTHERS = ["pauses", "unusual_batch", "closed_descriptors", "pickled_optimizer"]
+OTHERS += ["teacher", "in_a_thread", "two_loaders", "signal_handler", "saved_attributes"]
 OTHERS += ["tensorboard", "wandb", "mlflow"]
 
 
@@ -73,12 +75,15 @@ def test_each_training_step_counts_once_with_its_samples(observed):
 
     # These share the fixture, which is too slow to make again in each of xdist's workers.
     check_pauses(observed["pauses"].process)
+    for name in ("teacher", "in_a_thread"):
+        assert pauses_by_step(observed[name].process) == {21: {"evaluation": 0}}, name
+    assert observed["two_loaders"].process.spans[-1].samples is None
     check_surprises(observed)
     check_scalars(observed)
 
 
 def check_pauses(process):
-    causes = {span.step: set(span.pauses) - {"exit"} for span in process.spans}
+    causes = {step: set(names) for step, names in pauses_by_step(process).items()}
     # A compilation that is quicker than a span is noticed at the end of that span.
     compiled = [step for step, names in causes.items() if "compilation" in names]
     assert len(compiled) == 2
@@ -98,6 +103,9 @@ def check_surprises(observed):
     process = observed["unusual_batch"].process
     assert process.faults == {"data loaders": "RuntimeError('no shape')"}
     assert process.steps == STEPS
+
+    assert observed["signal_handler"].returned == "raised"
+    assert observed["saved_attributes"].returned == 0.01
 
     assert observed["closed_descriptors"].returned == 0
     assert observed["closed_descriptors"].process.steps == STEPS
@@ -121,6 +129,8 @@ def check_scalars(observed):
         (20, "val/loss", 0.75),
         (20, "accuracy/top1", 0.5),
         (20, "accuracy/top5", 1.0),
+        (20, "other/train/loss", 1.0),
+        (20, "lr", 0.5),
     ]
     assert observed["wandb"].scalars == [
         (0, "loss", 0.5),

@@ -69,6 +69,20 @@ def test_until_counts_the_optimizers_steps_and_a_log_that_disagrees_is_noted(ws)
     assert any(note.startswith("The log shows 0.0") for note in result.notes)
 
 
+def test_until_waits_for_the_optimizer_however_far_the_log_is_ahead(ws):
+    ws.run_python(ENDLESS.replace("step % 2", "step % 40"), "until=3")
+    result = ws.run.result()
+    assert len(journal_points(ws.run)["train/loss"]) >= 119
+    assert any("the optimizer stepped only 3 times" in note for note in result.notes)
+
+
+def test_until_is_not_held_back_by_a_process_that_has_ended(ws):
+    ws.write("short.py", ENDLESS.replace("itertools.count(1)", "range(1, 5)"))
+    ws.write("long.py", ENDLESS)
+    ws.mltrace("run", OFFLINE, "until=30", "--", "sh", "-c", f"{PYTHON} short.py; {PYTHON} long.py")
+    assert ws.run.result().outcome == "ok"
+
+
 @pytest.mark.parametrize("until", ["steady", "30"])
 def test_until_works_from_the_log_where_the_observer_cannot_get_in(ws, until):
     ws.mltrace("run", OFFLINE, f"until={until}", "--", PYTHON, "-I", ws.write("a.py", ONLY_PRINTS))
@@ -84,6 +98,7 @@ def test_observe_false_leaves_the_environment_alone(ws):
     ws.run_python(code, "observe=false")
     ws.run_python(code)
     off, on = (json.loads(run.log.read_text()) for run in ws.runs())
+    assert ["python -I" in str(run.result().notes) for run in ws.runs()] == [False, True]
     assert off["PYTHONPATH"] == "mine"
     assert on["PYTHONPATH"].endswith("/inside/site:mine")
     assert on.keys() - off.keys() == {"MLTRACE_OBSERVER_DIR"}

@@ -13,17 +13,21 @@ from mltrace.formats.observer import Process, Span
 
 # The observer marks the last span so. It may hold the batches of a final evaluation.
 _EXIT = "exit"
-_CHECKPOINT, _COMPILATION = "checkpoint", "compilation"
-# What happens in nearly every step, such as a teacher's `eval()`, is part of the step.
+_COMPILATION = "compilation"
+# These signs of an evaluation are recorded apart, as a job may show one of them in every step.
+_CAUSES = {"eval_mode": "evaluation", "no_grad": "evaluation"}
+# What happens in nearly every step is part of the step.
 _ROUTINE_SHARE = 0.9
 # Batches per step this close to a whole number are that number: a loader may fetch ahead.
 _WHOLE_BATCHES = 0.05
+# The samples must be known for this share of the steps. A cache, for one, hides batches.
+_MIN_COUNTED_SHARE = 0.9
 _COMPILED_AT_START = (
     "startup_s includes the first compilation, as no DataLoader shows when the first step began."
 )
 _UNCLEAR = (
-    "The observer gives no step time: the job's optimizers step at different rates, and no "
-    "DataLoader shows where a training step ends."
+    "The observer gives no step time: the job's optimizers step at different rates, so it is "
+    "not clear where a training step ends."
 )
 
 
@@ -56,7 +60,7 @@ def pauses_by_step(process: Process) -> dict[int, dict[str, float]]:
     rare = {cause for cause, count in counts.items() if count <= _ROUTINE_SHARE * process.steps}
     rare.discard(_EXIT)
     return {
-        span.step: {cause: seconds for cause, seconds in span.pauses.items() if cause in rare}
+        span.step: {_CAUSES.get(c, c): seconds for c, seconds in span.pauses.items() if c in rare}
         for span in process.spans
         if not rare.isdisjoint(span.pauses)
     }
@@ -109,13 +113,17 @@ def _pause_metrics(spans: Sequence[_TimedSpan], found: Phases) -> dict[str, floa
 
 def _samples_per_step(steady: Sequence[_TimedSpan]) -> float | None:
     """Return the mean batch's samples times the batches of a step."""
-    batches = sum(timed.span.batches for timed in steady)
-    per_step = batches / sum(timed.interval.steps for timed in steady)
-    if per_step < 1 - _WHOLE_BATCHES or any(timed.span.samples is None for timed in steady):
+    counted = [timed for timed in steady if timed.span.batches and timed.span.samples is not None]
+    steps = sum(timed.interval.steps for timed in counted)
+    if steps < _MIN_COUNTED_SHARE * sum(timed.interval.steps for timed in steady):
+        return None
+    batches = sum(timed.span.batches for timed in counted)
+    per_step = batches / steps
+    if per_step < 1 - _WHOLE_BATCHES:
         return None
     if abs(per_step - round(per_step)) <= _WHOLE_BATCHES * per_step:
         per_step = round(per_step)
-    return per_step * sum(timed.span.samples or 0 for timed in steady) / batches
+    return per_step * sum(timed.span.samples or 0 for timed in counted) / batches
 
 
 def _within(spans: Sequence[_TimedSpan], stretches: Sequence[Interval]) -> Iterator[_TimedSpan]:

@@ -1,15 +1,20 @@
 """Give a training's speed by the better of two clocks: the observer's, or else the log's."""
 
+from mltrace.analysis.training.intervals import total
 from mltrace.analysis.training.progress import Speed, Training
 from mltrace.analysis.training.ranks import Observed, agree
 from mltrace.record import tag_names
 
 # An optimizer's step that is this many times as long as the log's may hold several batches.
 _ACCUMULATION_FACTOR = 1.5
-_NOT_OBSERVED = (
-    "step_time_s comes from the log, because the observer saw no optimizer step. It cannot get "
-    "into `python -I`, a container, or a process whose PYTHONPATH was replaced, and it knows only "
-    "PyTorch's optimizers. observe=false turns it off."
+NOT_OBSERVED = (
+    "The observer saw no optimizer step. It cannot get into `python -I`, a container, or a process "
+    "whose PYTHONPATH was replaced, and it knows only PyTorch's optimizers."
+)
+_FROM_LOG = f"step_time_s comes from the log. {NOT_OBSERVED} observe=false turns it off."
+_OTHER_STEPS = (
+    "step_time_s is that of the log's {:.0f} steps, in which the optimizer stepped only {} times. "
+    "Train for longer to time the optimizer's steps."
 )
 _PARTLY_OBSERVED = "step_time_s comes from the log, because the observer saw only the first steps."
 _DISAGREEMENT = (
@@ -25,7 +30,7 @@ def best_speed(training: Training, observed: Observed | None, started: float) ->
         return _observed_speed(training, observed, logged)
     if logged.phases.steady:
         logged.tags[tag_names.STEP_TIME_FROM] = "log"
-        logged.notes.extend(_why_not_observed(observed) if observed else [])
+        logged.notes.extend(_why_not_observed(observed, logged) if observed else [])
     elif observed and (observed.steps or observed.phases.notes):
         # Neither clock gives a step time, and the observer knows better why.
         metrics = observed.phases.metrics | _steps(observed, logged) | _startup(observed, logged)
@@ -41,10 +46,15 @@ def _ends_early(observed: Observed, logged: Speed) -> bool:
     return bool(steady) and observed.last_step_time < (steady[0].start + steady[-1].end) / 2
 
 
-def _why_not_observed(observed: Observed) -> list[str]:
+def _why_not_observed(observed: Observed, logged: Speed) -> list[str]:
     if observed.phases.steady:
         return [_PARTLY_OBSERVED]
-    return [] if observed.steps else observed.phases.notes or [_NOT_OBSERVED]
+    if not observed.steps:
+        return observed.phases.notes or [_FROM_LOG]
+    logged_steps = total(logged.phases.steady).steps
+    if logged_steps > _ACCUMULATION_FACTOR * observed.steps:
+        return [_OTHER_STEPS.format(logged.metrics.get("steps", logged_steps), observed.steps)]
+    return []
 
 
 def _steps(observed: Observed, logged: Speed) -> dict[str, float]:

@@ -55,7 +55,8 @@ class Until(Watcher):
             self._next_check = began + (clock.now() - began) / _CHECK_SHARE
             return None
         self._next_check = math.inf
-        self._recorder.write(Phase(Phase.STOPPING, stop_time))
+        with self._recorder.guard("recording the job's stop"):
+            self._recorder.write(Phase(Phase.STOPPING, stop_time))
         say(f"{self._run.header.name} has reached {self._setting}, and is being stopped.")
         return StopReason.UNTIL, f"stopped at {self._setting}"
 

@@ -17,9 +17,8 @@ from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.console import say
 from mltrace.runner.recorder import Recorder
-from mltrace.runner.watchers import Watcher
+from mltrace.runner.watchers import LOG_BYTES_AT_ONCE, Watcher
 
-_LOG_BYTES_AT_ONCE = 1 << 20
 # until=steady stops a job whose step time is known to this share, from this much steady training.
 _STEADY_UNCERTAINTY = 0.01
 _STEADY_S = 3.0
@@ -47,7 +46,7 @@ class Until(Watcher):
         began = clock.now()
         if began < self._next_check:
             return None
-        deque(self._training.read_more(self._log.read(_LOG_BYTES_AT_ONCE)), maxlen=0)
+        deque(self._training.read_more(self._log.read(LOG_BYTES_AT_ONCE)), maxlen=0)
         wanted = self._run.header.last_step
         is_done = self._has_taken(wanted) if wanted else self._is_steady()
         stop_time = min(clock.now() if is_done else math.inf, self._first_stop_of_other_nodes())
@@ -76,17 +75,18 @@ class Until(Watcher):
         times = (history.phases.get(Phase.STOPPING, math.inf) for history in histories)
         return min((time for time in times if time > self._started), default=math.inf)
 
-    def _trusts_log(self, processes: Sequence[Process]) -> bool:
+    @staticmethod
+    def _trusts_log(processes: Sequence[Process], logged_steps: int) -> bool:
         """Return whether the log's steps count, because the observer does not know the steps."""
         counting = [p for p in processes if p.is_countable or not (p.steps or p.faults)]
         counts = [process.steps for process in counting if process.has_optimizer or process.steps]
         enough = _MAX_ACCUMULATION * (max(counts) + 1) if counts else 0
-        return self._training.steps_taken() > enough
+        return logged_steps > enough
 
     def _has_taken(self, steps: int) -> bool:
-        processes = self._reader.read()
-        if self._trusts_log(processes):
-            return self._training.steps_taken() >= steps
+        processes, logged_steps = self._reader.read(), self._training.steps_taken()
+        if self._trusts_log(processes, logged_steps):
+            return logged_steps >= steps
         # Each rank must get there, in any of its processes: an earlier one may have ended.
         by_rank: dict[int, int] = {}
         for process in processes:
@@ -96,8 +96,8 @@ class Until(Watcher):
         return min(by_rank.values(), default=0) >= steps
 
     def _is_steady(self) -> bool:
-        processes = self._reader.read()
-        if self._trusts_log(processes):
+        processes, logged_steps = self._reader.read(), self._training.steps_taken()
+        if self._trusts_log(processes, logged_steps):
             phases = self._training.speed(self._started).phases
         else:
             phases = ranks.combine(processes, self._started).phases

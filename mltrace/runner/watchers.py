@@ -24,7 +24,7 @@ from mltrace.runner.signals import SIGNAL_LATENCY_S, Interrupts
 
 # If a job prints more than this between two checks, finalizing catches up with it. Reading it all
 # now would take CPU time from the job.
-_LOG_BYTES_AT_ONCE = 1 << 20
+LOG_BYTES_AT_ONCE = 1 << 20
 _LIVE_EVERY_S = 1.0
 
 
@@ -176,6 +176,6 @@ class LiveSeries(Watcher):
                 self._row.progress = point.step, point.value
 
     def _read_log(self) -> Iterator[Points]:
-        pieces = self._timed_log.read(_LOG_BYTES_AT_ONCE)
+        pieces = self._timed_log.read(LOG_BYTES_AT_ONCE)
         observations = (one for data, at in pieces for one in self._parser.feed(data, at))
         return in_batches(self._steps.points(observations))

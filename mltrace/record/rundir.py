@@ -88,6 +88,12 @@ class Artifacts:
         self.ncu_metrics = root / "ncu" / "metrics.csv"
         self.ncu_shapes = root / "ncu" / "shapes.txt"
         self.ncu_advice = root / "ncu" / "advice.txt"
+        self.ncu_top = root / "ncu" / "top.csv"
+        # The files of torch.profiler, and what one step consists of according to them.
+        self.traces = root / "traces"
+        self.kernel_table = self.traces / "kernels.csv"
+        self.operator_table = self.traces / "operators.csv"
+        self.step_profile = self.traces / "step.json"
         self.attention = root / "attention"
         self.coverage = self.attention / "coverage.json"
         self.command = root / "command.txt"
@@ -148,6 +154,8 @@ class RunDir:
         self.host_samples = self.raw / "host.csv"
         # The observer's records, in one file for each of the job's processes.
         self.observer = self.raw / "observer"
+        # The traces that the observer or a server recorded with torch.profiler.
+        self.traces = self.raw / "traces"
         self.artifacts = Artifacts(self.path / "artifacts")
         # Stand-ins for the final artifacts, uploaded while the job runs.
         self.preview = Artifacts(self.path / "preview")

@@ -4,6 +4,8 @@ defaults:
   - _self_
 
 kernel: null            # a regular expression, found anywhere in the demangled name
+top: null               # in a training, in place of kernel: capture the N longest kernels of a step
+after_warmup: null      # open a server's capture with /start_profile; by default if it is known to offer that
 grid: null              # such as [327,1,28]; by default the longest-running shape
 survey: false           # only list kernels, grids and durations; with a grid, find its launch_skip
 launch_skip: null       # capture an exact launch: skip this many that match, of any shape

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, measurements, ncu, observer, serving
+from mltrace.finalize import attention, measurements, ncu, observer, serving, traces
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
@@ -61,6 +61,7 @@ COLLECTORS = [
     Collector("reading the attention tables", attention.collect, kinds=("attention",)),
     Collector("marking distorted timings", measurements.distortion),
     Collector("reading ncu's report", ncu.collect, profiler="ncu"),
+    Collector("reading the traces", traces.collect, profiler="timeline"),
 ]
 
 

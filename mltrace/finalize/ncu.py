@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.analysis.part import Part
+from mltrace.finalize import top_kernels
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.ncu import compressed
@@ -15,11 +17,19 @@ from mltrace.formats.ncu.table import read_table
 from mltrace.formats.text import FormatError
 from mltrace.probes import ncu
 from mltrace.record import tag_names
+from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_text
+from mltrace.record.journal import Phase, read_history
 from mltrace.record.model import Capture
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report import kernels as report
+
+_BEFORE_READY = (
+    "The captured launch is from before the server was ready, so it is probably a dummy launch of "
+    "its warm-up or of a CUDA graph's capture, and not that of a request. Set "
+    "profiler.after_warmup=true if the server has /start_profile, or else profiler.launch_skip."
+)
 
 
 def _closest_first(names: list[str], pattern: str) -> list[str]:
@@ -126,6 +136,18 @@ def _read_launches(
         return _read_pages(run, pages, redactor), [note]
 
 
+def _was_before_ready(run: RunDir, launch: Launch) -> bool:
+    """Return whether a server made the launch before it was ready. ncu announces each in order."""
+    phases = read_history(run.journal).phases if run.header.kind == "serve" else {}
+    if Phase.READY not in phases or Phase.PROFILING in phases:
+        return False
+    pieces = takewhile(
+        lambda piece: piece[1] < phases[Phase.READY], TimedLog(run.log, run.arrivals).read()
+    )
+    lines = b"".join(data for data, _ in pieces).decode(errors="replace").splitlines()
+    return launch.id < read_messages(lines).profiled
+
+
 def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
     """Return the metrics and tags of the launch that stands for the capture."""
     metrics = kernels.headline(launch)
@@ -135,12 +157,16 @@ def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
         tag_names.KERNEL_CACHE: capture.cache,
         tag_names.KERNEL_BOUND: kernels.bound(metrics),
     }
+    if _was_before_ready(run, launch):
+        tags[f"{tag_names.FINDING_PREFIX}launch_before_ready"] = _BEFORE_READY
     if launch.advice:
         write_text(run.artifacts.ncu_advice, report.advice(launch))
     return Part(metrics, {name: value for name, value in tags.items() if value})
 
 
-def _summarise(run: RunDir, capture: Capture, launches: list[Launch], profiled: int) -> Part:
+def _summarise(
+    run: RunDir, capture: Capture, launches: list[Launch], profiled: int, redactor: Redactor
+) -> Part:
     """Check the launches against what was asked for, and against the number that ncu `profiled`."""
     shapes = kernels.shapes(launches)
     write_text(run.artifacts.ncu_shapes, report.shape_table(shapes, capture.every_launch) + "\n")
@@ -149,6 +175,10 @@ def _summarise(run: RunDir, capture: Capture, launches: list[Launch], profiled: 
         return Part(invalid=f"the report is truncated: {held}")
     if not shapes:
         return Part(invalid="the report holds no launch")
+    if run.top_kernels.exists():
+        part, first = top_kernels.describe(run, launches, redactor)
+        main = _describe_launch(run, capture, first) if first else Part()
+        return replace(part, metrics=main.metrics | part.metrics, tags=main.tags | part.tags)
     grid = tuple(capture.grid) if capture.grid else None
     shape = kernels.select(shapes, grid)
     if shape is None:
@@ -180,7 +210,7 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     except FormatError as error:
         return Part(tags=tags, invalid=str(error))
     write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
-    part = _summarise(run, capture, launches, messages.profiled)
+    part = _summarise(run, capture, launches, messages.profiled, redactor)
     return replace(part, tags=tags | part.tags, notes=part.notes + notes)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mltrace.formats import attention
+from mltrace.formats import attention, trace
 from mltrace.formats.delimited import MAX_PREAMBLE, find_header, split_row
 from mltrace.formats.gpu import dmon, smi
 from mltrace.formats.gpu.cells import SPACES, Layout
@@ -115,6 +115,10 @@ def _monitor_reader(lines: list[str], columns: str | None) -> MonitorReader | No
 def is_ncu_report(file: InputFile) -> bool:
     """Return whether this is a report. The name counts too, so that a damaged one is reported."""
     return file.magic == report.MAGIC or file.path.suffix in (".ncu-rep", ".ncu-repz")
+
+
+def is_torch_trace(file: InputFile) -> bool:
+    return trace.is_trace(file.head)
 
 
 def is_serving_results(file: InputFile) -> bool:

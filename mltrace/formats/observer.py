@@ -44,6 +44,19 @@ class Identity(NamedTuple):
     first_batch_time: float | None = None
 
 
+class WindowState(NamedTuple):
+    """How far the window for a profiler has come in a process."""
+
+    # "waiting", "open", "closed", or "own_profiler". It is empty in a process that is not traced.
+    state: str = ""
+    first_step: int = 0
+    last_step: int = 0
+    # The name of the trace.
+    file: str = ""
+    # How often the host waited for the GPU at each line, in the step after the window.
+    sync_lines: dict[str, int] = {}  # noqa: RUF012
+
+
 @dataclass
 class Process:
     identity: Identity = field(default_factory=Identity)
@@ -57,6 +70,7 @@ class Process:
     totals: dict[str, float] = field(default_factory=dict)
     # The error that turned off each part of the observer.
     faults: dict[str, str] = field(default_factory=dict)
+    window: WindowState = field(default_factory=WindowState)
 
     @property
     def steps(self) -> int:
@@ -68,6 +82,11 @@ class Process:
         if not self.spans or "steps" in self.faults:
             return False
         return self.spans[-1].unclear_steps <= max(1, _MAX_UNCLEAR_SHARE * self.steps)
+
+    @property
+    def awaits_window(self) -> bool:
+        """Return whether the process has yet to be traced."""
+        return self.window.state in ("waiting", "open") and "the profiler" not in self.faults
 
     def add(self, record: dict[str, Any]) -> None:
         match record.pop("type"):
@@ -93,6 +112,8 @@ class Process:
                 self.totals |= record["values"]
             case "process":
                 self.identity = Identity(**record)
+            case "window":
+                self.window = self.window._replace(**record)
             case "fault":
                 self.faults[record["part"]] = record["error"]
 

@@ -17,6 +17,7 @@ from .gpu import GpuClock
 from .hooks import Call, Part
 from .steps import StepCounter
 from .totals import Totals
+from .window import SETTINGS, Window
 
 # Spans start short after a pause, so that frequent pauses still leave some spans without one. They
 # double up to the usual length, which grows slowly in a long job.
@@ -31,6 +32,7 @@ _LAST_STEP = int(os.environ.get("MLTRACE_OBSERVER_STEPS") or 0)
 
 GPU_CLOCK = Part("the GPU's clock")
 TOTALS = Part("memory and compilation")
+WINDOW = Part("the profiler")
 
 
 class _Span:
@@ -49,6 +51,7 @@ class Loop:
     def __init__(self, torch: Any) -> None:
         self.totals = Totals(torch)
         self.counter = StepCounter()
+        self.window = Window(torch) if SETTINGS else None
         self.world_size = 1
         # While a CUDA graph is being captured, this lists the optimizers that step in it.
         self.captured: list[Any] | None = None
@@ -93,6 +96,19 @@ class Loop:
                 if self._gpu_clock:
                     GPU_CLOCK.run(self._gpu_clock.end_span, self.counter.steps)
                 self._end_span()
+            # A profiler must start and stop in the same thread.
+            if self.window and get_ident() == self._thread:
+                WINDOW.run(self._move_window, self.window)
+
+    def _move_window(self, window: Window) -> None:
+        try:
+            is_disturbed = window.step_ended(self.counter.steps)
+        except Exception:
+            self.pause("trace")
+            window.close()
+            raise
+        if is_disturbed:
+            self.pause("trace")
 
     def _look_for_evaluation(self) -> None:
         """Notice a pass over another loader by the step's batches. One may be fetched ahead."""
@@ -174,6 +190,8 @@ class Loop:
             self._end_span()
         if self._gpu_clock and self.captured is None:
             GPU_CLOCK.run(self._gpu_clock.write_finished)
+        if self.window:
+            WINDOW.run(self.window.close)
 
     def _describe_process(self, optimizer: Any) -> None:
         self._first_step_time = self._last_step_time

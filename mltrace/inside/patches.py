@@ -12,7 +12,7 @@ from typing import Any
 
 from . import hooks, records, scalars
 from .hooks import Call, Part
-from .loop import TOTALS, Loop
+from .loop import TOTALS, WINDOW, Loop
 
 STEPS = Part("steps")
 LOADERS = Part("data loaders")
@@ -95,6 +95,12 @@ def _replayed(call: Call) -> None:
         _stepped(optimizer)
 
 
+def _profiler_starts(_: Call) -> None:
+    loop = _loops[-1]
+    if loop.window and loop.window.give_way():
+        loop.pause("trace")
+
+
 def _patch_torch(torch: Any) -> None:
     if not _loops:
         os.register_at_fork(after_in_child=_start_loop)
@@ -121,6 +127,12 @@ def _patch_torch(torch: Any) -> None:
     memory, reset = torch.cuda.memory, "reset_peak_memory_stats"
     TOTALS.wrap(memory, reset, lambda _: _loops[-1].totals.read_peaks(), before=True)
     torch.cuda.reset_peak_memory_stats = memory.reset_peak_memory_stats
+
+    if _loops[-1].window:
+        profilers = torch.autograd.profiler
+        WINDOW.wrap(torch.profiler.profile, "start", _profiler_starts, before=True)
+        WINDOW.wrap(profilers.profile, "_prepare_trace", _profiler_starts, before=True)
+        WINDOW.wrap(profilers.emit_nvtx, "__enter__", _profiler_starts, before=True)
 
 
 def _patch_dynamo(dynamo: Any) -> None:

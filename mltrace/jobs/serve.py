@@ -132,6 +132,12 @@ def _client_command(config: ServeConfig, url: str, gpus: Selection) -> Command:
     return replace(command, timeout_s=client.timeout_s, stop=Stop())
 
 
+def _api_key(config: ServeConfig) -> str | None:
+    variables = common.environment(config) | config.client.env
+    keys = (config.client.args.get("api_key"), variables.get("SERVER_API_KEY"))
+    return next((text_of(key) for key in keys if key is not None), None)
+
+
 def plan(config: ServeConfig) -> Plan:
     server = config.server
     common.require_positive("server.start_timeout_s", server.start_timeout_s)
@@ -154,6 +160,7 @@ def plan(config: ServeConfig) -> Plan:
         start_timeout_s=server.start_timeout_s,
         ports=server_ports,
         client=_client_command(config, url, gpus),
+        api_key=_api_key(config),
     )
     name = config.scenario or Path(serving.default_name).stem
     check = functools.partial(ports.require_free, server.host, server_ports)

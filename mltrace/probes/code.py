@@ -77,6 +77,13 @@ def _git(folder: Path, *args: str) -> str | None:
     return command_output(["git", "--no-optional-locks", *args], folder, os.environ)
 
 
+def commits_between(repository: Path, first: str, last: str) -> list[str]:
+    """Return the hash and subject of each commit that `last` has and `first` lacks."""
+    if not all(re.fullmatch("[0-9a-f]+", commit) for commit in (first, last)):
+        return []
+    return (_git(repository, "log", '--format=%h "%s"', f"{first}..{last}") or "").splitlines()
+
+
 def _read_text(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 

@@ -50,12 +50,19 @@ def find_free() -> int:
 
 
 def health_problem(health_url: str) -> str | None:
-    """Return why the server is not ready, or None if it is. The request uses no proxy."""
-    parts = urlsplit(health_url)
+    """Return why the server is not ready, or None if it is."""
+    return request_problem("GET", health_url, None, {}, _HEALTH_TIMEOUT_S)
+
+
+def request_problem(
+    method: str, address: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
+) -> str | None:
+    """Send a request without a proxy. Return why it failed, or None."""
+    parts = urlsplit(address)
     try:
-        connection = http.client.HTTPConnection(parts.netloc, timeout=_HEALTH_TIMEOUT_S)
+        connection = http.client.HTTPConnection(parts.netloc, timeout=timeout_s)
         with closing(connection):
-            connection.request("GET", parts._replace(scheme="", netloc="").geturl())
+            connection.request(method, parts._replace(scheme="", netloc="").geturl(), body, headers)
             status = connection.getresponse().status
     except (OSError, http.client.HTTPException) as error:
         return getattr(error, "strerror", None) or str(error)

@@ -55,6 +55,7 @@ SUMMARY = (
     Metric("paused/evaluation_s", "s", "lower", "The part of paused_s spent on evaluations"),
     Metric("paused/checkpoint_s", "s", "lower", "The part of paused_s spent saving checkpoints"),
     Metric("paused/compilation_s", "s", "lower", "The part of paused_s spent compiling again"),
+    Metric("paused/trace_s", "s", "lower", "The part of paused_s that tracing cost"),
     Metric(
         "torch/peak_allocated_mib", "MiB", "lower", "Most memory in tensors, on the fullest rank"
     ),
@@ -68,6 +69,7 @@ SUMMARY = (
     Metric("gpu/mean_util_pct", "%", "higher", "Mean over the run and the GPUs"),
     Metric("gpu/peak_util_pct", "%", "higher", "Highest sample"),
     Metric("gpu/steady_util_pct", "%", "higher", "Mean over the steady phase and the GPUs"),
+    Metric("gpu/steady_sm_clock_mhz", "MHz", "higher", "Mean over the steady phase and the GPUs"),
     Metric("gpu/mean_power_w", "W", "lower", "Mean of one GPU, over the run and the GPUs"),
     Metric("gpu/peak_power_w", "W", "lower", "Highest sample"),
     Metric("gpu/peak_temperature_c", "°C", "lower", "Highest sample"),
@@ -77,6 +79,26 @@ SUMMARY = (
     Metric("gpu/ecc_errors", "errors", "lower", "Uncorrected memory errors during the run"),
     Metric("host/mean_cpu_pct", "%", None, "The job's processes together; 100 is one core"),
     Metric("host/peak_rss_mib", "MiB", "lower", "The job's processes together"),
+)
+
+# From a trace. The step/ times are of an untraced step, and add up to step_time_s. The timeline/
+# metrics are totals over a trace, for which no untraced step is known.
+TRACED = (
+    Metric("step/compute_s", "s", "lower", "The union of the kernels that do not communicate"),
+    Metric("step/communication_s", "s", "lower", "Communication that compute does not overlap"),
+    Metric("step/copy_s", "s", "lower", "Memcpy and memset that neither of those overlaps"),
+    Metric("step/idle_s", "s", "lower", "The rest of the step"),
+    Metric("step/launches", "count", "lower", "Kernel launches; a CUDA graph is one"),
+    Metric("step/syncs", "count", "lower", "Waits of the host for the GPU"),
+    Metric("step/operators_s", "s", "lower", "Without a GPU: the operators' own time"),
+    Metric("step/data_wait_s", "s", "lower", "Without a GPU: the wait for a DataLoader"),
+    Metric("step/other_s", "s", "lower", "Without a GPU: the rest of the step, such as Python"),
+    Metric("timeline/span_s", "s", "lower", "From the GPU's first work to its last"),
+    Metric("timeline/compute_s", "s", "lower", "As step/compute_s"),
+    Metric("timeline/communication_s", "s", "lower", "As step/communication_s"),
+    Metric("timeline/copy_s", "s", "lower", "As step/copy_s"),
+    Metric("timeline/idle_s", "s", "lower", "The rest of the span, which the profiler inflates"),
+    Metric("timeline/syncs", "count", "lower", "Waits of the host, with the profiler's own"),
 )
 
 # Metrics from an inference server's log. In a run they are series, whose step counts the log's
@@ -186,7 +208,7 @@ def better_direction(name: str) -> str | None:
 
     For a metric that is not in the catalogue, the direction is guessed from its name.
     """
-    for metric in (*SUMMARY, *SERVER, *KERNEL):
+    for metric in (*SUMMARY, *TRACED, *SERVER, *KERNEL):
         if metric.name == name:
             return metric.better
     if re.search(r"throughput|_per_s(ec|econd)?$|accuracy|roofline", name):

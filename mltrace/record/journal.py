@@ -69,6 +69,7 @@ class Phase:
     READY: ClassVar[str] = "ready"
     CLIENT_STARTED: ClassVar[str] = "client_started"
     CLIENT_ENDED: ClassVar[str] = "client_ended"
+    PROFILING: ClassVar[str] = "profiling"
 
     name: str
     time: float
@@ -179,9 +180,9 @@ class History:
 
     @property
     def measured_until(self) -> float:
-        """Return the time at which `until` began to stop the job, or infinity if it did not."""
+        """Return when `until` began to stop the job or a server's profiling began, or infinity."""
         was_stopped = self.ended and self.ended.stopped == StopReason.UNTIL
-        return self.phases.get(Phase.STOPPING, math.inf) if was_stopped else math.inf
+        return self.phases.get(Phase.STOPPING if was_stopped else Phase.PROFILING, math.inf)
 
 
 def read_history(path: Path) -> History:

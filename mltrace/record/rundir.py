@@ -156,6 +156,11 @@ class RunDir:
         self.observer = self.raw / "observer"
         # The traces that the observer or a server recorded with torch.profiler.
         self.traces = self.raw / "traces"
+        # With profiler.top: the files of the first pass, and the kernels that it chose.
+        self.first_pass = self.raw / "first_pass"
+        self.top_kernels = self.first_pass / "top.json"
+        # The output folder and the log of the client's second run, in which a server is profiled.
+        self.profiled_client = self.raw / "profiled_client"
         self.artifacts = Artifacts(self.path / "artifacts")
         # Stand-ins for the final artifacts, uploaded while the job runs.
         self.preview = Artifacts(self.path / "preview")

@@ -16,6 +16,7 @@ from mltrace.record.journal import Ended, Journal, Phase, Started, StopReason, T
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
+from mltrace.runner.first_pass import FirstPassFailed, run_first_pass
 from mltrace.runner.gpus import snapshot
 from mltrace.runner.observer import LiveSteps, with_observer
 from mltrace.runner.plan import Plan
@@ -58,10 +59,16 @@ class Execution:
             describer = threading.Thread(target=self._describe, name="provenance", daemon=True)
             try:
                 run.make_out()
+                first = self.plan.first_pass
+                if first:
+                    self.plan = run_first_pass(self.plan, first, run, recorder, self.interrupts)
                 command = self.plan.command.filled(run.out)
                 if self.plan.observe:
-                    command = with_observer(command, run)
+                    command = with_observer(command, run, self.plan.window, run.header.last_step)
                 job = Supervised(command, run, run.log)
+            except FirstPassFailed as failure:
+                ended = failure.ended
+                describer.start()
             except (StartError, OSError) as error:
                 detail = f"the command did not start: {error}"
                 ended = Ended(clock.now(), None, StopReason.ERROR, detail)

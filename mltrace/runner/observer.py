@@ -1,27 +1,32 @@
 """Put the observer into a job, and follow the job's steps while it runs."""
 
+import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from mltrace.formats.observer import ProcessReader
 from mltrace.process.command import Command
 from mltrace.record.rundir import RunDir
 from mltrace.report.progress import ProgressLine
+from mltrace.runner.plan import Window
 from mltrace.runner.watchers import Watcher
 
 _SITE = Path(__file__).parents[1] / "inside" / "site"
 
 
-def with_observer(command: Command, run: RunDir) -> Command:
+def with_observer(
+    command: Command, run: RunDir, window: Window | None = None, last_step: int | None = None
+) -> Command:
     """Return the command with the variables that load the observer into its Python processes."""
     run.observer.mkdir(exist_ok=True)
     paths = [str(_SITE), command.environment(os.environ).get("PYTHONPATH")]
-    last_step = run.header.last_step
+    settings = json.dumps(asdict(window) | {"folder": str(run.traces)}) if window else None
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "MLTRACE_OBSERVER_DIR": str(run.observer),
         "MLTRACE_OBSERVER_STEPS": str(last_step) if last_step else None,
+        "MLTRACE_OBSERVER_WINDOW": settings,
     }
     return replace(command, env={**command.env, **variables})
 

@@ -11,6 +11,8 @@ from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
 from mltrace.record.model import Hints, Outcome, Place
 
+# In the command of a plan with a first pass, this stands for a regular expression.
+TOP_KERNELS = "@TOP@"
 _SEARCH_PATH = re.compile(r"(PYTHON)?PATH|LD_.*")
 
 
@@ -29,6 +31,32 @@ class Service:
     # Each port that the server takes, with the config key that sets it.
     ports: dict[int, str]
     client: Command
+    # The key that the built-in client would send, for mltrace's own requests.
+    api_key: str | None = field(default=None, repr=False)
+    # The JSON body of POST /start_profile, if the server is profiled after its client has run.
+    profile_request: str | None = None
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steps in which the observer runs a profiler."""
+
+    steps: int = 5
+    # The first of them. None means as soon as the pace is steady.
+    start: int | None = None
+    # An empty tuple means every rank.
+    ranks: tuple[int, ...] = (0,)
+    shapes: bool = False
+    # Whether the window opens ncu's capture. Otherwise it runs torch.profiler.
+    for_ncu: bool = False
+
+
+@dataclass(frozen=True)
+class FirstPass:
+    """A short, traced run of the job, which finds the kernels for TOP_KERNELS to stand for."""
+
+    command: Command
+    top: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +89,8 @@ class Plan:
     checks: tuple[Callable[[], list[str]], ...] = ()
     # The kernel that a profiler of single kernels captures if the user names none.
     default_kernel: str | None = None
+    window: Window | None = None
+    first_pass: FirstPass | None = None
     # The tags that name the profiler, and say whether it distorts timings.
     profiler_tags: dict[str, str] = field(default_factory=dict)
     # This node's place in a job of several nodes.

@@ -11,6 +11,7 @@ from mltrace.record.journal import Ended, Phase, StopReason
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner.plan import Service
+from mltrace.runner.server_profile import ServerProfile
 from mltrace.runner.watchers import TimeLimit, Watch, Watcher
 
 _POLL_S = 0.25
@@ -72,6 +73,8 @@ class Serving:
         try:
             # Each of the first two steps returns None if the server is still well.
             ended = self._await_ready() or self._await_other_replicas() or self._run_client()
+            if self.service.profile_request and not (ended.exit_code or ended.stopped):
+                ended = ServerProfile(self.service, self.run_dir, self.server).run() or ended
         finally:
             self.lineup.arrive(self.run_dir)
             # The server's status after this means nothing: many die of the signal, as ncu does.

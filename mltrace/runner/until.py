@@ -97,6 +97,8 @@ class Until(Watcher):
 
     def _is_steady(self) -> bool:
         processes, logged_steps = self._reader.read(), self._training.steps_taken()
+        if any(process.awaits_window for process in processes):
+            return False
         if self._trusts_log(processes, logged_steps):
             phases = self._training.speed(self._started).phases
         else:

@@ -2,6 +2,7 @@
 
 GET /health is 200 once the worker is ready, and does no GPU work. GET /info gives the device.
 POST /attention with {"tokens": N} runs SDPA's flash back end on a [1, 28, N, 128] input.
+POST /start_profile and /stop_profile profile the worker. They take sglang's arguments.
 """
 
 import argparse
@@ -11,11 +12,28 @@ import signal
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 HEADS, HEAD_SIZE = 28, 128
+
+
+def start_profile(settings: dict[str, Any], running: ExitStack) -> None:
+    """Start a profiler, which stops when `running` is closed."""
+    import torch
+
+    if settings.get("activities") == ["CUDA_PROFILER"]:
+        if torch.cuda.is_available():
+            running.enter_context(torch.cuda.profiler.profile())
+        return
+    folder = Path(settings.get("output_dir", "."))
+    folder.mkdir(parents=True, exist_ok=True)
+    profiler = torch.profiler.profile(record_shapes=bool(settings.get("record_shapes")))
+    running.callback(profiler.export_chrome_trace, str(folder / "worker.trace.json.gz"))
+    running.enter_context(profiler)
 
 
 def work(requests: "Connection[Any, Any]") -> None:
@@ -30,7 +48,8 @@ def work(requests: "Connection[Any, Any]") -> None:
     # This initialises CUDA before the worker says that it is ready.
     torch.zeros(1, device=device)
     requests.send(device)
-    while (tokens := requests.recv()) is not None:
+
+    def attend(tokens: int) -> dict[str, object]:
         shape = (3, 1, HEADS, tokens, HEAD_SIZE)
         query, key, value = torch.randn(shape, device=device, dtype=dtype, generator=generator)
         start = time.perf_counter()
@@ -38,7 +57,21 @@ def work(requests: "Connection[Any, Any]") -> None:
             output = torch.nn.functional.scaled_dot_product_attention(query, key, value)
         # Reading the value waits for the GPU.
         finite = bool(output[0, 0, 0, 0].isfinite())
-        requests.send({"finite": finite, "compute_ms": 1000 * (time.perf_counter() - start)})
+        return {"finite": finite, "compute_ms": 1000 * (time.perf_counter() - start)}
+
+    profiler, steps_left = ExitStack(), 0
+    for route, body in iter(requests.recv, None):
+        answer = {}
+        if route == "/attention":
+            with torch.profiler.record_function(f"step[ATTENTION tokens={body['tokens']}]"):
+                answer = attend(body["tokens"])
+            steps_left -= 1
+        if route != "/attention" or steps_left == 0:
+            profiler.close()
+        if route == "/start_profile":
+            start_profile(body, profiler)
+            steps_left = body.get("num_steps") or 0
+        requests.send(answer)
 
 
 class Server(ThreadingHTTPServer):
@@ -68,16 +101,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         try:
-            tokens = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["tokens"]
-        except (ValueError, KeyError, TypeError):
-            tokens = None
-        if self.path != "/attention" or type(tokens) is not int or tokens < 1:
+            body = dict(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        except (ValueError, TypeError):
+            body = {}
+        tokens = body.get("tokens")
+        is_attention = self.path == "/attention" and type(tokens) is int and tokens > 0
+        if not (is_attention or self.path in ("/start_profile", "/stop_profile")):
             self.reply(400, {"error": 'POST {"tokens": N} to /attention'})
         elif not self.server.device:
             self.reply(503, {"error": "not ready"})
         else:
             with self.server.worker_lock:
-                self.server.worker.send(tokens)
+                self.server.worker.send((self.path, body))
                 self.reply(200, self.server.worker.recv())
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:

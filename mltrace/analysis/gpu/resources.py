@@ -104,6 +104,9 @@ def _field_metrics(gpus: Sequence[DeviceStats], samples_per_s: float | None) -> 
         metrics["gpu/steady_util_pct"] = fmean(steady_means["util_pct"])
     if "power_w" in steady_means and samples_per_s:
         metrics["gpu/joules_per_sample"] = sum(steady_means["power_w"]) / samples_per_s
+    clocks = _field_of_all(gpus, "sm_clock_mhz")
+    if clocks and all(s.steady_count for s in clocks):
+        metrics["gpu/steady_sm_clock_mhz"] = fmean(s.steady_mean for s in clocks)
     if stats := _field_of_all(gpus, "temperature_c"):
         metrics["gpu/peak_temperature_c"] = max(s.peak for s in stats)
     if stats := _field_of_all(gpus, "throttled_pct"):

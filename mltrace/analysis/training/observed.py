@@ -14,6 +14,8 @@ from mltrace.formats.observer import Process, Span
 # The observer marks the last span so. It may hold the batches of a final evaluation.
 _EXIT = "exit"
 _COMPILATION = "compilation"
+# A profiler ran in the step, or had only just stopped.
+TRACE = "trace"
 # These signs of an evaluation are recorded apart, as a job may show one of them in every step.
 _CAUSES = {"eval_mode": "evaluation", "no_grad": "evaluation"}
 # What happens in nearly every step is part of the step.
@@ -58,7 +60,7 @@ def pauses_by_step(process: Process) -> dict[int, dict[str, float]]:
     """Return the causes of each paused step."""
     counts = Counter(cause for span in process.spans for cause in span.pauses)
     rare = {cause for cause, count in counts.items() if count <= _ROUTINE_SHARE * process.steps}
-    rare.discard(_EXIT)
+    rare = (rare | {TRACE}) - {_EXIT}
     return {
         span.step: {_CAUSES.get(c, c): seconds for c, seconds in span.pauses.items() if c in rare}
         for span in process.spans
@@ -89,6 +91,7 @@ def _timed_spans(process: Process, pauses: dict[int, dict[str, float]]) -> Itera
 def _pause_metrics(spans: Sequence[_TimedSpan], found: Phases) -> dict[str, float]:
     """Return the time lost to pauses, in all and by cause: their spans' time beyond the pace."""
     lost: dict[str, float] = {}
+    warmup_s = found.metrics.get("warmup_s")
     steady_start, steady_end = found.steady[0].start, found.steady[-1].end
     other_stalls_s = found.metrics.get("paused_s", 0.0)
     for span, interval, _, pauses in spans:
@@ -99,6 +102,8 @@ def _pause_metrics(spans: Sequence[_TimedSpan], found: Phases) -> dict[str, floa
         elif pauses.keys() == {_COMPILATION} and span.step <= EARLY_STEPS:
             continue  # This is warm-up.
         left_s = max(0.0, interval.seconds - interval.steps * found.metrics["step_time_s"])
+        if warmup_s and TRACE in pauses and interval.end <= steady_start:
+            warmup_s = max(warmup_s - left_s, 0.0)
         # A checkpoint's own time is known. The rest goes to an evaluation, if there was one.
         causes = sorted(pauses)
         for cause in causes:
@@ -108,6 +113,8 @@ def _pause_metrics(spans: Sequence[_TimedSpan], found: Phases) -> dict[str, floa
     if not lost:
         return {}
     metrics = {f"paused/{cause}_s": seconds for cause, seconds in lost.items()}
+    if warmup_s is not None:
+        metrics["warmup_s"] = warmup_s
     return metrics | {"paused_s": sum(lost.values()) + max(0.0, other_stalls_s)}
 
 

@@ -33,6 +33,8 @@ class Observed:
     last_step_time: float = 0.0
     # Whether the job went on for a few steps that do not count, until it was stopped.
     was_cut: bool = False
+    # Whether a profiler slowed some steps. The log does not show which.
+    was_traced: bool = False
 
 
 def agree(*step_times: float) -> bool:
@@ -53,7 +55,8 @@ def combine(processes: Sequence[Process], started: float) -> Observed:
     has_one_process_a_rank = len({p.identity.rank for p in trainers}) == len(trainers)
     measure = _one_training if has_one_process_a_rank else _separate_trainings
     last_step_time = max(process.spans[-1].time for process in trainers)
-    return replace(measure(trainers, started), last_step_time=last_step_time)
+    was_traced = any(observed.TRACE in span.pauses for p in trainers for span in p.spans)
+    return replace(measure(trainers, started), last_step_time=last_step_time, was_traced=was_traced)
 
 
 def _one_training(trainers: Sequence[Process], started: float) -> Observed:

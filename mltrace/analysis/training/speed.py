@@ -28,7 +28,7 @@ def best_speed(training: Training, observed: Observed | None, started: float) ->
     logged = training.speed(started)
     if observed and observed.phases.steady and not _ends_early(observed, logged):
         return _observed_speed(training, observed, logged)
-    if logged.phases.steady:
+    if logged.phases.steady and not (observed and observed.was_traced):
         logged.tags[tag_names.STEP_TIME_FROM] = "log"
         logged.notes.extend(_why_not_observed(observed, logged) if observed else [])
     elif observed and (observed.steps or observed.phases.notes):
@@ -89,7 +89,7 @@ def _observed_speed(training: Training, observed: Observed, logged: Speed) -> Sp
     speed = Speed(observed.phases, metrics, tags, list(observed.phases.notes))
     step_s = metrics["step_time_s"]
     logged_step_s = logged.metrics.get("step_time_s", step_s)
-    if not agree(logged_step_s, step_s):
+    if not (agree(logged_step_s, step_s) or observed.was_traced):
         speed.notes.append(_DISAGREEMENT.format(logged_step_s, step_s))
     may_accumulate = step_s > _ACCUMULATION_FACTOR * logged_step_s
     training.add_samples(speed, observed.samples_per_step, may_accumulate)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 
-from mltrace.commands.inspection import logs, summaries
+from mltrace.commands.inspection import logs, summaries, traces
 from mltrace.commands.inspection.summaries import Summary
 from mltrace.commands.options import add_monitor_file_options
 from mltrace.errors import UsageError
@@ -25,6 +25,7 @@ class Format(Enum):
     """
 
     NCU_REPORT = ("ncu-report", detect.is_ncu_report, summaries.summarise_ncu_report)
+    TRACE = ("torch-trace", detect.is_torch_trace, traces.summarise_trace)
     SERVING_RESULTS = ("serving-results", detect.is_serving_results, summaries.summarise_results)
     ATTENTION_CSV = ("attention-csv", detect.is_attention_csv, summaries.summarise_attention)
     NCU_CSV = ("ncu-csv", detect.is_ncu_csv, summaries.summarise_ncu_csv)

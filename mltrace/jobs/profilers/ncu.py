@@ -10,10 +10,12 @@ from mltrace.errors import UsageError
 from mltrace.formats.ncu.launch import to_grid
 from mltrace.jobs import common
 from mltrace.jobs.common import JobConfig, text_of
+from mltrace.jobs.profilers import servers
+from mltrace.jobs.profilers.timeline import require_observer
 from mltrace.probes import ncu
 from mltrace.record.model import Capture
 from mltrace.record.rundir import NCU_EXPORT
-from mltrace.runner.plan import Plan
+from mltrace.runner.plan import TOP_KERNELS, FirstPass, Plan
 
 # The state of the GPU's caches in a capture, for each value of cache_control.
 _CACHE_STATES = {"all": "cold", "none": "warm"}
@@ -29,6 +31,9 @@ _NCCL_KERNELS = (
 )
 _DURATION_METRIC = "gpu__time_duration.sum"
 _EACH_SHAPE = "per-launch-config"
+_FROM_START = "profile-from-start"
+# Each shape of each kernel takes ncu about a second.
+_MAX_TOP = 20
 
 
 @dataclass
@@ -36,6 +41,8 @@ class NcuConfig(common.ProfilerConfig):
     """The keys are explained in conf/profiler/ncu.yaml."""
 
     kernel: str | None
+    top: int | None
+    after_warmup: bool | None
     grid: Any
     survey: bool
     launch_skip: int | None
@@ -64,7 +71,8 @@ def _check_config(config: NcuConfig) -> None:
     common.require_choice("profiler.clock_control", config.clock_control, _CLOCK_CONTROLS)
     if not (config.kernel or config.survey):
         raise UsageError(
-            "Name the kernel with profiler.kernel=REGEX. profiler.survey=true lists them."
+            "Name the kernel with profiler.kernel=REGEX. profiler.survey=true lists them, and in a "
+            "training profiler.top=3 finds the longest."
         )
     if config.grid is not None and not config.kernel:
         raise UsageError("profiler.grid needs a kernel to look for. Set profiler.kernel=REGEX.")
@@ -87,7 +95,8 @@ def _own_options(config: NcuConfig) -> dict[str, object]:
     """
     every_launch = config.survey and config.grid is not None
     exact_launch = config.launch_skip is not None and not config.survey
-    return {
+    opened_later = {_FROM_START: "off"} if config.top or config.after_warmup else {}
+    return opened_later | {
         "force-overwrite": [],
         "target-processes": "all",
         "kernel-name-base": "demangled",
@@ -184,7 +193,36 @@ def _asks_for_capture(config: NcuConfig) -> bool:
     """Return whether the user has set a key that only makes sense with a capture."""
     if any(value is not None for value in (config.kernel, config.grid, config.launch_skip)):
         return True
+    if config.top is not None or config.after_warmup:
+        return True
     return config.survey or config.cache_control != "all" or bool(config.args)
+
+
+def _with_first_pass(plan: Plan, job: JobConfig, config: NcuConfig, top: int) -> Plan:
+    require_observer(plan, job, "profiler.top")
+    if not 1 <= top <= _MAX_TOP:
+        raise UsageError(f"profiler.top={top} is out of range. Give 1 to {_MAX_TOP}.")
+    if config.survey or (config.kernel, config.grid, config.launch_skip) != (None, None, None):
+        raise UsageError(
+            "profiler.top chooses the kernels itself. Remove profiler.kernel, grid, launch_skip "
+            "and survey."
+        )
+    if plan.place:
+        raise UsageError("profiler.top works on one node. Set nodes.count=1, or name a kernel.")
+    return replace(plan, first_pass=FirstPass(plan.command, top))
+
+
+def _waits_for_warmup(plan: Plan, config: NcuConfig) -> bool:
+    """Return whether the capture opens only after a server's warm-up."""
+    if config.after_warmup and not plan.service:
+        raise UsageError("profiler.after_warmup is for a server. In a training, use profiler.top.")
+    if config.after_warmup is not None:
+        return config.after_warmup
+    # A launch_skip counts from the server's start, and so does the survey that finds one.
+    counts_launches = config.launch_skip is not None or (config.survey and config.grid is not None)
+    if counts_launches or _FROM_START in {name.lstrip("-") for name in config.args}:
+        return False
+    return bool(plan.service) and servers.offers_capture(plan.command.argv)
 
 
 def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
@@ -200,6 +238,13 @@ def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
     surveys_all_kernels = config.survey and config.grid is None
     if plan.default_kernel and not (config.kernel or surveys_all_kernels):
         config = replace(config, kernel=plan.default_kernel)
+    settled = {"profiler": asdict(config)}
+    if config.top is not None:
+        plan = _with_first_pass(plan, job, config, config.top)
+        config = replace(config, kernel=TOP_KERNELS)
+    config = replace(config, after_warmup=_waits_for_warmup(plan, config))
+    if config.after_warmup:
+        plan = servers.for_capture(plan)
     _check_config(config)
     capture = Capture(
         ncu=program or config.path or "ncu",
@@ -214,6 +259,6 @@ def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
         plan,
         command=replace(plan.command, argv=argv, profiler_argument=NCU_EXPORT),
         hints=replace(plan.hints, capture=capture),
-        settled=plan.settled | {"profiler": asdict(config)},
+        settled=plan.settled | settled,
         checks=(*plan.checks, functools.partial(_preflight, program, config, plan)),
     )

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mltrace.jobs import ncu_profiler
 from mltrace.jobs.common import JobConfig, ProfilerConfig
+from mltrace.jobs.profilers import ncu, timeline
 from mltrace.record import tag_names
 from mltrace.runner.plan import Plan
 
@@ -29,7 +29,9 @@ class Profiler:
 
 
 PROFILERS = {
-    "ncu": Profiler(ncu_profiler.NcuConfig, ncu_profiler.attach, distorts_timings=True),
+    "ncu": Profiler(ncu.NcuConfig, ncu.attach, distorts_timings=True),
+    # The steps that it slows down count in no timing.
+    "timeline": Profiler(timeline.TimelineConfig, timeline.attach, distorts_timings=False),
 }
 
 

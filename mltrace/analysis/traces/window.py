@@ -1,0 +1,27 @@
+"""Profile the steps that the observer traced in one process."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from mltrace.analysis.traces import measure, ranges
+from mltrace.analysis.traces.profile import Profile
+from mltrace.analysis.training.observed import TRACE, pauses_by_step
+from mltrace.formats.observer import Process
+from mltrace.formats.trace import Trace
+
+
+def profile_of(trace: Trace, process: Process) -> Profile | None:
+    """Return the mean of the whole steps that held no other pause, or None if there is none."""
+    skipped = [step for step, causes in pauses_by_step(process).items() if causes.keys() - {TRACE}]
+    # A job that ends within the window leaves the mark of a step that never ended.
+    steps = ranges.marked_steps(trace, [*skipped, process.window.last_step + 1])
+    if not steps:
+        return None
+    return replace(measure.profile(trace, steps), sync_lines=process.window.sync_lines)
+
+
+def fitted(profile: Profile, metrics: Mapping[str, float], rank: int) -> Profile | None:
+    """Fit a rank's profile to the job's untraced steps. Return None if that is not possible."""
+    step_s = metrics.get("step_time_s")
+    wait_pct = metrics.get(f"rank/{rank}/input_wait_pct", metrics.get("input_wait_pct", 0))
+    return profile.fitted(step_s, step_s * wait_pct / 100) if step_s else None

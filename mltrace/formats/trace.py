@@ -1,0 +1,203 @@
+"""Read a trace of torch.profiler as a stream, and keep only the events that mltrace uses.
+
+All times are microseconds, whatever the file's `displayTimeUnit` says.
+"""
+
+import re
+import sys
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ijson
+
+from mltrace.formats.text import FormatError, open_text
+
+EVENTS_KEY = "traceEvents"
+KERNEL = "kernel"
+# The categories that are work of the GPU. Annotations and cuda_sync are on its rows too, but are
+# not. In this table and the next two, the capitalised names are those of PyTorch 1.
+_GPU_WORK = {KERNEL: KERNEL, "gpu_memcpy": "copy", "gpu_memset": "copy"}
+_GPU_WORK |= {"Kernel": KERNEL, "Memcpy": "copy", "Memset": "copy"}
+_CUDA_CALLS = {"cuda_runtime", "cuda_driver", "Runtime"}
+_HOST_WORK = {"cpu_op", "user_annotation", "Operator"}
+# PyTorch 1 gives its annotations the category of operators. All their names have a "#".
+_ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
+_WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
+_PIECE_CHARS = 1 << 16
+
+
+class HostEvent(NamedTuple):
+    start: float
+    end: float
+    name: str
+    thread: str
+
+
+@dataclass(slots=True)
+class GpuWork:
+    """A kernel, a memcpy or a memset."""
+
+    start: float
+    end: float
+    name: str
+    is_kernel: bool
+    device: str
+    grid: tuple[int, ...]
+    # When the host launched it, and the innermost operator at that time, if the trace says so.
+    launched: float | None = None
+    operator: str = ""
+
+
+class Operators:
+    """The calls of operators, in columns: a large trace has millions."""
+
+    def __init__(self) -> None:
+        self.starts, self.ends = array("d"), array("d")
+        self.names: list[str] = []
+        self.threads: list[str] = []
+
+    def append(self, start: float, end: float, name: str, thread: str) -> None:
+        self.starts.append(start)
+        self.ends.append(end)
+        self.names.append(name)
+        self.threads.append(thread)
+
+
+@dataclass
+class Trace:
+    event_count: int = 0
+    gpu_work: list[GpuWork] = field(default_factory=list)
+    operators: Operators = field(default_factory=Operators)
+    # The host's annotations, such as the marks of steps.
+    annotations: list[HostEvent] = field(default_factory=list)
+    # The calls in which the host waited for the GPU.
+    waits: list[HostEvent] = field(default_factory=list)
+
+
+def is_trace(head: str) -> bool:
+    """Return whether a file that starts with this text is a trace, or the start of one."""
+    return head.lstrip().startswith("{") and bool(re.search(rf'"{EVENTS_KEY}"\s*:', head))
+
+
+@contextmanager
+def _json_source(path: Path) -> Iterator[Any]:
+    """Open a file for ijson, and turn ijson's errors into FormatError."""
+    with open_text(path) as file:
+        try:
+            yield ijson.from_iter(
+                text.encode() for text in iter(lambda: file.read(_PIECE_CHARS), "")
+            )
+        except ijson.JSONError as error:
+            reason = str(error).partition("\n")[0].rstrip(". ")
+            if "premature EOF" in reason:
+                raise FormatError(
+                    "the trace is cut short; copy it again, or let the job finish writing it"
+                ) from None
+            raise FormatError(
+                f"the trace is not valid JSON ({reason}); with_stack=True often causes that, so "
+                "record it again without"
+            ) from None
+
+
+def read_events(path: Path) -> Iterator[Any]:
+    """Yield each event as it is in the file. Numbers with a fraction are Decimals."""
+    with _json_source(path) as source:
+        yield from ijson.items(source, f"{EVENTS_KEY}.item")
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Return the file's top-level keys other than its events. They may follow the events."""
+    events_key = ("", "map_key", EVENTS_KEY)
+    with _json_source(path) as source:
+        tokens = (
+            token
+            for token in ijson.parse(source)
+            if token[0].partition(".")[0] != EVENTS_KEY and token != events_key
+        )
+        return dict(ijson.kvitems(tokens, ""))
+
+
+class _Reader:
+    """Collects a trace's events, which come in no useful order, and then links them."""
+
+    def __init__(self) -> None:
+        self.trace = Trace()
+        # Times count from the first event. Near a Unix time, a float would lose their fractions.
+        self._origin: float | None = None
+        self._launch_times: dict[int, float] = {}
+        # Each operator's "External id", and that and the "correlation" of each piece of GPU work.
+        self._operator_ids = array("q")
+        self._links: list[tuple[int | None, int | None]] = []
+
+    def add(self, event: dict[str, Any]) -> None:
+        self.trace.event_count += 1
+        category = event.get("cat")
+        is_used = category in _HOST_WORK or category in _CUDA_CALLS or category in _GPU_WORK
+        if not is_used or event.get("ph") != "X":
+            return
+        if self._origin is None:
+            self._origin = float(event["ts"])
+        start = float(event["ts"]) - self._origin
+        end = start + max(float(event["dur"]), 0.0)
+        name, args = sys.intern(event["name"]), event.get("args") or {}
+        external_id = args.get("External id", args.get("external id"))
+        if category in _GPU_WORK:
+            device = sys.intern(str(args.get("device", event.get("pid"))))
+            grid = tuple(map(int, args.get("grid", ())))
+            is_kernel = _GPU_WORK[category] == KERNEL
+            self.trace.gpu_work.append(GpuWork(start, end, name, is_kernel, device, grid))
+            self._links.append((external_id, args.get("correlation")))
+            return
+        thread = sys.intern(f"{event.get('pid')}/{event.get('tid')}")
+        if category in _CUDA_CALLS:
+            if "correlation" in args:
+                self._launch_times[args["correlation"]] = start
+            if _WAITS.match(name):
+                self.trace.waits.append(HostEvent(start, end, name, thread))
+        elif category == "user_annotation" or _ANNOTATION.match(name):
+            self.trace.annotations.append(HostEvent(start, end, name, thread))
+        else:
+            self.trace.operators.append(start, end, name, thread)
+            self._operator_ids.append(external_id or 0)
+
+    def link(self) -> None:
+        """Give each piece of GPU work its launch and its operator."""
+        operators = self.trace.operators
+        wanted = {external_id for external_id, _ in self._links if external_id}
+        indexes = {key: index for index, key in enumerate(self._operator_ids) if key in wanted}
+        for work, (external_id, correlation) in zip(self.trace.gpu_work, self._links, strict=True):
+            if correlation is None or correlation not in self._launch_times:
+                continue
+            work.launched = self._launch_times[correlation]
+            index = indexes.get(external_id or 0)
+            # Some versions give work without an operator an id that an operator has too.
+            if (
+                index is not None
+                and operators.starts[index] <= work.launched <= operators.ends[index]
+            ):
+                work.operator = operators.names[index]
+
+
+def read_trace(path: Path) -> Trace:
+    """Read a trace, gzipped or not. Raises FormatError."""
+    reader = _Reader()
+    try:
+        for event in read_events(path):
+            reader.add(event)
+        reader.link()
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise FormatError(
+            f"event {reader.trace.event_count} of the trace is not one of torch.profiler's "
+            f"({reason}); record the trace again"
+        ) from None
+    if not (reader.trace.gpu_work or reader.trace.operators.names):
+        raise FormatError(
+            "the trace has no operator and no kernel; record it with torch.profiler while the job "
+            "computes"
+        )
+    return reader.trace

@@ -1,0 +1,69 @@
+"""What sglang and vLLM need in order to be profiled through POST /start_profile."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from mltrace.errors import UsageError
+from mltrace.record.rundir import OUT
+from mltrace.runner.plan import Plan
+
+_TRACES = f"{OUT}/traces"
+_VLLM_FLAG = re.compile(r"--profiler[-_]config")
+
+
+def _runs(package: str, argv: Sequence[str]) -> bool:
+    """Return whether the command runs the package's program, or one of its modules."""
+    programs = [Path(word).name for word in argv if not word.startswith("-")]
+    modules = [word for flag, word in pairwise(argv) if flag == "-m"]
+    runs_program = package in programs and "serve" in programs
+    return runs_program or any(module.startswith(f"{package}.") for module in modules)
+
+
+def _with_request(plan: Plan, body: dict[str, object]) -> Plan:
+    assert plan.service is not None
+    return replace(plan, service=replace(plan.service, profile_request=json.dumps(body)))
+
+
+def for_trace(plan: Plan, steps: int, shapes: bool) -> Plan:
+    """Return the plan of a server that traces some steps. The default request is sglang's."""
+    argv = plan.command.argv
+    # Python stacks make a trace several times as large, and often invalid.
+    if not _runs("vllm", argv):
+        body = {"output_dir": _TRACES, "num_steps": steps}
+        return _with_request(plan, body | {"with_stack": False, "record_shapes": shapes})
+    if any(map(_VLLM_FLAG.match, argv)):
+        raise UsageError(
+            "profiler=timeline sets vLLM's --profiler-config itself. Remove that flag."
+        )
+    settings = {
+        "profiler": "torch",
+        "torch_profiler_dir": _TRACES,
+        "torch_profiler_with_stack": False,
+        "torch_profiler_record_shapes": shapes,
+        "ignore_frontend": True,
+        "max_iterations": steps,
+    }
+    command = replace(plan.command, argv=(*argv, "--profiler-config", json.dumps(settings)))
+    return _with_request(replace(plan, command=command), {})
+
+
+def offers_capture(argv: Sequence[str]) -> bool:
+    """Return whether the server is known to call cudaProfilerStart when it is asked to.
+
+    sglang's diffusion server does not, and vLLM does only with the "cuda" profiler.
+    """
+    line = " ".join(argv)
+    if _runs("vllm", argv):
+        return bool(re.search(_VLLM_FLAG.pattern + r"""\W*profiler\W+cuda""", line))
+    is_llm = "sglang.launch_server" in argv or re.search(r"--model-type[ =]llm\b", line)
+    return _runs("sglang", argv) and bool(is_llm)
+
+
+def for_capture(plan: Plan) -> Plan:
+    """Return the plan of a server that is to open ncu's capture once it has warmed up."""
+    is_vllm = _runs("vllm", plan.command.argv)
+    return _with_request(plan, {} if is_vllm else {"activities": ["CUDA_PROFILER"]})

@@ -105,6 +105,9 @@ class Breakdown:
 
 def _idle_text(before: Breakdown, after: Breakdown, delta_s: float) -> str:
     """Name idle time, with the change on the host that can account for it, if there is one."""
+    if (before.profile.busy_s - after.profile.busy_s) * delta_s >= delta_s**2 / 2:
+        # Longer kernels have filled the idle time, or shorter ones have left it.
+        return IDLE
     worse, better = (after, before) if delta_s > 0 else (before, after)
     more_syncs, more_launches = worse.syncs - better.syncs, worse.launches - better.launches
     # A wait can cost at most the lead that the host had, which is less than the GPU's work.

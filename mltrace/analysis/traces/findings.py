@@ -8,7 +8,8 @@ from mltrace.analysis.traces.profile import Profile, Row, by_class
 # A cause is worth a finding from this share of a step.
 _NOTABLE, _LARGE = 0.05, 0.2
 _NOTABLE_COMMUNICATION, _NOTABLE_COPIES = 0.1, 0.01
-# Without an untraced step, the cost of waiting is not known. Then this many waits are a finding.
+# This many waits in a step are a finding even if their cost is not known, and explain idle time
+# better than the number of launches does.
 _MANY_SYNCS = 5
 _MANY_LAUNCHES = 100
 # The most time that the host plausibly takes to launch a kernel, Python included.
@@ -52,7 +53,7 @@ def _host_waits(profile: Profile) -> str | None:
 
 def _small_launches(profile: Profile) -> str | None:
     idle_s = _waiting_for_host_s(profile)
-    if not profile.is_fitted or profile.launches < _MANY_LAUNCHES:
+    if not profile.is_fitted or profile.launches < _MANY_LAUNCHES or profile.syncs >= _MANY_SYNCS:
         return None
     could_be_launches = profile.step_s - profile.idle_for_data_s <= LAUNCH_S * profile.launches
     if idle_s < _LARGE * profile.step_s or not could_be_launches:

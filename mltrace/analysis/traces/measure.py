@@ -91,7 +91,9 @@ def _gpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: fl
         (_class_of(work), work.operator, work.name, _launch_time(work), work.end - work.start)
         for work in gpu_work
     )
-    rows = _rows(trace, [work.operator for work in gpu_work], calls, count)
+    # A matmul's memset is not a matmul of its own.
+    operators = [work.operator if work.is_kernel else "" for work in gpu_work]
+    rows = _rows(trace, operators, calls, count)
     compute_s, communication_s, copy_s = (seconds / count for seconds in _busy_seconds(gpu_work))
     if steps and gpu_work:
         # The host may run so far ahead that the steps take longer on the GPU.

@@ -10,10 +10,11 @@ from mltrace.analysis.traces.profile import Profile, by_kernel
 from mltrace.formats.ncu.launch import Launch
 from mltrace.formats.trace import Trace
 
-# ncu and the trace spell one kernel differently: in namespaces, casts, lambdas and the types of
-# parameters. They agree on the long identifiers that follow the last "::".
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w{7,}(?!\w|::)")
-_KEYWORDS = {"anonymous", "namespace", "unsigned", "operator", "instance", "volatile"}
+# A kernel's mangled name, its name in a trace and its name in ncu's report differ in namespaces,
+# casts, lambdas and parameters. All have the first occurrence of each long identifier, in order.
+_IDENTIFIER = re.compile(r"(?<!\w)([A-Za-z_]\w{7,})(::)?")
+_NOT_IN_ALL = {"anonymous", "namespace", "unsigned", "operator", "volatile", "decltype"}
+_NOT_IN_ALL |= {"allocator", "nullptr_t", "__int128", "_Float16", "__restrict__", "restrict"}
 
 
 class TopKernel(NamedTuple):
@@ -57,9 +58,12 @@ def _without_parameters(name: str) -> str:
 
 
 def pattern(name: str) -> str:
-    """Return a regular expression for ncu's name of a kernel. It may match a few others too."""
+    """Return a regular expression for a kernel's mangled or demangled name. Others may match too."""
     name = _without_parameters(name)
-    words = [word for word in _IDENTIFIER.findall(name) if word not in _KEYWORDS]
+    is_scope: dict[str, bool] = {}
+    for word, colons in _IDENTIFIER.findall(name):
+        is_scope.setdefault(word, bool(colons))
+    words = [word for word in is_scope if not is_scope[word] and word not in _NOT_IN_ALL]
     return ".*".join(words or re.findall(r"\w+", name.partition("<")[0])[-1:])
 
 
@@ -71,7 +75,9 @@ def _tokens(name: str) -> list[str]:
 
 def launch_of(kernel: TopKernel, launches: Sequence[Launch]) -> Launch | None:
     """Return the captured launch that has the kernel's grid, and of those the closest name."""
-    expression, tokens = re.compile(pattern(kernel.name)), _tokens(kernel.name)
+    # A trace leaves very long names mangled. Then only the grid can tell.
+    expression = re.compile("" if kernel.name.startswith("_Z") else pattern(kernel.name))
+    tokens = _tokens(kernel.name)
     return max(
         (
             one

@@ -99,7 +99,8 @@ def _own_options(config: NcuConfig) -> dict[str, object]:
     return opened_later | {
         "force-overwrite": [],
         "target-processes": "all",
-        "kernel-name-base": "demangled",
+        # With demangled names, ncu skips cuBLAS's kernels if the filter matches others too.
+        "kernel-name-base": "mangled" if config.top else "demangled",
         "kernel-name": config.kernel and f"regex:{config.kernel}",
         "filter-mode": None if exact_launch or every_launch else _EACH_SHAPE,
         "launch-skip": config.launch_skip if exact_launch else None,

@@ -122,7 +122,7 @@ def test_names_and_logs_stay_text_and_the_report_needs_nothing_else(ws, page):
         assert page.get_by_role("cell", name=f"{HOSTILE} starved").count() == 1
         assert page.locator("[id^=power_w-] path").count() == curves
         assert "The GPU is often idle" in page.inner_text("body")
-    assert f"</pre>{HOSTILE}" in page.inner_text("pre")
+    assert f"</pre>{HOSTILE}" in page.text_content("pre")
     assert len(requests) == 2
     frame = mltrace.load_telemetry(ws.path / "outputs" / "fed")
     assert frame["memory_mib"].max() == 5229

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 
+from mltrace.analysis.comparison.caveats import not_started
 from mltrace.analysis.comparison.compare import Comparison, as_configured
 from mltrace.analysis.overview import overview
 from mltrace.analysis.part import Part
@@ -13,7 +14,7 @@ from mltrace.record.journal import History
 from mltrace.record.model import Header, Result
 from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import RunDir
-from mltrace.report import answer, forms, page
+from mltrace.report import answer, forms, labels, page, sections
 from mltrace.tracking import address
 
 _FORMS = {
@@ -33,14 +34,25 @@ def _how_to_reproduce(header: Header) -> str:
     return f"{origin}To run it again: `` {shlex.join(command)} ``"
 
 
+def _opening(comparison: Comparison, header: Header) -> list[str]:
+    """Return a sweep's verdict and its failures, or the cause of a run's failure."""
+    if not header.is_sweep:
+        run = comparison.arms[0].runs[0]
+        return [f"{run.cause} (outcome: {run.outcome})"] if run.cause else []
+    lines = [answer.answer(comparison) or " ".join(answer.about_one_arm(comparison))]
+    for heading, problems in sections.problems(comparison).items():
+        lines += [f"{heading}. {problems[0]}", *problems[1:]]
+    return lines
+
+
 def _description(comparison: Comparison, header: Header) -> Part:
-    """Return the description. The verdict comes first, as MLflow shows only a few lines."""
-    verdict = answer.answer(comparison)
-    lines = [forms.markdown_text(verdict)] if verdict else []
+    """Return the description. What matters most comes first, as MLflow shows only a few lines."""
+    short = labels.shortener([arm.name for arm in comparison.arms])
+    lines = [forms.markdown_text(short(line)) for line in _opening(comparison, header)]
     # An imported run has no provenance, and cannot be reproduced.
     if any(run.artifact(NAMES.provenance) for arm in comparison.arms for run in arm.runs):
         lines.append(_how_to_reproduce(header))
-    lines += map(forms.markdown_text, answer.findings(comparison))
+    lines += [forms.markdown_text(short(line)) for line in sections.findings(comparison)]
     return Part(tags={tag_names.DESCRIPTION: "\n\n".join(lines)}) if lines else Part()
 
 
@@ -52,13 +64,16 @@ def _write_run_report(run: RunDir, history: History, result: Result) -> Part:
     return _description(comparison, run.header)
 
 
-def _write_sweep_report(sweep: RunDir) -> Part:
+def _write_sweep_report(sweep: RunDir, result: Result) -> Part:
     with damage_warnings() as damage:
         runs = [Run.of(point, point.result()) for point in sweep.points()]
         if not runs:
             return Part()
         comparison = as_configured(runs, sweep.header.hints)
-    comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
+        cut_short = list(not_started(Run.of(sweep, result)))
+    comparison = replace(
+        comparison, warnings=[*damage, *comparison.warnings], not_started=cut_short
+    )
     for suffix, form in _FORMS.items():
         write_text(sweep.artifacts.comparison.with_suffix(suffix), form(comparison) + "\n")
     write_text(sweep.artifacts.report, page.render(sweep.header.name, comparison))
@@ -69,7 +84,7 @@ def write(run: RunDir, history: History, result: Result) -> Part:
     """Write the report of a run or a sweep. Return its description, or a note if it failed."""
     try:
         if run.header.is_sweep:
-            return _write_sweep_report(run)
+            return _write_sweep_report(run, result)
         return _write_run_report(run, history, result)
     except OSError:
         raise

@@ -1,34 +1,46 @@
-"""Put a comparison into sentences: which arm won, what changed most, and the findings."""
+"""Put a comparison into sentences: which arm won, by how much, and how sure that is."""
 
+import re
 from collections import Counter
 
 from mltrace.analysis.comparison.caveats import why_no_value
-from mltrace.analysis.comparison.compare import BY_SHAPE, Change, Comparison, Entry
+from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
 from mltrace.analysis.kernels.ncu import listing
+from mltrace.record import tag_names
 from mltrace.report.layout import cell
 from mltrace.report.table import percent
 
-# The details list this many of the best shapes, and as many of the worst.
-_SHAPES_AT_EACH_END = 3
-_MAX_COUNTERS = 6
 _UNDECIDED = (None, "inconclusive")
 
 
 def answer(comparison: Comparison) -> str | None:
     """Say which arm is the best, or why that is not known. Return None if there is only one arm."""
+    return " ".join(sentences(comparison)) or None
+
+
+def sentences(comparison: Comparison) -> list[str]:
+    """Return the answer as its headline, and then the sentences that qualify it."""
     if len(comparison.entries) < 2:
-        return None
-    text = _answer_for_pairs(comparison) if comparison.paired else _answer_for_arms(comparison)
-    if comparison.passed_over:
+        return []
+    parts = [_answer_for_pairs(comparison)] if comparison.paired else _answer_for_arms(comparison)
+    if comparison.passed_over and comparison.ranked:
         reason = why_no_value(comparison.passed_over, comparison.metric or "")
-        text += f" The baseline is {comparison.arms[0].name}, because {reason}."
-    return text
+        parts.append(f"The baseline is {comparison.arms[0].name}, because {reason}.")
+    return parts
 
 
-def _ranked(comparison: Comparison) -> list[Entry]:
-    """Return the entries that have a ratio to a baseline, from the best to the worst."""
-    compared = [entry for entry in comparison.entries if entry.difference and not entry.is_baseline]
-    return sorted(compared, key=lambda entry: comparison.loss(entry.ratio))
+def about_one_arm(comparison: Comparison) -> list[str]:
+    """Return the headline of a report that compares nothing, and then the rest of a long cause."""
+    arm, metric = comparison.arms[0], comparison.metric or ""
+    run = arm.representative
+    if run.cause:
+        return re.split(r"(?<=\.) (?=[A-Z])", f"{run.outcome}: {run.cause}", maxsplit=1)
+    if tag_names.KERNEL_BOUND in run.tags:
+        return [f"{run.outcome}. The kernel is bound by {run.tags[tag_names.KERNEL_BOUND]}."]
+    if arm.good and metric in arm.metrics:
+        mean = f", the mean of {len(arm.good)} runs" if len(arm.good) > 1 else ""
+        return [f"{run.outcome}: {metric} is {cell(arm.metrics[metric])}{mean}"]
+    return [run.outcome]
 
 
 def _answer_for_pairs(comparison: Comparison) -> str:
@@ -36,46 +48,69 @@ def _answer_for_pairs(comparison: Comparison) -> str:
     later = [entry for entry in comparison.entries if not entry.is_baseline]
     counts = Counter(entry.verdict or "without a verdict" for entry in later)
     text = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    worst = max(_ranked(comparison), key=lambda entry: comparison.loss(entry.ratio), default=None)
+    worst = max(comparison.ranked, key=lambda entry: comparison.loss(entry.ratio), default=None)
     if worst:
         text += f". At worst, {comparison.metric} is {percent(worst.ratio)} in {worst.arm.name}"
     return f"Each arm against the arm of the same name: {text}."
 
 
-def _answer_for_arms(comparison: Comparison) -> str:
+def _why_no_comparison(comparison: Comparison) -> str:
+    metric, baseline = comparison.metric, comparison.entries[0]
+    good = [arm for arm in comparison.arms if arm.good]
+    if metric == BY_SHAPE and not baseline.difference and len(good) > 1:
+        return "the arms have no measured shape in common"
+    if not good:
+        return "no arm has a run that is ok"
+    if len(good) == 1:
+        return f"only {good[0].name} has a run that is ok"
+    if baseline.difference:
+        return f"only {baseline.arm.name} has a run that is ok and a {metric} above 0"
+    return f"no run that is ok has {f'a {metric} above 0' if metric else 'a steady-state figure'}"
+
+
+def _answer_for_arms(comparison: Comparison) -> list[str]:
     """Sum up arms that are all compared with the same baseline."""
-    baseline, ranked = comparison.entries[0], _ranked(comparison)
+    baseline, ranked, winner = comparison.entries[0], comparison.ranked, comparison.winner
     metric, name = comparison.metric, baseline.arm.name
     if not ranked:
-        return f"No comparison: fewer than two arms have {metric or 'a steady-state figure'}."
+        return [f"No comparison: {_why_no_comparison(comparison)}."]
 
-    winner = next((entry for entry in ranked if entry.verdict == "better"), None)
+    if winner is baseline:
+        runner_up = f"{percent(ranked[0].ratio)} in {ranked[0].arm.name}, the next best"
+        headline = f"{name} wins: {metric} is {runner_up}."
+        return [headline, *_certainty(ranked[0]), *_doubts_about(baseline, comparison)]
     if winner:
-        text = f"{winner.arm.name} wins: {metric} is {percent(winner.ratio)} against {name}."
+        parts = [f"{winner.arm.name} wins: {metric} is {percent(winner.ratio)} against {name}."]
+        parts += _certainty(winner)
         close = [e.arm.name for e in ranked if e is not winner and _are_tied(winner, e, comparison)]
         if close:
-            text += f" It is too close to {listing(close)} to say which is better."
-        return text + _doubts_about(winner, comparison)
+            parts.append(f"It is too close to {listing(close)} to say which is better.")
+        return parts + _doubts_about(winner, comparison)
 
     candidate = next((entry for entry in ranked if entry.verdict in _UNDECIDED), None)
     if candidate is None:
-        if any(entry.verdict == "same" for entry in ranked):
-            text = f"No arm beats {name} in {metric} by {100 * comparison.min_effect:g}% or more."
-        else:
-            runner_up = f"{percent(ranked[0].ratio)} in {ranked[0].arm.name}, the next best"
-            text = f"{name} wins: {metric} is {runner_up}."
-        return text + _doubts_about(baseline, comparison)
+        headline = f"No arm beats {name} in {metric} by {100 * comparison.min_effect:g}% or more."
+        return [headline, *_doubts_about(baseline, comparison)]
 
     change = f"{metric} is {percent(candidate.ratio)} in {candidate.arm.name} against {name}"
     if candidate.verdict == "inconclusive":
-        return f"No winner: {change}, which may be noise or too small to matter. Add repeats."
+        headline = f"No winner: {change}, which may be noise or too small to matter."
+        return [headline, *_certainty(candidate), "Add repeats."]
     identical = [entry.arm.name for entry in (baseline, candidate) if entry.identical_repeats]
     if identical:
-        return (
+        return [
             f"{change}, but there is no verdict: the repeats of {' and '.join(identical)} are "
-            "identical, so they are one sample. Make them differ, for example with a new seed each."
-        )
-    return f"{change}, but one run gives no verdict. Add repeats=5."
+            "identical, so they are one sample.",
+            "Make them differ, for example with a new seed each.",
+        ]
+    return [f"{change}, but one run gives no verdict.", "Add repeats=5."]
+
+
+def _certainty(entry: Entry) -> list[str]:
+    """Give the interval of an arm's change, if it has one."""
+    if not entry.interval:
+        return []
+    return [f"The 95% interval of that change is {' to '.join(map(percent, entry.interval))}."]
 
 
 def _are_tied(winner: Entry, other: Entry, comparison: Comparison) -> bool:
@@ -88,7 +123,7 @@ def _are_tied(winner: Entry, other: Entry, comparison: Comparison) -> bool:
     return overlap or abs(winner.ratio / other.ratio - 1) < comparison.min_effect
 
 
-def _doubts_about(winner: Entry, comparison: Comparison) -> str:
+def _doubts_about(winner: Entry, comparison: Comparison) -> list[str]:
     """Name the undecided arms that may be better than the winner, and any failure of its own."""
     rivals = []
     for entry in comparison.entries[1:]:
@@ -96,49 +131,7 @@ def _doubts_about(winner: Entry, comparison: Comparison) -> str:
         is_undecided = entry.arm.good and entry.verdict in _UNDECIDED
         if is_undecided and (looks_better or not entry.difference):
             rivals.append(entry.arm.name)
-    text = f" No verdict on {listing(rivals)}, which may be better." if rivals else ""
+    doubts = [f"No verdict on {listing(rivals)}, which may be better."] if rivals else []
     if winner.arm.outcome != "ok":
-        text += f" But {winner.arm.name} has a run that is not ok: {winner.arm.outcome}."
-    return text
-
-
-def _change_line(change: Change, unit: str = "") -> str:
-    values = f"{cell(change.before)} to {cell(change.after)}{unit}"
-    return f"{change.subject}: {percent(change.ratio)} ({values})"
-
-
-def details(comparison: Comparison) -> dict[str, list[str]]:
-    """Return a section for each arm, by heading: its best and worst shapes, or its counters."""
-    sections = {}
-    for entry in comparison.entries:
-        if not (entry.changes and entry.against):
-            continue
-        changes, pair = entry.changes, f"{entry.arm.name} against {entry.against.name}"
-        if comparison.metric == BY_SHAPE:
-            ends = dict.fromkeys(changes[:_SHAPES_AT_EACH_END] + changes[-_SHAPES_AT_EACH_END:])
-            heading = f"{pair}: the best and the worst of {len(changes)} common shapes"
-            sections[heading] = [_change_line(change, " us") for change in ends]
-        else:
-            lines = [_change_line(change) for change in changes if change.ratio != 1]
-            sections[f"{pair}: the largest changes"] = lines[:_MAX_COUNTERS]
-    return sections
-
-
-def findings(comparison: Comparison) -> list[str]:
-    """Return the findings about several arms, and then each arm's own.
-
-    Most arms have a finding about their memory. Only that of the arm that used the most is kept,
-    and not even that if there is an estimate of the largest batch.
-    """
-    lines = [finding.text for finding in comparison.findings]
-    arms = comparison.arms
-    fullest = max(arms, key=lambda a: a.metrics.get("gpu/peak_memory_pct", 0) if a.good else 0)
-    has_estimate = any(finding.name == "largest_batch" for finding in comparison.findings)
-    for arm in arms:
-        prefix = f"{arm.name}: " if len(arms) > 1 else ""
-        texts = {name: text for run in arm.runs for name, text in run.findings.items()}
-        memory = texts.pop("memory", None)
-        lines += [prefix + text for text in texts.values()]
-        if memory and arm is fullest and not has_estimate:
-            lines.append(prefix + memory)
-    return lines
+        doubts.append(f"But {winner.arm.name} has a run that is not ok: {winner.arm.outcome}.")
+    return doubts

@@ -2,32 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from mltrace.analysis.comparison.arms import differing_keys
 from mltrace.analysis.comparison.compare import Comparison, Entry
 from mltrace.record import tag_names
-from mltrace.report import answer, kernels, table
+from mltrace.report import answer, kernels, sections, table
 from mltrace.report.layout import columns, csv_text
 
 # What Markdown could take for formatting, HTML, a formula, a link, a mention or a list's marker.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&#!$@]|:(?=//)|(?<=www)\.|^[-+=]")
 
 
-def sections(comparison: Comparison) -> dict[str, list[str]]:
-    """Return the lists that follow the table, by heading. Empty lists are left out."""
-    lists = answer.details(comparison)
-    lists |= {"Findings": answer.findings(comparison), "Warnings": comparison.warnings}
-    return {heading: lines for heading, lines in lists.items() if lines}
-
-
 def as_text(comparison: Comparison) -> str:
-    """Return the report for a terminal. The answer comes last, where the reader sees it first."""
+    """Return the report for a terminal. Failures and the answer come last, to be seen first."""
     parts = ["\n".join([columns(*table.cells(comparison), left=2), *table.remarks(comparison)])]
     captured = [arm for arm in comparison.arms if tag_names.KERNEL in arm.tags]
     if captured:
         parts.append(kernels.side_by_side(captured))
-    for heading, lines in sections(comparison).items():
+    for heading, lines in (
+        sections.after_table(comparison) | sections.problems(comparison)
+    ).items():
         parts.append("\n- ".join([heading, *lines]))
     return "\n\n".join(filter(None, [*parts, answer.answer(comparison)]))
 
@@ -45,14 +40,22 @@ def _markdown_list(lines: Iterable[str]) -> str:
     return "\n".join(f"- {markdown_text(line)}" for line in lines)
 
 
+def _markdown_sections(lists: sections.Sections) -> Iterator[str]:
+    for heading, lines in lists.items():
+        yield f"### {markdown_text(heading)}\n\n{_markdown_list(lines)}"
+
+
 def as_markdown(comparison: Comparison) -> str:
     titles, rows = table.cells(comparison)
     header, *body = (_markdown_row(map(markdown_text, row)) for row in (titles, *rows))
     alignment = _markdown_row(["---"] * 2 + ["---:"] * (len(titles) - 2))
-    parts = [markdown_text(answer.answer(comparison) or ""), "\n".join([header, alignment, *body])]
-    parts.append(_markdown_list(table.remarks(comparison)))
-    for heading, lines in sections(comparison).items():
-        parts += [f"### {markdown_text(heading)}", _markdown_list(lines)]
+    parts = [
+        markdown_text(answer.answer(comparison) or ""),
+        *_markdown_sections(sections.problems(comparison)),
+        "\n".join([header, alignment, *body]),
+        _markdown_list(table.remarks(comparison)),
+        *_markdown_sections(sections.after_table(comparison)),
+    ]
     return "\n\n".join(filter(None, parts))
 
 
@@ -88,6 +91,10 @@ def _json_of_arm(entry: Entry) -> dict[str, object]:
         "changes": [change._asdict() for change in entry.changes],
         "identical_repeats": entry.identical_repeats,
         "why_no_figure": entry.why_no_figure,
+        "failures": [
+            {"outcome": run.outcome, "cause": run.cause, "runs": count}
+            for run, count in sections.arm_problems(entry.arm)
+        ],
     }
 
 
@@ -96,11 +103,13 @@ def as_json(comparison: Comparison) -> str:
         "metric": comparison.metric,
         "better": comparison.better,
         "answer": answer.answer(comparison),
+        "winner": comparison.winner.arm.name if comparison.winner else None,
+        "not_started": comparison.not_started,
         "passed_over_baseline": comparison.passed_over.name if comparison.passed_over else None,
         "arms": [_json_of_arm(entry) for entry in comparison.entries],
         "differing_params": differing_keys([arm.config for arm in comparison.arms]),
         "columns": _table_metrics(comparison),
-        "findings": answer.findings(comparison),
+        "findings": sections.findings(comparison),
         "warnings": comparison.warnings,
     }
     return json.dumps(document, indent=1)

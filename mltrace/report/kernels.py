@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Sequence
 
 from mltrace.analysis.comparison.arms import Arm
-from mltrace.analysis.kernels.ncu import LaunchGroup
+from mltrace.analysis.comparison.wording import once
+from mltrace.analysis.kernels.ncu import LaunchGroup, listing
 from mltrace.formats.ncu.launch import Launch, grid_text, short_name
 from mltrace.record import tag_names
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX
@@ -63,16 +64,29 @@ def every_metric(launches: Sequence[Launch]) -> str:
     return csv_text(rows, line_end="\r\n")
 
 
-def side_by_side(arms: Sequence[Arm]) -> str:
-    """Return a table of kernel counters with a column for each arm, and what limits each kernel."""
+def counter_rows(arms: Sequence[Arm]) -> dict[str, list[str]]:
+    """Return each arm's value of each kernel counter. There are no rows unless ncu captured one."""
+    if not any(tag_names.KERNEL in arm.tags for arm in arms):
+        return {}
     measured = dict.fromkeys(key for arm in arms for key in arm.metrics)
     keys = [counter.name for counter in KERNEL if counter.name in measured]
     keys += [key for key in measured if key.startswith(STALL_PREFIX)]
-    rows = [[label, *(arm.tags.get(tag, "-") for arm in arms)] for label, tag in _ROW_TAGS.items()]
+    rows = {label: [arm.tags.get(tag, "-") for arm in arms] for label, tag in _ROW_TAGS.items()}
     for key in keys:
-        rows.append([key.removeprefix("kernel/"), *(cell(arm.metrics.get(key)) for arm in arms)])
-    text = columns(["", *(arm.name for arm in arms)], rows, left=1)
-    for arm in arms:
-        if tag_names.KERNEL_BOUND in arm.tags:
-            text += f"\n{arm.name} is bound by {arm.tags[tag_names.KERNEL_BOUND]}"
-    return text
+        rows[key.removeprefix("kernel/")] = [cell(arm.metrics.get(key)) for arm in arms]
+    return rows
+
+
+def bounds(arms: Sequence[Arm]) -> list[str]:
+    """Return lines on what limits the arms' kernels."""
+    tag = tag_names.KERNEL_BOUND
+    return [
+        f"{listing(names)} {'are' if names[1:] else 'is'} bound by {limit}"
+        for names, limit in once((arm.name, arm.tags[tag]) for arm in arms if tag in arm.tags)
+    ]
+
+
+def side_by_side(arms: Sequence[Arm]) -> str:
+    """Return a table of kernel counters with a column for each arm, and what limits each kernel."""
+    rows = [[label, *values] for label, values in counter_rows(arms).items()]
+    return "\n".join([columns(["", *(arm.name for arm in arms)], rows, left=1), *bounds(arms)])

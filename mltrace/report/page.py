@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jinja2
 
@@ -11,12 +12,16 @@ from mltrace.analysis.kernels.attention import SHAPE_COUNT
 from mltrace.formats.logs.lines import file_lines
 from mltrace.record import tag_names
 from mltrace.record.run import NAMES, Run
-from mltrace.report import answer, forms, table
-from mltrace.report.layout import cell
+from mltrace.report import answer, kernels, labels, sections, table
+
+if TYPE_CHECKING:
+    from mltrace.report.plots.chart import Drawing
 
 # How much of the end of a run's log is shown.
 _TAIL_LINES = 40
 _MAX_LINE_LENGTH = 400
+# In the table, an arm's label wraps only if it has more characters than this.
+_MAX_UNWRAPPED_LENGTH = 40
 
 
 def _has_data_to_plot(run: Run) -> bool:
@@ -26,27 +31,27 @@ def _has_data_to_plot(run: Run) -> bool:
     return bool(overview and json.loads(overview.read_bytes())["series"])
 
 
-def _drawings(comparison: Comparison) -> dict[str, str]:
-    """Return the plots as SVG, by caption."""
+def _drawings(comparison: Comparison) -> list["Drawing"]:
     if len(comparison.arms) == 1 and not _has_data_to_plot(comparison.arms[0].runs[0]):
-        return {}
+        return []
     # Importing matplotlib takes a second, so it is done only if there is something to plot.
     from mltrace.report.plots import draw
 
     return draw(comparison)
 
 
-def _single_run_values(run: Run, metric: str | None) -> dict[str, object]:
+def _style_of(title: str, text: str) -> str:
+    """Return the CSS class of a cell of the table."""
+    if title == "outcome":
+        return "" if text.startswith("ok") else "failed"
+    return {"-": "empty", "better": "better", "worse": "worse"}.get(text, "")
+
+
+def _single_run_values(run: Run) -> dict[str, object]:
     """Return the template's values that only the report of a single run has."""
-    headline = f"{run.outcome}: {run.cause}" if run.cause else run.outcome
-    if tag_names.KERNEL_BOUND in run.tags:
-        headline += f". The kernel is bound by {run.tags[tag_names.KERNEL_BOUND]}."
-    elif metric and metric in run.metrics and not run.cause:
-        headline += f": {metric} is {cell(run.metrics[metric])}"
     summary, log = run.artifact(NAMES.summary), run.artifact(NAMES.log(run.kind))
     tail = list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:] if log else []
     return {
-        "answer": headline,
         "notes": json.loads(summary.read_bytes())["notes"] if summary else [],
         "log": "\n".join(line[:_MAX_LINE_LENGTH] for line in tail),
     }
@@ -55,21 +60,34 @@ def _single_run_values(run: Run, metric: str | None) -> dict[str, object]:
 def render(title: str, comparison: Comparison) -> str:
     """Return the HTML report. A single run is passed as a comparison with one arm."""
     arms = comparison.arms
+    names = [arm.name for arm in arms]
     settings = [{**arm.config, **arm.environment} for arm in arms]
     keys = differing_keys(settings) if len(arms) > 1 else list(settings[0])
     titles, rows = table.cells(comparison)
     values: dict[str, object] = {
         "title": title,
-        "answer": answer.answer(comparison),
+        "answer": answer.sentences(comparison) or answer.about_one_arm(comparison),
+        "problems": sections.problems(comparison),
+        "winner": comparison.winner.arm.name if comparison.winner else None,
         "titles": titles,
         "rows": rows,
+        "style_of": _style_of,
+        "name_width": min(max(map(len, labels.short_names(names))) + 2, _MAX_UNWRAPPED_LENGTH),
         "remarks": table.remarks(comparison),
-        "sections": forms.sections(comparison),
+        "notes": [],
+        "sections": sections.after_table(comparison),
         "drawings": _drawings(comparison),
-        "names": [arm.name for arm in arms],
+        "names": names,
+        "counters": kernels.counter_rows(arms),
         "config": {key: [shorten_hash(each.get(key, "-")) for each in settings] for key in keys},
     }
     if len(arms) == 1 and len(arms[0].runs) == 1:
-        values |= _single_run_values(arms[0].runs[0], comparison.metric)
+        values |= _single_run_values(arms[0].runs[0])
+        if not comparison.not_started:
+            # The headline has the cause.
+            values["problems"] = {}
+    if len(arms) > 1:
+        values["notes"] = kernels.bounds(arms)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    environment.filters["short"] = labels.shortener(names)
     return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(values)

@@ -58,12 +58,19 @@ def percent(ratio: float) -> str:
     return f"{ratio - 1:+,.1%}" if ratio < 100 else "over 100 times"
 
 
-def _metric_cell(metrics: Mapping[str, float], keys: Sequence[str]) -> str:
-    key = next((key for key in keys if key in metrics), "")
-    if key == SHAPE_COUNT:
-        return f"{metrics[key]:,.0f}"
-    # A remark under the table explains the asterisk.
-    return cell(metrics.get(key)) + ("*" if key == _MEAN_UTIL else "")
+def _is_left_out(entry: Entry) -> bool:
+    """Return whether an arm's figures come from runs that are not ok, and so are not compared."""
+    return not (entry.arm.good or entry.difference)
+
+
+def _metric_cell(metrics: Mapping[str, float], keys: Sequence[str], in_brackets: bool) -> str:
+    """Return the first of the metrics that was measured. The remarks explain the marks."""
+    key = next((key for key in keys if key in metrics), None)
+    if key is None:
+        return "-"
+    text = f"{metrics[key]:,.0f}" if key == SHAPE_COUNT else cell(metrics[key])
+    text += "*" if key == _MEAN_UTIL else ""
+    return f"[{text}]" if in_brackets else text
 
 
 def _outcome_cell(arm: Arm) -> str:
@@ -87,7 +94,7 @@ def _comparison_cells(entry: Entry) -> dict[str, str]:
 
 
 def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
-    """Return the table's titles and its rows. The first two columns are text."""
+    """Return the table's titles and rows, without empty columns. The first two are text."""
     columns, entries = metric_columns(comparison), comparison.entries
     has_repeats = any(len(entry.arm.runs) > 1 for entry in entries)
     has_ratios = sum(entry.difference is not None for entry in entries) > 1
@@ -99,13 +106,16 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     rows = []
     for entry in entries:
         row = [text for title, text in _comparison_cells(entry).items() if title in titles]
-        rows.append(row + [_metric_cell(entry.arm.metrics, keys) for keys in columns.values()])
-    return [*titles, *columns], rows
+        marked = len(entries) > 1 and _is_left_out(entry)
+        rows.append(row + [_metric_cell(entry.arm.metrics, k, marked) for k in columns.values()])
+    titles += columns
+    filled = [n for n in range(len(titles)) if n == 0 or any(row[n] != "-" for row in rows)]
+    return [titles[n] for n in filled], [[row[n] for n in filled] for row in rows]
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    """Return the lines under the table: how to read its figures, and why arms failed."""
-    arms, lines = comparison.arms, []
+    """Return the lines under the table, which say how to read its figures."""
+    arms, entries, lines = comparison.arms, comparison.entries, []
     with_speed = [arm for arm in arms if "samples_per_s" in arm.metrics]
     sources = dict.fromkeys(arm.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for arm in with_speed)
     if any(sources):
@@ -116,5 +126,7 @@ def remarks(comparison: Comparison) -> list[str]:
         lines.append("* Mean over the whole run, because it has no steady phase")
     for profiler in dict.fromkeys(arm.profiler for arm in arms if arm.profiler):
         lines.append(f"({profiler}): the profiler distorts these times, so they are not the job's")
-    causes = {arm.name: run.cause for arm in arms for run in arm.runs if run.cause}
-    return lines + [f"{name}: {cause}" for name, cause in causes.items()]
+    keys = {key for column in metric_columns(comparison).values() for key in column}
+    if len(arms) > 1 and any(_is_left_out(e) and keys & set(e.arm.metrics) for e in entries):
+        lines.append("[ ] From runs that are not ok, and so not compared")
+    return lines

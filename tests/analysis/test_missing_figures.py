@@ -67,9 +67,7 @@ def test_a_chosen_baseline_and_a_later_arm_are_explained_too(tmp_path):
     last = made_run("last", {"step_time_s": 1})
     runs = [*measured(), with_notes(last, tmp_path / "s", note, "step_time_s is the mean.")]
     assert compare([runs], 0.02).warnings == [f"last has no {SPEED}. {note}"]
-    assert compare([runs], 0.02, baseline="last").warnings == [
-        f"last gives no ratio, so bs=32 is the baseline. {note}"
-    ]
+    assert compare([runs], 0.02, baseline="last").warnings == [f"last has no {SPEED}. {note}"]
     (tmp_path / "s").write_text("[]")
     assert compare([runs], 0.02).warnings == [f"last has no {SPEED}."]
 

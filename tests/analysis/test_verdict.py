@@ -6,7 +6,7 @@ from scipy import stats
 
 from mltrace.analysis.comparison.compare import compare
 from mltrace.analysis.comparison.verdict import difference
-from mltrace.report import forms
+from mltrace.report import forms, table
 from mltrace.report.answer import answer
 from tests.helpers import made_run
 
@@ -85,7 +85,6 @@ def test_unlike_runs_are_never_averaged_and_what_differs_is_named():
     assert [arm.name for arm in comparison.arms] == ["job driver=570", "big", "job driver=580"]
     assert comparison.entries[2].difference.verdict == "better"
     assert comparison.warnings == [
-        "big gives no ratio, so job driver=570 is the baseline.",
         "The arms differ in driver: 570 (job driver=570), 580 (job driver=580).",
     ]
 
@@ -121,14 +120,15 @@ def test_the_table_names_the_profiler_that_the_run_names():
 @pytest.mark.parametrize(
     ("metric", "title"),
     [
-        ("step_time_s", "samples/s"),
-        ("client_s", "first token ms"),
-        ("reported/output_throughput", "first token ms"),
-        ("attention/shapes", "decode us"),
+        ("step_time_s", "step time s"),
+        ("client/median_ttft_ms", "first token ms"),
+        ("reported/output_throughput", "tokens/s"),
+        ("attention/shapes", "shapes"),
     ],
 )
 def test_the_columns_follow_the_metrics_and_not_the_kind_of_job(metric, title):
-    assert title in forms.as_text(compare([[made_run("a", {metric: 1})]], 0.02))
+    titles, _ = table.cells(compare([[made_run("a", {metric: 1})]], 0.02))
+    assert titles == ["arm", "outcome", title]
 
 
 def repeated(name, key, *values, **params):

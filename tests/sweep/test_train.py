@@ -116,7 +116,7 @@ def test_a_failed_point_names_its_rank_keeps_its_data_and_the_sweep_goes_on(ws):
     assert killed.outcome == "failed"
     assert killed.cause.startswith("rank 1 was killed by SIGKILL")
     assert oom.outcome == "oom"
-    assert f"args.how=oom: {oom.cause}" in done.stdout
+    assert f"- args.how=oom: {oom.cause}" in done.stdout
     assert oom.cause.startswith("rank 1: torch.OutOfMemoryError")
     assert all(journal_points(run)["train/loss"] == [(1, 2.5)] for run in ws.runs())
 

@@ -13,13 +13,21 @@ from mltrace.record.run import NAMES, Run
 # These metrics are measured over the steady phase, so they are missing whenever the step time is.
 _NEEDS_STEP_TIME = re.compile(r"^(samples|tokens)_per_s$|per_sample$|steady|^warmup_s$")
 # The findings that put a run's figures in doubt, with the words for the warning.
-_DISTURBANCES = {"throttled": "was throttled", "shared": "shared its GPU with another process"}
+DISTURBANCES = {"throttled": "was throttled", "shared": "shared its GPU with another process"}
+# The cause that an interrupted sweep records.
+_STOPPED_AFTER = re.compile(r"stopped after (\d+) of (\d+) points")
 # Tags that do not split runs into arms, but that deserve a warning if the arms differ in them.
 _NOTABLE_TAGS = {
     tag_names.HOST: "host",
     tag_names.KERNEL: "kernel",
     tag_names.KERNEL_GRID: "kernel's grid",
     tag_names.KV_PAGES: "layout of KV pages",
+}
+# What is expected to differ between the arms, if this config key was swept.
+_FOLLOWS_FROM = {
+    "script hash": "script",
+    "kernel": "profiler.kernel",
+    "kernel's grid": "profiler.grid",
 }
 
 
@@ -65,10 +73,21 @@ def _package_changes(first: Arm, second: Arm) -> str:
     return f"{removed or '-'} against {added or '-'}"
 
 
+def _swept_keys(arms: Sequence[Arm]) -> set[str]:
+    """Return the keys that differ on purpose: within one sweep, or in names such as "bs=32"."""
+    swept = {word.partition("=")[0] for arm in arms for word in arm.name.split() if "=" in word}
+    for sweep in {arm.runs[0].sweep for arm in arms} - {None}:
+        swept.update(differing_keys([arm.config for arm in arms if arm.runs[0].sweep == sweep]))
+    return swept
+
+
 def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
     """Yield a warning for each thing that differs between the arms, apart from the swept keys."""
     facts = {arm: {**arm.environment, **labelled_tags(arm.tags, _NOTABLE_TAGS)} for arm in arms}
+    swept = _swept_keys(arms)
     for label in differing_keys(list(facts.values())):
+        if _FOLLOWS_FROM.get(label) in swept:
+            continue
         first_arm_with: dict[str, Arm] = {}
         for arm in arms:
             first_arm_with.setdefault(facts[arm].get(label, "none"), arm)
@@ -78,11 +97,30 @@ def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
         else:
             detail = listing(f"{shorten_hash(v)} ({arm.name})" for v, arm in first_arm_with.items())
         yield f"The arms differ in {label}: {detail}."
-    # The swept keys are in the arms' names, as in "bs=32".
-    swept = {word.partition("=")[0] for arm in arms for word in arm.name.split()}
     keys = [key for key in differing_keys([arm.config for arm in arms]) if key not in swept]
     if keys:
         yield f"The arms' configs differ in {listing(keys)}."
+
+
+def disturbance_warnings(arms: Sequence[Arm]) -> Iterator[str]:
+    """Yield a warning for each kind of disturbance, with the finding of one run as evidence."""
+    for finding, words in DISTURBANCES.items() if len(arms) > 1 else ():
+        texts = {a.name: r.findings[finding] for a in arms for r in a.runs if finding in r.findings}
+        if texts:
+            name, text = next(iter(texts.items()))
+            example = f"In {name}: {text}" if len(texts) > 1 else text
+            yield f"A run {words}, in {listing(texts)}. {example}"
+
+
+def not_started(sweep: Run) -> Iterator[str]:
+    """Yield a sentence if a sweep's own run shows that it ended before all its jobs started."""
+    stopped = _STOPPED_AFTER.search(sweep.cause or "")
+    count = int(stopped[2]) - int(stopped[1]) if stopped else 0
+    if sweep.outcome == Outcome.INTERRUPTED and count > 0:
+        runs = "1 run" if count == 1 else f"{count} runs"
+        yield f"{runs} never started, because sweep {sweep.id} was interrupted."
+    elif sweep.outcome in (Outcome.LOST, Outcome.INTERRUPTED, Outcome.TIMEOUT) and not stopped:
+        yield f"Sweep {sweep.id} was cut short, so some of its runs may never have started."
 
 
 def comparability_warnings(arms: Sequence[Arm], metric: str) -> Iterator[str]:
@@ -90,10 +128,6 @@ def comparability_warnings(arms: Sequence[Arm], metric: str) -> Iterator[str]:
     if len(arms) < 2:
         return
     yield from _unintended_differences(arms)
-    for finding, words in _DISTURBANCES.items():
-        disturbed = [arm.name for arm in arms for run in arm.runs if finding in run.findings]
-        if disturbed:
-            yield f"A run {words}, in {listing(disturbed)}."
     doubtful = [arm.name for arm in arms for run in arm.runs if tag_names.ROOFLINE in run.tags]
     if doubtful:
         yield f"A run has impossible rates, so its times may be wrong: {listing(doubtful)}."

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from mltrace.analysis.comparison import caveats, tradeoffs
+from mltrace.analysis.comparison import caveats, shapes, tradeoffs
 from mltrace.analysis.comparison.arms import Arm, group
 from mltrace.analysis.comparison.verdict import Difference, are_identical, difference
-from mltrace.analysis.kernels.attention import SHAPE_COUNT, latencies_us, stored_rows
+from mltrace.analysis.comparison.wording import once
+from mltrace.analysis.kernels.attention import SHAPE_COUNT
 from mltrace.analysis.kernels.ncu import DURATION, listing
 from mltrace.errors import UsageError
 from mltrace.record.catalogue import better_direction
-from mltrace.record.model import Hints, Outcome
+from mltrace.record.model import Hints
 from mltrace.record.run import Run
 
 # This metric is computed anew for each comparison, over the shapes that all the arms measured.
@@ -94,6 +95,8 @@ class Comparison:
     findings: list[tradeoffs.Tradeoff]
     # The arm that would have been the baseline, if it had had a value of the metric.
     passed_over: Arm | None = None
+    # A sentence for each sweep that ended before all its runs had started.
+    not_started: list[str] = field(default_factory=list)
 
     @property
     def arms(self) -> list[Arm]:
@@ -104,38 +107,41 @@ class Comparison:
         """Return whether two sweeps are compared arm by arm, which gives several baselines."""
         return sum(entry.is_baseline for entry in self.entries) > 1
 
+    @property
+    def ranked(self) -> list[Entry]:
+        """Return the entries that have a ratio to a baseline, from the best to the worst."""
+        compared = [entry for entry in self.entries if entry.difference and not entry.is_baseline]
+        return sorted(compared, key=lambda entry: self.loss(entry.ratio))
+
+    @property
+    def winner(self) -> Entry | None:
+        """Return the best arm that beats the baseline, or the baseline if it beats all others."""
+        ranked = [] if self.paired else self.ranked
+        if ranked and all(entry.verdict == "worse" for entry in ranked):
+            return self.entries[0]
+        return next((entry for entry in ranked if entry.verdict == "better"), None)
+
     def loss(self, ratio: float) -> float:
         """Return how much worse than the baseline a ratio is: 0.1 is 10% worse, -0.1 is better."""
         return 1 - ratio if self.better == "higher" else ratio - 1
 
 
-def _measure_shapes(arms: Sequence[Arm]) -> dict[Arm, _Measurement]:
+def _measure_shapes(times: shapes.Times) -> dict[Arm, _Measurement]:
     """Measure attention profiles on the shapes that every run has a time for.
 
     Ratios that were taken over different shapes could not be ranked.
     """
-    times_by_arm = {}
-    for arm in arms:
-        # A gap in the grid makes a run invalid, but does not spoil the shapes that it measured.
-        runs = arm.good or [run for run in arm.runs if run.outcome == Outcome.INVALID]
-        times_by_arm[arm] = list(filter(None, (latencies_us(stored_rows(run)) for run in runs)))
-    every_run = [times for repeats in times_by_arm.values() for times in repeats]
-    if not every_run:
-        return {}
-    shapes = [shape for shape in every_run[0] if all(shape in times for times in every_run)]
+    common = shapes.common_shapes(times)
     measurements = {}
-    for arm, repeats in times_by_arm.items():
-        if repeats and shapes:
-            values = [geometric_mean(times[shape] for shape in shapes) for times in repeats]
-            details = {str(shape): fmean(times[shape] for times in repeats) for shape in shapes}
-            measurements[arm] = _Measurement(values, details)
+    for arm, repeats in times.items() if common else ():
+        values = [geometric_mean(run[shape] for shape in common) for run in repeats]
+        details = {shape: fmean(run[shape] for run in repeats) for shape in common}
+        measurements[arm] = _Measurement(values, details)
     return measurements
 
 
 def _measure(arms: Sequence[Arm], metric: str) -> dict[Arm, _Measurement]:
     """Return the measurement of each arm that has a value of the metric."""
-    if metric == BY_SHAPE:
-        return _measure_shapes(arms)
     return {a: _Measurement(a.values(metric), _counters(a)) for a in arms if a.values(metric)}
 
 
@@ -178,16 +184,13 @@ def _default_metric(arms: Sequence[Arm]) -> str:
     return metric
 
 
-def _value_warnings(entries: list[Entry], passed_over: Arm | None, metric: str) -> Iterator[str]:
+def _value_warnings(entries: list[Entry], metric: str) -> Iterator[str]:
     """Yield warnings on the arms that have no value, or only one sample despite their repeats."""
-    if passed_over:
-        swap = f"{passed_over.name} gives no ratio, so {entries[0].arm.name} is the baseline."
-        yield f"{swap} {caveats.evidence_for_no_value(passed_over, metric)}".strip()
-    for entry in entries:
-        # The table already shows the outcome and the cause of an arm that failed.
-        unexplained = entry.arm.good and metric not in entry.arm.metrics
-        if entry.why_no_figure and unexplained and entry.arm is not passed_over:
-            yield entry.why_no_figure
+    # An arm that failed is listed among the failures, with its cause.
+    lacking = [e.arm for e in entries if e.why_no_figure and e.arm.good]
+    lacking = [arm for arm in lacking if metric not in arm.metrics]
+    for names, why in once((a.name, caveats.evidence_for_no_value(a, metric)) for a in lacking):
+        yield f"{listing(names)} {'have' if names[1:] else 'has'} no {metric}. {why}".strip()
     identical = [entry.arm.name for entry in entries if entry.identical_repeats]
     if identical and len(entries) > 1:
         yield (
@@ -213,7 +216,8 @@ def compare(
         names = "', '".join(arm.name for arm in arms[:20])
         raise UsageError(f"There is no arm '{baseline}'. Choose the baseline from '{names}'.")
     metric = metric or _default_metric(arms)
-    measured = _measure(arms, metric)
+    times = shapes.measured_times(arms) if metric == BY_SHAPE else {}
+    measured = _measure_shapes(times) if metric == BY_SHAPE else _measure(arms, metric)
     better = better or better_direction(metric)
     if measured and better is None:
         raise UsageError(f"Is a higher {metric} better? Add --better higher or --better lower.")
@@ -241,10 +245,11 @@ def compare(
             evidence = caveats.evidence_for_no_value(entry.arm, metric)
             entry.why_no_figure = f"{caveats.why_no_value(entry.arm, metric)}. {evidence}".strip()
 
-    warnings = list(_value_warnings(entries, passed_over, metric))
+    warnings = [*_value_warnings(entries, metric), *shapes.left_out_warning(times)]
     # An arm that failed early may have recorded too little, and would seem to differ in everything.
     usable = [arm for arm in arms if arm.good or arm in measured]
     warnings += caveats.comparability_warnings(usable, metric)
+    warnings += caveats.disturbance_warnings(arms)
     found = tradeoffs.find(arms, min_effect)
     return Comparison(metric or None, better, min_effect, entries, warnings, found, passed_over)
 

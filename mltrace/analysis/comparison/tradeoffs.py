@@ -9,10 +9,12 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import NamedTuple
 
-from mltrace.analysis.comparison.arms import Arm, families
+from mltrace.analysis.comparison.arms import Arm, differing_keys, families
 from mltrace.analysis.comparison.verdict import Difference, difference
 from mltrace.record.model import Outcome
 
+# What one run with much free memory can say. Several batch sizes give an estimate instead.
+ROOM_TO_GROW = "A larger batch may fit."
 # The rest goes to the driver's reserve, and to fragmentation that small batches do not show.
 _USABLE_MEMORY_PCT = 95
 # A smaller growth between two batch sizes may be only the allocator's rounding.
@@ -20,6 +22,10 @@ _MIN_GROWTH_MIB = 256
 _SINGLE_RUNS = "This is based on single runs, so add repeats."
 # What to do if compiling shows no gain, by the verdict. After any other verdict it should stay off.
 _NO_GAIN_ADVICE = {None: _SINGLE_RUNS, "inconclusive": "Add repeats."}
+# mltrace's own key for the batch size, and the usual names of a script's flag for it.
+_BATCH_KEY = re.compile(
+    r"((args|vars|env)\.)?(bs|((per.device.)?train.|micro.)?batch(.?size)?)", re.IGNORECASE
+)
 # Config keys that change how a job runs, but not how much work one sample is.
 _SAME_WORK_KEY = re.compile(
     r"(bs|compile|nproc|gpus|steps|log_steps|lr|env\..*"
@@ -32,20 +38,32 @@ class Tradeoff(NamedTuple):
 
     name: str
     text: str
+    # The finding in a few words, for when the report has given one of the same rule in full.
+    brief: str
 
 
-def _largest_batch(family: Sequence[Arm]) -> Iterator[Tradeoff]:
+def _batch_keys(arms: Sequence[Arm]) -> list[str]:
+    """Return the config keys that hold a batch size, and differ between the arms."""
+    return list(filter(_BATCH_KEY.fullmatch, differing_keys([arm.config for arm in arms])))
+
+
+def batch_sizes_differ(arms: Sequence[Arm]) -> bool:
+    samples = {arm.metrics.get("samples_per_step") for arm in arms} - {None}
+    return bool(_batch_keys(arms)) or len(samples) > 1
+
+
+def _largest_batch(family: Sequence[Arm], key: str) -> Iterator[Tradeoff]:
     """Estimate the largest batch that fits, from the peak memory of the two largest that ran."""
     fitted, out_of_memory = {}, []
     for arm in family:
-        if not arm.config.get("bs", "").isdecimal():
+        if not arm.config.get(key, "").isdecimal():
             continue
         # On a shared GPU, the peak includes the other process's memory.
         alone = replace(arm, runs=[run for run in arm.good if "shared" not in run.findings])
         if alone.values("gpu/peak_memory_pct"):
-            fitted[int(arm.config["bs"])] = alone
+            fitted[int(arm.config[key])] = alone
         if arm.outcome == Outcome.OOM:
-            out_of_memory.append(int(arm.config["bs"]))
+            out_of_memory.append(int(arm.config[key]))
     if len(fitted) < 2:
         return
     small, large = sorted(fitted)[-2:]
@@ -60,7 +78,8 @@ def _largest_batch(family: Sequence[Arm]) -> Iterator[Tradeoff]:
     estimate = min([large + int(free_mib / sample_mib), *limits])
     text = f"The largest batch is about {estimate}: {fitted[large].name} uses {used_pct:.0f}% of "
     text += f"the GPU's memory, and each sample adds {sample_mib:,.0f} MiB."
-    yield Tradeoff("largest_batch", f"{text} Try bs={estimate} to be sure.")
+    brief = f"about {estimate}, from {fitted[large].name}"
+    yield Tradeoff("largest_batch", f"{text} Try {key}={estimate} to be sure.", brief)
 
 
 def _is_reduction(change: Difference, min_effect: float) -> bool:
@@ -88,7 +107,8 @@ def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Trade
         change = difference(before, after, "lower", min_effect)
         if not _is_reduction(change, min_effect):
             advice = _NO_GAIN_ADVICE.get(change.verdict, "Leave it off.")
-            yield Tradeoff("compile", f"Compiling shows no gain in {arm.name}: {steps}. {advice}")
+            text = f"Compiling shows no gain in {arm.name}: {steps}. {advice}"
+            yield Tradeoff("compile", text, f"no gain in {arm.name}")
             continue
         # The median leaves out a first run that started slowly because its files were not cached.
         costs_s = [seconds - median(_overheads_s(eager[0])) for seconds in _overheads_s(arm)]
@@ -97,12 +117,12 @@ def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Trade
         if cold_s <= 0:
             continue
         saved_s = fmean(before) - fmean(after)
-        text = f"Compiling pays back after about {cold_s / saved_s:,.0f} steps in {arm.name}: "
-        text += f"it costs {cold_s:.1f} s, and then {steps}. "
+        brief = f"pays back after about {cold_s / saved_s:,.0f} steps in {arm.name}"
+        text = f"Compiling {brief}: it costs {cold_s:.1f} s, and then {steps}. "
         if 0 < warm_s < cold_s / 2:
             text += f"With its cache warm it takes {warm_s:.1f} s: {warm_s / saved_s:,.0f} steps. "
         text += "Compile for longer runs." if change.verdict else _SINGLE_RUNS
-        yield Tradeoff("compile", text)
+        yield Tradeoff("compile", text, f"it {brief}")
 
 
 def _speed_against_energy(family: Sequence[Arm], min_effect: float) -> Iterator[Tradeoff]:
@@ -119,13 +139,17 @@ def _speed_against_energy(family: Sequence[Arm], min_effect: float) -> Iterator[
         slowdown = 1 - leanest.metrics[speed] / fastest.metrics[speed]
         text = f"{fastest.name} is the fastest, but {leanest.name} takes {1 - change.ratio:.0%} "
         text += f"less energy per sample and is {slowdown:.0%} slower."
-        yield Tradeoff("energy", f"{text} {advice}")
+        brief = f"{leanest.name} takes {1 - change.ratio:.0%} less than {fastest.name}"
+        yield Tradeoff("energy", f"{text} {advice}", brief)
 
 
 def find(arms: Sequence[Arm], min_effect: float) -> list[Tradeoff]:
     """Apply every rule to the arms whose figures no profiler has distorted."""
     arms = [arm for arm in arms if not arm.profiler]
-    found = [tradeoff for family in families(arms, "bs") for tradeoff in _largest_batch(family)]
+    found: list[Tradeoff] = []
+    for key in _batch_keys(arms):
+        for family in families(arms, key):
+            found += _largest_batch(family, key)
     for family in families(arms, "compile"):
         found += _compile_payback(family, min_effect)
     same_work = {key for arm in arms for key in arm.config if _SAME_WORK_KEY.fullmatch(key)}

@@ -7,6 +7,7 @@ it finds nothing, or lacks the data to tell.
 from collections.abc import Mapping
 from statistics import median
 
+from mltrace.analysis.comparison.tradeoffs import ROOM_TO_GROW
 from mltrace.analysis.gpu.telemetry import DeviceStats
 
 # A GPU is starved below this utilization. Input is the cause if it takes this share of a step.
@@ -130,7 +131,7 @@ def _headroom(metrics: Mapping[str, float]) -> dict[str, str]:
     share = metrics.get("gpu/peak_memory_pct")
     if share is None or _ROOMY_PCT <= share <= _TIGHT_PCT:
         return {}
-    advice = "Sweep two batch sizes for an estimate of the largest."
+    advice = ROOM_TO_GROW
     if share > _TIGHT_PCT:
         advice = "A longer input may not fit: lower bs, or use gradient checkpointing."
     return {"memory": f"The peak takes {share:.0f}% of the GPU's memory. {advice}"}

@@ -50,11 +50,11 @@ def _check_tables(
     return None
 
 
-def _draw(run: RunDir, rows: list[AttentionRow]) -> None:
+def _draw(run: RunDir, rows: list[AttentionRow], covered: Coverage) -> None:
     # matplotlib is slow to import, and most runs do not need it here.
-    from mltrace.report.attention import figures
+    from mltrace.report.plots.attention import figures
 
-    for name, figure in figures(rows).items():
+    for name, figure in figures(rows, map(str, covered.lacking)).items():
         with replacing(run.artifacts.attention / f"{name}.png") as scratch:
             figure.savefig(scratch, format="png", dpi=110)
 
@@ -112,7 +112,7 @@ def examine(run: RunDir, asked: Attention, redactor: Redactor) -> Part:
     # Rows outside the grid would make two runs of one config differ.
     unexpected = set(covered.unexpected)
     rows = [row for row in rows if row.cell not in unexpected]
-    _draw(run, rows)
+    _draw(run, rows, covered)
     return replace(_summarise(run, asked, covered, rows), invalid=invalid)
 
 

@@ -11,6 +11,8 @@ STEP_TIME_FROM = "mltrace.step_time_from"
 SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"
+# MLflow draws the run in this colour.
+COLOR = "mlflow.runColor"
 
 # The machine and the code.
 HOST = "mltrace.host"

@@ -9,7 +9,8 @@ from subprocess import DEVNULL
 from mltrace.config.drafts import Placement
 from mltrace.errors import UsageError, describe
 from mltrace.process.supervised import run_helper
-from mltrace.record import clock
+from mltrace.record import clock, tag_names
+from mltrace.record.colors import arm_color
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, append_events, read_history
 from mltrace.record.model import Header, Result
@@ -71,6 +72,8 @@ class RunRegistry:
         self._uploads = uploads
         self._project = project
         self._next_number = 0
+        # The number of each arm of the sweep, by the identity of its points.
+        self._arm_numbers: dict[str, int] = {}
         self._results: list[PointResult] = []
 
     @property
@@ -92,6 +95,13 @@ class RunRegistry:
             replace(cursor, done=False, journal_offset=0, reopened=True).save(sweep)
         for run in (sweep, *sweep.points()):
             self.upload(run, first)
+            if tag_names.POINT in run.header.tags:
+                self._color_tag(run.header.tags[tag_names.POINT])
+
+    def _color_tag(self, identity: str) -> dict[str, str]:
+        """Return the tag that gives the repeats of an arm one colour, which no other arm has."""
+        number = self._arm_numbers.setdefault(identity, len(self._arm_numbers))
+        return {tag_names.COLOR: arm_color(number)} if self.sweep else {}
 
     def with_ids(self, group: PointGroup) -> PointGroup:
         """Return the group with the next free ids. Those in a sweep are SWEEP.000, SWEEP.001..."""
@@ -103,7 +113,8 @@ class RunRegistry:
         numbered = []
         for point in group:
             run_id = f"{self.sweep_id}.{self._next_number:03}" if self.sweep else new_id()
-            numbered.append(replace(point, id=run_id))
+            tags = self._color_tag(point.identity) | point.tags
+            numbered.append(replace(point, id=run_id, tags=tags))
             self._next_number += 1
         return numbered
 

@@ -24,6 +24,7 @@ from mltrace.record.journal import Ended, History, read_history
 from mltrace.record.model import Outcome, Place, Result
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
+from mltrace.report.log_text import LogWriter
 
 _WAIT_S = 120.0
 _WAIT_WHEN_STOPPED_S = 15.0
@@ -82,7 +83,7 @@ def await_others(run: RunDir, stopped: Callable[[], bool]) -> None:
 def publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
     """Copy a log, if it exists, to an artifact with its secrets masked."""
     if log.exists():
-        with replacing(artifact) as scratch, log.open("rb") as source, scratch.open("wb") as target:
+        with replacing(artifact) as scratch, log.open("rb") as source, LogWriter(scratch) as target:
             redactor.copy(source, target)
 
 

@@ -13,6 +13,7 @@ from mltrace.record.files import write_json, write_text
 from mltrace.record.journal import read_history
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
+from mltrace.report.log_text import with_line_breaks
 
 _LOG_TAIL_BYTES = 1 << 20
 # Reading a longer log again would hold up the sync process, and so mltrace's exit.
@@ -28,7 +29,7 @@ def _masked_tail(log: Path, size: int, redactor: Redactor) -> str:
     if start:
         line_ends = [end for end in (tail.find(b"\n"), tail.find(b"\r")) if end >= 0]
         tail = b"[earlier output follows when the job ends]\n" + tail[min(line_ends, default=0) :]
-    return tail.decode(errors="surrogateescape")
+    return with_line_breaks(tail).decode(errors="surrogateescape")
 
 
 def refresh(run: RunDir) -> None:

@@ -138,7 +138,8 @@ def test_output_passes_byte_for_byte_and_a_stalled_terminal_stalls_no_job(ws):
         process = ws.start("run", OFFLINE, "--", "cat", stdin=source)
     wait_for(lambda: ws.runs() and ws.run.result(), "the run to end while nobody reads")
     assert process.communicate()[0].startswith(line)
-    assert ws.run.artifacts.log("run").read_bytes() == line
+    assert ws.run.log.read_bytes() == line
+    assert ws.run.artifacts.log("run").read_bytes() == line.replace(b"\r", b"\n")
 
 
 def test_reopening_standard_error_erases_nothing(ws):

@@ -5,12 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mltrace.analysis.comparison.caveats import not_started
 from mltrace.analysis.comparison.compare import Comparison, compare
 from mltrace.commands.options import add_store_option
 from mltrace.commands.selection import selected
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.record.files import write_text
 from mltrace.record.model import MIN_EFFECT_PCT
+from mltrace.record.run import Run
+from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report import forms, table
 from mltrace.report.console import say, show
 
@@ -72,6 +75,14 @@ def _regressions(comparison: Comparison, limit: float) -> list[str]:
     return reasons
 
 
+def _not_started(comparison: Comparison) -> list[str]:
+    """Say which of the compared sweeps were cut short. Only their own runs, in outputs/, know."""
+    sweeps = dict.fromkeys(run.sweep for arm in comparison.arms for run in arm.runs if run.sweep)
+    folders = [RunDir(Path(OUTPUTS, sweep)) for sweep in sweeps]
+    intact = [folder for folder in folders if not folder.is_gone and not folder.damage()]
+    return [text for folder in intact for text in not_started(Run.of(folder, folder.result()))]
+
+
 def _write_report(path: Path, comparison: Comparison) -> None:
     # The plotting library is slow to import, and only the report needs it.
     from mltrace.report import page
@@ -98,6 +109,7 @@ def run(args: argparse.Namespace) -> int:
                 f"No run that is ok has a {args.metric} above 0. Choose from the metrics of --json."
             )
         comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
+        comparison.not_started.extend(_not_started(comparison))
         # Damage that is found later affects only the report, and not the comparison.
         is_incomplete = bool(damage)
         if args.html:

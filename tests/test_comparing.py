@@ -34,6 +34,8 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     assert [run.header.params["env.PACE"] for run in ws.runs()] == ["1.0", "0.8", "1.2"] * 2
     assert f"env.PACE=0.8 wins: {PACE} is -20.0% against env.PACE=1.0." in done.stdout
     assert ("viewStateShareKey" in done.stdout) == SAVED_VIEWS
+    colors = [run.header.tags["mlflow.runColor"] for run in ws.runs()]
+    assert (len(set(colors)), colors[:3]) == (3, colors[3:])
     (sweep,) = ws.runs(sweeps=True)
     assert "wins" in assert_landed(remote, sweep).data.tags["mlflow.note.content"]
     kept = json.loads(sweep.artifacts.comparison.with_suffix(".json").read_text())

@@ -2,7 +2,7 @@
 
 import colorsys
 
-# No arm has this colour. It is for runs that failed, and for whatever else is not a result.
+# No arm has this colour. In MLflow it marks the runs that are not ok.
 GREY = "#8c959f"
 _FIRST = (
     *("#2f81d6", "#f0810f", "#2ca04a", "#e0474c", "#9d70d6"),

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from mltrace.analysis.comparison.arms import differing_keys
 from mltrace.analysis.comparison.compare import Comparison, Entry
 from mltrace.record import tag_names
+from mltrace.record.run import Run
 from mltrace.report import answer, kernels, sections, table
 from mltrace.report.layout import columns, csv_text
 
@@ -77,7 +78,17 @@ def as_csv(comparison: Comparison) -> str:
     return csv_text(rows, line_end="\n").rstrip("\n")
 
 
-def _json_of_arm(entry: Entry) -> dict[str, object]:
+def _json_of_failure(runs: Sequence[Run], metric: str | None) -> dict[str, object]:
+    return {
+        "outcome": runs[0].outcome,
+        "cause": runs[0].cause,
+        "ids": [run.id for run in runs],
+        # What these runs measured of the metric. It is not compared.
+        "values": [run.metrics[metric] for run in runs if metric and metric in run.metrics],
+    }
+
+
+def _json_of_arm(entry: Entry, metric: str | None) -> dict[str, object]:
     return {
         "name": entry.arm.name,
         "outcome": entry.arm.outcome,
@@ -91,10 +102,7 @@ def _json_of_arm(entry: Entry) -> dict[str, object]:
         "changes": [change._asdict() for change in entry.changes],
         "identical_repeats": entry.identical_repeats,
         "why_no_figure": entry.why_no_figure,
-        "failures": [
-            {"outcome": run.outcome, "cause": run.cause, "runs": count}
-            for run, count in sections.arm_problems(entry.arm)
-        ],
+        "failures": [_json_of_failure(runs, metric) for runs in sections.runs_not_ok(entry.arm)],
     }
 
 
@@ -106,7 +114,7 @@ def as_json(comparison: Comparison) -> str:
         "winner": comparison.winner.arm.name if comparison.winner else None,
         "not_started": comparison.not_started,
         "passed_over_baseline": comparison.passed_over.name if comparison.passed_over else None,
-        "arms": [_json_of_arm(entry) for entry in comparison.entries],
+        "arms": [_json_of_arm(entry, comparison.metric) for entry in comparison.entries],
         "differing_params": differing_keys([arm.config for arm in comparison.arms]),
         "columns": _table_metrics(comparison),
         "findings": sections.findings(comparison),

@@ -31,10 +31,10 @@ def problems(comparison: Comparison) -> Sections:
     arms = comparison.arms
     failed, unfinished, failed_arms = [], [], set()
     for arm in arms:
-        for run, count in arm_problems(arm):
-            name = arm.name
+        for runs in runs_not_ok(arm):
+            name, run = arm.name, runs[0]
             if len(arm.runs) > 1:
-                name += f" ({count} of {len(arm.runs)} runs)"
+                name += f" ({len(runs)} of {len(arm.runs)} runs)"
             if run.outcome in _NOT_FINISHED:
                 unfinished.append((name, run.cause or run.outcome))
             else:
@@ -48,13 +48,13 @@ def problems(comparison: Comparison) -> Sections:
     return {heading: lines for heading, lines in lists.items() if lines}
 
 
-def arm_problems(arm: Arm) -> list[tuple[Run, int]]:
-    """Return a run for each way in which the arm's runs went wrong, and how many went that way."""
+def runs_not_ok(arm: Arm) -> list[list[Run]]:
+    """Return the arm's runs that are not ok, in groups that went wrong in the same way."""
     alike = defaultdict(list)
     for run in arm.runs:
         if run.outcome != Outcome.OK:
             alike[run.outcome, without_figures(run.cause or "", AMOUNT)].append(run)
-    return [(runs[0], len(runs)) for runs in alike.values()]
+    return list(alike.values())
 
 
 def _cause_lines(causes: Sequence[tuple[str, str]]) -> list[str]:

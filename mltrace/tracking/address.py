@@ -9,10 +9,10 @@ from urllib.parse import quote, urlencode
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
 from mltrace.record.model import SWEEP_KIND
+from mltrace.tracking import local_ui
 
 # In place of a URI, this means that runs are recorded on disk and not uploaded.
 OFFLINE = "offline"
-UI_PORT = 5000
 # A filter in MLflow's syntax that leaves out the runs which represent whole sweeps.
 JOBS_ONLY = f"tags.`{tag_names.KIND}` != '{SWEEP_KIND}'"
 _SQLITE = "sqlite:///"
@@ -115,7 +115,7 @@ def how_to_serve(uri: str) -> str:
 
 
 def _runs_page(uri: str, experiment_id: str) -> str:
-    server = public(uri) if is_server(uri) else f"http://127.0.0.1:{UI_PORT}"
+    server = public(uri) if is_server(uri) else local_ui.last_of(public(uri)).url
     return f"{server}/#/experiments/{experiment_id}/runs"
 
 
@@ -123,9 +123,14 @@ def run_link(uri: str, experiment_id: str, run_id: str) -> str:
     return f"{_runs_page(uri, experiment_id)}/{run_id}?{urlencode(_CLASSIC_MODE)}"
 
 
+def sweep_with_its_run(sweep: str) -> str:
+    """Return a filter in MLflow's syntax for a sweep's jobs and its own run, with the verdict."""
+    return f"tags.`{tag_names.SWEEP}` = '{sweep}'"
+
+
 def sweep_filter(sweep: str) -> str:
-    """Return a filter in MLflow's syntax that selects the jobs of a sweep."""
-    return f"tags.`{tag_names.SWEEP}` = '{sweep}' and {JOBS_ONLY}"
+    """Return a filter that selects only the jobs of a sweep."""
+    return f"{sweep_with_its_run(sweep)} and {JOBS_ONLY}"
 
 
 def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:
@@ -134,5 +139,5 @@ def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> st
         # A filter in this link would keep the UI from applying the view.
         query = {**_CLASSIC_MODE, "compareRunsMode": "CHART", "viewStateShareKey": view}
     else:
-        query = {**_CLASSIC_MODE, "searchFilter": sweep_filter(sweep)}
+        query = {**_CLASSIC_MODE, "searchFilter": sweep_with_its_run(sweep)}
     return f"{_runs_page(uri, experiment_id)}?{urlencode(query, quote_via=quote)}"

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 from mltrace.record import tag_names
+from mltrace.record.colors import GREY
 from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
@@ -228,6 +229,9 @@ class Shipment:
         tags = {**result.tags, tag_names.OUTCOME: str(result.outcome)}
         if result.cause:
             tags[tag_names.CAUSE] = result.cause
+        if result.outcome != Outcome.OK:
+            # A run that ended early has a short time, which must not look like a result.
+            tags[tag_names.COLOR] = GREY
         ended_ms = int(result.ended * 1000)
         points = [MetricPoint(key, value, ended_ms, 0) for key, value in result.metrics.items()]
         self._send([*points, *_texts("tag", tags)])

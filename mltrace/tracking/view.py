@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from mltrace.record import tag_names
 from mltrace.tracking import address
@@ -26,16 +26,24 @@ _MIN_UI_VERSION = (3, 18)
 _MAX_TAG_LENGTH = 5000
 _MAX_PARAMS = 8
 _MAX_RUNS = 100
+_ATTENTION_CURVES = {
+    "decode": ("us_by_batch", "Decode: µs by batch size"),
+    "prefill": ("us_by_length", "Prefill: µs by number of tokens"),
+}
 _GPU_SERIES = ("gpu0/util_pct", "gpu0/memory_mib", "gpu0/power_w")
 _VISIBLE = {"deleted": False, "isGenerated": False}
+
+
+class _Section(NamedTuple):
+    name: str
+    columns: int
+    charts: list[dict[str, object]]
 
 
 def _line_chart(metric: str, axis: str) -> dict[str, object]:
     return {
         "type": "LINE",
         "metricKey": metric,
-        # A chart's title has room for about ten characters.
-        "displayName": metric.removeprefix("attention/").removeprefix("system/").split("/", 1)[-1],
         "selectedMetricKeys": [metric],
         "xAxisKey": axis,
         "useGlobalXaxisKey": False,
@@ -49,42 +57,75 @@ def _line_chart(metric: str, axis: str) -> dict[str, object]:
     }
 
 
-def _charts(comparison: Mapping[str, Any]) -> Iterator[dict[str, object]]:
-    """Yield the charts that may suit the sweep. The UI hides those that have no data."""
-    measured = {key for arm in comparison["arms"] for key in arm["metrics"]}
-    if comparison["metric"] in measured:
+def _bars_would_mislead(comparison: Mapping[str, Any]) -> bool:
+    """Return whether a bar for each run would rank the runs wrongly.
+
+    It would if a run that failed has the best value, as one that ended early often has. A view
+    cannot hide a run from one chart. Means over different attention shapes are not comparable.
+    """
+    metric, arms = comparison["metric"], comparison["arms"]
+    if len({arm["metrics"].get("attention/shapes") for arm in arms} - {None}) > 1:
+        return True
+    sign = 1 if comparison["better"] == "higher" else -1
+    good = [a["metrics"][metric] for a in arms if a["ratio"] and metric in a["metrics"]]
+    failed = [value for a in arms for kind in a.get("failures", ()) for value in kind["values"]]
+    return any(all(sign * value >= sign * other for other in good) for value in failed)
+
+
+def _main_charts(comparison: Mapping[str, Any], measured: set[str]) -> Iterator[dict[str, object]]:
+    if comparison["metric"] in measured and not _bars_would_mislead(comparison):
         yield {"type": "BAR", "metricKey": comparison["metric"]}
     yield _line_chart("train/loss", "step")
-    for key in sorted(measured):
-        for phase, curve in (("decode", "us_by_batch"), ("prefill", "us_by_length")):
-            if key.startswith(f"attention/{phase}/tp") and key.endswith("/geomean_us"):
-                yield _line_chart(key.replace("geomean_us", curve), "step")
     on_gpu = any(key.startswith("gpu/") for key in measured)
     for series in _GPU_SERIES if on_gpu else ["host/cpu_pct"]:
         yield _line_chart(f"system/{series}", "time-relative")
+
+
+def _sections(comparison: Mapping[str, Any]) -> Iterator[_Section]:
+    """Yield the charts that may suit the sweep. The UI hides those that have no data.
+
+    A chart's title is always its metric's key, and is cut to the chart's width. So the longer the
+    keys are, the fewer columns a section has.
+    """
+    measured = {key for arm in comparison["arms"] for key in arm["metrics"]}
+    for phase, (curve, name) in _ATTENTION_CURVES.items():
+        means = sorted(
+            k for k in measured if re.fullmatch(rf"attention/{phase}/tp\d+/geomean_us", k)
+        )
+        if means:
+            curves = [key.replace("geomean_us", curve) for key in means]
+            yield _Section(name, 1, [_line_chart(key, "step") for key in curves])
+    has_failures = any(arm.get("failures") for arm in comparison["arms"])
+    name = "This sweep. Grey runs are not ok" if has_failures else "This sweep"
+    yield _Section(name, 2, list(_main_charts(comparison, measured)))
 
 
 def _state(sweep: str, comparison: Mapping[str, Any]) -> dict[str, object]:
     """Return the view's content, in the UI's format."""
     params = [f"params.`{key}`" for key in comparison["differing_params"][:_MAX_PARAMS]]
     metrics = [f"metrics.`{key}`" for key in comparison["columns"]]
-    in_section = {"metricSectionId": "mltrace", "runsCountToCompare": _MAX_RUNS, **_VISIBLE}
-    section = {"uuid": "mltrace", "name": "This sweep", "display": True, "isReordered": True}
+    sections: list[dict[str, object]] = []
+    charts: list[dict[str, object]] = []
+    for number, (name, columns, own_charts) in enumerate(_sections(comparison)):
+        uuid = f"mltrace-{number}"
+        layout = {"columns": columns, "display": True, "isReordered": True}
+        sections.append({"uuid": uuid, "name": name, **layout, **_VISIBLE})
+        place = {"metricSectionId": uuid, "runsCountToCompare": _MAX_RUNS, **_VISIBLE}
+        charts += [{"uuid": f"{uuid}-{n}", **place, **chart} for n, chart in enumerate(own_charts)]
+    # The description is the verdict of the sweep's own run, and the cause of a run that failed.
+    texts = ["attributes.`Description`", f"tags.`{tag_names.OUTCOME}`"]
     return {
-        "searchFilter": address.sweep_filter(sweep),
+        "searchFilter": address.sweep_with_its_run(sweep),
         "orderByKey": "attributes.start_time",
         "orderByAsc": True,
         "startTime": "ALL",
         "lifecycleFilter": "Active",
         "datasetsFilter": [],
         "modelVersionFilter": "All Runs",
-        "selectedColumns": [*params, f"tags.`{tag_names.OUTCOME}`", *metrics],
-        "runsHiddenMode": "SHOWALL",
-        "compareRunCharts": [
-            {"uuid": f"mltrace-{n}", **in_section, **chart}
-            for n, chart in enumerate(_charts(comparison))
-        ],
-        "compareRunSections": [section | _VISIBLE],
+        "selectedColumns": [*texts, *params, *metrics],
+        "runsHiddenMode": "SHOW_ALL",
+        "compareRunCharts": charts,
+        "compareRunSections": sections,
         "isAccordionReordered": True,
         "hideEmptyCharts": True,
     }

@@ -42,13 +42,16 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
         assert re.search(rf"^bs={bs} +ok ", done.stdout, re.MULTILINE)
 
     port = free_port()
+    ws.env["XDG_STATE_HOME"] = str(ws.path / "state")
     ws.start("ui", "--port", port, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     wait_for(lambda: listening(port), "mltrace ui")
     link = done.stdout.split()[-1].replace(":5000/", f":{port}/")
     page.goto(link)
     for bs in (16, 32, 64):
         expect(page.get_by_role("link", name=f"bs={bs}").first).to_be_visible(timeout=60_000)
+    expect(page.get_by_role("link", name=sweep.header.name).first).to_be_visible()
     expect(page.get_by_text("stranger")).to_have_count(0)
+    assert f"at http://127.0.0.1:{port}\n" in ws.mltrace("ui").stdout
     if "viewStateShareKey" not in link:
         assert not SAVED_VIEWS
         return
@@ -61,7 +64,7 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     page.screenshot(path=ws.path / "view.png")
     page.goto("about:blank")
     page.goto(link.replace("CHART", "TABLE"))
-    for column in ("bs", "mltrace.outcome", "wall_s"):
+    for column in ("Description", "bs", "mltrace.outcome", "wall_s"):
         header = page.get_by_role("columnheader", name=column, exact=True).first
         expect(header).to_be_attached(timeout=60_000)
 

@@ -1,0 +1,163 @@
+"""What a comparison says: the winner, the failures, and each finding once."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from mltrace.analysis.comparison.compare import compare
+from mltrace.finalize.steps import finalize
+from mltrace.record.journal import append_events
+from mltrace.record.model import SWEEP_KIND, Header
+from mltrace.record.rundir import RunDir
+from mltrace.record.secrets.redact import Redactor
+from mltrace.report import forms, sections
+from mltrace.report.answer import answer
+from mltrace.report.labels import short_names, shortener
+from mltrace.runner.liveness import sweep_ending
+from tests.helpers import made_run
+from tests.recorded import STARTED, record_run
+
+SPEED = "samples_per_s"
+MODELS = "model=/mnt/shared/checkpoints/meta-llama"
+
+
+def failed(name, cause, outcome="failed", **metrics):
+    return made_run(name, metrics, outcome, {"mltrace.cause": cause})
+
+
+def swept(*runs):
+    return compare([[replace(run, sweep="s") for run in runs]], 0.02)
+
+
+def test_the_answer_says_how_sure_it_is():
+    speeds = {"a": (100, 101, 99), "b": (150, 151, 149)}
+    comparison = swept(*(made_run(n, {SPEED: v}) for n, values in speeds.items() for v in values))
+    low, high = comparison.entries[1].interval
+    assert answer(comparison) == (
+        f"b wins: {SPEED} is +50.0% against a. "
+        f"The 95% interval of that change is {low - 1:+.1%} to {high - 1:+.1%}."
+    )
+    assert json.loads(forms.as_json(comparison))["winner"] == "b"
+
+
+def test_figures_of_failed_arms_are_marked_and_their_causes_stand_next_to_the_answer():
+    comparison = swept(
+        failed("bs=64", "CUDA out of memory", "oom", samples_per_s=300),
+        made_run("bs=16", {SPEED: 100}),
+        failed("bs=32", "KeyError: 'labels'", samples_per_s=200),
+    )
+    text = forms.as_text(comparison)
+    assert "[300]" in text
+    assert "[100]" not in text
+    assert text.endswith(
+        "Failed in 2 of 3 arms\n- bs=64: CUDA out of memory\n- bs=32: KeyError: 'labels'\n\n"
+        "No comparison: only bs=16 has a run that is ok."
+    )
+    markdown = forms.as_markdown(comparison)
+    assert markdown.index("KeyError") < markdown.index("| arm |")
+    (failure,) = json.loads(forms.as_json(comparison))["arms"][1]["failures"]
+    assert (failure["outcome"], failure["values"]) == ("oom", [300])
+
+
+def test_causes_share_a_line_only_if_they_differ_in_nothing_but_amounts():
+    comparison = swept(
+        made_run("a", {SPEED: 1}),
+        failed("a", "exit status 1"),
+        failed("b", "exit status 137"),
+        *(failed(name, f"Tried to allocate {n}.00 GiB", "oom") for n, name in enumerate("cd", 1)),
+        failed("e", "stopped by SIGINT", "interrupted"),
+    )
+    assert sections.problems(comparison) == {
+        "Failed in 4 of 5 arms": [
+            "a (1 of 2 runs): exit status 1",
+            "b: exit status 137",
+            "c: Tried to allocate 1.00 GiB (Likewise d, with other figures.)",
+        ],
+        "Not finished": ["e: stopped by SIGINT"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        (
+            sweep_ending(STARTED, [], (1, 6)),
+            "5 runs never started, because sweep s was interrupted.",
+        ),
+        (None, "Sweep s was cut short, so some of its runs may never have started."),
+        (sweep_ending(STARTED, [], None), None),
+    ],
+)
+def test_a_sweep_that_was_cut_short_says_so(tmp_path, command, ending, expected):
+    sweep = RunDir(tmp_path / "outputs" / "s")
+    sweep.create(Header("s", SWEEP_KIND, "s", STARTED, "e", None, "s"), Redactor([])).release()
+    append_events(sweep.journal, [ending] if ending else [])
+    header = record_run(tmp_path, "s.000").path / "mltrace.json"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"sweep": "s"}))
+    description = finalize(sweep).tags["mlflow.note.content"]
+    texts = (sweep.artifacts.comparison.read_text(), sweep.artifacts.report.read_text())
+    for text in (*texts, description, command("compare", "s")):
+        assert expected in text if expected else "Not finished" not in text
+
+
+def test_a_finding_of_many_arms_is_given_once_and_swept_keys_draw_no_warning():
+    def run(name, busy):
+        tags = {
+            "mltrace.finding.starved": f"It is busy for {busy}%. Add workers.",
+            "mltrace.finding.throttled": f"It ran at {busy} MHz. Cool it.",
+        }
+        return made_run(name, {SPEED: busy}, tags=tags, bs=busy, lr=name)
+
+    comparison = swept(run("small", 20), run("large", 30), run("huge", 40))
+    assert sections.after_table(comparison) == {
+        "Findings": [
+            "small: It is busy for 20%. Add workers. (Likewise large, huge, with other figures.)"
+        ],
+        "Warnings": [
+            "A run was throttled, in small, large, huge. In small: It ran at 20 MHz. Cool it."
+        ],
+    }
+
+
+def fitted(key, size, mib, **params):
+    metrics = {"gpu/peak_memory_mib": mib, "gpu/peak_memory_pct": mib / 800}
+    advice = "Sweep two batch sizes for an estimate of the largest."
+    tags = {"mltrace.finding.memory": f"The peak takes 5% of the GPU's memory. {advice}"}
+    name = " ".join(f"{k}={v}" for k, v in {key: size, **params}.items())
+    return made_run(name, metrics, tags=tags, **{key: size}, **params)
+
+
+def test_batch_sizes_are_advised_only_if_they_were_not_swept():
+    (alone,) = sections.findings(compare([[fitted("bs", 8, 2000)]], 0.02))
+    assert "Sweep two batch sizes" in alone
+    for runs in ([fitted("bs", 8, 2000)], [fitted("vars.bs", n, 2000 + n) for n in (1, 2, 3)]):
+        (finding,) = sections.findings(swept(*runs))
+        assert finding.endswith("A larger batch may fit.")
+
+
+def test_the_largest_batch_is_one_finding_under_any_usual_key():
+    runs = [fitted("args.batch_size", n, 1000 * n * w, w=w) for w in (1, 2) for n in (1, 2)]
+    (finding,) = sections.findings(swept(*runs))
+    assert "Try args.batch_size=76 to be sure" in finding
+    assert finding.endswith("In other arms: about 38, from args.batch_size=2 w=2.")
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["model=a/b bs=1", "model=a/b bs=2"], None),
+        ([f"{MODELS}/8B bs=1", f"{MODELS}/70B bs=1"], ["model=…8B", "model=…70B"]),
+        ([f"{MODELS}/8B bs=1", f"{MODELS}/8B bs=2"], ["bs=1", "bs=2"]),
+        ([f"{MODELS}/{n}/weights.pt" for n in ("a", "b")], ["model=…a…", "model=…b…"]),
+        (
+            [f"{MODELS}/Llama-3.1-8B-Instruct", f"{MODELS}/Llama-3.1-8B-Instruct-fp8"],
+            ["model=…Instruct", "model=…Instruct-fp8"],
+        ),
+        ([f"{MODELS}/8B", f"{MODELS}/8B again"], None),
+    ],
+)
+def test_long_names_are_labelled_by_what_differs(names, labels):
+    assert short_names(names) == (labels or names)
+    sentence = shortener(names)("{} beats {}.".format(*names))
+    assert sentence == "{} beats {}.".format(*labels or names)

@@ -121,7 +121,7 @@ def test_names_and_logs_stay_text_and_the_report_needs_nothing_else(ws, page):
     for path, curves in (("r.html", 2), ("outputs/starved/artifacts/report.html", 1)):
         page.goto((ws.path / path).as_uri())
         assert page.locator("script").count() == 0
-        assert page.get_by_role("cell", name=f"{HOSTILE} starved").count() == 1
+        assert page.get_by_title(f"{HOSTILE} starved").count() == 1
         assert page.locator("[id^=power_w-] path").count() == curves
         assert "The GPU is often idle" in page.inner_text("body")
     assert f"</pre>{HOSTILE}" in page.text_content("pre")

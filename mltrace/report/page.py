@@ -63,6 +63,8 @@ def render(title: str, comparison: Comparison) -> str:
     names = [arm.name for arm in arms]
     settings = [{**arm.config, **arm.environment} for arm in arms]
     keys = differing_keys(settings) if len(arms) > 1 else list(settings[0])
+    config = {key: [shorten_hash(each.get(key, "-")) for each in settings] for key in keys}
+    short_names = labels.short_names(names)
     titles, rows = table.cells(comparison)
     values: dict[str, object] = {
         "title": title,
@@ -72,14 +74,14 @@ def render(title: str, comparison: Comparison) -> str:
         "titles": titles,
         "rows": rows,
         "style_of": _style_of,
-        "name_width": min(max(map(len, labels.short_names(names))) + 2, _MAX_UNWRAPPED_LENGTH),
+        "name_width": min(max(map(len, short_names)) + 2, _MAX_UNWRAPPED_LENGTH),
         "remarks": table.remarks(comparison),
         "notes": [],
         "sections": sections.after_table(comparison),
         "drawings": _drawings(comparison),
         "names": names,
         "counters": kernels.counter_rows(arms),
-        "config": {key: [shorten_hash(each.get(key, "-")) for each in settings] for key in keys},
+        "config": config if short_names == names else {"full name": names} | config,
     }
     if len(arms) == 1 and len(arms[0].runs) == 1:
         values |= _single_run_values(arms[0].runs[0])

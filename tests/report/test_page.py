@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import replace
+from html import unescape
 
 import pytest
 
@@ -81,6 +82,13 @@ def test_the_headline_and_the_labels_can_be_read_everywhere(tmp_path, page):
     assert len(backgrounds) == 2
 
 
+def test_names_stay_text_in_charts():
+    names = ["$a_b$ <i>", r"$\frac{$ &"]
+    html = report.render("t", compare([[made_run(name, {"wall_s": 1}) for name in names]], 0.02))
+    assert set(names) <= set(map(unescape, re.findall(r">([^<]+)</text>", html)))
+    assert "<i>" not in html
+
+
 def profile(folder, name, batches, missing=()):
     """Return an attention run whose decodes take as many microseconds as they have sequences."""
     titles = "num_tensor_parallel_workers,is_prefill,batch_size,kv_cache_size,prefill_chunk_size"
@@ -89,6 +97,7 @@ def profile(folder, name, batches, missing=()):
     )
     table = "".join(f"8,False,{batch},64,0,{batch / 1000},,50\n" for batch in batches)
     coverage = {"missing": [f"tp=8 decode batch={batch} kv=64" for batch in missing]}
+    coverage["skipped"] = {"tp=8 decode batch=1 kv=9999": "longer than grid.max_seq_len=99"}
     files = {
         NAMES.attention / "attention.csv": f"{titles}\n{table}",
         NAMES.coverage: json.dumps(coverage),
@@ -123,5 +132,6 @@ def test_a_sweep_names_the_shapes_that_its_ratios_leave_out(tmp_path):
     assert compare([runs], 0.02).warnings == [
         "The changes cover only the 2 of 4 shapes that every arm measured. "
         "Not measured in a: tp=8 decode batch=8 kv=64. "
-        "Not measured in b: tp=8 decode batch=4 kv=64, tp=8 decode batch=8 kv=64."
+        "Not measured in b: tp=8 decode batch=4 kv=64, tp=8 decode batch=8 kv=64.",
+        "The limits of the grid made every arm skip 1 of its shapes.",
     ]

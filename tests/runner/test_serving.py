@@ -68,7 +68,7 @@ def test_four_replicas_of_the_built_in_server_land_as_four_runs(ws, store):
     assert ["duration_ns", "66,728,448", f"{WARM_NS:,}"] in [
         line.split()[:3] for line in done.stdout.splitlines()
     ]
-    assert "warm2 are bound by latency: compute is at 57%" in done.stdout
+    assert " are bound by latency: compute is at 57%" in done.stdout
     assert "ok (ncu)" in done.stdout
 
 

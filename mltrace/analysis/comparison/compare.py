@@ -246,6 +246,7 @@ def compare(
             entry.why_no_figure = f"{caveats.why_no_value(entry.arm, metric)}. {evidence}".strip()
 
     warnings = [*_value_warnings(entries, metric), *shapes.left_out_warning(times)]
+    warnings += shapes.skipped_warning(times)
     # An arm that failed early may have recorded too little, and would seem to differ in everything.
     usable = [arm for arm in arms if arm.good or arm in measured]
     warnings += caveats.comparability_warnings(usable, metric)

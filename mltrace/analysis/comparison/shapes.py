@@ -33,19 +33,33 @@ def common_shapes(times: Times) -> list[str]:
     return [shape for shape in first if all(shape in run for run in others)]
 
 
-def stored_gaps(run: Run) -> list[str]:
-    """Return the names of the shapes that are in the run's grid, but have no time."""
+def _listed(run: Run, *lists: str) -> list[str]:
+    """Return the names of the shapes in some lists of the run's coverage.json."""
     path = run.artifact(NAMES.coverage)
     try:
         coverage = json.loads(path.read_bytes()) if path else {}
-        return [str(shape) for key in ("missing", "unmeasured") for shape in coverage.get(key, ())]
+        return [str(shape) for key in lists for shape in coverage.get(key, ())]
     except (OSError, ValueError, TypeError, AttributeError):
         # A damaged file costs only this list, and not the report.
         return []
 
 
+def stored_gaps(run: Run) -> list[str]:
+    """Return the names of the shapes that the run was to measure, but has no time for."""
+    return _listed(run, "missing", "unmeasured")
+
+
+def skipped_warning(times: Times) -> Iterator[str]:
+    """Yield a warning if the arms' grids have shapes that none of them was allowed to measure."""
+    skipped = {shape for arm in times for shape in _listed(arm.representative, "skipped")}
+    skipped.difference_update(*(run for repeats in times.values() for run in repeats))
+    # The report of one run has a note on these.
+    if skipped and len(times) > 1:
+        yield f"The limits of the grid made every arm skip {len(skipped)} of its shapes."
+
+
 def left_out_warning(times: Times) -> Iterator[str]:
-    """Yield a warning if some arms lack shapes that others measured, or that they were to."""
+    """Yield a warning if an arm lacks shapes that its grid has, or that another arm measured."""
     wanted = [shape for repeats in times.values() for run in repeats for shape in run]
     wanted += [shape for arm in times for run in _usable_runs(arm) for shape in stored_gaps(run)]
     wanted = list(dict.fromkeys(wanted))

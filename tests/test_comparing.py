@@ -34,6 +34,8 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     assert [run.header.params["env.PACE"] for run in ws.runs()] == ["1.0", "0.8", "1.2"] * 2
     assert f"env.PACE=0.8 wins: {PACE} is -20.0% against env.PACE=1.0." in done.stdout
     assert ("viewStateShareKey" in done.stdout) == SAVED_VIEWS
+    colors = [run.header.tags["mlflow.runColor"] for run in ws.runs()]
+    assert (len(set(colors)), colors[:3]) == (3, colors[3:])
     (sweep,) = ws.runs(sweeps=True)
     assert "wins" in assert_landed(remote, sweep).data.tags["mlflow.note.content"]
     kept = json.loads(sweep.artifacts.comparison.with_suffix(".json").read_text())
@@ -119,10 +121,10 @@ def test_names_and_logs_stay_text_and_the_report_needs_nothing_else(ws, page):
     for path, curves in (("r.html", 2), ("outputs/starved/artifacts/report.html", 1)):
         page.goto((ws.path / path).as_uri())
         assert page.locator("script").count() == 0
-        assert page.get_by_role("cell", name=f"{HOSTILE} starved").count() == 1
+        assert page.get_by_title(f"{HOSTILE} starved").count() == 1
         assert page.locator("[id^=power_w-] path").count() == curves
         assert "The GPU is often idle" in page.inner_text("body")
-    assert f"</pre>{HOSTILE}" in page.inner_text("pre")
+    assert f"</pre>{HOSTILE}" in page.text_content("pre")
     assert len(requests) == 2
     frame = mltrace.load_telemetry(ws.path / "outputs" / "fed")
     assert frame["memory_mib"].max() == 5229

@@ -12,6 +12,7 @@ cwd: null               # the job's working directory
 python: null            # the job's interpreter; by default mltrace's own
 observe: true           # watch the job's Python processes from inside; false injects nothing
 timeout_s: null         # stop the job after this long
+stall_s: null           # stop the job, as `hung`, after this long without progress
 stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM
   target: group         # who gets the signals: group (the process group) or main (one process)

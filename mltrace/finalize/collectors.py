@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, measurements, ncu, observer, serving, traces
+from mltrace.finalize import attention, hangs, measurements, ncu, observer, serving, traces
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
@@ -56,6 +56,7 @@ COLLECTORS = [
     Collector("looking for a step", measurements.missing_steps, Stage.MEASURED, ("train",)),
     Collector("timing the steps", measurements.imported_step_times, Stage.IMPORTED, _STEPPED),
     Collector("reading the monitor file", measurements.imported_figures, Stage.IMPORTED),
+    Collector("reading the job's stacks", hangs.collect),
     Collector("reading the script's own metrics", observer.logged),
     Collector("reading the client's results", serving.client_results, kinds=("serve",)),
     Collector("reading the attention tables", attention.collect, kinds=("attention",)),

@@ -140,6 +140,8 @@ class OtherNodes:
                     _copy_samples(path, self._run.samples_of_node(rank, path), rank)
             if other.observer.exists():
                 shutil.copytree(other.observer, self._run.observer, dirs_exist_ok=True)
+            for path in other.snapshots("*"):
+                write_text(self._run.stacks / path.name, path.read_text())
             _copy_artifacts(self._run, rank, other)
             their_start = read_history(other.journal).started
             if their_start and history.started:
@@ -172,7 +174,8 @@ class OtherNodes:
         outcome, cause = judge(self._run, ended, self._own_log)
         result = replace(result, outcome=outcome, cause=cause)
         failures = self._failures(result)
-        if failures:
+        # All nodes stop together when a job hangs, and so the first to end is not to blame.
+        if failures and outcome != Outcome.HUNG:
             # A failure that only follows from another node's is not the cause, however early.
             first = min(failures, key=lambda end: (is_echo(end.cause), end.time))
             result = replace(result, outcome=first.outcome, cause=f"{first.node}: {first.cause}")

@@ -1,6 +1,8 @@
 """Read what the observer in mltrace/inside records: a JSON lines file for each process."""
 
 import json
+import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ from typing import Any, NamedTuple
 from mltrace.record.files import read_lines
 
 _MAX_UNCLEAR_SHARE = 0.05
+# HOST-PID-TIME.jsonl
+_FILE_NAME = re.compile(r".*-(\d+)-[\d.]+\.jsonl")
 _SCALARS = b'{"type": "scalars"'
 # A line that a full disk cut short raises one of these, and is skipped.
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
@@ -71,6 +75,12 @@ class Process:
     # The error that turned off each part of the observer.
     faults: dict[str, str] = field(default_factory=dict)
     window: WindowState = field(default_factory=WindowState)
+    pid: int = 0
+    # This rises with each span, and about twice a second while batches come without a step.
+    progress: int = 0
+    # Its rank once it has joined a process group, and the shortest time-out of its groups.
+    group_rank: int | None = None
+    collective_timeout_s: float = math.inf
 
     @property
     def steps(self) -> int:
@@ -96,6 +106,14 @@ class Process:
                 while self.steps >= span.step > 0:
                     self.spans.pop()
                 self.spans.append(span)
+                self.progress += 1
+            case "batch":
+                self.progress += 1
+            case "group":
+                if record["rank"] is not None:
+                    self.group_rank = record["rank"]
+                timeout_s = record["timeout_s"] or math.inf
+                self.collective_timeout_s = min(self.collective_timeout_s, timeout_s)
             case "routine":
                 # What looked like pauses has proved to be part of the steps.
                 for span in takewhile(
@@ -121,20 +139,29 @@ class Process:
 class ProcessReader:
     """Reads a folder of records, which may still be growing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only_latest: bool = False) -> None:
+        """With `only_latest`, earlier spans are forgotten, so that memory use does not grow."""
         self._folder = folder
+        self._only_latest = only_latest
         self._processes: dict[Path, Process] = {}
         self._offsets: dict[Path, int] = {}
 
     def read(self) -> list[Process]:
         """Read what was added since the last call, and return all processes."""
         for path in sorted(self._folder.glob("*.jsonl")):
-            process = self._processes.setdefault(path, Process())
+            if path not in self._processes:
+                name = _FILE_NAME.fullmatch(path.name)
+                self._processes[path] = Process(pid=int(name[1]) if name else 0)
+            process = self._processes[path]
             for line, end in read_lines(path, self._offsets.get(path, 0)):
                 self._offsets[path] = end
                 if not line.startswith(_SCALARS):
                     with suppress(*_DAMAGE):
                         process.add(json.loads(line))
+            if self._only_latest:
+                del process.spans[:-1]
+                process.gpu_seconds.clear()
+                process.forward_seconds.clear()
         return list(self._processes.values())
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections import deque
 from threading import get_ident
 from typing import Any
@@ -24,6 +25,8 @@ from .window import SETTINGS, Window
 _FIRST_SPAN_S, _USUAL_SPAN_S, _LONGEST_SPAN_S = 0.002, 0.1, 1.0
 _SPAN_SHARE_OF_JOB = 0.001
 _MEMORY_EVERY_S = 1.0
+# Batches without a step, as in an evaluation, are recorded this often to show that the job goes on.
+_BATCH_EVERY_S = 0.5
 # A script that calls `eval()` this many times, each within a few steps of the last, is not
 # evaluating. It has a teacher or a frozen layer.
 _ROUTINE_EVAL_CALLS, _ROUTINE_EVAL_GAP = 5, 3
@@ -55,8 +58,10 @@ class Loop:
         self.world_size = 1
         # While a CUDA graph is being captured, this lists the optimizers that step in it.
         self.captured: list[Any] | None = None
+        # The thread that trains, and the GPU that holds its parameters.
+        self.thread = get_ident()
+        self.gpu: Any = None
         self._torch = torch
-        self._thread = get_ident()
         self._span = _Span(0.0, 0.0)
         self._gpu_clock: GpuClock | None = None
         self._first_batch_time: float | None = None
@@ -72,6 +77,8 @@ class Loop:
         self._last_sizes: batches.BatchSizes | None = None
         # The latest steps with a call of `eval()` that followed each other closely.
         self._eval_steps: deque[int] = deque(maxlen=_ROUTINE_EVAL_CALLS + 1)
+        self._evaluated: weakref.ref[Any] | None = None
+        self._batch_due = 0.0
 
     def optimizer_created(self, optimizer: Any) -> None:
         self.counter.optimizer_created(id(optimizer))
@@ -79,7 +86,7 @@ class Loop:
             self._has_optimizer = True
             records.write("optimizer")
         if not self.counter.steps:
-            self._thread = get_ident()
+            self.thread = get_ident()
             # Batches so far were for something else, such as a vocabulary.
             self._first_batch_time = None
 
@@ -97,7 +104,7 @@ class Loop:
                     GPU_CLOCK.run(self._gpu_clock.end_span, self.counter.steps)
                 self._end_span()
             # A profiler must start and stop in the same thread.
-            if self.window and get_ident() == self._thread:
+            if self.window and get_ident() == self.thread:
                 WINDOW.run(self._move_window, self.window)
 
     def _move_window(self, window: Window) -> None:
@@ -118,7 +125,14 @@ class Loop:
             self._span.pauses["evaluation"] = self._span.due = 0.0
         self._step_batches, self._step_started_loader = 0, False
 
-    def eval_called(self) -> None:
+    def is_evaluating(self) -> bool:
+        """Return whether a model has been put in eval mode since the last step, and still is."""
+        model = self._evaluated() if self._evaluated else None
+        is_paused = self.counter.steps > 0 and "eval_mode" in self._span.pauses
+        return is_paused and model is not None and not model.training
+
+    def eval_called(self, model: Any) -> None:
+        self._evaluated = weakref.ref(model)
         step, steps = self.counter.steps, self._eval_steps
         if steps and step - steps[-1] > _ROUTINE_EVAL_GAP:
             steps.clear()
@@ -131,7 +145,7 @@ class Loop:
 
     def pause(self, cause: str, seconds: float = 0.0) -> None:
         """Mark the current step as holding a pause. Other threads do not hold training up."""
-        if get_ident() == self._thread:
+        if get_ident() == self.thread:
             self._span.pauses[cause] = self._span.pauses.get(cause, 0.0) + seconds
             self._span.due = 0.0
 
@@ -142,13 +156,13 @@ class Loop:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if not self.counter.steps:
             self._data_replicas = getattr(sampler, "num_replicas", None)
-        if get_ident() == self._thread:
+        if get_ident() == self.thread:
             self._step_started_loader = True
             self._waited_for_loader(call)
 
     def batch_fetched(self, call: Call) -> None:
         sizes = getattr(call.args[0], "_mltrace_sizes", None)
-        if sizes is None or get_ident() != self._thread:
+        if sizes is None or get_ident() != self.thread:
             return
         self._waited_for_loader(call)
         # Two loaders that feed one step may hold different samples, or inputs and their labels.
@@ -161,6 +175,9 @@ class Loop:
         span.batches += 1
         span.samples = None if samples is None or span.samples is None else span.samples + samples
         self.counter.batches += 1
+        if call.started >= self._batch_due:
+            self._batch_due = call.started + _BATCH_EVERY_S
+            records.write("batch")
 
     def _waited_for_loader(self, call: Call) -> None:
         self._span.wait_s += records.now() - call.started
@@ -199,12 +216,12 @@ class Loop:
         # threads, which Python knows only as dummies, just step it during the backward pass.
         threads = [thread for thread in threading.enumerate() if thread.ident == get_ident()]
         if threads and not isinstance(threads[0], threading._DummyThread):
-            self._thread = get_ident()
+            self.thread = get_ident()
         groups = getattr(optimizer, "param_groups", [])
         parameters = [parameter for group in groups for parameter in group["params"]]
         device = next((p.device for p in parameters if p.device.type == "cuda"), None)
         if device is not None and self._torch.cuda.is_initialized():
-            self._gpu_clock = GpuClock(self._torch, device)
+            self.gpu, self._gpu_clock = device, GpuClock(self._torch, device)
         rank, self.world_size = records.rank_and_world_size()
         records.write(
             "process",
@@ -233,6 +250,7 @@ class Loop:
         self._span = _Span(time, 0.0 if span.pauses else length_s)
         self._recorded_step, self._recorded_time = self.counter.steps, time
         self._awaits_backward = True
+        self._batch_due = time + length_s + _BATCH_EVERY_S
 
     def _check_totals(self, time: float) -> None:
         if self.totals.check_compilations():

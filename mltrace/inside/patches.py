@@ -13,6 +13,7 @@ from typing import Any
 from . import hooks, records, scalars
 from .hooks import Call, Part
 from .loop import TOTALS, WINDOW, Loop
+from .responder import Responder
 
 STEPS = Part("steps")
 LOADERS = Part("data loaders")
@@ -20,15 +21,27 @@ PAUSES = Part("pauses")
 GRAPHS = Part("CUDA graphs")
 RANKS = Part("ranks")
 SCALARS = Part("logged metrics")
+STACKS = Part("stacks")
 
 # The loop of this process is the last. A forked process keeps its parent's too, because it must
 # not destroy their CUDA events.
 _loops: list[Loop] = []
+_responders: list[Responder] = []
 _optimizer_classes: set[type] = set()
+
+
+def _start_responder() -> None:
+    if _responders:
+        STACKS.run(_responders.pop().close)
+    else:
+        os.register_at_fork(after_in_child=_start_responder)
+    _responders.append(Responder())
+    STACKS.run(_responders[-1].start)
 
 
 def _start_loop() -> None:
     _loops.append(Loop(sys.modules["torch"]))
+    _responders[-1].loop = _loops[-1]
 
 
 def _close_loop() -> None:
@@ -102,6 +115,8 @@ def _profiler_starts(_: Call) -> None:
 
 
 def _patch_torch(torch: Any) -> None:
+    if not _responders:
+        _start_responder()
     if not _loops:
         os.register_at_fork(after_in_child=_start_loop)
         atexit.register(_close_loop)
@@ -120,7 +135,7 @@ def _patch_torch(torch: Any) -> None:
         loaders._BaseDataLoaderIter, "__next__", lambda call: _loops[-1].batch_fetched(call)
     )
 
-    PAUSES.wrap(torch.nn.Module, "eval", lambda _: _loops[-1].eval_called())
+    PAUSES.wrap(torch.nn.Module, "eval", lambda call: _loops[-1].eval_called(call.args[0]))
     PAUSES.wrap(torch.serialization, "save", _saved)
     torch.save = torch.serialization.save
 
@@ -170,6 +185,9 @@ _patch_tensorboard = _wrapping(
 _PATCHES: dict[str, Callable[[Any], None]] = {
     "torch": _patch_torch,
     "torch._dynamo": _patch_dynamo,
+    "torch.distributed.distributed_c10d": _wrapping(
+        STACKS, {"_new_process_group_helper": lambda call: _responders[-1].group_created(call)}
+    ),
     "torch.distributed.checkpoint.state_dict_saver": _wrapping(
         PAUSES, dict.fromkeys(("save", "async_save", "save_state_dict"), _checkpointed)
     ),
@@ -212,6 +230,9 @@ def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
 
     def execute_and_patch(module: Any) -> None:
         loader.exec_module = execute
+        # Importing torch can take minutes on a shared disk, and mltrace may ask meanwhile.
+        if name == "torch" and not _responders:
+            _start_responder()
         execute(module)
         _patch(name, module)
 

@@ -17,6 +17,14 @@ def now() -> float:
     return _UNIX_OFFSET + perf_counter()
 
 
+def is_open(descriptor: int, identity: os.stat_result) -> bool:
+    """Check a descriptor of ours, since the job may have closed it and reused its number."""
+    try:
+        return os.path.samestat(identity, os.fstat(descriptor))
+    except OSError:
+        return False
+
+
 class _RecordFile:
     def __init__(self) -> None:
         # The start time tells apart two processes that had the same id.
@@ -28,15 +36,8 @@ class _RecordFile:
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         self._identity = os.fstat(self._descriptor)
 
-    def _is_open(self) -> bool:
-        """Check the descriptor, since the job may have closed it and reused its number."""
-        try:
-            return os.path.samestat(self._identity, os.fstat(self._descriptor))
-        except OSError:
-            return False
-
     def append(self, line: str) -> None:
-        if not self._is_open():
+        if not is_open(self._descriptor, self._identity):
             self._open()
         # Nothing is buffered, so a kill loses nothing and a fork repeats nothing.
         os.write(self._descriptor, line.encode())

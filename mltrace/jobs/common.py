@@ -80,6 +80,7 @@ class JobConfig:
     python: str | None
     observe: bool
     timeout_s: float | None
+    stall_s: float | None
     stop: StopConfig
     repeats: int
     allow: Any
@@ -183,6 +184,7 @@ def _require_seconds(key: str, seconds: float) -> None:
 def check(config: JobConfig) -> None:
     """Raise UsageError for a bad value of a key that every job has."""
     require_positive("timeout_s", config.timeout_s)
+    require_positive("stall_s", config.stall_s)
     require_positive("repeats", config.repeats)
     require_positive("compare.min_effect_pct", config.compare.min_effect_pct)
     require_choice("stop.target", config.stop.target, ("group", "main"))

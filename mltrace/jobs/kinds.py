@@ -76,7 +76,7 @@ def plan_here(job: str, config: JobConfig) -> Plan:
     plan = replace(
         plan, kind=job, telemetry_hz=config.telemetry.hz, allow=allowed, observe=config.observe
     )
-    return profilers.attach(plan, config)
+    return profilers.attach(replace(plan, stall_s=config.stall_s), config)
 
 
 def plan_for_elsewhere(job: str, config: JobConfig) -> Plan:

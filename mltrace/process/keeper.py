@@ -8,7 +8,9 @@ It talks to mltrace over a socket:
 1. mltrace sends the spec, a line of JSON that says what to run. `Supervised` builds it.
 2. The keeper answers with a line of JSON that has either "started" or "error".
 3. mltrace sends requests. Each is one byte: the number of a signal.
-4. Once all the job's processes have ended, the keeper sends a line of JSON that says how.
+4. If the spec says so, the keeper announces the time-out with a line that has "overdue". It holds
+   its signals back until mltrace, which collects evidence meanwhile, requests the stop.
+5. Once all the job's processes have ended, the keeper sends a line of JSON that says how.
 
 If the socket closes, mltrace has died, perhaps by SIGKILL. The keeper then stops the job.
 """
@@ -40,6 +42,8 @@ _KILL_TIMEOUT_S = 10.0
 # How long to wait for helpers that end by themselves just after the job, such as `tee` and
 # multiprocessing's resource tracker.
 _LINGER_S = 0.5
+# The longest that a job runs past its time-out while mltrace collects evidence.
+_EVIDENCE_S = 20.0
 
 
 def _prctl(option: int, value: int) -> None:
@@ -144,10 +148,20 @@ class Keeper:
             if self._stop_request:
                 return "interrupted"
             if self._job_clock() >= deadline:
+                if self._spec["announces_timeout"]:
+                    self._await_evidence()
                 return "timeout"
             # select() cannot take an infinite time-out.
             self._wait(min(deadline - self._job_clock(), 3600))
         return None
+
+    def _await_evidence(self) -> None:
+        self._reply(overdue=True)
+        deadline = self._job_clock() + _EVIDENCE_S
+        while self._reap() and not (self._exit or self._stop_request):
+            if self._job_clock() >= deadline:
+                return
+            self._wait(deadline - self._job_clock())
 
     def _wait(self, timeout_s: float) -> None:
         """Sleep until a child ends, a request comes or the time is up.

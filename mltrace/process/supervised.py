@@ -69,8 +69,15 @@ class Supervised:
     _running: ClassVar[set["Supervised"]] = set()
 
     def __init__(
-        self, command: Command, run: RunDir, log_path: Path, takes_user_signals: bool = True
+        self,
+        command: Command,
+        run: RunDir,
+        log_path: Path,
+        takes_user_signals: bool = True,
+        announces_timeout: bool = False,
     ) -> None:
+        """With `announces_timeout`, the time-out sets `is_overdue`, and then waits for `stop`."""
+        self.is_overdue = self.is_stopping = False
         self.takes_user_signals = takes_user_signals
         # When each suspension began and ended. The end is infinite while it lasts.
         self._suspensions: list[tuple[float, float]] = []
@@ -99,6 +106,7 @@ class Supervised:
             "env": command.environment(os.environ) | marker,
             "descriptors": inherited,
             "timeout_s": command.timeout_s,
+            "announces_timeout": announces_timeout,
             # This adds "signals", "grace_s" and "main_only".
             **asdict(command.stop),
             "profiler_argument": command.profiler_argument,
@@ -130,6 +138,7 @@ class Supervised:
 
         The command gets the signals of its `Stop`. If the reason is SIGKILL, it is killed at once.
         """
+        self.is_stopping = True
         self._request(because_of)
 
     def pass_on(self, user_signal: int) -> None:
@@ -163,12 +172,15 @@ class Supervised:
     def wait(self, timeout_s: float) -> Ended | None:
         """Return how the command ended, or None if it or a descendant still runs after the wait."""
         if self._ended is None and select.select([self._channel], [], [], timeout_s)[0]:
-            self._ended = self._collect()
+            reply = self._read_reply()
+            if "overdue" in reply:
+                self.is_overdue = True
+            else:
+                self._ended = self._collect(reply)
         return self._ended
 
-    def _collect(self) -> Ended:
-        """Read the keeper's final report, and turn the problems in it into notes."""
-        reply = self._read_reply()
+    def _collect(self, reply: dict[str, Any]) -> Ended:
+        """Take the keeper's final report, and turn the problems in it into notes."""
         self._close()
         if not reply:
             stop_strays(self._run, self._grace_s)

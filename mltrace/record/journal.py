@@ -82,6 +82,7 @@ class StopReason(StrEnum):
     """
 
     TIMEOUT = "timeout"
+    HUNG = "hung"
     INTERRUPTED = "interrupted"
     # The job ran, but its measurements cannot be trusted.
     INVALID = "invalid"

@@ -24,6 +24,7 @@ class Outcome(StrEnum):
     OOM = "oom"
     DIVERGED = "diverged"
     TIMEOUT = "timeout"
+    HUNG = "hung"
     INVALID = "invalid"
     FAILED = "failed"
     INTERRUPTED = "interrupted"

@@ -98,6 +98,8 @@ class Artifacts:
         self.coverage = self.attention / "coverage.json"
         # The evidence of why a job hung or died. The report opens with its .txt files.
         self.postmortem = root / "postmortem"
+        self.stacks = self.postmortem / "stacks.txt"
+        self.stacks_json = self.postmortem / "stacks.json"
         self.command = root / "command.txt"
         self.config = root / "config.yaml"
         self.telemetry = root / "telemetry.parquet"
@@ -158,6 +160,10 @@ class RunDir:
         self.observer = self.raw / "observer"
         # The traces that the observer or a server recorded with torch.profiler.
         self.traces = self.raw / "traces"
+        # Requests for snapshots of where the job's processes are, and the snapshots.
+        self.stacks = self.raw / "stacks"
+        # In a job of several nodes: the Unix time of this node's last progress.
+        self.last_progress = self.stacks / "last_progress"
         # With profiler.top: the files of the first pass, and the kernels that it chose.
         self.first_pass = self.raw / "first_pass"
         self.top_kernels = self.first_pass / "top.json"
@@ -269,6 +275,10 @@ class RunDir:
     def samples_of_node(self, rank: int, own: Path) -> Path:
         """Return the path for another node's counterpart of this node's sample file `own`."""
         return self.raw / f"node{rank}.{own.name}"
+
+    def snapshots(self, name: str) -> list[Path]:
+        """Return the snapshots of the job's processes that have this name, one for each node."""
+        return sorted(self.stacks.glob(f"{name}.*.json"))
 
     def sample_files(self) -> list[Path]:
         return [self.gpu_samples, self.host_samples, *sorted(self.raw.glob("node*.*.csv"))]

@@ -18,6 +18,7 @@ from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
 from mltrace.runner.first_pass import FirstPassFailed, run_first_pass
 from mltrace.runner.gpus import snapshot
+from mltrace.runner.hangs.watcher import Hangs
 from mltrace.runner.observer import LiveSteps, with_observer
 from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
@@ -65,7 +66,7 @@ class Execution:
                 command = self.plan.command.filled(run.out)
                 if self.plan.observe:
                     command = with_observer(command, run, self.plan.window, run.header.last_step)
-                job = Supervised(command, run, run.log)
+                job = Supervised(command, run, run.log, announces_timeout=True)
             except FirstPassFailed as failure:
                 ended = failure.ended
                 describer.start()
@@ -95,10 +96,11 @@ class Execution:
                 self._echo.abandon()
                 return
 
-    def _make_watchers(self, started: Started) -> list[Watcher]:
+    def _make_watchers(self, job: Supervised, started: Started) -> list[Watcher]:
         """Return the watchers of the plan's command. A serving client has its own."""
         watchers = [
             TimeLimit("stopped at timeout_s", self.plan.command.timeout_s),
+            Hangs(self.plan, self.run_dir, job, self.redactor, self._recorder),
             Signals(self.interrupts),
             SlurmSignal(self.interrupts),
         ]
@@ -124,7 +126,7 @@ class Execution:
             if problem and problem != "gpus=0":
                 recorder.note(f"No GPU was watched: {problem}. Set gpus=0 if the job needs none.")
             sampler = Sampler(run, devices, job.keeper_pid, plan.telemetry_hz, recorder.fault)
-        watch = Watch(job, self._make_watchers(started), recorder, self.interrupts)
+        watch = Watch(job, self._make_watchers(job, started), recorder, self.interrupts)
         with self.interrupts.forwarded(job.stop):
             if plan.service:
                 ended = Serving(plan.service, run, self.lineup, watch).run()

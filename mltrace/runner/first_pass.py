@@ -15,6 +15,7 @@ from mltrace.record.files import write_json
 from mltrace.record.journal import Ended, StopReason
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
+from mltrace.runner.hangs.watcher import Hangs
 from mltrace.runner.observer import with_observer
 from mltrace.runner.plan import TOP_KERNELS, FirstPass, Plan, Window
 from mltrace.runner.recorder import Recorder
@@ -85,9 +86,10 @@ def run_first_pass(
     scratch.make_out()
     say(f"{run.header.name}: a first pass traces the job, to find its longest kernels.")
     command = with_observer(first.command.filled(scratch.out), scratch, Window())
-    job = Supervised(command, run, scratch.log)
+    job = Supervised(command, run, scratch.log, announces_timeout=True)
     watchers = [
         TimeLimit("the first pass was stopped at timeout_s", command.timeout_s),
+        Hangs(plan, run, job, run.redactor(), recorder, records=scratch),
         Signals(interrupts),
         _Traced(ProcessReader(scratch.observer), job.started),
     ]

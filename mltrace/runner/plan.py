@@ -72,11 +72,12 @@ class Plan:
     python: str | None
     script: Path | None
     code_dir: Path
-    # jobs.kinds.plan_here sets these four for every kind.
+    # jobs.kinds.plan_here sets these five for every kind.
     kind: str = ""
     telemetry_hz: float = 0.0
     allow: frozenset[Outcome] = frozenset()
     observe: bool = False
+    stall_s: float | None = None
     # "steady" or a number of steps, if the job is to be stopped there.
     until: str | int | None = None
     # Further files that are copied and hashed like the script.

@@ -3,6 +3,7 @@
 A new reason to stop a job is a subclass of Watcher, listed in Execution._make_watchers.
 """
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -31,6 +32,9 @@ _LIVE_EVERY_S = 1.0
 class Watcher:
     """The base class of watchers. A subclass overrides one of the two methods, or both."""
 
+    # The longest pause between two checks that the watcher can accept.
+    poll_s = math.inf
+
     def check(self) -> tuple[StopReason, str] | None:
         """Look at the running job. To stop it, return the reason and a few words of detail."""
         return None
@@ -56,6 +60,9 @@ class Watch:
         ended = self.job.wait(timeout_s)
         if ended is None:
             self._check()
+            if self.job.is_overdue:
+                # The watchers have had their last look.
+                self.job.stop(signal.SIGTERM)
         elif self._stop and ended.stopped == StopReason.INTERRUPTED:
             # To the keeper, every request to stop is an interruption.
             reason, detail = self._stop
@@ -66,7 +73,7 @@ class Watch:
         """Poll until the job has ended."""
         ended = None
         while ended is None:
-            ended = self.poll(poll_s)
+            ended = self.poll(min([poll_s, *(watcher.poll_s for watcher in self.watchers)]))
         return ended
 
     def explain(self, ended: Ended) -> Ended:

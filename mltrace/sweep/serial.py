@@ -25,7 +25,8 @@ _TAIL_LINES = 30
 
 def show_details(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
     """Show a finished run's notes, its survey of kernels, and the log of a server that failed."""
-    if point.plan.service and result.outcome in (Outcome.FAILED, Outcome.OOM, Outcome.TIMEOUT):
+    failures = (Outcome.FAILED, Outcome.OOM, Outcome.TIMEOUT, Outcome.HUNG)
+    if point.plan.service and result.outcome in failures:
         # These logs were not copied to the terminal, where those of several replicas would mix.
         log = run.client_log if ended.part == "client" else run.log
         lines = list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:] if log.exists() else []

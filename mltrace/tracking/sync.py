@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _STATUS = {
     Outcome.OK: "FINISHED",
     Outcome.TIMEOUT: "KILLED",
+    Outcome.HUNG: "KILLED",
     Outcome.INTERRUPTED: "KILLED",
     Outcome.LOST: "KILLED",
 }

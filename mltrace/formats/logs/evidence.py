@@ -87,6 +87,8 @@ MARKERS = (
 _TIMED_OUT = r"DUE TO TIME LIMIT|PBS: job killed: walltime"
 # *** JOB 7 ON n1 CANCELLED AT 2026-03-02T10:00:00 DUE TO PREEMPTION ***
 _CANCELLED = r"CANCELLED AT \S+ (?:\*\*\*|DUE TO (?:PREEMPT|JOB REQ|SIGNAL))"
+# The words of NCCL's watchdog, of gloo, and of `monitored_barrier`.
+_COLLECTIVE_TIMEOUT = r"Watchdog caught collective|Timed out waiting \d+ms|monitoredBarrier"
 # GPU 0 has a total capacity of 79.19 GiB of which 1.02 GiB is free.
 # (GPU 0; 15.78 GiB total capacity; 14.2 GiB already allocated; 21.75 MiB free)
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (GiB|MiB|KiB|bytes)"
@@ -159,6 +161,11 @@ def outcome_of(cause: str) -> Outcome:
 def is_echo(cause: str) -> bool:
     """Return whether the cause is only what a job says when another of its nodes has failed."""
     return exception_priority(cause) in (Priority.WAITING, Priority.DISCONNECTED)
+
+
+def is_collective_timeout(cause: str) -> bool:
+    """Return whether the cause is that a rank gave up waiting for the others."""
+    return bool(re.search(_COLLECTIVE_TIMEOUT, cause))
 
 
 def memory_in_use_mib(cause: str) -> float | None:

@@ -1,7 +1,7 @@
 """Python runs this file at start-up, because mltrace puts its folder first in PYTHONPATH.
 
 It waits until the job imports torch or a logging library, and only then loads the observer. Until
-then it imports nothing, so that other Python processes start as fast as before.
+then it imports only what is built into Python, so that other processes start as fast as before.
 """
 
 import os
@@ -60,6 +60,63 @@ def _watch_imports() -> None:
         _observer().patch_loaded_modules()
 
 
+class _StackDump:
+    """Has faulthandler write this process's stacks to a deleted file, when SIGURG arrives.
+
+    A process ignores SIGURG by default, so that signal never kills one. mltrace finds the file
+    among the process's descriptors, and sends no signal to a process that does not have it.
+    """
+
+    def __init__(self) -> None:
+        self._file: tuple[int, os.stat_result] | None = None
+        # `signal` would take milliseconds to import. This is the built-in module behind it.
+        self._signals = signals = __import__("_signal")
+        set_handler = signals.signal
+
+        def give_way(number: int, handler: object) -> object:
+            if number == signals.SIGURG:
+                self._close()
+            return set_handler(number, handler)
+
+        if signals.getsignal(signals.SIGURG) == signals.SIG_DFL:
+            give_way.__doc__ = set_handler.__doc__
+            signals.signal = give_way  # type: ignore[attr-defined]
+            os.register_at_fork(after_in_child=self._renew)
+            self._open()
+
+    def _open(self) -> None:
+        import faulthandler
+
+        name = f"mltrace-stacks-{os.getpid()}-{os.urandom(4).hex()}"
+        path = os.path.join(os.environ.get("TMPDIR") or "/tmp", name)
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            os.unlink(path)
+        except OSError:
+            return
+        self._file = descriptor, os.fstat(descriptor)
+        faulthandler.register(self._signals.SIGURG, descriptor)
+
+    def _close(self) -> None:
+        import faulthandler
+
+        if self._file:
+            (descriptor, identity), self._file = self._file, None
+            faulthandler.unregister(self._signals.SIGURG)
+            try:
+                # The job may have closed the descriptor, and reused its number.
+                if os.path.samestat(identity, os.fstat(descriptor)):
+                    os.close(descriptor)
+            except OSError:
+                return
+
+    def _renew(self) -> None:
+        """Give a forked process a file of its own."""
+        if self._file:
+            self._close()
+            self._open()
+
+
 def _run_the_users_sitecustomize() -> None:
     """Take this folder off the path, and import the sitecustomize that it was hiding."""
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
@@ -77,5 +134,6 @@ if __name__ == "sitecustomize":
     try:
         if os.environ.get("MLTRACE_OBSERVER_DIR"):
             _watch_imports()
+            _StackDump()
     finally:
         _run_the_users_sitecustomize()

@@ -1,0 +1,76 @@
+"""Follow one node's progress: steps and batches if the observer sees any, or else output."""
+
+import math
+from collections.abc import Callable
+
+import psutil
+
+from mltrace.formats.observer import ProcessReader
+from mltrace.record.rundir import RunDir
+
+# A pause is a stall once it is this many times as long as any earlier one, and at least this long.
+_STALL_FACTOR, _SHORTEST_STALL_S = 3.0, 2.0
+
+
+class Progress:
+    def __init__(self, run: RunDir, job_clock: Callable[[], float]) -> None:
+        """`job_clock` gives the seconds for which the job has run, without its suspensions."""
+        self._logs = (run.log, run.client_log)
+        self._reader = ProcessReader(run.observer, only_latest=True)
+        self._clock = job_clock
+        self.processes = self._reader.read()
+        # Whether progress means steps and batches at present.
+        self.is_observed = False
+        # The longest pause that the job has come back from. Start-up is not one.
+        self.longest_pause_s = 0.0
+        self._count = (False, 0)
+        self._steps = 0
+        self._progress_time = self._step_time = 0.0
+
+    def update(self) -> bool:
+        """Look at the job again, and return whether it has made progress."""
+        now = self._clock()
+        self.processes = self._reader.read()
+        # A script may go on to other work after the process that trained has ended.
+        is_observed = any(
+            process.progress and "steps" not in process.faults and psutil.pid_exists(process.pid)
+            for process in self.processes
+        )
+        if is_observed:
+            count = (True, sum(process.progress for process in self.processes))
+        else:
+            count = (False, sum(log.stat().st_size for log in self._logs if log.exists()))
+        steps = sum(process.steps for process in self.processes)
+        if steps != self._steps:
+            self._steps, self._step_time = steps, now
+        if count == self._count:
+            return False
+        if is_observed != self.is_observed:
+            self.longest_pause_s = 0.0
+        elif self._progress_time:
+            self.longest_pause_s = max(self.longest_pause_s, now - self._progress_time)
+        self.is_observed, self._count, self._progress_time = is_observed, count, now
+        return True
+
+    @property
+    def idle_s(self) -> float:
+        return self._clock() - self._progress_time
+
+    @property
+    def since_step_s(self) -> float:
+        return self._clock() - self._step_time
+
+    @property
+    def awaits_first_step(self) -> bool:
+        """Return whether training is yet to begin. A job without an optimizer has only batches."""
+        has_optimizer = any(process.has_optimizer for process in self.processes)
+        return not self._steps and (has_optimizer or not self.is_observed)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Return whether the current pause stands out. It may be far too short for an alarm."""
+        return self.idle_s >= max(_SHORTEST_STALL_S, _STALL_FACTOR * self.longest_pause_s)
+
+    @property
+    def collective_timeout_s(self) -> float:
+        return min((process.collective_timeout_s for process in self.processes), default=math.inf)

@@ -1,0 +1,173 @@
+"""The watcher that stops a hung job or warns of it, and that answers requests for snapshots."""
+
+import math
+from dataclasses import replace
+from itertools import cycle
+
+from mltrace.analysis.hangs import diagnosis
+from mltrace.formats.stacks import Occasion, Snapshot
+from mltrace.process.stacks import Effort
+from mltrace.process.supervised import Supervised
+from mltrace.record import clock, tag_names
+from mltrace.record.journal import Ended, StopReason, Tags
+from mltrace.record.rundir import RunDir
+from mltrace.record.secrets.redact import Redactor
+from mltrace.report import stacks
+from mltrace.report.console import say
+from mltrace.runner.hangs import exchange
+from mltrace.runner.hangs.progress import Progress
+from mltrace.runner.hangs.snapshots import SnapshotTaker
+from mltrace.runner.plan import Plan
+from mltrace.runner.recorder import Recorder
+from mltrace.runner.watchers import Watcher
+
+# Without stall_s, a pause draws a warning once it is this long: between steps or batches, and
+# between lines of output. It must also be this many times as long as any earlier pause.
+WARN_AFTER_S, WARN_AFTER_OUTPUT_S, _WARN_FACTOR = 300.0, 1800.0, 5.0
+# Start-up, and work that is known to be slow such as compiling, may take this many times the limit.
+_SLOW_WORK_FACTOR = 10.0
+# While there is no step, this many snapshots are taken within a collective's time-out.
+_SNAPSHOTS_PER_TIMEOUT = 3
+_SHORTEST_POLL_S = 0.25
+_EFFORTS = {
+    Occasion.HUNG: Effort.FINAL,
+    Occasion.TIMEOUT: Effort.FINAL,
+    Occasion.CHECK: Effort.LIGHT,
+}
+
+
+class Hangs(Watcher):
+    def __init__(
+        self,
+        plan: Plan,
+        run: RunDir,
+        job: Supervised,
+        redactor: Redactor,
+        recorder: Recorder,
+        records: RunDir | None = None,
+    ) -> None:
+        """`records` holds the job's log and the observer's files, if those are not in `run`."""
+        self._plan, self._run, self._job, self._recorder = plan, run, job, recorder
+        self._progress = Progress(records or run, self._job_clock)
+        self._taker = SnapshotTaker(run, job.keeper_pid, plan.place, plan.gpus.gpus, redactor)
+        self._has_warned = self._is_hung = False
+        # The times, by the job's clock, before which neither kind of snapshot is taken again.
+        self._next_check = self._next_precaution = 0.0
+        self._precaution_names = cycle(f"{Occasion.PRECAUTION}-{number}" for number in (0, 1))
+        self._set_poll()
+
+    def _set_poll(self) -> None:
+        shortest_s = min(self._plan.stall_s or math.inf, self._progress.collective_timeout_s)
+        self.poll_s = max(shortest_s / 10, _SHORTEST_POLL_S)
+
+    def _job_clock(self) -> float:
+        return clock.now() - self._job.started - self._job.suspended_s
+
+    def check(self) -> tuple[StopReason, str] | None:
+        if self._is_hung or self._job.is_stopping:
+            return None
+        if self._progress.update() and self._plan.place:
+            with self._recorder.guard("telling the other nodes of the job's progress"):
+                exchange.publish_progress(self._run)
+        with self._recorder.guard("collecting the job's stacks"):
+            self._answer_requests()
+            if self._job.is_overdue:
+                self._gather(Occasion.TIMEOUT)
+                return None
+            self._take_precaution()
+        self._look_for_stall()
+        self._set_poll()
+        # Another node may have been the one to notice.
+        self._is_hung |= bool(self._run.snapshots(Occasion.HUNG))
+        if self._is_hung:
+            self._report_hang()
+            return StopReason.HUNG, self._detail
+        if not self._has_warned and self._run.snapshots(Occasion.WARNING):
+            self._warn()
+        return None
+
+    def explain(self, ended: Ended) -> Ended:
+        """A hung job may fail before it is stopped, because another node was stopped first."""
+        was_hung = self._is_hung or self._run.snapshots(Occasion.HUNG)
+        if was_hung and ended.exit_code and not ended.stopped:
+            return replace(ended, stopped=StopReason.HUNG, detail=self._detail)
+        return ended
+
+    @property
+    def _detail(self) -> str:
+        stall_s = self._plan.stall_s
+        return f"no progress for stall_s={stall_s:g}" if stall_s else "no progress"
+
+    def _answer_requests(self) -> None:
+        for name in exchange.take_requests(self._run):
+            occasion = Occasion(name.partition("-")[0])
+            self._taker.take(name, _EFFORTS.get(occasion, Effort.FULL), self._progress)
+
+    def _gather(self, name: str) -> list[Snapshot]:
+        return exchange.gather(exchange.running_nodes(self._run), name, self._answer_requests)
+
+    def _take_precaution(self) -> None:
+        """Take snapshots in case a collective times out, as the ranks are gone soon after that.
+
+        The last two are kept, because the last may show only how the ranks fail.
+        """
+        interval_s = self._progress.collective_timeout_s / _SNAPSHOTS_PER_TIMEOUT
+        if self._progress.since_step_s < interval_s or self._plan.service:
+            return
+        if self._job_clock() >= self._next_precaution:
+            self._next_precaution = self._job_clock() + interval_s
+            self._taker.take(next(self._precaution_names), Effort.LIGHT, self._progress)
+
+    def _limit_s(self) -> float | None:
+        """Return the pause at which to stop the job or to warn, or None if there is none."""
+        if self._plan.stall_s:
+            return self._plan.stall_s
+        # A server is idle between requests, and ncu holds a job up for as long as it likes.
+        if self._has_warned or self._plan.service or self._plan.hints.capture:
+            return None
+        shortest_s = WARN_AFTER_S if self._progress.is_observed else WARN_AFTER_OUTPUT_S
+        return max(shortest_s, _WARN_FACTOR * self._progress.longest_pause_s)
+
+    def _look_for_stall(self) -> None:
+        limit_s = self._limit_s()
+        if not limit_s or self._progress.idle_s < limit_s or self._job_clock() < self._next_check:
+            return
+        nodes = exchange.running_nodes(self._run)
+        idle_s = min([self._progress.idle_s, *map(exchange.idle_s, nodes[1:])])
+        self._next_check = self._job_clock() + limit_s - idle_s
+        if idle_s < limit_s:
+            return
+        self._next_check = self._job_clock() + limit_s
+        if idle_s < _SLOW_WORK_FACTOR * limit_s and self._does_slow_work(nodes):
+            return
+        if self._progress.update():
+            return
+        # stall_s holds even if there is no evidence to be had, as on a full disk.
+        self._is_hung = bool(self._plan.stall_s)
+        with self._recorder.guard("collecting the job's stacks"):
+            self._gather(Occasion.HUNG if self._is_hung else Occasion.WARNING)
+
+    def _does_slow_work(self, nodes: list[RunDir]) -> bool:
+        name = exchange.new_name(Occasion.CHECK)
+        with self._recorder.guard("collecting the job's stacks"):
+            snapshots = exchange.gather(nodes, name, self._answer_requests)
+            exchange.discard(nodes, name)
+            start_up_s = _SLOW_WORK_FACTOR * (self._plan.stall_s or 0)
+            may_be_starting = self._progress.awaits_first_step and self._job_clock() < start_up_s
+            is_starting = may_be_starting and diagnosis.is_starting(snapshots)
+            return is_starting or diagnosis.does_slow_work(snapshots)
+        return False
+
+    def _report_hang(self) -> None:
+        with self._recorder.guard("collecting the job's stacks"):
+            # No node may be stopped before all have taken their snapshots.
+            summary = stacks.summary(self._gather(Occasion.HUNG), is_stalled=True)
+            say(f"{self._run.header.name} has hung, and is being stopped. {summary}")
+
+    def _warn(self) -> None:
+        self._has_warned = True
+        summary = stacks.summary(self._gather(Occasion.WARNING), is_stalled=True)
+        text = f"{summary} The job was left running. To stop such a job, set stall_s."
+        name, run_id = self._run.header.name, self._run.header.id
+        say(f"{name} may have hung. {text} See `mltrace stacks {run_id}`.")
+        self._recorder.write(Tags({f"{tag_names.FINDING_PREFIX}stall": text}))

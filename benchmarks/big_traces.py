@@ -2,8 +2,8 @@
 
     python benchmarks/big_traces.py [PYTHON_WITH_HTA]
 
-The traces repeat the steps of a recording from an H100. HTA loads the 100 MB one, and computes its
-temporal breakdown. Each figure is that of a whole process, with its imports.
+The traces repeat the steps of a recording from an H100. HTA only loads the 100 MB one, while
+mltrace also analyses it. Each figure is of a whole process, with its imports.
 """
 
 import gzip
@@ -20,7 +20,7 @@ from harness import MLTRACE, ROOT, folder
 RECORDING = ROOT / "tests" / "fixtures" / "traces" / "sdpa.json.gz"
 HTA = """
 from hta.trace_analysis import TraceAnalysis
-TraceAnalysis(trace_dir=".").get_temporal_breakdown(visualize=False)
+TraceAnalysis(trace_dir=".")
 """
 WRITE = (
     "import big_traces, pathlib, sys; big_traces.write(pathlib.Path(sys.argv[1]), int(sys.argv[2]))"

@@ -9,7 +9,7 @@ from mltrace.formats import trace as traces
 from mltrace.formats.text import PIECE_CHARS, FormatError, read_start
 from mltrace.record import tag_names
 from mltrace.record.model import Outcome
-from mltrace.record.run import NAMES, Run
+from mltrace.record.run import NAMES, TRACE_KIND, Run
 
 
 def _read(path: Path) -> traces.Trace:
@@ -39,7 +39,7 @@ def run_of_trace(path: Path, scratch: Path) -> Run:
     return Run(
         id=str(path.resolve()),
         name=str(path),
-        kind="trace",
+        kind=TRACE_KIND,
         sweep=None,
         created=path.stat().st_mtime,
         outcome=str(Outcome.OK),

@@ -15,6 +15,8 @@ from mltrace.record.rundir import ATTENTION_TABLES, Artifacts, RunDir
 
 # The outcome of a run that has none yet.
 UNFINISHED = "no result"
+# The kind of a run that stands for a file of torch.profiler.
+TRACE_KIND = "trace"
 # The path of each artifact relative to a run's artifacts folder, as `Run.artifact` takes it.
 NAMES = Artifacts(Path())
 # The last value of a series describes the run only if the series is by training step, as the loss
@@ -24,6 +26,7 @@ _NOT_BY_STEP = re.compile(r"system/|by_line/|attention/.*/us_by_")
 # and resume runs, and all of that also works without them.
 _CHECKED = {
     *(NAMES.summary, NAMES.timeline, NAMES.telemetry, NAMES.provenance, NAMES.packages),
+    NAMES.step_profile,
     *(NAMES.attention / name for name in ATTENTION_TABLES),
 }
 # Takes one of NAMES and returns the local file, or None if the run has no such artifact.

@@ -8,7 +8,7 @@ from mltrace.analysis.comparison.arms import differing_keys
 from mltrace.analysis.comparison.compare import Comparison, Entry
 from mltrace.record import tag_names
 from mltrace.record.run import Run
-from mltrace.report import answer, kernels, sections, table
+from mltrace.report import answer, kernels, sections, table, why
 from mltrace.report.layout import columns, csv_text
 
 # What Markdown could take for formatting, HTML, a formula, a link, a mention or a list's marker.
@@ -103,6 +103,7 @@ def _json_of_arm(entry: Entry, metric: str | None) -> dict[str, object]:
         "identical_repeats": entry.identical_repeats,
         "why_no_figure": entry.why_no_figure,
         "failures": [_json_of_failure(runs, metric) for runs in sections.runs_not_ok(entry.arm)],
+        **why.as_json(entry),
     }
 
 

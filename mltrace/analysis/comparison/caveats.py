@@ -63,7 +63,7 @@ def _notes(run: Run) -> list[str]:
         return []
 
 
-def _package_changes(first: Arm, second: Arm) -> str:
+def package_changes(first: Arm, second: Arm) -> str:
     """List the packages that only the first arm has, and those that only the second has."""
     paths = [arm.runs[0].artifact(NAMES.packages) for arm in (first, second)]
     before, after = (set(path.read_text().splitlines()) if path else set() for path in paths)
@@ -93,7 +93,7 @@ def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
             first_arm_with.setdefault(facts[arm].get(label, "none"), arm)
         if label == "packages":
             first, second, *_ = first_arm_with.values()
-            detail = f"{first.name} and {second.name}: {_package_changes(first, second)}"
+            detail = f"{first.name} and {second.name}: {package_changes(first, second)}"
         else:
             detail = listing(f"{shorten_hash(v)} ({arm.name})" for v, arm in first_arm_with.items())
         yield f"The arms differ in {label}: {detail}."

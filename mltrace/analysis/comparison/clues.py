@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mltrace.analysis.comparison.arms import Arm, shorten_hash
+from mltrace.analysis.comparison.caveats import package_changes
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.probes.code import commits_between
 from mltrace.record import tag_names
@@ -43,11 +44,7 @@ def _figures(baseline: Arm, arm: Arm) -> Iterator[str]:
 def _packages(baseline: Arm, arm: Arm) -> Iterator[str]:
     if baseline.tags.get(tag_names.PACKAGES_SHA256) == arm.tags.get(tag_names.PACKAGES_SHA256):
         return
-    paths = [each.representative.artifact(NAMES.packages) for each in (baseline, arm)]
-    before, after = (set(path.read_text().splitlines()) if path else set() for path in paths)
-    if before and after:
-        added, removed = (listing(sorted(names)) for names in (after - before, before - after))
-        yield f"Its packages differ: {added or 'none added'}, against {removed or 'none'}."
+    yield f"Its packages differ: {package_changes(arm, baseline)}."
 
 
 def _repository(arm: Arm) -> Path:

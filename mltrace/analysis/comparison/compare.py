@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from mltrace.analysis.comparison import caveats, shapes, tradeoffs
+from mltrace.analysis.comparison import caveats, clues, shapes, tradeoffs
 from mltrace.analysis.comparison.arms import Arm, group
 from mltrace.analysis.comparison.verdict import Difference, are_identical, difference
+from mltrace.analysis.comparison.why import Why, explain
 from mltrace.analysis.comparison.wording import once
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
 from mltrace.analysis.kernels.ncu import DURATION, listing
@@ -22,7 +23,10 @@ BY_SHAPE = "attention/geomean_us"
 _DEFAULT_METRICS = (
     *(DURATION, "samples_per_s", "step_time_s", "reported/output_throughput"),
     *("client/median_latency_ms", "reported/request_throughput", "client_s", "wall_s"),
+    "timeline/span_s",
 )
+# A difference in one of these is explained by the parts of a step.
+_SPEEDS = ("samples_per_s", "step_time_s")
 
 
 class Change(NamedTuple):
@@ -62,6 +66,10 @@ class Entry:
     identical_repeats: bool = False
     # Why it has no value of the metric, although other arms have one.
     why_no_figure: str | None = None
+    # Why its step differs from the baseline's, if both were traced.
+    why: Why | None = None
+    # If they were not, and their speeds differ: what else is known to differ.
+    clues: list[str] | None = None
 
     @property
     def is_baseline(self) -> bool:
@@ -199,6 +207,13 @@ def _value_warnings(entries: list[Entry], metric: str) -> Iterator[str]:
         )
 
 
+def _explain(entry: Entry, baseline: Arm, metric: str, min_effect: float) -> None:
+    entry.why = explain(baseline, entry.arm, min_effect)
+    may_differ = entry.verdict != "same" and abs(entry.ratio - 1) >= min_effect
+    if entry.why is None and metric in _SPEEDS and may_differ:
+        entry.clues = clues.find(baseline, entry.arm)
+
+
 def compare(
     selections: Sequence[Sequence[Run]],
     min_effect: float,
@@ -241,6 +256,7 @@ def compare(
                 base = measured[entry.against]
                 entry.difference = difference(base.values, own.values, better, min_effect, tests)
                 entry.changes = _changes(base.details, own.details, metric)
+                _explain(entry, entry.against, metric, min_effect)
         elif measured:
             evidence = caveats.evidence_for_no_value(entry.arm, metric)
             entry.why_no_figure = f"{caveats.why_no_value(entry.arm, metric)}. {evidence}".strip()

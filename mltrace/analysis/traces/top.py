@@ -58,7 +58,7 @@ def _without_parameters(name: str) -> str:
 
 
 def pattern(name: str) -> str:
-    """Return a regular expression for a kernel's mangled or demangled name. Others may match too."""
+    """Return a regular expression for a kernel's name, mangled or not. Others may match too."""
     name = _without_parameters(name)
     is_scope: dict[str, bool] = {}
     for word, colons in _IDENTIFIER.findall(name):

@@ -4,8 +4,9 @@ name: null              # the run's name; a sweep adds the settings that differ
 tags: {}                # tags.NAME=VALUE: MLflow tags
 env: {}                 # env.NAME=VALUE: the job's environment; null removes a variable
 args: {}                # args.K=V gives `--K V`; [] is a bare flag, null drops one
+arg_style: space        # how args are written: space (--K V), equals (--K=V) or bare (K=V)
 paths: {}               # paths.NAME=PATH: for recipes to use as ${paths.NAME}
-vars: {}                # vars.NAME=VALUE: for recipes to use as ${vars.NAME}
+vars: {}                # vars.NAME=VALUE: use it as '${vars.NAME}', after `--` or in other keys
 patterns: {}            # patterns.NAME=REGEX: your own log lines, 'it (?P<step>\d+) (?P<loss>\S+)'
 gpus: null              # a count, or a list of ids; 0 runs on the CPU
 cwd: null               # the job's working directory
@@ -20,7 +21,7 @@ repeats: 1              # run each point this often, interleaved; verdicts need 
 allow: []               # outcomes that do not fail the exit status, such as [oom]
 dry_run: false          # print the command and run nothing
 parallel: false         # run points at the same time, each on `gpus` free GPUs of its own
-resume: false           # continue the last such sweep: run only the points that lack a result
+resume: false           # true or a sweep's name: run only the points that it lacks a result for
 compare:                # the comparison at the end of a sweep
   metric: null          # by default the job's speed
   min_effect_pct: 2     # a smaller difference counts as no difference

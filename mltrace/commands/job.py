@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from mltrace.config import arguments, compose
+from mltrace.config import arguments, compose, unused_vars
 from mltrace.report.console import say, show
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.optuna_study import Study
@@ -75,6 +75,8 @@ def launch(job: str, argv: Sequence[str]) -> int:
             composer = hydra.enter_context(compose.hydra_session(job, parsed))
             study = Study(composer) if composer.plugin("sweeper") else None
             groups = study.example if study else plan_drafts(composer, composer.grid())
+            for warning in unused_vars.warnings([group[0].draft for group in groups]):
+                say(warning)
         points = points_in(groups)
         resume = points[0].config.resume
         is_sweep = parsed.multirun or len(points) > 1 or resume or bool(points[0].draft.launcher)

@@ -3,6 +3,7 @@
 All points are composed before the first one starts, so a mistake in the last costs no GPU time.
 """
 
+import copy
 import itertools
 import math
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -25,10 +27,15 @@ from mltrace.config import overrides
 from mltrace.config.arguments import CONF, Arguments
 from mltrace.config.drafts import Draft
 from mltrace.config.overrides import check_run_count
-from mltrace.config.usage_errors import CONFIG_GROUPS, as_usage_errors, profiler_choices
+from mltrace.config.usage_errors import CONFIG_GROUPS, as_usage_errors, keys_of, profiler_choices
 from mltrace.errors import UsageError
 from mltrace.jobs.kinds import KINDS
 from mltrace.jobs.profilers import PROFILERS
+from mltrace.report.console import say
+from mltrace.report.progress import counted
+
+# Checking this many points takes long enough to be announced.
+_MANY_POINTS = 50
 
 
 def _user_config_dirs(arguments: Arguments) -> list[Path]:
@@ -72,7 +79,10 @@ class Composer:
             first = compose(job, words, return_hydra_config=True)
         # Composing is slow, so `draft` uses this config if it is asked for the same point.
         self._unused = {tuple(words): first}
+        # The composed files, by the words that chose them. No other setting is applied to them.
+        self._files: dict[tuple[str, ...], DictConfig] = {}
         self.hydra: DictConfig = first.hydra
+        self._groups = {*CONFIG_GROUPS, *self.hydra.runtime.choices}
         for key, override in self.overrides.items():
             if override.is_sweep_override() and re.match(r"hydra(?!\.launcher\.)[./]", key):
                 raise UsageError(f"{key} applies to the whole sweep. Give it one value.")
@@ -109,14 +119,32 @@ class Composer:
                 raise
             raise UsageError(f"{keys[0]} needs a profiler. Add {profiler_choices()}.") from error
 
+    def _sets_a_value(self, key: str) -> bool:
+        """Return whether the key is one of the job's own, and does not choose a config file."""
+        return key.partition(".")[0] in keys_of(self._job) and key not in self._groups
+
+    def _compose(self, words: Mapping[str, str]) -> DictConfig:
+        """Return what Hydra's `compose` gives for these words, which are listed by their keys.
+
+        Hydra merges the chosen files, and then sets the values. The first step takes nearly all
+        the time, so it is done only once for each choice of files.
+        """
+        values = {key: word for key, word in words.items() if self._sets_a_value(key)}
+        choice = tuple(word for key, word in words.items() if key not in values)
+        if choice not in self._files:
+            self._files[choice] = compose(self._job, list(choice), bool(self.plugin("launcher")))
+        config = copy.deepcopy(self._files[choice])
+        settings = [overrides.parse_word(word) for word in values.values()]
+        ConfigLoaderImpl._apply_overrides_to_config(settings, config)
+        return config
+
     def draft(self, chosen: Mapping[str, str]) -> Draft:
         """Compose one point. `chosen` has a KEY=VALUE in Hydra's syntax for each swept key."""
         keys = {**self.overrides, **chosen}
-        words = [chosen.get(key) or overrides.first(self.overrides[key]) for key in keys]
+        words = {key: chosen.get(key) or overrides.first(self.overrides[key]) for key in keys}
         swept = [(key, word.partition("=")[2].strip("'\"")) for key, word in chosen.items()]
         with self._as_usage_errors():
-            config = self._unused.pop(tuple(words), None)
-            config = config or compose(self._job, words, return_hydra_config=True)
+            config = self._unused.pop(tuple(words.values()), None) or self._compose(words)
             launcher: Any = {}
             if self.plugin("launcher"):
                 # The launcher's defaults refer to these two keys, which Hydra has not set.
@@ -143,13 +171,16 @@ class Composer:
         advice = "Lower repeats or replicas."
         if swept:
             advice = f"Give {' or '.join(swept)} fewer values, or lower repeats."
-        check_run_count(math.prod(counts.values()), advice)
+        total = math.prod(counts.values())
+        check_run_count(total, advice)
         axes = {key: overrides.expand(self.overrides[key]) for key in swept}
         if axes:
             self._check_size(axes, advice)
+        if total >= _MANY_POINTS:
+            say(f"Checking {total:,} points before the first one starts.")
         drafts = []
         runs = 0
-        for chosen in _combinations(axes):
+        for chosen in counted(_combinations(axes), total, "composed"):
             drafts.append(self.draft(chosen))
             # This count is exact even if repeats refers to a swept key.
             runs += math.prod(drafts[-1].multipliers().values())

@@ -1,5 +1,6 @@
 """Parse KEY=VALUE settings, which Hydra calls overrides, and count the values that they sweep."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -70,6 +71,12 @@ def parse(words: Sequence[str]) -> dict[str, Override]:
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides([_in_hydra_syntax(word) for word in words])
     return {override.key_or_group: override for override in overrides}
+
+
+@functools.cache
+def parse_word(word: str) -> Override:
+    """Parse one value of one key, in Hydra's own syntax. The points of a sweep share most words."""
+    return OverridesParser.create().parse_override(word)
 
 
 def _range_length(sweep: RangeSweep) -> int:

@@ -202,7 +202,9 @@ def _plan_frontier(config: AttentionConfig, grid: AttentionGrid) -> Plan:
         gpu_names = common.environment(config).get(visible.VARIABLE, all_indices)
     gpus = replace(gpus, variable=gpu_names)
     python = programs.interpreter(config)
-    argv = [python, "-m", _FRONTIER_MODULE, *common.flags(flags)]
+    argv = [python, "-m", _FRONTIER_MODULE]
+    for name, value in flags.items():
+        argv += common.flags({name: value}, config.arg_style if name in config.args else "space")
     script = checkout / f"{_FRONTIER_MODULE.replace('.', '/')}.py"
     in_checkout = replace(config, cwd=str(checkout), env={"PYTHONPATH": str(checkout)} | config.env)
     tables_folder = f"profiles/compute/{text_of(flags['device'])}/{config.model}"

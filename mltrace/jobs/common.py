@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import signal
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from mltrace.record.secrets.names import SecretNames, plain_name
 
 WORKLOADS = Path(__file__).parents[1] / "workloads"
 MAX_PORT = 65535
+_ARG_STYLES = ("space", "equals", "bare")
 
 
 @dataclass
@@ -70,12 +71,13 @@ class JobConfig:
     tags: dict[str, Any]
     env: dict[str, Any]
     args: dict[str, Any]
+    arg_style: str
     paths: dict[str, Any]
     vars: dict[str, Any]
     patterns: dict[str, str]
     gpus: Any
     parallel: bool
-    resume: bool
+    resume: Any
     cwd: str | None
     python: str | None
     observe: bool
@@ -93,6 +95,10 @@ class JobConfig:
     def without_gpus(self) -> "JobConfig":
         """Return a config that can be planned on a machine without GPUs, such as a login node."""
         return replace(self, gpus=0)
+
+    def with_vars_filled(self) -> "JobConfig":
+        """Return the config as the job gets it, with each ${vars.NAME} after `--` replaced."""
+        return self
 
     def default_gpu_count(self) -> int:
         """Return how many GPUs to ask a scheduler for if `gpus` is null."""
@@ -124,6 +130,15 @@ def text_of(value: object) -> str:
     return str(value)
 
 
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield (dotted key, text) for each value in a nested config."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", text_of(value)
+
+
 def _texts(value: object) -> list[str]:
     """Return the items of a key that takes a list, a single item or null."""
     if isinstance(value, list):
@@ -136,14 +151,25 @@ def _names(value: object) -> list[str]:
     return [name.strip() for item in _texts(value) for name in item.split(",")]
 
 
-def flags(values: Mapping[str, object]) -> list[str]:
-    """Turn each K=V into `--K V`. A list gives all its items, so [] is a bare flag; null none."""
+def _flag(name: str, value: object, style: str) -> list[str]:
+    # A name with dashes of its own, such as Hydra's --config-name, is a flag in every style.
+    flag = name if name.startswith("-") or style == "bare" else f"--{name}"
+    if style == "space" or (value == [] and flag.startswith("-")):
+        return [flag, *_texts(value)]
+    return [f"{flag}={text_of(value)}"]
+
+
+def flags(values: Mapping[str, object], style: str = "space") -> list[str]:
+    """Turn each K=V into `--K V`, or into the form of another arg_style.
+
+    A value of [] gives a flag without a value, and null gives nothing.
+    """
     argv = []
     for name, value in values.items():
         if isinstance(value, dict):
-            argv += flags({f"{name}.{part}": item for part, item in value.items()})
+            argv += flags({f"{name}.{part}": item for part, item in value.items()}, style)
         elif value is not None:
-            argv += [name if name.startswith("-") else f"--{name}", *_texts(value)]
+            argv += _flag(name, value, style)
     return argv
 
 
@@ -185,6 +211,7 @@ def check(config: JobConfig) -> None:
     require_positive("timeout_s", config.timeout_s)
     require_positive("repeats", config.repeats)
     require_positive("compare.min_effect_pct", config.compare.min_effect_pct)
+    require_choice("arg_style", config.arg_style, _ARG_STYLES)
     require_choice("stop.target", config.stop.target, ("group", "main"))
     _require_seconds("stop.grace_s", config.stop.grace_s)
     _require_seconds("tracking.wait_s", config.tracking.wait_s)

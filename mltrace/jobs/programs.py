@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from mltrace.errors import UsageError
-from mltrace.jobs.common import JobConfig, command, environment, flags, working_dir
+from mltrace.jobs.common import WORKLOADS, JobConfig, command, environment, flags, working_dir
 from mltrace.probes.visible import Selection
 from mltrace.record.model import Hints
 from mltrace.runner.plan import Plan
@@ -102,14 +102,23 @@ def _script_in(argv: list[str], program: str, cwd: Path) -> Path | None:
     return Path(program) if "/" in argv[0] and _shebang_words(program) else None
 
 
+def check_arg_style(config: JobConfig, script: Path | None) -> None:
+    """Refuse the style that mltrace's own scripts cannot read."""
+    if config.arg_style == "bare" and script and script.parent == WORKLOADS:
+        raise UsageError(
+            "The built-in script takes only flags. Drop arg_style=bare, or name your own program."
+        )
+
+
 def plan_command(config: JobConfig, argv: list[str], gpus: Selection, hints: Hints) -> Plan:
     """Return the plan that runs a command with `args` added, named after its script or program."""
     argv, program = resolve(config, argv)
     cwd = working_dir(config)
     script = _script_in(argv, program, cwd)
+    check_arg_style(config, script)
     return Plan(
         default_name=(script or Path(program)).name,
-        command=command(config, argv + flags(config.args), gpus),
+        command=command(config, argv + flags(config.args, config.arg_style), gpus),
         gpus=gpus,
         hints=hints,
         python=_python_of(config, program),

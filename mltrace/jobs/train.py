@@ -176,6 +176,7 @@ def _hints(config: TrainConfig, flags: dict[str, object], processes: int) -> Hin
 def plan(config: TrainConfig) -> Plan:
     _check(config)
     script = _script(config)
+    programs.check_arg_style(config, script)
     python = programs.torch_interpreter(config)
     nproc, gpus = _processes_and_gpus(config)
     flags = _script_flags(config)
@@ -192,7 +193,7 @@ def plan(config: TrainConfig) -> Plan:
     nodes = replace(config.nodes, count=place.count if place else None)
     return Plan(
         default_name=script.stem,
-        command=common.command(config, argv + common.flags(flags), gpus),
+        command=common.command(config, argv + common.flags(flags, config.arg_style), gpus),
         gpus=gpus,
         hints=_hints(config, flags, nproc * (nodes.count or 1)),
         python=python,

@@ -1,15 +1,16 @@
-"""Show the points of a sweep that run in parallel.
+"""Show how a sweep gets on: the checking of its points, and the points that run in parallel.
 
-Each line of their output is printed with its point's name. On a terminal, a live table of their
-progress stays below those lines.
+Each line of those points' output is printed with its point's name. On a terminal, a live table of
+their progress stays below those lines.
 """
 
 import os
 import re
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
 from mltrace.report import console
 from mltrace.report.layout import columns
@@ -17,6 +18,18 @@ from mltrace.report.layout import columns
 _MAX_LINE_BYTES = 1 << 16
 # Escape sequences are removed, because a cursor movement would overwrite other points' lines.
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_COUNT_EVERY_S = 2.0
+_Item = TypeVar("_Item")
+
+
+def counted(points: Iterable[_Item], total: int, done: str) -> Iterator[_Item]:
+    """Yield the points. If the work on them is slow, say now and then how many are `done`."""
+    last_said = time.monotonic()
+    for count, point in enumerate(points):
+        if time.monotonic() - last_said >= _COUNT_EVERY_S:
+            console.say(f"{count:,} of {total:,} points are {done}.")
+            last_said = time.monotonic()
+        yield point
 
 
 @dataclass(eq=False)

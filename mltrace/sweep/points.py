@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from mltrace.analysis.comparison.arms import essential_params
 from mltrace.config.compose import Composer
 from mltrace.config.drafts import Draft, Placement, Replicas
 from mltrace.errors import UsageError
-from mltrace.jobs.common import JobConfig, secret_names, text_of
+from mltrace.jobs.common import JobConfig, flatten, secret_names
 from mltrace.jobs.kinds import plan_for_elsewhere, plan_here
 from mltrace.record import clock, tag_names
 from mltrace.record.model import Header, Hints
 from mltrace.record.secrets.redact import Redactor, find_secrets
+from mltrace.report.progress import counted
 from mltrace.runner.plan import Plan
 from mltrace.tracking import address
 
@@ -82,8 +84,8 @@ class Point:
             experiment=self.config.tracking.experiment,
             store=self.store and address.public(self.store),
             sweep=sweep_id,
-            params=dict(_flatten(config)),
-            tags=dict(_flatten(config["tags"])) | self.plan.tags | self.tags,
+            params=dict(flatten(config)),
+            tags=dict(flatten(config["tags"])) | self.plan.tags | self.tags,
             hints=self.hints,
         )
 
@@ -99,15 +101,6 @@ def points_in(groups: Iterable[PointGroup]) -> list[Point]:
     return [point for group in groups for point in group]
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Yield (dotted key, text) for each value in a nested config."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", text_of(value)
-
-
 def _name(config: JobConfig, draft: Draft, replica: str | None, redactor: Redactor) -> str:
     """Return the config's name, followed by what tells this point from the others."""
     words = [config.name]
@@ -120,7 +113,7 @@ def _name(config: JobConfig, draft: Draft, replica: str | None, redactor: Redact
 
 def _identity(config: JobConfig, draft: Draft, redactor: Redactor) -> str:
     """Hash the config as it was given. Unlike the params, that is the same on every machine."""
-    params = dict(_flatten(redactor.tree(asdict(config))))
+    params = dict(flatten(redactor.tree(asdict(config))))
     launcher_settings = [pair for pair in draft.swept if pair[0].startswith("hydra.")]
     facts = [essential_params(params), config.name, params.get("replica"), launcher_settings]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
@@ -151,21 +144,22 @@ def plan_configs(
     configs = [config for replicas in resolved.values() for config in replicas.values()]
     # One point's secret can show in another point's log or diff, so they share a redactor.
     secret_keys = secret_names(*configs)
-    secrets = find_secrets([dict(os.environ), *map(asdict, configs)], names=secret_keys)
+    filled = [asdict(config.with_vars_filled()) for config in configs]
+    secrets = find_secrets([dict(os.environ), *filled], names=secret_keys)
     redactor = Redactor(secrets, secret_keys)
-    names = [config.name for config in configs]
+    names = Counter(config.name for config in configs)
 
     def make_point(draft: Draft, replica: str | None, config: JobConfig) -> Point:
         plan = planner(draft.job, config)
         name = config.name
-        if not (name and is_whole_sweep and names.count(name) == 1):
+        if not (name and is_whole_sweep and names[name] == 1):
             name = _name(config, draft, replica, redactor) or plan.default_name
         store = address.configured(config.tracking.uri)
         tags = {tag_names.POINT: _identity(config, draft, redactor)}
         return Point(redactor.text(name), plan, config, redactor, store, draft, tags)
 
     groups = []
-    for draft, replicas in resolved.items():
+    for draft, replicas in counted(resolved.items(), len(resolved), "planned"):
         groups.append([make_point(draft, name, config) for name, config in replicas.items()])
         _check_ports(groups[-1])
     rounds = range(max(config.repeats for config in configs))
@@ -175,7 +169,8 @@ def plan_configs(
 def plan_drafts(composer: Composer, drafts: Sequence[Draft]) -> list[PointGroup]:
     """Resolve and plan drafts, for this machine or, under a launcher, for another one."""
     elsewhere = bool(composer.plugin("launcher"))
-    resolved = {draft: draft.resolve(elsewhere=elsewhere) for draft in drafts}
+    each = counted(drafts, len(drafts), "resolved")
+    resolved = {draft: draft.resolve(elsewhere=elsewhere) for draft in each}
     planner = plan_for_elsewhere if elsewhere else plan_here
     return plan_configs(resolved, planner, is_whole_sweep=not composer.plugin("sweeper"))
 

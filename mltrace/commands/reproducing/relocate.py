@@ -138,10 +138,11 @@ def plan_in_checkout(
             return text
         return _relocated(text, cwd, new_cwd, original.script, checkout)
 
-    config = map_strings(map_strings(config, _unmask), unalias)
+    config = map_strings(map_strings(config, _unmask).with_vars_filled(), unalias)
     # paths.* and vars.* matter only through the other keys that refer to them.
     strings = _strings(asdict(replace(config, paths={}, vars={})))
-    supply(strings, _strings(map_strings(original.config, unalias)), cwd, original, checkout)
+    old_strings = _strings(map_strings(original.config_with_vars_filled(), unalias))
+    supply(strings, old_strings, cwd, original, checkout)
     plan = plan_here(job, replace(map_strings(config, relocate), cwd=str(new_cwd)))
     plan = _with_old_workload(plan, original, checkout)
     commands = [_with_import_path(c, plan.python, original, checkout) for c in plan.commands]

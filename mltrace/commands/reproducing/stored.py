@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from mltrace.errors import UsageError
+from mltrace.jobs import variables
 from mltrace.jobs.kinds import KINDS
 from mltrace.probes import provenance
 from mltrace.probes.provenance import Provenance
@@ -92,6 +93,11 @@ class OriginalRun:
         """The value for profiler=. Runs from before the tag existed could only use ncu."""
         has_profiler = self.config["profiler"] not in (None, "none")
         return self.run.tags.get(tag_names.PROFILER, "ncu") if has_profiler else "none"
+
+    def config_with_vars_filled(self) -> dict[str, Any]:
+        """Return the config with the command as the job got it."""
+        command = variables.filled(self.config.get("command", []), self.config["vars"])
+        return self.config | {"command": command}
 
     def config_to_compose(self, store: str) -> dict[str, Any]:
         """Return the config for one run of one replica, without what planning had added to it."""

@@ -32,6 +32,11 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "ls": Command("managing.ls", "list runs, the newest first"),
+    "show": Command("managing.show", "show the result of a run or a sweep, also while it runs"),
+    "logs": Command("managing.logs", "print a run's log, or follow it with -f"),
+    "note": Command("managing.note", "add a note to a run"),
+    "exclude": Command("managing.exclude", "leave a run out of comparisons"),
     "reproduce": Command(
         "reproducing.command",
         "run a stored run again, on its own code and config",

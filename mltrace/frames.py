@@ -4,7 +4,7 @@ import os
 
 import pandas as pd
 
-from mltrace.commands.selection import selected
+from mltrace.commands.finding.selection import selected
 from mltrace.errors import UsageError
 from mltrace.record.run import NAMES
 
@@ -17,20 +17,22 @@ def load_runs(
 ) -> pd.DataFrame:
     """Return a row for each run, with its metrics by name and its config as `params.KEY`.
 
-    `runs` are sweep ids, run ids or run directories, and `filter` is in MLflow's syntax. With
-    neither, all of mltrace's runs in the store are loaded.
+    `runs` are named as on the command line, and `filter` is in MLflow's syntax. With neither, all
+    of mltrace's runs in the store are loaded. Runs that were deleted in MLflow are left out.
     """
     # Every run passes the empty filter.
     condition = "" if filter is None and not runs else filter
     with selected([os.fspath(run) for run in runs], condition, uri) as groups:
         rows = [
             {key: getattr(run, key) for key in _RUN_COLUMNS}
+            | {"excluded": run.is_excluded}
             | dict(run.metrics)
             | {f"params.{key}": value for key, value in run.params.items()}
             for group in groups
             for run in group
+            if not run.deleted
         ]
-    frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=_RUN_COLUMNS)
+    frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*_RUN_COLUMNS, "excluded"])
     return frame.assign(created=pd.to_datetime(frame["created"], unit="s", utc=True))
 
 

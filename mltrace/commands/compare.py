@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from mltrace.analysis.comparison.compare import Comparison, compare
+from mltrace.commands.finding import names
+from mltrace.commands.finding.selection import selected
 from mltrace.commands.options import add_store_option
-from mltrace.commands.selection import selected
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.record.files import write_text
 from mltrace.record.model import MIN_EFFECT_PCT
@@ -29,7 +30,7 @@ def _percentage(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser)
     add = parser.add_argument
-    add("runs", nargs="*", metavar="RUNS", help="sweep ids, run ids or run directories")
+    add("runs", nargs="*", metavar="RUNS", help=f"sweeps or runs, each as {names.HELP}")
     add("--filter", help="runs in the store, in MLflow's syntax: \"params.bs = '32'\"")
     add("--metric", help="default: the job's speed")
     add("--better", choices=["higher", "lower"], help="for a metric that mltrace does not know")
@@ -92,6 +93,13 @@ def run(args: argparse.Namespace) -> int:
     with damage_warnings(say) as damage, selected(args.runs, args.filter, args.uri) as selections:
         if not selections:
             raise UsageError("No mltrace run matches the filter. Check it, and --uri.")
+        emptied = [runs for runs in selections if all(run.why_left_out for run in runs)]
+        if len(emptied) == len(selections):
+            first = emptied[0][0]
+            raise UsageError(
+                f"Every run is left out: {first.id}, for one, was {first.why_left_out}. Use "
+                "`mltrace exclude RUN --undo`, restore it in MLflow, or name other runs."
+            )
         comparison = compare(selections, args.min_effect, args.metric, args.baseline, args.better)
         if args.metric and not comparison.entries[0].difference:
             raise UsageError(
@@ -108,6 +116,7 @@ def run(args: argparse.Namespace) -> int:
     failures = _regressions(comparison, args.max_regression)
     if is_incomplete:
         failures.append("something damaged was left out of the comparison")
+    failures += [f"{runs[0].sweep or runs[0].id} is left out entirely" for runs in emptied]
     for failure in failures:
         say(f"--max-regression {100 * args.max_regression:g}%: {failure}.")
     return 1 if failures else 0

@@ -5,7 +5,10 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from mltrace.commands.finding.names import local_folders
 from mltrace.config import arguments, compose, unused_vars
+from mltrace.errors import UsageError
+from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.optuna_study import Study
@@ -33,6 +36,21 @@ def _choose_runner(session: SweepSession, groups: list[PointGroup]) -> Runner:
     if any(group[0].config.parallel for group in groups):
         return ParallelRunner(session.runs, session.interrupts, groups).run
     return SerialRunner(session.runs, session.interrupts).run
+
+
+def _sweep_to_resume(resume: object, project: Project | None) -> RunDir | None:
+    """Return the sweep that resume=NAME names, or None for true and false."""
+    if resume in (True, False, None):
+        return None
+    outputs = outputs_folder(project)
+    runs = local_folders(str(resume), outputs)
+    sweeps = [run for run in runs if run.header.is_sweep and run.path.parent == outputs.resolve()]
+    if len(sweeps) != 1:
+        raise UsageError(
+            f"resume={resume} is not a sweep in {OUTPUTS}/. See `mltrace ls --sweeps`, or give "
+            "resume=true."
+        )
+    return sweeps[0]
 
 
 def _is_dry_run(group: PointGroup) -> bool:
@@ -79,12 +97,13 @@ def launch(job: str, argv: Sequence[str]) -> int:
                 say(warning)
         points = points_in(groups)
         resume = points[0].config.resume
+        chosen = _sweep_to_resume(resume, project)
         is_sweep = parsed.multirun or len(points) > 1 or resume or bool(points[0].draft.launcher)
         if parsed.show_config:
             preview = "---\n".join(point.yaml for point in points).rstrip()
         else:
             if resume and all(map(_is_dry_run, groups)):
-                groups = ResumedGrid(groups).preview(outputs_folder(project))
+                groups = ResumedGrid(groups, chosen).preview(outputs_folder(project))
             preview = _dry_run_text(groups, is_sweep)
         if preview:
             show(preview)
@@ -93,7 +112,7 @@ def launch(job: str, argv: Sequence[str]) -> int:
             if project:
                 project.record_dry_run(preview or "# No point is left to run.")
             return 0
-        search = study or (ResumedGrid(groups) if resume else Grid(groups, is_sweep))
+        search = study or (ResumedGrid(groups, chosen) if resume else Grid(groups, is_sweep))
         session = SweepSession(search, project)
         runner = _choose_runner(session, groups)
         preflight(groups)

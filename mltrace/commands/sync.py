@@ -3,18 +3,23 @@
 import argparse
 import functools
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from mltrace.commands.finding import names
 from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError, describe
 from mltrace.finalize import nodes, repair
 from mltrace.finalize.steps import finalize
+from mltrace.record import annotations
 from mltrace.record.journal import append_events
 from mltrace.record.model import Place
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.runner import liveness
-from mltrace.tracking import address
+from mltrace.sweep import summaries
+from mltrace.tracking import address, notes
 from mltrace.tracking.cursor import Cursor, store_of
 from mltrace.tracking.faults import SYNC, SchemaError, StoreError
 from mltrace.tracking.store import Store
@@ -29,7 +34,8 @@ _MAX_FAILURES = 2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser, default="each run's own")
     add = parser.add_argument
-    add("folder", nargs="?", type=Path, help="one run, or a folder of runs (default: outputs)")
+    about = f"a folder of runs (default: {OUTPUTS}), or a run or sweep on disk: {names.HELP}"
+    add("folder", nargs="?", help=about)
     add("--again", action="store_true", help="upload everything again, if the store has lost runs")
     add("--dead", action="store_true", help="also close the open runs of other hosts")
 
@@ -71,7 +77,10 @@ class _Syncer:
             # Forget the progress, but keep the run in the experiment that `mlflow run` chose.
             old = Cursor.load(run, uri)
             Cursor(old.store, project_experiment=old.project_experiment).save(run)
-        if Cursor.load(run, uri).done:
+        cursor = Cursor.load(run, uri)
+        if cursor.done:
+            if cursor.run_id and annotations.read(run).unsent(cursor.store):
+                self._send_annotations(run, uri, cursor.run_id)
             return
         try:
             self._ship(run, uri)
@@ -92,29 +101,40 @@ class _Syncer:
             if ended:
                 append_events(run.journal, [ended])
             result = finalize(run)
+            if run.header.is_sweep:
+                summaries.write(run)
             show(f"{run.header.id}: closed as {result.outcome}")
             if run.damaged_journal.exists():
                 for note in result.notes:
                     say(f"{run.header.id}: {note}")
 
-    def _ship(self, run: RunDir, uri: str) -> None:
+    @contextmanager
+    def _using(self, uri: str) -> Iterator[Store]:
+        """Yield the store for one upload, unless it has failed too often."""
         failures = self._failures.setdefault(uri, [])
         if len(failures) >= _MAX_FAILURES:
             raise failures[-1]
-        store = self._open_store(uri)
-        with run.lock("sync"):
+        try:
+            yield self._open_store(uri)
+        except StoreError as error:
+            if error.transient:
+                failures.append(error)
+            raise
+        failures.clear()
+        self.uploaded += 1
+
+    def _send_annotations(self, run: RunDir, uri: str, run_id: str) -> None:
+        with self._using(uri) as store:
+            notes.send(run, store, run_id)
+        show(f"{run.header.id}: its notes and exclusion were sent to {store.name}")
+
+    def _ship(self, run: RunDir, uri: str) -> None:
+        with self._using(uri) as store, run.lock("sync"):
             note = repair.repair_final_journal(run)
             if note:
                 say(f"{run.header.id}: {note}")
             shipment = Shipment(run, store, on_progress=lambda: None)
-            try:
-                shipment.ship()
-            except StoreError as error:
-                if error.transient:
-                    failures.append(error)
-                raise
-        failures.clear()
-        self.uploaded += 1
+            shipment.ship()
         show(f"{run.header.id}: uploaded to {address.public(uri)}")
         report_rejected(run, shipment.cursor)
 
@@ -146,18 +166,17 @@ def _next_step(errors: list[Exception], arguments: list[str]) -> str:
     return f"Remove the cause, then run `{command}`."
 
 
-def sync(folder: Path | None, uri: str | None, again: bool, dead: bool = False) -> int:
+def sync(folder: str | Path | None, uri: str | None, again: bool, dead: bool = False) -> int:
     """Sync the runs in a folder, and return the exit status: 1 if any of them failed."""
     if uri == address.OFFLINE:
         raise UsageError(
             "`mltrace sync` uploads, so it needs a store. Leave out --uri, or name one."
         )
-    if folder and not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder. Name a run directory, or a folder of them.")
     arguments = [str(folder)] if folder else []
     arguments += ["--uri", address.public(uri)] if uri else []
-    folder = folder or Path(OUTPUTS)
-    runs = sorted(RunDir.all_under(folder, damaged_too=True), key=_order)
+    runs = names.local_folders(str(folder)) if folder else RunDir.all_under(Path(OUTPUTS), True)
+    runs.sort(key=_order)
+    folder = folder or OUTPUTS
     syncer = _Syncer(uri, again, dead)
     errors: list[Exception] = []
     for run in runs:

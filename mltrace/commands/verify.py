@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mltrace.commands.finding import names
+from mltrace.commands.finding.finder import finding
 from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
 from mltrace.record import manifest, tag_names
@@ -20,7 +22,7 @@ from mltrace.tracking.store import Store, if_known
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser)
-    parser.add_argument("run", metavar="RUN", help="a run's id, or a run directory")
+    parser.add_argument("run", metavar="RUN", help=names.HELP)
 
 
 def _check(artifacts: Artifacts, tags: Mapping[str, str], label: str) -> int:
@@ -84,10 +86,12 @@ def _check_stored_run(store: Store, name: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     """Check the artifacts in a run directory or, for an id, those in the store."""
-    if Path(args.run).is_dir():
-        return _check_directory(args.run)
-    uri = store_for_name(args.run, address.configured(args.uri) if args.uri else None)
+    with finding(args.uri) as finder:
+        name = finder.resolve(args.run)
+    if names.is_folder(name):
+        return _check_directory(name)
+    uri = store_for_name(name, address.configured(args.uri) if args.uri else None)
     try:
-        return _check_stored_run(Store(uri, read_only=True), args.run)
+        return _check_stored_run(Store(uri, read_only=True), name)
     except StoreError as error:
         raise UsageError(f"Cannot read the run: {error}.") from error

@@ -55,7 +55,8 @@ def _in_hydra_syntax(override: str) -> str:
     is_list = key.endswith("command") and value.startswith("[")
     is_bare_text = not (is_list or value.startswith(("'", '"')) or value == "null")
     plain = _PLAIN_VALUE.fullmatch(value)
-    if _VERBATIM_KEY.fullmatch(key) and is_bare_text:
+    names_a_sweep = key == "resume" and value.startswith(("latest~", "tag:"))
+    if names_a_sweep or (_VERBATIM_KEY.fullmatch(key) and is_bare_text):
         value = _quoted(value)
     elif plain and _TEXT_MAP.match(key) and not _TYPED_MAP.match(key):
         items = [item if item == "null" else _quoted(item) for item in plain[2].split(",")]

@@ -77,6 +77,23 @@ def _git(folder: Path, *args: str) -> str | None:
     return command_output(["git", "--no-optional-locks", *args], folder, os.environ)
 
 
+def files_between(root: Path, first: str, second: str) -> list[str]:
+    """Return the files that differ between two commits, or [] if the repository is not here."""
+    if not re.fullmatch(r"[0-9a-f]+ [0-9a-f]+", f"{first} {second}"):
+        return []
+    return (_git(root, "diff-tree", "-r", "-z", "--name-only", first, second) or "").split("\0")[
+        :-1
+    ]
+
+
+def ignored_paths(root: Path) -> list[str]:
+    """Return what git ignores in a repository. A whole folder is one name that ends in a slash."""
+    listed = _git(
+        root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+    )
+    return (listed or "").split("\0")[:-1][:_MAX_UNTRACKED]
+
+
 def _read_text(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 

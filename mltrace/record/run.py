@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mltrace.errors import DamageWarning
-from mltrace.record import manifest, tag_names
+from mltrace.errors import DamageWarning, UsageError
+from mltrace.record import annotations, manifest, tag_names
 from mltrace.record.journal import Event, Points, Tags, parse_event, read_events
 from mltrace.record.model import Result
 from mltrace.record.rundir import ATTENTION_TABLES, Artifacts, RunDir
@@ -75,6 +75,15 @@ def _trusted_events(folder: RunDir, result: Result | None) -> Iterable[Event | N
     return (event for event in events if not isinstance(event, Points))
 
 
+def _added_tags(folder: RunDir) -> dict[str, str]:
+    try:
+        return {key: value for key, value in annotations.read(folder).tags.items() if value}
+    except UsageError as error:
+        text = f"The notes and any exclusion of {folder.path.name} are left out: {error}"
+        warnings.warn(text, DamageWarning, stacklevel=3)
+        return {}
+
+
 @dataclass(frozen=True)
 class Run:
     """A read-only view of one run."""
@@ -90,6 +99,19 @@ class Run:
     metrics: Mapping[str, float]
     # For a run in a store, calling this may download the file.
     artifact: ArtifactSource
+    # Whether it was deleted in MLflow.
+    deleted: bool = False
+
+    @property
+    def is_excluded(self) -> bool:
+        return annotations.is_excluded(self.tags)
+
+    @property
+    def why_left_out(self) -> str | None:
+        """Return why the run does not count in comparisons, or None if it does."""
+        if self.deleted:
+            return "deleted in MLflow"
+        return "excluded with `mltrace exclude`" if self.is_excluded else None
 
     @property
     def cause(self) -> str | None:
@@ -120,6 +142,7 @@ class Run:
             tags |= result.tags
             if result.cause:
                 tags[tag_names.CAUSE] = result.cause
+        tags |= _added_tags(folder)
 
         def artifact(name: Path) -> Path | None:
             path = folder.artifacts.root / name

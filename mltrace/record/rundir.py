@@ -3,6 +3,7 @@
 A run is "final" once it has a result. From then on its journal and artifacts no longer change.
 """
 
+import fcntl
 import glob
 import gzip
 import json
@@ -31,7 +32,10 @@ MANIFEST = "SHA256SUMS"
 OUT = "@OUT@"
 NCU_EXPORT = f"{OUT}/report"
 ATTENTION_TABLES = ("attention.csv", "attention_true_mixed.csv", "attention_combined.csv")
-_HEADER = "mltrace.json"
+HEADER = "mltrace.json"
+RESULT = "result.json"
+ANNOTATIONS = "annotations.json"
+JOINED = "joined"
 # The stored name of the log, for the kinds of job where it is not job.log.
 _LOG_NAMES = {"serve": "server.log"}
 _RESERVE_BYTES = 16384
@@ -52,7 +56,7 @@ def _parse_secrets(content: object) -> list[str]:
     return content
 
 
-def _read_json(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
+def read_json(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
     """Parse a JSON file. If it is damaged, raise a UsageError that ends with `advice`."""
     try:
         return parse(json.loads(path.read_bytes()))
@@ -165,21 +169,25 @@ class RunDir:
         # For a sweep on a cluster: submitit's scripts and logs.
         self.submitted = self.path / "submitit"
         # On a node other than node 0: the id of the run that this one was merged into.
-        self.joined = self.path / "joined"
+        self.joined = self.path / JOINED
+        # The notes and the exclusion that people have added.
+        self.annotations = self.path / ANNOTATIONS
+        # For a sweep: the results of its points.
+        self.point_summaries = self.path / "points.json"
         # The records that MLflow refused.
         self.rejected = self.path / "rejected.jsonl"
         # Filler that is deleted just before the job's end is recorded, to make room on a full disk.
         self.reserve = self.raw / "reserve"
-        self._header = self.path / _HEADER
-        self._result = self.path / "result.json"
+        self._header = self.path / HEADER
+        self._result = self.path / RESULT
         self._secrets = self.raw / "secrets.json"
 
     @classmethod
     def all_under(cls, folder: Path, damaged_too: bool = False) -> list["RunDir"]:
         """Return the folder itself if it is a run directory, or else the runs directly in it."""
-        headers = [folder / _HEADER]
+        headers = [folder / HEADER]
         if not headers[0].exists():
-            headers = sorted(folder.glob(f"*/{_HEADER}"))
+            headers = sorted(folder.glob(f"*/{HEADER}"))
         runs = [cls(header.parent) for header in headers]
         return runs if damaged_too else readable(runs)
 
@@ -192,7 +200,7 @@ class RunDir:
             sweep_id = self.header.id
         except (UsageError, OSError):
             sweep_id = self.path.name
-        headers = self.path.parent.glob(f"{glob.escape(sweep_id)}.*/{_HEADER}")
+        headers = self.path.parent.glob(f"{glob.escape(sweep_id)}.*/{HEADER}")
         # Sorting by length first puts number 10 after number 9.
         runs = [RunDir(h.parent) for h in sorted(headers, key=lambda h: (len(str(h)), h))]
         return runs if damaged_too else readable(runs)
@@ -274,6 +282,15 @@ class RunDir:
     def lock(self, purpose: str) -> BaseFileLock:
         return FileLock(self.path / f".{purpose}.lock")
 
+    def is_locked(self, purpose: str) -> bool:
+        """Return whether a process holds a lock. This needs no permission to write."""
+        try:
+            with Path(self.lock(purpose).lock_file).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     @property
     def working_dir(self) -> Path:
         """Return the folder in which mltrace was started, which holds outputs/."""
@@ -282,7 +299,7 @@ class RunDir:
     @cached_property
     def header(self) -> Header:
         advice = f"Restore it, or move its folder out of {OUTPUTS}/."
-        return _read_json(self._header, self._parse_header, advice)
+        return read_json(self._header, self._parse_header, advice)
 
     def _parse_header(self, content: dict[str, Any]) -> Header:
         if content["format"] > FORMAT_VERSION:
@@ -296,7 +313,7 @@ class RunDir:
         """Return the result, or None if the run is not final yet."""
         advice = "Delete that file, and `mltrace sync` makes it again."
         try:
-            return _read_json(self._result, parse_result, advice)
+            return read_json(self._result, parse_result, advice)
         except FileNotFoundError:
             return None
 
@@ -308,7 +325,7 @@ class RunDir:
     def redactor(self) -> Redactor:
         """Return a redactor for the job's secrets. Raises FileNotFoundError if the run is final."""
         advice = "Write the job's secret values there as a JSON list, or [] if it had none."
-        return Redactor(_read_json(self._secrets, _parse_secrets, advice))
+        return Redactor(read_json(self._secrets, _parse_secrets, advice))
 
     def read_journal_copy(self) -> bytes | None:
         """Return the content of the journal's copy, or None if that is missing or damaged."""

@@ -11,6 +11,9 @@ STEP_TIME_FROM = "mltrace.step_time_from"
 SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"
+# What people add with `mltrace note` and `mltrace exclude`.
+NOTE_PREFIX = "mltrace.note."
+EXCLUDED = "mltrace.excluded"
 
 # The machine and the code.
 HOST = "mltrace.host"

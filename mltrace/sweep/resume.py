@@ -38,8 +38,10 @@ def _changed_input(facts: provenance.Provenance) -> str | None:
 class ResumedGrid(Grid):
     """A grid without the points for which an earlier sweep already has a valid result."""
 
-    def __init__(self, groups: list[PointGroup]) -> None:
+    def __init__(self, groups: list[PointGroup], chosen: RunDir | None = None) -> None:
+        """`chosen` is the sweep to continue. Without it, the best match is searched for."""
         super().__init__(groups, is_sweep=True)
+        self._chosen = chosen
         self._points = {point.identity: point for point in points_in(groups)}
         self._reported_changes: set[str] = set()
         self._code_hashes: dict[object, str | None] = {}
@@ -77,6 +79,13 @@ class ResumedGrid(Grid):
 
     def _find_sweep(self, outputs: Path) -> RunDir | None:
         """Return the sweep that has the most of these points. Of several, return the latest."""
+        if self._chosen:
+            if not self._count_points(self._chosen):
+                raise UsageError(
+                    f"Sweep {self._chosen.header.id} has none of these points with this code. "
+                    "Repeat its own command, or drop resume."
+                )
+            return self._chosen
         # The folders of a sweep's points have a suffix, such as .000.
         sweeps = [run for run in RunDir.all_under(outputs) if run.header.sweep]
         counts = {run: self._count_points(run) for run in sweeps if not run.path.suffix}
@@ -120,7 +129,7 @@ class ResumedGrid(Grid):
 
         It cannot if an input has changed since. A changed environment only causes a warning.
         """
-        if run.outcome not in (*_REPEATABLE, *point.plan.allow):
+        if run.is_excluded or run.outcome not in (*_REPEATABLE, *point.plan.allow):
             return False
         path = run.artifact(NAMES.provenance)
         if not path:

@@ -20,6 +20,7 @@ from mltrace.report import forms
 from mltrace.report.console import say, show
 from mltrace.runner.liveness import sweep_ending
 from mltrace.runner.signals import Interrupts
+from mltrace.sweep import summaries
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.points import Point, PointGroup, points_in
 from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
@@ -141,6 +142,10 @@ class SweepSession:
             failures = [f"{r.point.name}: {r.outcome}" for r in results if not r.acceptable]
             stopped_after = (len(results), total) if self.interrupts.first else None
             self.runs.finalize(sweep, sweep_ending(clock.now(), failures, stopped_after))
+            # If the disk is full or the folder is gone, finalizing has already said so.
+            with suppress(OSError):
+                if not sweep.is_gone:
+                    summaries.write(sweep)
 
     def _show_results(self, table: Callable[[list[Run]], str] | None) -> None:
         """Show the table, and say where the HTML report is."""

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
-from mltrace.record.model import SWEEP_KIND
 from mltrace.record.run import UNFINISHED, Run, run_metrics, unless_damaged
 from mltrace.tracking import address
 from mltrace.tracking.faults import RejectedError
@@ -33,6 +33,10 @@ def _all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> I
         yield from page
 
 
+def _is_deleted(stored: "MlflowRun") -> bool:
+    return bool(stored.info.lifecycle_stage != "active")
+
+
 class StoreReader:
     """Reads runs from a store, and downloads their artifacts into the folder `scratch`.
 
@@ -50,6 +54,8 @@ class StoreReader:
         self._store = Store(uri, read_only=True)
         self._scratch = scratch
         self.name = self._store.name
+        # What the store last said of each run, by mltrace's id.
+        self._found: dict[str, MlflowRun] = {}
         with self._store.session() as client:
             self._experiments = [e.experiment_id for e in _all_pages(client.search_experiments)]
 
@@ -64,32 +70,72 @@ class StoreReader:
                 f'MLflow cannot use the filter ({error}). Write it as "{example}".'
             ) from error
 
-    def named(self, name: str) -> tuple[list[Run], bool]:
-        """Return the runs that an id names, and whether it names a sweep.
-
-        The id is mltrace's or MLflow's. A sweep's id stands for all the jobs of the sweep.
-        """
+    def run(self, name: str) -> Run | None:
+        """Return the run that has this id, which is mltrace's or MLflow's. It may be deleted."""
         if not ID_PATTERN.fullmatch(name):
-            return [], False
-        found = self._search(f"tags.`{tag_names.ID}` = '{name}'")
-        found = found or self._search(f"attributes.run_id = '{name}'")
-        if found and found[0].kind != SWEEP_KIND:
-            return found[:1], False
-        # A sweep's jobs can be in the store even if its own run is not.
-        sweep = found[0].id if found else name
-        return self._search(address.sweep_filter(sweep)), True
+            return None
+        found = self._search(f"tags.`{tag_names.ID}` = '{name}'", deleted_too=True)
+        found = found or self._search(f"attributes.run_id = '{name}'", deleted_too=True)
+        return found[0] if found else None
+
+    def points(self, sweep: str) -> list[Run]:
+        """Return the jobs of a sweep, with the deleted ones."""
+        if not ID_PATTERN.fullmatch(sweep):
+            return []
+        return self._search(address.sweep_filter(sweep), deleted_too=True)
+
+    def newest_first(self, tag: tuple[str, str] | None = None) -> Iterator[Run]:
+        """Yield the jobs and the sweeps' own runs. Each page is fetched only when it is reached.
+
+        `tag` only saves time, and the caller must still check it: a filter cannot hold all text.
+        """
+        condition = f"tags.`{tag_names.KIND}` LIKE '%'"
+        if tag and all(map(ID_PATTERN.fullmatch, tag)):
+            condition += " and tags.`{}` = '{}'".format(*tag)
+        options: dict[str, Any] = {"order_by": ["attributes.start_time DESC"]}
+        while True:
+            with client_environment(), self._store.session() as client:
+                page = client.search_runs(self._experiments, condition, **options)
+            yield from map(self._as_run, page)
+            if not page.token:
+                return
+            options["page_token"] = page.token
+
+    def mlflow_id(self, run: Run) -> str:
+        """Return MLflow's own id of a run that this reader has found."""
+        return str(self._found[run.id].info.run_id)
+
+    def is_open(self, run: Run) -> bool:
+        """Return whether a run was still running or being uploaded when this reader found it."""
+        return bool(self._found[run.id].info.status == "RUNNING")
+
+    def forget_downloads(self) -> None:
+        """Have artifacts downloaded again, as those of an open run change."""
+        for stored in self._found.values():
+            shutil.rmtree(self._scratch / stored.info.run_id, ignore_errors=True)
 
     @client_environment()
-    def _search(self, condition: str) -> list[Run]:
+    def _search(self, condition: str, deleted_too: bool = False) -> list[Run]:
+        from mlflow.entities import ViewType
+
+        view = ViewType.ALL if deleted_too else ViewType.ACTIVE_ONLY
         options = {"max_results": _PAGE, "order_by": ["attributes.start_time ASC"]}
         with self._store.session() as client:
-            found = _all_pages(client.search_runs, self._experiments, condition, **options)
-            runs = [self._as_run(stored) for stored in found if tag_names.KIND in stored.data.tags]
+            found = list(
+                _all_pages(client.search_runs, self._experiments, condition, view, **options)
+            )
+        # An upload that timed out can leave a deleted twin beside the real run.
+        active = {r.data.tags.get(tag_names.ID) for r in found if not _is_deleted(r)}
+        found = [
+            r for r in found if not (_is_deleted(r) and r.data.tags.get(tag_names.ID) in active)
+        ]
+        runs = [self._as_run(stored) for stored in found if tag_names.KIND in stored.data.tags]
         return sorted(runs, key=lambda run: (run.created, run.id))
 
     def _as_run(self, stored: "MlflowRun") -> Run:
         info, tags = stored.info, stored.data.tags
         run_id = tags.get(tag_names.ID, info.run_id)
+        self._found[run_id] = stored
         return Run(
             id=run_id,
             name=info.run_name,
@@ -101,6 +147,7 @@ class StoreReader:
             tags=tags,
             metrics=run_metrics(stored.data.metrics),
             artifact=unless_damaged(functools.partial(self._artifact, info.run_id), run_id, tags),
+            deleted=_is_deleted(stored),
         )
 
     def _artifact(self, run_id: str, name: Path) -> Path | None:

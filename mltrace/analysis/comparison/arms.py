@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from mltrace.analysis.comparison import code_changes
+from mltrace.analysis.kernels.ncu import listing
 from mltrace.record import tag_names
 from mltrace.record.model import CPU_MODEL_SHAPE, Outcome
 from mltrace.record.run import Run
@@ -48,6 +50,9 @@ class Arm:
     environment: Mapping[str, str]
     # The index of the selection, such as a sweep on the command line, that the runs came from.
     selection: int
+    # If the code changed during its sweep: the version that it ran, and what happened.
+    code_version: int | None = None
+    code_change: str = ""
 
     @cached_property
     def good(self) -> list[Run]:
@@ -106,6 +111,37 @@ def without_replaced(runs: Sequence[Run]) -> list[Run]:
     return [run for run in runs if run.id not in replaced]
 
 
+def counted(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs that were neither replaced, excluded nor deleted."""
+    return [run for run in without_replaced(runs) if not run.why_left_out]
+
+
+def left_out_remarks(selections: Sequence[Sequence[Run]]) -> list[str]:
+    """Return a sentence for each reason why `group` leaves some of the runs out."""
+    by_reason = defaultdict(list)
+    for runs in selections:
+        for run in without_replaced(runs):
+            if run.why_left_out:
+                by_reason[run.why_left_out].append(f"{run.id} ({run.name})")
+    if by_reason and not any(map(counted, selections)):
+        return [f"Every run was {' or '.join(by_reason)}, and counts in no other comparison."]
+    return [
+        f"Left out, as {'it was' if len(names) == 1 else 'they were'} {reason}: {listing(names)}."
+        for reason, names in by_reason.items()
+    ]
+
+
+def code_change_remarks(arms: Iterable[Arm]) -> list[str]:
+    """Return what happened in each sweep whose code changed while it ran."""
+    return list(dict.fromkeys(arm.code_change for arm in arms if arm.code_change))
+
+
+def explained_labels(arms: Sequence[Arm]) -> list[str]:
+    """Return the labels of the environment whose differences `code_change_remarks` explains."""
+    is_one_changed_sweep = arms[0].code_change and len({arm.code_change for arm in arms}) == 1
+    return [_ENVIRONMENT_LABELS[tag] for tag in code_changes.TAGS] if is_one_changed_sweep else []
+
+
 def shorten_hash(text: str) -> str:
     """Return the first eight digits of a hash. Any other text is returned whole."""
     return text[:8] if re.fullmatch(r"[0-9a-f]{40,}", text) else text
@@ -140,8 +176,11 @@ def _distinct_suffixes(arms: Sequence[Arm]) -> list[str]:
     """Return a different suffix for each of several arms that have the same name.
 
     The suffixes show what differs in the configs. If that does not tell all the arms apart, they
-    show the environments, then the sweeps, and as a last resort the id of a run.
+    show the environments, then the sweeps, and as a last resort the id of a run. The versions of
+    the code in one sweep are numbered, which is easier to read than their hashes.
     """
+    if explained_labels(arms) and len({arm.code_version for arm in arms}) == len(arms):
+        return [f"(code {arm.code_version})" if arm.code_version else "(no code)" for arm in arms]
     sweeps = [{"sweep": arm.runs[0].sweep or arm.runs[0].id} for arm in arms]
     for maps in ([arm.config for arm in arms], [arm.environment for arm in arms], sweeps):
         keys = differing_keys(maps)[:_MAX_KEYS_IN_NAME]
@@ -151,20 +190,37 @@ def _distinct_suffixes(arms: Sequence[Arm]) -> list[str]:
     return [arm.runs[0].id for arm in arms]
 
 
+def _code_histories(runs: Sequence[Run]) -> dict[str | None, code_changes.CodeHistory]:
+    """Return the history of each sweep's code, by the sweep's id."""
+    by_sweep = defaultdict(list)
+    for run in runs:
+        by_sweep[run.sweep].append(run)
+    return {sweep: code_changes.history(points) for sweep, points in by_sweep.items() if sweep}
+
+
 def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
     """Group the runs into arms, in the order in which they first appear.
 
-    Runs of different selections are never in the same arm.
+    Runs of different selections are never in the same arm. Excluded and deleted runs are left
+    out, unless no other run is left, as in such a run's own report.
     """
+    kept = [counted(runs) for runs in selections]
+    if not any(kept):
+        kept = [without_replaced(runs) for runs in selections]
     arms: dict[object, Arm] = {}
     arms_by_name = defaultdict(list)
-    for index, runs in enumerate(selections):
-        for run in without_replaced(runs):
+    for index, runs in enumerate(kept):
+        histories = _code_histories(runs)
+        for run in runs:
+            history = histories.get(run.sweep) or code_changes.CodeHistory()
+            version = history.versions.get(run.id)
             config = _config_of(run)
             environment = labelled_tags(run.tags, _ENVIRONMENT_LABELS)
-            key = (index, run.kind, run.name, frozenset(config.items()), *environment.items())
+            facts = (frozenset(config.items()), *environment.items())
+            # The first version is the same as none, so that sweeps can be pooled.
+            key = (index, run.kind, run.name, version or 1, facts)
             if key not in arms:
-                arms[key] = Arm(run.name, [], config, environment, index)
+                arms[key] = Arm(run.name, [], config, environment, index, version, history.text)
                 arms_by_name[run.name].append(arms[key])
             arms[key].runs.append(run)
     for same_name in arms_by_name.values():
@@ -179,5 +235,5 @@ def families(arms: Iterable[Arm], *keys: str) -> list[list[Arm]]:
     by_other_keys = defaultdict(list)
     for arm in arms:
         others = frozenset((key, value) for key, value in arm.config.items() if key not in keys)
-        by_other_keys[others, tuple(arm.environment.items())].append(arm)
+        by_other_keys[others, tuple(arm.environment.items()), arm.code_version or 1].append(arm)
     return [family for family in by_other_keys.values() if len(family) > 1]

@@ -12,21 +12,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mltrace.analysis.comparison.arms import without_replaced
 from mltrace.analysis.comparison.compare import compare
 from mltrace.analysis.kernels.ncu import listing
+from mltrace.commands.finding import names
+from mltrace.commands.finding.selection import selected
 from mltrace.commands.job import preflight
 from mltrace.commands.options import add_store_option
-from mltrace.commands.reproducing import relocate
+from mltrace.commands.reproducing import ignored, relocate
 from mltrace.commands.reproducing.checkout import Checkout
 from mltrace.commands.reproducing.inputs import without_aliases
-from mltrace.commands.reproducing.stored import OriginalRun, read_provenance
-from mltrace.commands.selection import selected
+from mltrace.commands.reproducing.stored import OriginalRun, read_provenance, runs_to_reproduce
 from mltrace.config import arguments, compose
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
 from mltrace.record import tag_names
-from mltrace.record.model import Hints
+from mltrace.record.model import Hints, Outcome
 from mltrace.record.run import NAMES, Run
 from mltrace.record.secrets.redact import MASK
 from mltrace.report import forms
@@ -195,6 +195,11 @@ class _Reproduction:
         show("\n".join(dict.fromkeys(commands)))
         lines = "".join(f"\n- {line}" for line in dict.fromkeys(self.drift))
         show(f"Drift:{lines or ' none found'}")
+        self.suggest_links()
+
+    def suggest_links(self) -> None:
+        for advice in dict.fromkeys(filter(None, map(ignored.advice, self._checkouts.values()))):
+            show(advice)
 
 
 def _losses(run: Run) -> dict[str, str]:
@@ -263,12 +268,16 @@ def _reproduce(
     preflight(reproduction.groups)
     session = SweepSession(Grid(reproduction.groups, is_sweep=len(points) > 1), project)
     runner = SerialRunner(session.runs, session.interrupts).run
-    return session.run(runner, table=partial(_comparison_text, old, points[0].hints))
+    status = session.run(runner, table=partial(_comparison_text, old, points[0].hints))
+    # The job's own output has pushed the first suggestion off the screen.
+    if any(result.outcome == Outcome.FAILED for result in session.runs.results):
+        reproduction.suggest_links()
+    return status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="the id of a run or a sweep, or a run directory")
+    add("run", metavar="RUN", help=f"a run or a sweep: {names.HELP}")
     add("settings", nargs="*", metavar="KEY=VALUE", help="changes to the stored config")
     add_store_option(parser, default="the run's own store, else MLFLOW_TRACKING_URI or ./mlflow.db")
     add("--repo", metavar="URL", help="git repository (default: original folder, ./, or remote)")
@@ -287,9 +296,7 @@ def run(args: argparse.Namespace) -> int:
     scratch = Path(tempfile.mkdtemp(prefix="mltrace-")).resolve()
     try:
         with selected([args.run], None, source) as (runs,):
-            # A point that never started has no code to check out.
-            started = [run for run in without_replaced(runs) if tag_names.HOST in run.tags]
-            return _reproduce(args, started or runs, scratch, project)
+            return _reproduce(args, runs_to_reproduce(runs), scratch, project)
     finally:
         if args.keep:
             say(f"The checkout is kept in {scratch}.")

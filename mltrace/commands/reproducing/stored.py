@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from mltrace.analysis.comparison.arms import counted, left_out_remarks
 from mltrace.errors import UsageError
 from mltrace.jobs import variables
 from mltrace.jobs.kinds import KINDS
@@ -16,6 +17,21 @@ from mltrace.probes import provenance
 from mltrace.probes.provenance import Provenance
 from mltrace.record import tag_names
 from mltrace.record.run import NAMES, Run
+from mltrace.report.console import say
+
+
+def runs_to_reproduce(runs: list[Run]) -> list[Run]:
+    """Return the runs that count, or all of them if none does, as the user has named them."""
+    kept = counted(runs)
+    # A point that never started has no code to check out.
+    started = [run for run in kept if tag_names.HOST in run.tags] or kept
+    if started:
+        for remark in left_out_remarks([runs]):
+            say(remark)
+        return started
+    for run in runs:
+        say(f"{run.id} was {run.why_left_out}. It is reproduced and compared all the same.")
+    return [replace(r, deleted=False, tags={**r.tags, tag_names.EXCLUDED: ""}) for r in runs]
 
 
 def map_strings(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:

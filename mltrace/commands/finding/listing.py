@@ -1,0 +1,121 @@
+"""List runs quickly, the newest first.
+
+A folder can hold thousands of runs, and making a RunDir for each would take seconds. So this reads
+only their small JSON files, and checks only the fields that it uses.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mltrace.errors import UsageError
+from mltrace.record import owner, tag_names
+from mltrace.record.model import FORMAT_VERSION, SWEEP_KIND
+from mltrace.record.run import UNFINISHED, Run
+from mltrace.record.rundir import ANNOTATIONS, HEADER, JOINED, RESULT, RunDir
+
+# Two states that are shown in place of an outcome.
+RUNNING = "running"
+DAMAGED = "damaged"
+
+
+class Row(NamedTuple):
+    """What a list shows of one run."""
+
+    id: str
+    name: str
+    kind: str
+    # For a sweep's own run, this is its own id.
+    sweep: str | None
+    created: float
+    outcome: str
+    cause: str | None
+    metrics: Mapping[str, float]
+    tags: Mapping[str, str]
+    # The run directory. It is None for a run in a store.
+    folder: str | None = None
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.kind == SWEEP_KIND
+
+    @classmethod
+    def of_stored(cls, run: Run) -> "Row":
+        outcome = RUNNING if run.outcome == UNFINISHED else run.outcome
+        what = (run.id, run.name, run.kind, run.sweep, run.created)
+        return cls(*what, outcome, run.cause, run.metrics, run.tags)
+
+    def has_tag(self, key: str, value: str) -> bool:
+        """Return whether the run has the tag, here or once it is in a store."""
+        tags = self.tags
+        if self.folder and self.outcome != DAMAGED and key.startswith(("mltrace.", "mlflow.")):
+            # Most of mltrace's own tags are in the journal, which is slow to read.
+            folder = RunDir(Path(self.folder))
+            tags = {tag_names.ID: self.id, tag_names.KIND: self.kind}
+            tags |= {tag_names.SWEEP: self.sweep or "", tag_names.OUTCOME: self.outcome}
+            tags |= Run.of(folder, folder.result()).tags
+        return tags.get(key) == value
+
+
+def is_running(run: RunDir) -> bool:
+    """Return whether a run without a result is alive, or may be alive on another host."""
+    return run.is_locked("owner") or not owner.read(run.owner).is_here
+
+
+def _read(folder: str, name: str) -> Any:
+    with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        return json.loads(file.read().decode())
+
+
+def _row(folder: str, files: list[str]) -> Row:
+    header = _read(folder, HEADER)
+    if RESULT in files:
+        result = _read(folder, RESULT)
+    else:
+        state = RUNNING if is_running(RunDir(Path(folder))) else UNFINISHED
+        result = {"outcome": state, "cause": None, "metrics": {}}
+    added = _read(folder, ANNOTATIONS)["tags"] if ANNOTATIONS in files else {}
+    if header["format"] > FORMAT_VERSION:
+        raise ValueError("it has a later format")
+    what = (str(header["id"]), str(header["name"]), str(header["kind"]))
+    sweep, cause = (
+        header["sweep"] and str(header["sweep"]),
+        result["cause"] and str(result["cause"]),
+    )
+    ending = (str(result["outcome"]), cause, {**result["metrics"]})
+    return Row(*what, sweep, float(header["created"]), *ending, header["tags"] | added, folder)
+
+
+def _damaged_row(folder: str) -> Row:
+    """Describe a run from its folder alone. It must keep its place, or `latest` would skip it."""
+    run = RunDir(Path(folder))
+    name = run.path.name
+    sweep = name.partition(".")[0] if "." in name else None
+    created = (run.path / HEADER).stat().st_mtime
+    cause = run.damage() or f"{run.annotations} cannot be read."
+    return Row(name, "", "", sweep, created, DAMAGED, cause, {}, {}, folder)
+
+
+def rows_in(outputs: Path) -> list[Row]:
+    """Return the runs that are directly in a folder, with the sweeps' own runs."""
+    try:
+        folders = [entry.path for entry in os.scandir(outputs) if entry.is_dir()]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UsageError(f"Cannot list {outputs} ({error.strerror}). Work elsewhere.") from error
+    rows = []
+    for folder in folders:
+        try:
+            files = os.listdir(folder)  # noqa: PTH208
+        except OSError:
+            continue  # It was just deleted, or is somebody else's.
+        # A node that was merged into the run of node 0 is not a job of its own.
+        if HEADER in files and JOINED not in files:
+            try:
+                rows.append(_row(folder, files))
+            except (OSError, ValueError, TypeError, LookupError, RecursionError):
+                rows.append(_damaged_row(folder))
+    return sorted(rows, key=lambda row: (row.created, row.id), reverse=True)

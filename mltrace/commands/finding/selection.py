@@ -1,0 +1,46 @@
+"""Put the runs that a command line names into the groups that a comparison takes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from mltrace.commands.finding.finder import finding
+from mltrace.commands.finding.left_out import StoreCheck
+from mltrace.commands.finding.names import is_relative
+from mltrace.errors import UsageError
+from mltrace.record.run import Run
+
+
+def _without_duplicates(groups: Iterable[list[Run]]) -> Iterator[list[Run]]:
+    """Keep each run in its first group only: a run that is named twice is not its own repeat."""
+    seen: set[str] = set()
+    for runs in groups:
+        new = {run.id: run for run in runs if run.id not in seen}
+        seen.update(new)
+        if new:
+            yield list(new.values())
+
+
+@contextmanager
+def selected(
+    names: Sequence[str], condition: str | None, uri: str | None
+) -> Iterator[list[list[Run]]]:
+    """Yield the runs that are named or pass the filter `condition`, in groups, in the order given.
+
+    Each sweep or folder of runs is a group, and so are the filter's result and each name such as
+    `latest`. All the other single runs together form one more. Excluded and deleted runs are
+    among them, and are marked. The runs' artifacts can be read until the block ends.
+    """
+    with finding(uri) as finder:
+        check = StoreCheck(uri)
+        groups: dict[str | None, list[Run]] = {}
+        for name in names:
+            found = finder.find(name)
+            if found.sweep and not found.jobs and len(found.folders) <= 1:
+                raise UsageError(f"Sweep {found.sweep.id} has no point yet. Wait, or name another.")
+            is_apart = found.is_group or is_relative(name)
+            groups.setdefault(name if is_apart else None, []).extend(check.jobs(found))
+        if condition is not None:
+            groups["--filter"] = finder.reader.matching(condition)
+        elif names and not any(groups.values()):
+            raise UsageError("No run that was named can be read. Repair it, or name another.")
+        yield list(_without_duplicates(groups.values()))

@@ -1,0 +1,1 @@
+"""The commands that look at recorded runs and annotate them: ls, show, logs, note, exclude."""

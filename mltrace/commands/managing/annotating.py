@@ -1,0 +1,92 @@
+"""Add tags to a recorded run: in its directory, and in each store that has it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from mltrace.commands.finding.finder import Found
+from mltrace.errors import UsageError, describe
+from mltrace.record import annotations
+from mltrace.record.run import Run
+from mltrace.record.rundir import OUTPUTS, RunDir
+from mltrace.report.console import say
+from mltrace.sweep import summaries
+from mltrace.tracking import address, notes
+from mltrace.tracking.cursor import Cursor
+from mltrace.tracking.faults import StoreError
+from mltrace.tracking.search import ID_PATTERN
+from mltrace.tracking.store import Store
+from mltrace.upload.uploader import may_write
+
+
+def _folder_of(run: Run, found: Found) -> RunDir | None:
+    """Return the run's directory. A run that was read from a store may have one in outputs/."""
+    if run.id in found.folders or not ID_PATTERN.fullmatch(run.id):
+        return found.folders.get(run.id)
+    folder = RunDir(Path(OUTPUTS, run.id))
+    return None if folder.is_gone else folder
+
+
+class _Stores:
+    """Opens each store once, and gives up on one that does not answer."""
+
+    def __init__(self, chosen: str | None) -> None:
+        self._chosen = address.readable(chosen)
+        self._opened: dict[str, Store] = {}
+        self._failed: set[str] = set()
+
+    def open(self, name: str) -> Store:
+        uri = self._chosen if name == address.public(self._chosen) else address.with_password(name)
+        database = address.sqlite_path(uri)
+        if database and not address.has_content(database):
+            raise StoreError(f"{database} is gone", transient=True)
+        if not may_write(uri):
+            raise StoreError("a compute node writes no SQLite store", transient=True)
+        if name not in self._opened:
+            self._opened[name] = Store(uri)
+        return self._opened[name]
+
+    def send(self, folder: RunDir) -> None:
+        """Update the stores that have the run. A later upload takes the annotations along."""
+        for cursor in Cursor.all_of(folder):
+            if cursor.run_id and cursor.store not in self._failed:
+                try:
+                    notes.send(folder, self.open(cursor.store), cursor.run_id)
+                except StoreError as error:
+                    if error.transient:
+                        self._failed.add(cursor.store)
+                    say(
+                        f"The change to {folder.path.name} is saved, but is not in MLflow yet: "
+                        f"{error}. To send it, run `mltrace sync`."
+                    )
+
+
+def add_tags(found: Found, runs: list[Run], tags: Mapping[str, str], uri: str | None) -> None:
+    """Set tags on some of the runs that were found. An empty value takes a tag away."""
+    folders = {run.id: _folder_of(run, found) for run in runs}
+    if not (found.reader or all(folders.values())):
+        raise UsageError(
+            "This copy of the sweep has only the results of its points, so nothing was changed. "
+            "Name the original, or its store with --uri."
+        )
+    stores = _Stores(uri)
+    on_disk = list(filter(None, folders.values()))
+    try:
+        for folder in on_disk:
+            with annotations.editing(folder) as saved:
+                saved.change(tags)
+        for sweep in {folder.path.with_suffix("") for folder in on_disk if folder.header.sweep}:
+            if RunDir(sweep).point_summaries.exists():
+                summaries.write(RunDir(sweep))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {error.filename or 'to the run'} ({describe(error)}). Remove the cause, "
+            "and run this again."
+        ) from error
+    for run in runs:
+        if found.reader and run.id not in found.folders and not run.deleted:
+            try:
+                notes.set_tags(stores.open(found.reader.name), found.reader.mlflow_id(run), tags)
+            except StoreError as error:
+                raise UsageError(f"Cannot change {run.id}: {error}. Then try again.") from error
+    for folder in on_disk:
+        stores.send(folder)

@@ -1,0 +1,155 @@
+"""`mltrace show`: the result of a run or a sweep, or what is known so far if it still runs."""
+
+import argparse
+import json
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mltrace.analysis.comparison.compare import as_configured
+from mltrace.commands.finding import names
+from mltrace.commands.finding.finder import Found, finding
+from mltrace.commands.finding.left_out import StoreCheck
+from mltrace.commands.finding.listing import RUNNING, is_running
+from mltrace.commands.managing.text import aligned, local_time, one_line
+from mltrace.commands.options import add_store_option
+from mltrace.errors import UsageError
+from mltrace.finalize import preview
+from mltrace.record import annotations, tag_names
+from mltrace.record.model import MIN_EFFECT_PCT, Hints
+from mltrace.record.run import NAMES, UNFINISHED, Run
+from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.report import forms
+from mltrace.report.console import show
+from mltrace.report.layout import cell
+
+_FACT_TAGS = {"host": tag_names.HOST, "GPU": tag_names.GPU, "commit": tag_names.COMMIT}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=names.HELP)
+    add_store_option(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, with the whole config")
+
+
+def _summary(path: Path | None) -> dict[str, Any]:
+    """Return the content of a summary.json. A missing or damaged one is empty."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes())) if path else {}
+    return {}
+
+
+def _metrics_so_far(folder: RunDir) -> dict[str, float]:
+    """Derive the metrics of a run that has no result, without writing to its directory."""
+    with tempfile.TemporaryDirectory(prefix="mltrace-") as scratch:
+        folder = RunDir(folder.path)
+        folder.preview = Artifacts(Path(scratch))
+        # The run may have just ended, or be another user's, whose secrets cannot be read.
+        with suppress(FileNotFoundError, PermissionError):
+            preview.refresh(folder)
+        return dict(_summary(folder.preview.summary).get("metrics", {}))
+
+
+def _up_to_date(run: Run, folder: RunDir | None) -> Run:
+    """Give a run that has no result its state, and its metrics so far."""
+    if run.outcome != UNFINISHED:
+        return run
+    if folder is None:
+        metrics = _summary(run.artifact(NAMES.summary)).get("metrics", {})
+    else:
+        metrics = _metrics_so_far(folder)
+    outcome = RUNNING if folder is None or is_running(folder) else UNFINISHED
+    return replace(run, outcome=outcome, metrics={**run.metrics, **metrics})
+
+
+def _document(run: Run) -> dict[str, Any]:
+    attributes = ("id", "name", "kind", "sweep", "created", "outcome", "cause", "metrics")
+    return {name: getattr(run, name) for name in attributes} | {
+        "excluded": run.is_excluded,
+        "deleted": run.deleted,
+        "notes": annotations.notes_in(run.tags),
+        "findings": run.findings,
+        "tags": run.tags,
+        "params": run.params,
+    }
+
+
+def _facts(run: Run, found: Found) -> str:
+    """Return the lines that say what a run or a sweep is, and where."""
+    folder = found.folders.get(run.id)
+    command = run.artifact(NAMES.command)
+    lines = command.read_text(errors="replace").splitlines() if command else []
+    advice = " (its mltrace has died; run `mltrace sync`)" if run.outcome == UNFINISHED else ""
+    own_tags = {k: v for k, v in run.tags.items() if not k.startswith(("mltrace.", "mlflow."))}
+    has_report = folder and folder.artifacts.report.exists()
+    facts = [
+        ("id", run.id),
+        ("name", run.name if run.sweep != run.id else None),
+        ("kind", run.kind),
+        ("started", local_time(run.created)),
+        ("outcome", run.outcome + advice),
+        ("cause", run.cause),
+        ("left out", run.why_left_out),
+        *(("note", note) for note in annotations.notes_in(run.tags)),
+        ("tags", " ".join(f"{key}={value}" for key, value in own_tags.items())),
+        *((label, run.tags.get(tag)) for label, tag in _FACT_TAGS.items()),
+        *(("command", line) for line in lines),
+        ("report", str(folder.artifacts.report) if folder and has_report else None),
+        ("folder", str(folder.path) if folder and not has_report else None),
+        ("store", found.reader.name if found.reader else None),
+    ]
+    return aligned([(label, text) for label, text in facts if text])
+
+
+def _section(heading: str, lines: list[str]) -> str:
+    return "\n- ".join([heading, *map(one_line, lines)]) if lines else ""
+
+
+def _results_of_run(run: Run) -> list[str]:
+    title = "metric (so far)" if run.outcome in (RUNNING, UNFINISHED) else "metric"
+    rows = [
+        (key, f"{value:,.0f}" if value == int(value) else cell(value))
+        for key, value in sorted(run.metrics.items())
+    ]
+    remarks = [str(note) for note in _summary(run.artifact(NAMES.summary)).get("notes", ())]
+    return [
+        aligned([(title, "value"), *rows]) if rows else "",
+        _section("Findings", list(run.findings.values())),
+        _section("Remarks", remarks),
+    ]
+
+
+def _results_of_group(jobs: list[Run]) -> list[str]:
+    """Return the comparison as it is now, with the settings that the sweep had."""
+    if not jobs:
+        return []
+    params = jobs[0].params
+    metric = params.get("compare.metric", "null")
+    min_effect_pct = float(params.get("compare.min_effect_pct", MIN_EFFECT_PCT))
+    hints = Hints(metric=None if metric == "null" else metric, min_effect_pct=min_effect_pct)
+    notes = [f"{run.id}: {note}" for run in jobs for note in annotations.notes_in(run.tags)]
+    table = forms.as_text(as_configured(jobs, hints))
+    return [_section("Notes", notes), "\n".join(map(one_line, table.split("\n")))]
+
+
+def run(args: argparse.Namespace) -> int:
+    with finding(args.uri) as finder:
+        found = finder.find(args.run)
+        jobs = StoreCheck(args.uri).jobs(found)
+        if not (jobs or found.sweep):
+            raise UsageError(f"{args.run} cannot be read. Repair it, or name another run.")
+        main = found.sweep if found.is_group else jobs[0]
+        main = main and _up_to_date(main, found.folders.get(main.id))
+        if args.json:
+            document = _document(main) if main else {}
+            if found.is_group:
+                points = [_up_to_date(job, found.folders.get(job.id)) for job in jobs]
+                document["runs"] = [_document(point) for point in points]
+            show(json.dumps(document, indent=1))
+            return 0
+        results = _results_of_run(main) if main and not found.is_group else _results_of_group(jobs)
+        facts = _facts(main, found) if main else ""
+        show("\n\n".join(filter(None, [facts, *results])))
+    return 0

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from mltrace.analysis.comparison.arms import code_change_remarks
 from mltrace.analysis.comparison.caveats import why_no_value
 from mltrace.analysis.comparison.compare import BY_SHAPE, Change, Comparison, Entry
 from mltrace.analysis.kernels.ncu import listing
@@ -22,7 +23,7 @@ def answer(comparison: Comparison) -> str | None:
     if comparison.passed_over:
         reason = why_no_value(comparison.passed_over, comparison.metric or "")
         text += f" The baseline is {comparison.arms[0].name}, because {reason}."
-    return text
+    return " ".join([*code_change_remarks(comparison.arms), text])
 
 
 def _ranked(comparison: Comparison) -> list[Entry]:

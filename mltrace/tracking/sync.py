@@ -17,7 +17,7 @@ from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
-from mltrace.tracking import address, view
+from mltrace.tracking import address, notes, view
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import RejectedError, ReplacedError, StoreError, artifact_store_error
 from mltrace.tracking.store import Store, if_known
@@ -279,6 +279,8 @@ class Shipment:
             for tag in stored.data.tags.keys() & outdated:
                 client.delete_tag(self._run_id, tag)
             self._set_status(client, result)
+        # This comes after the result, whose description would replace the notes in it.
+        notes.send(self._run, self._store, self._run_id, again=True)
         self.cursor.done = True
         self._save_progress()
 

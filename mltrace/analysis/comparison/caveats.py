@@ -4,7 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from mltrace.analysis.comparison.arms import Arm, differing_keys, labelled_tags, shorten_hash
+from mltrace.analysis.comparison.arms import (
+    Arm,
+    differing_keys,
+    explained_labels,
+    labelled_tags,
+    shorten_hash,
+)
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.record import tag_names
 from mltrace.record.model import Outcome
@@ -69,6 +75,8 @@ def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
     """Yield a warning for each thing that differs between the arms, apart from the swept keys."""
     facts = {arm: {**arm.environment, **labelled_tags(arm.tags, _NOTABLE_TAGS)} for arm in arms}
     for label in differing_keys(list(facts.values())):
+        if label in explained_labels(arms):
+            continue
         first_arm_with: dict[str, Arm] = {}
         for arm in arms:
             first_arm_with.setdefault(facts[arm].get(label, "none"), arm)

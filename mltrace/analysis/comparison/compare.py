@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from mltrace.analysis.comparison import caveats, tradeoffs
-from mltrace.analysis.comparison.arms import Arm, group
+from mltrace.analysis.comparison.arms import Arm, group, left_out_remarks
 from mltrace.analysis.comparison.verdict import Difference, are_identical, difference
 from mltrace.analysis.kernels.attention import SHAPE_COUNT, latencies_us, stored_rows
 from mltrace.analysis.kernels.ncu import DURATION, listing
@@ -246,6 +246,7 @@ def compare(
     usable = [arm for arm in arms if arm.good or arm in measured]
     warnings += caveats.comparability_warnings(usable, metric)
     found = tradeoffs.find(arms, min_effect)
+    warnings += left_out_remarks(selections)
     return Comparison(metric or None, better, min_effect, entries, warnings, found, passed_over)
 
 

@@ -102,6 +102,11 @@ class Run:
     # Whether it was deleted in MLflow.
     deleted: bool = False
 
+    def has_tag(self, key: str, value: str) -> bool:
+        """Return whether the run has a tag, here or once it is in a store."""
+        of_upload = {tag_names.ID: self.id, tag_names.KIND: self.kind, tag_names.SWEEP: self.sweep}
+        return (of_upload | {tag_names.OUTCOME: self.outcome, **self.tags}).get(key) == value
+
     @property
     def is_excluded(self) -> bool:
         return annotations.is_excluded(self.tags)

@@ -2,13 +2,12 @@
 
 import signal
 
-import psutil
 import pytest
 
 from mltrace.commands.job import launch
 from mltrace.config import compose
 from mltrace.errors import UsageError
-from tests.helpers import OFFLINE, wait_for
+from tests.helpers import OFFLINE
 
 STUDY = "-m hydra/sweeper=optuna compare.metric=wall_s"
 HUNDRED = f"[{','.join(map(str, range(1, 101)))}]"
@@ -98,7 +97,8 @@ def test_a_range_of_floats_has_the_values_that_hydra_gives_it(dry_run, capfd):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_composing_of_a_large_sweep(ws, number):
     process = ws.start("run", OFFLINE, "-m", "vars.a=range(10000)", "--", "true")
-    wait_for(lambda: psutil.Process(process.pid).cpu_times().user > 1.5, "the composing")
+    assert b"Checking 10,000 points" in process.stderr.readline()
+    assert b"of 10,000 points are composed" in process.stderr.readline()
     process.send_signal(number)
     assert not ws.finish(process, 128 + number).stderr
     assert not ws.runs(sweeps=True)

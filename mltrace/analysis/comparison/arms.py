@@ -198,6 +198,17 @@ def _code_histories(runs: Sequence[Run]) -> dict[str | None, code_changes.CodeHi
     return {sweep: code_changes.history(points) for sweep, points in by_sweep.items() if sweep}
 
 
+def _in_first_order(arms: list[Arm], selections: Sequence[Sequence[Run]]) -> list[Arm]:
+    """Give each arm its place even if its first run is left out, so that the baseline stays."""
+    places: dict[object, int] = {}
+    for index, runs in enumerate(selections):
+        for run in runs:
+            places.setdefault((index, run.name, frozenset(_config_of(run).items())), len(places))
+    return sorted(
+        arms, key=lambda arm: places[arm.selection, arm.runs[0].name, frozenset(arm.config.items())]
+    )
+
+
 def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
     """Group the runs into arms, in the order in which they first appear.
 
@@ -227,7 +238,7 @@ def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
         if len(same_name) > 1:
             for arm, suffix in zip(same_name, _distinct_suffixes(same_name), strict=True):
                 arm.name += f" {suffix}"
-    return list(arms.values())
+    return _in_first_order(list(arms.values()), selections)
 
 
 def families(arms: Iterable[Arm], *keys: str) -> list[list[Arm]]:

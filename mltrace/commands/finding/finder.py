@@ -40,7 +40,7 @@ class Found:
 
     def with_tag(self, key: str, value: str) -> "Found":
         """Narrow a sweep to its points with a tag, if only some of them have it."""
-        tagged = [run for run in self.jobs if run.tags.get(key) == value]
+        tagged = [run for run in self.jobs if run.has_tag(key, value)]
         if not 0 < len(tagged) < len(self.jobs):
             return self
         return replace(self, jobs=tagged, sweep=None, is_group=len(tagged) > 1)

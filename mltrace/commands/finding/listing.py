@@ -7,11 +7,12 @@ only their small JSON files, and checks only the fields that it uses.
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mltrace.errors import UsageError
-from mltrace.record import owner, tag_names
+from mltrace.record import owner
 from mltrace.record.model import FORMAT_VERSION, SWEEP_KIND
 from mltrace.record.run import UNFINISHED, Run
 from mltrace.record.rundir import ANNOTATIONS, HEADER, JOINED, RESULT, RunDir
@@ -48,15 +49,11 @@ class Row(NamedTuple):
         return cls(*what, outcome, run.cause, run.metrics, run.tags)
 
     def has_tag(self, key: str, value: str) -> bool:
-        """Return whether the run has the tag, here or once it is in a store."""
-        tags = self.tags
-        if self.folder and self.outcome != DAMAGED and key.startswith(("mltrace.", "mlflow.")):
+        if self.folder and key.startswith(("mltrace.", "mlflow.")):
             # Most of mltrace's own tags are in the journal, which is slow to read.
             folder = RunDir(Path(self.folder))
-            tags = {tag_names.ID: self.id, tag_names.KIND: self.kind}
-            tags |= {tag_names.SWEEP: self.sweep or "", tag_names.OUTCOME: self.outcome}
-            tags |= Run.of(folder, folder.result()).tags
-        return tags.get(key) == value
+            return not folder.damage() and Run.of(folder, folder.result()).has_tag(key, value)
+        return self.tags.get(key) == value
 
 
 def is_running(run: RunDir) -> bool:
@@ -89,13 +86,17 @@ def _row(folder: str, files: list[str]) -> Row:
 
 
 def _damaged_row(folder: str) -> Row:
-    """Describe a run from its folder alone. It must keep its place, or `latest` would skip it."""
+    """Describe a run from what is left of it. It must keep its place, or `latest` would skip it."""
     run = RunDir(Path(folder))
-    name = run.path.name
-    sweep = name.partition(".")[0] if "." in name else None
-    created = (run.path / HEADER).stat().st_mtime
-    cause = run.damage() or f"{run.annotations} cannot be read."
-    return Row(name, "", "", sweep, created, DAMAGED, cause, {}, {}, folder)
+    ending = (DAMAGED, run.damage() or f"{run.annotations} cannot be read.")
+    try:
+        header = run.header
+    except (UsageError, OSError):
+        name = run.path.name
+        sweep = name.partition(".")[0] if "." in name else None
+        return Row(name, "", "", sweep, run.path.stat().st_mtime, *ending, {}, {}, folder)
+    what = (header.id, header.name, header.kind, header.sweep, header.created)
+    return Row(*what, *ending, {}, header.tags, folder)
 
 
 def rows_in(outputs: Path) -> list[Row]:
@@ -117,5 +118,6 @@ def rows_in(outputs: Path) -> list[Row]:
             try:
                 rows.append(_row(folder, files))
             except (OSError, ValueError, TypeError, LookupError, RecursionError):
-                rows.append(_damaged_row(folder))
+                with suppress(FileNotFoundError):
+                    rows.append(_damaged_row(folder))
     return sorted(rows, key=lambda row: (row.created, row.id), reverse=True)

@@ -55,7 +55,14 @@ def _all_rows(args: argparse.Namespace, finder: Finder) -> tuple[Iterable[Row], 
             raise UsageError(
                 f"Cannot list {args.folder}. Give a folder of runs, or --uri, or --sweep NAME."
             )
-        return listing.rows_in(Path(args.folder)), args.folder
+        folder = RunDir(Path(args.folder))
+        if folder.is_gone:
+            return listing.rows_in(folder.path), args.folder
+        # It is one run, or a sweep, whose points lie beside it.
+        own = {str(run.path) for run in names.local_folders(args.folder)}
+        return [
+            row for row in listing.rows_in(folder.path.parent) if row.folder in own
+        ], args.folder
     if finder.local_rows or not finder.has_store:
         return finder.local_rows, f"{OUTPUTS}/"
     tag = names.parse_tag(args.tag[0]) if args.tag else None

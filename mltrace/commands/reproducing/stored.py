@@ -112,7 +112,7 @@ class OriginalRun:
 
     def config_with_vars_filled(self) -> dict[str, Any]:
         """Return the config with the command as the job got it."""
-        command = variables.filled(self.config.get("command", []), self.config["vars"])
+        command = variables.filled(self.config.get("command", []), self.config.get("vars", {}))
         return self.config | {"command": command}
 
     def config_to_compose(self, store: str) -> dict[str, Any]:

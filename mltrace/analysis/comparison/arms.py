@@ -132,8 +132,10 @@ def left_out_remarks(selections: Sequence[Sequence[Run]]) -> list[str]:
 
 
 def code_change_remarks(arms: Iterable[Arm]) -> list[str]:
-    """Return what happened in each sweep whose code changed while it ran."""
-    return list(dict.fromkeys(arm.code_change for arm in arms if arm.code_change))
+    """Return a sentence for each sweep whose code changed, and then one on what that means."""
+    changes = list(dict.fromkeys(arm.code_change for arm in arms if arm.code_change))
+    meaning = "Runs of different code are not averaged, and a difference may come from the change."
+    return [*changes, meaning] if changes else []
 
 
 def explained_labels(arms: Sequence[Arm]) -> list[str]:
@@ -228,7 +230,7 @@ def group(selections: Sequence[Sequence[Run]]) -> list[Arm]:
             config = _config_of(run)
             environment = labelled_tags(run.tags, _ENVIRONMENT_LABELS)
             facts = (frozenset(config.items()), *environment.items())
-            # The first version is the same as none, so that sweeps can be pooled.
+            # A sweep whose code never changed ran the first version.
             key = (index, run.kind, run.name, version or 1, facts)
             if key not in arms:
                 arms[key] = Arm(run.name, [], config, environment, index, version, history.text)

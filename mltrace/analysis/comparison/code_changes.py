@@ -99,8 +99,4 @@ def history(sweep: Sequence[Run]) -> CodeHistory:
     told = "; and again ".join(changes[:_MAX_CHANGES_TOLD])
     if len(changes) > _MAX_CHANGES_TOLD:
         told += f"; {len(changes)} times in all"
-    return CodeHistory(
-        versions,
-        f"The code changed during the sweep, {told}. Runs of different code are not averaged, "
-        "and a difference between them may come from that change.",
-    )
+    return CodeHistory(versions, f"The code changed during the sweep, {told}.")

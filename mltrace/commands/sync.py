@@ -121,12 +121,12 @@ class _Syncer:
                 failures.append(error)
             raise
         failures.clear()
-        self.uploaded += 1
 
     def _send_annotations(self, run: RunDir, uri: str, run_id: str) -> None:
         with self._using(uri) as store:
-            notes.send(run, store, run_id)
-        show(f"{run.header.id}: its notes and exclusion were sent to {store.name}")
+            if notes.send(run, store, run_id):
+                self.uploaded += 1
+                show(f"{run.header.id}: its notes and exclusion were sent to {store.name}")
 
     def _ship(self, run: RunDir, uri: str) -> None:
         with self._using(uri) as store, run.lock("sync"):
@@ -135,6 +135,7 @@ class _Syncer:
                 say(f"{run.header.id}: {note}")
             shipment = Shipment(run, store, on_progress=lambda: None)
             shipment.ship()
+        self.uploaded += 1
         show(f"{run.header.id}: uploaded to {address.public(uri)}")
         report_rejected(run, shipment.cursor)
 

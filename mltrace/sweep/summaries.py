@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from mltrace.errors import damage_warnings
-from mltrace.record.files import write_json
+from mltrace.record.files import checked, write_json
 from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir, read_json
 
@@ -23,7 +23,7 @@ def write(sweep: RunDir) -> None:
 
 
 def _parse(content: list[dict[str, Any]]) -> list[Run]:
-    return [Run(**summary, artifact=lambda _: None) for summary in content]
+    return [checked(Run(**summary, artifact=lambda _: None)) for summary in content]
 
 
 def read(sweep: RunDir) -> list[Run]:

@@ -9,7 +9,7 @@ from typing import Any
 from mltrace.record import annotations, tag_names
 from mltrace.record.rundir import RunDir
 from mltrace.tracking import address
-from mltrace.tracking.faults import StoreError, as_store_error
+from mltrace.tracking.faults import as_store_error
 from mltrace.tracking.store import Store, client_environment
 
 # Every version of MLflow accepts a tag of this length.
@@ -18,16 +18,15 @@ _IDS_IN_A_REQUEST = 100
 _BUSY_TIMEOUT_S = 30
 
 
-def set_tags(store: Store, run_id: str, tags: Mapping[str, str]) -> None:
-    """Set tags on an MLflow run, and delete those whose value is empty.
+def set_tags(store: Store, run_id: str, tags: Mapping[str, str]) -> bool:
+    """Set tags on an MLflow run, and delete the empty ones. Return False if the run is deleted.
 
     New notes are also added to the end of the run's description, where people look for them.
     """
     with store.session() as client:
         stored = client.get_run(run_id)
         if stored.info.lifecycle_stage != "active":
-            restore = f"mlflow runs restore --run-id {run_id}"
-            raise StoreError(f"its MLflow run was deleted; restore it with `{restore}`")
+            return False
         for key, value in tags.items():
             if value:
                 client.set_tag(run_id, key, value)
@@ -41,17 +40,23 @@ def set_tags(store: Store, run_id: str, tags: Mapping[str, str]) -> None:
                 description += f"\n\n{block}" if description else block
         if description != before:
             client.set_tag(run_id, tag_names.DESCRIPTION, description)
+    return True
 
 
-def send(run: RunDir, store: Store, run_id: str, again: bool = False) -> None:
-    """Send the annotations that the store lacks, or with `again` all of them."""
+def send(run: RunDir, store: Store, run_id: str, again: bool = False) -> bool:
+    """Send the annotations that the store lacks, or with `again` all of them.
+
+    Return False if the run is deleted there. They are then sent once it has been restored.
+    """
     if not run.annotations.exists():
-        return
+        return True
     with annotations.editing(run) as saved:
         unsent = saved.unsent(store.name)
-        set_tags(store, run_id, saved.tags if again else unsent)
+        if not set_tags(store, run_id, saved.tags if again else unsent):
+            return False
         for key in unsent:
             saved.sent.setdefault(key, []).append(store.name)
+    return True
 
 
 def _left_out_in_file(database: Path) -> tuple[set[str], set[str]]:

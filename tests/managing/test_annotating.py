@@ -90,6 +90,8 @@ def check_changes_in_the_store(record, command, client, sweep_id):
         assert arms == {"a": [f"{sweep_id}.000"], "b": [f"{sweep_id}.001"]}
         assert f"deleted in MLflow: {sweep_id}.002 (a)" in warnings
         assert f"`mltrace exclude`: {sweep_id}.003 (b)" in warnings
+    assert "was deleted in MLflow" in command("note", points[2].path, "kept on disk")
+    assert "Nothing to upload" in command("sync", "--uri", client.tracking_uri)
     client.restore_run(deleted)
     command("exclude", points[3].path, "--undo")
     assert [len(ids) for ids in compared(command, sweep_id)[0].values()] == [2, 2]

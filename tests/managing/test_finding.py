@@ -123,11 +123,12 @@ def test_a_copied_sweep_folder_can_be_compared(record, command, tmp_path, store)
     expected = [["s.000", "s.002"], ["s.001"]]
     assert ids(copy) == expected
     shutil.rmtree(tmp_path / "outputs")
+    assert ids(copy) == expected
+    assert "points.json" not in command("compare", copy)
+    (tmp_path / "mlflow.db").unlink()
     assert ids(copy) == ids(copy.parent) == expected
     assert "nothing was changed" in command("exclude", copy, status=2)
     (copy / "points.json").unlink()
-    assert ids(copy) == expected
-    (tmp_path / "mlflow.db").unlink()
     assert "Copy the folders s.* beside it" in command("compare", copy, status=2)
 
 

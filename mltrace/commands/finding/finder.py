@@ -19,7 +19,7 @@ from mltrace.record.rundir import OUTPUTS, RunDir, readable
 from mltrace.report.console import say
 from mltrace.sweep import summaries
 from mltrace.tracking import address
-from mltrace.tracking.cursor import store_of
+from mltrace.tracking.cursor import Cursor, store_of
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.search import ID_PATTERN, StoreReader
 
@@ -144,23 +144,28 @@ class Finder:
         """Find the points of a sweep whose folder was copied or kept without theirs."""
         sweep_id = sweep.header.id
         points = RunDir(Path(OUTPUTS, sweep_id)).points(damaged_too=True)
-        if points:
+        # A running sweep may not have started a point yet.
+        if points or sweep.is_locked("owner"):
             return _read_folders(points, is_group=True)
+        # The store comes next, as it has the artifacts and knows what was deleted since.
+        store = address.public(address.readable(self._uri))
+        is_uploaded = any(cursor.store == store for cursor in Cursor.all_of(sweep))
+        if (is_uploaded or self._uri) and self.has_store:
+            found = _in_store(self.reader, sweep_id)
+            if found.jobs:
+                return found
         if jobs := summaries.read(sweep):
             say(
                 f"{sweep.path.name} lacks the folders of its points, {sweep_id}.*, so only their "
                 f"results in {sweep.point_summaries.name} are used."
             )
             return Found(jobs, is_group=True)
-        if sweep.result() is None:
+        if sweep.path.parent == Path(OUTPUTS).resolve():
             return Found([], is_group=True)
-        found = _in_store(self.reader, sweep_id) if self.has_store else Found([], True)
-        if not found.jobs:
-            raise UsageError(
-                f"{sweep.path} is a sweep without its points. Copy the folders {sweep_id}.* beside "
-                f"it, or add --uri {address.public(store_of(sweep))} if they were uploaded."
-            )
-        return found
+        raise UsageError(
+            f"{sweep.path} is a sweep without its points. Copy the folders {sweep_id}.* beside "
+            f"it, or add --uri {address.public(store_of(sweep))} if they were uploaded."
+        )
 
 
 def _read_folders(folders: list[RunDir], is_group: bool) -> Found:

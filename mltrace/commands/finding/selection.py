@@ -36,7 +36,10 @@ def selected(
         for name in names:
             found = finder.find(name)
             if found.sweep and not found.jobs and len(found.folders) <= 1:
-                raise UsageError(f"Sweep {found.sweep.id} has no point yet. Wait, or name another.")
+                raise UsageError(
+                    f"Sweep {found.sweep.id} has no points here. Wait for the first to start, or "
+                    "name their store with --uri."
+                )
             is_apart = found.is_group or is_relative(name)
             groups.setdefault(name if is_apart else None, []).extend(check.jobs(found))
         if condition is not None:

@@ -50,7 +50,8 @@ class _Stores:
         for cursor in Cursor.all_of(folder):
             if cursor.run_id and cursor.store not in self._failed:
                 try:
-                    notes.send(folder, self.open(cursor.store), cursor.run_id)
+                    if not notes.send(folder, self.open(cursor.store), cursor.run_id):
+                        say(f"{folder.path.name} was deleted in MLflow, so no comparison has it.")
                 except StoreError as error:
                     if error.transient:
                         self._failed.add(cursor.store)

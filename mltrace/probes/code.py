@@ -81,9 +81,8 @@ def files_between(root: Path, first: str, second: str) -> list[str]:
     """Return the files that differ between two commits, or [] if the repository is not here."""
     if not re.fullmatch(r"[0-9a-f]+ [0-9a-f]+", f"{first} {second}"):
         return []
-    return (_git(root, "diff-tree", "-r", "-z", "--name-only", first, second) or "").split("\0")[
-        :-1
-    ]
+    listed = _git(root, "diff-tree", "-r", "-z", "--name-only", first, second) or ""
+    return listed.split("\0")[:-1]
 
 
 def ignored_paths(root: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """Parse KEY=VALUE settings, which Hydra calls overrides, and count the values that they sweep."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -54,7 +55,8 @@ def _in_hydra_syntax(override: str) -> str:
     is_list = key.endswith("command") and value.startswith("[")
     is_bare_text = not (is_list or value.startswith(("'", '"')) or value == "null")
     plain = _PLAIN_VALUE.fullmatch(value)
-    if _VERBATIM_KEY.fullmatch(key) and is_bare_text:
+    names_a_sweep = key == "resume" and value.startswith(("latest~", "tag:"))
+    if names_a_sweep or (_VERBATIM_KEY.fullmatch(key) and is_bare_text):
         value = _quoted(value)
     elif plain and _TEXT_MAP.match(key) and not _TYPED_MAP.match(key):
         items = [item if item == "null" else _quoted(item) for item in plain[2].split(",")]
@@ -70,6 +72,12 @@ def parse(words: Sequence[str]) -> dict[str, Override]:
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides([_in_hydra_syntax(word) for word in words])
     return {override.key_or_group: override for override in overrides}
+
+
+@functools.cache
+def parse_word(word: str) -> Override:
+    """Parse one value of one key, in Hydra's own syntax. The points of a sweep share most words."""
+    return OverridesParser.create().parse_override(word)
 
 
 def _range_length(sweep: RangeSweep) -> int:

@@ -84,6 +84,22 @@ def commits_between(repository: Path, first: str, last: str) -> list[str]:
     return (_git(repository, "log", '--format=%h "%s"', f"{first}..{last}") or "").splitlines()
 
 
+def files_between(root: Path, first: str, second: str) -> list[str]:
+    """Return the files that differ between two commits, or [] if the repository is not here."""
+    if not re.fullmatch(r"[0-9a-f]+ [0-9a-f]+", f"{first} {second}"):
+        return []
+    listed = _git(root, "diff-tree", "-r", "-z", "--name-only", first, second) or ""
+    return listed.split("\0")[:-1]
+
+
+def ignored_paths(root: Path) -> list[str]:
+    """Return what git ignores in a repository. A whole folder is one name that ends in a slash."""
+    listed = _git(
+        root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+    )
+    return (listed or "").split("\0")[:-1][:_MAX_UNTRACKED]
+
+
 def _read_text(path: Path) -> str:
     return path.read_bytes().decode(errors="surrogateescape")
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from mltrace.analysis.comparison.arms import code_change_remarks
 from mltrace.analysis.comparison.caveats import why_no_value
 from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
 from mltrace.analysis.kernels.ncu import listing
@@ -28,7 +29,7 @@ def sentences(comparison: Comparison) -> list[str]:
     if comparison.passed_over and comparison.ranked:
         reason = why_no_value(comparison.passed_over, comparison.metric or "")
         parts.append(f"The baseline is {comparison.arms[0].name}, because {reason}.")
-    return parts
+    return code_change_remarks(comparison.arms) + parts
 
 
 def about_one_arm(comparison: Comparison) -> list[str]:

@@ -4,7 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from mltrace.analysis.comparison.arms import Arm, differing_keys, labelled_tags, shorten_hash
+from mltrace.analysis.comparison.arms import (
+    Arm,
+    differing_keys,
+    explained_labels,
+    labelled_tags,
+    shorten_hash,
+)
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.record import tag_names
 from mltrace.record.model import Outcome
@@ -86,7 +92,7 @@ def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
     facts = {arm: {**arm.environment, **labelled_tags(arm.tags, _NOTABLE_TAGS)} for arm in arms}
     swept = _swept_keys(arms)
     for label in differing_keys(list(facts.values())):
-        if _FOLLOWS_FROM.get(label) in swept:
+        if _FOLLOWS_FROM.get(label) in swept or label in explained_labels(arms):
             continue
         first_arm_with: dict[str, Arm] = {}
         for arm in arms:

@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from mltrace.analysis.comparison import caveats, clues, shapes, tradeoffs
-from mltrace.analysis.comparison.arms import Arm, group
+from mltrace.analysis.comparison.arms import Arm, group, left_out_remarks
 from mltrace.analysis.comparison.verdict import Difference, are_identical, difference
 from mltrace.analysis.comparison.why import Why, explain
 from mltrace.analysis.comparison.wording import once
@@ -268,6 +268,7 @@ def compare(
     warnings += caveats.comparability_warnings(usable, metric)
     warnings += caveats.disturbance_warnings(arms)
     found = tradeoffs.find(arms, min_effect)
+    warnings += left_out_remarks(selections)
     return Comparison(metric or None, better, min_effect, entries, warnings, found, passed_over)
 
 

@@ -9,12 +9,29 @@ from typing import Any
 
 import yaml
 
+from mltrace.analysis.comparison.arms import counted, left_out_remarks
 from mltrace.errors import UsageError
+from mltrace.jobs import variables
 from mltrace.jobs.kinds import KINDS
 from mltrace.probes import provenance
 from mltrace.probes.provenance import Provenance
 from mltrace.record import tag_names
 from mltrace.record.run import NAMES, Run
+from mltrace.report.console import say
+
+
+def runs_to_reproduce(runs: list[Run]) -> list[Run]:
+    """Return the runs that count, or all of them if none does, as the user has named them."""
+    kept = counted(runs)
+    # A point that never started has no code to check out.
+    started = [run for run in kept if tag_names.HOST in run.tags] or kept
+    if started:
+        for remark in left_out_remarks([runs]):
+            say(remark)
+        return started
+    for run in runs:
+        say(f"{run.id} was {run.why_left_out}. It is reproduced and compared all the same.")
+    return [replace(r, deleted=False, tags={**r.tags, tag_names.EXCLUDED: ""}) for r in runs]
 
 
 def map_strings(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
@@ -92,6 +109,11 @@ class OriginalRun:
         """The value for profiler=. Runs from before the tag existed could only use ncu."""
         has_profiler = self.config["profiler"] not in (None, "none")
         return self.run.tags.get(tag_names.PROFILER, "ncu") if has_profiler else "none"
+
+    def config_with_vars_filled(self) -> dict[str, Any]:
+        """Return the config with the command as the job got it."""
+        command = variables.filled(self.config.get("command", []), self.config.get("vars", {}))
+        return self.config | {"command": command}
 
     def config_to_compose(self, store: str) -> dict[str, Any]:
         """Return the config for one run of one replica, without what planning had added to it."""

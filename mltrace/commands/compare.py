@@ -33,7 +33,7 @@ def _percentage(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_option(parser)
     add = parser.add_argument
-    add("runs", nargs="*", metavar="RUNS", help=f"sweeps or runs, each as {names.HELP}")
+    add("runs", nargs="*", metavar="RUNS", help=f"traces, or sweeps or runs as {names.HELP}")
     add("--filter", help="runs in the store, in MLflow's syntax: \"params.bs = '32'\"")
     add("--metric", help="default: the job's speed")
     add("--better", choices=["higher", "lower"], help="for a metric that mltrace does not know")

@@ -21,7 +21,7 @@ from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_text
 from mltrace.record.journal import Phase, read_history
 from mltrace.record.model import Capture
-from mltrace.record.rundir import RunDir
+from mltrace.record.rundir import TOP_KERNELS, RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report import kernels as report
 
@@ -42,6 +42,8 @@ def _closest_first(names: list[str], pattern: str) -> list[str]:
 
 
 def _why_no_report(messages: Messages, capture: Capture) -> str:
+    if capture.kernel == TOP_KERNELS and (messages.available or messages.no_kernels):
+        return "the captured step launched none of the kernels that the first pass had found"
     if messages.available:
         launched = [short_name(name) for name in messages.available]
         names = kernels.listing(_closest_first(launched, capture.kernel))

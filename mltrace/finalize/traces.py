@@ -34,6 +34,15 @@ def _json(value: Any) -> str:
     return json.dumps(value, default=float, ensure_ascii=False)
 
 
+def _masked_metadata(metadata: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    """Mask the metadata. A value that has a secret in a number or a key becomes a string."""
+    masked = redactor.tree(metadata)
+    for key, value in masked.items():
+        if redactor.text(_json(value)) != _json(value):
+            masked[key] = redactor.text(_json(value))
+    return dict(masked)
+
+
 def _publish(source: Path, target: Path, redactor: Redactor) -> None:
     """Write a gzipped copy without secrets. Only strings are masked, so that it stays JSON."""
     metadata = traces.read_metadata(source)
@@ -42,7 +51,9 @@ def _publish(source: Path, target: Path, redactor: Redactor) -> None:
     )
     events = traces.read_events(source)
     with replacing(target) as scratch, gzip.open(scratch, "wt", 6, "utf-8", "replace") as file:
-        file.write(_json(redactor.tree(metadata) | {traces.EVENTS_KEY: []}).removesuffix("]}"))
+        file.write(
+            _json(_masked_metadata(metadata, redactor) | {traces.EVENTS_KEY: []}).removesuffix("]}")
+        )
         separator = "\n"
         while batch := list(islice(events, _EVENTS_AT_ONCE)):
             text = _json(batch)

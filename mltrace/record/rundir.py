@@ -31,6 +31,8 @@ MANIFEST = "SHA256SUMS"
 # In a command, this stands for the folder of the files that the job writes for mltrace.
 OUT = "@OUT@"
 NCU_EXPORT = f"{OUT}/report"
+# With profiler.top, this stands for the kernels that the first pass finds.
+TOP_KERNELS = "@TOP@"
 ATTENTION_TABLES = ("attention.csv", "attention_true_mixed.csv", "attention_combined.csv")
 HEADER = "mltrace.json"
 RESULT = "result.json"

@@ -118,10 +118,12 @@ def _run_finding_lines(arms: Sequence[Arm]) -> Iterator[str]:
     """Yield the findings of the runs. Those that differ only in their figures share a line."""
     # In a comparison, a disturbance is among the warnings.
     shown_elsewhere = {"memory", *(DISTURBANCES if len(arms) > 1 else ())}
-    found = [(arm.name, *item) for arm in arms for run in arm.runs for item in run.findings.items()]
-    for names, text in once(
-        (arm, text) for arm, name, text in found if name not in shown_elsewhere
-    ):
+    by_name = defaultdict(list)
+    for arm in arms:
+        for name, text in (item for run in arm.runs for item in run.findings.items()):
+            if name not in shown_elsewhere:
+                by_name[name].append((arm.name, text))
+    for names, text in (merged for texts in by_name.values() for merged in once(texts)):
         where = "Every arm" if len(names) == len(arms) else listing(names)
         yield f"{where}: {text}" if len(arms) > 1 else text
 

@@ -13,10 +13,10 @@ from mltrace.process.supervised import Supervised
 from mltrace.record import clock
 from mltrace.record.files import write_json
 from mltrace.record.journal import Ended, StopReason
-from mltrace.record.rundir import RunDir
+from mltrace.record.rundir import TOP_KERNELS, RunDir
 from mltrace.report.console import say
 from mltrace.runner.observer import with_observer
-from mltrace.runner.plan import TOP_KERNELS, FirstPass, Plan, Window
+from mltrace.runner.plan import FirstPass, Plan, Window
 from mltrace.runner.recorder import Recorder
 from mltrace.runner.signals import Interrupts
 from mltrace.runner.watchers import Signals, TimeLimit, Watch, Watcher

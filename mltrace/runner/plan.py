@@ -11,8 +11,6 @@ from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
 from mltrace.record.model import Hints, Outcome, Place
 
-# In the command of a plan with a first pass, this stands for a regular expression.
-TOP_KERNELS = "@TOP@"
 _SEARCH_PATH = re.compile(r"(PYTHON)?PATH|LD_.*")
 
 

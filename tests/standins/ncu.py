@@ -2,6 +2,7 @@
 
 tests/fixtures/ncu/ has the reports, their exports, and ncu's lists cut down to their names.
 NCU_REPLAY is a fault: "missing" or "truncated" for the report, "denied" for the counters.
+With "silent" it prints nothing, so that a test can print its messages at other times.
 With NCU_COMPRESSES it writes a .ncu-repz file, as newer versions do.
 """
 
@@ -64,7 +65,8 @@ def capture(options, program):
     if "--export" not in options:
         return 0
     status, name = subprocess.call(program), recording_for(options)
-    replay(f"{name}.log")
+    if FAULT != "silent":
+        replay(f"{name}.log")
     if name != "no_kernel" and FAULT != "missing":
         report = recorded(f"{name}.ncu-rep")
         suffix = ".ncu-rep"

@@ -51,11 +51,11 @@ class Finder:
 
     def __init__(self, uri: str | None, scratch: Path) -> None:
         self._uri = uri
-        self._scratch = scratch
+        self.scratch = scratch
 
     @cached_property
     def reader(self) -> StoreReader:
-        return StoreReader(address.readable(self._uri), self._scratch)
+        return StoreReader(address.readable(self._uri), self.scratch)
 
     @cached_property
     def local_rows(self) -> list[Row]:

@@ -1,11 +1,14 @@
 """Put the runs that a command line names into the groups that a comparison takes."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from mltrace.commands.finding.finder import finding
 from mltrace.commands.finding.left_out import StoreCheck
 from mltrace.commands.finding.names import is_relative
+from mltrace.commands.finding.traces import run_of_trace
 from mltrace.errors import UsageError
 from mltrace.record.run import Run
 
@@ -26,14 +29,17 @@ def selected(
 ) -> Iterator[list[list[Run]]]:
     """Yield the runs that are named or pass the filter `condition`, in groups, in the order given.
 
-    Each sweep or folder of runs is a group, and so are the filter's result and each name such as
-    `latest`. All the other single runs together form one more. Excluded and deleted runs are
-    among them, and are marked. The runs' artifacts can be read until the block ends.
+    Each sweep, folder of runs or trace is a group, and so are the filter's result and each name
+    such as `latest`. All the other single runs together form one more. Excluded and deleted runs
+    are among them, and are marked. The runs' artifacts can be read until the block ends.
     """
     with finding(uri) as finder:
         check = StoreCheck(uri)
         groups: dict[str | None, list[Run]] = {}
         for name in names:
+            if os.path.isfile(name):  # noqa: PTH113 (Path raises an error for a very long name)
+                groups[name] = [run_of_trace(Path(name), finder.scratch)]
+                continue
             found = finder.find(name)
             if found.sweep and not found.jobs and len(found.folders) <= 1:
                 raise UsageError(

@@ -14,8 +14,8 @@ from mltrace.jobs.profilers import servers
 from mltrace.jobs.profilers.timeline import require_observer
 from mltrace.probes import ncu
 from mltrace.record.model import Capture
-from mltrace.record.rundir import NCU_EXPORT
-from mltrace.runner.plan import TOP_KERNELS, FirstPass, Plan
+from mltrace.record.rundir import NCU_EXPORT, TOP_KERNELS
+from mltrace.runner.plan import FirstPass, Plan
 
 # The state of the GPU's caches in a capture, for each value of cache_control.
 _CACHE_STATES = {"all": "cold", "none": "warm"}

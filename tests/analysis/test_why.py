@@ -1,0 +1,183 @@
+"""Why arms differ, on profiles of planted slowdowns that were recorded on an H100."""
+
+import json
+import lzma
+import re
+from dataclasses import replace
+
+import pytest
+
+from mltrace.analysis.comparison.compare import compare
+from mltrace.analysis.traces import findings, top
+from mltrace.analysis.traces.classes import classify
+from mltrace.analysis.traces.profile import Profile, Row
+from mltrace.formats.ncu.table import read_table
+from mltrace.record.run import NAMES, Run
+from mltrace.report import forms, page
+from tests.helpers import FIXTURES, commit_all, git
+
+TRACES = FIXTURES / "traces"
+PLANTED = json.loads(lzma.decompress((TRACES / "planted.json.xz").read_bytes()))
+
+
+def profile_of(name):
+    fields = PLANTED[name]["profile"]
+    return Profile(**fields | {"rows": [Row(*row) for row in fields["rows"]]})
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    def make(name, recording=None, slower=1, tags=None, files=None, **metrics):
+        metrics = PLANTED[recording or name]["metrics"] | metrics
+        metrics["step_time_s"] *= slower
+        metrics["samples_per_s"] = metrics["samples_per_step"] / metrics["step_time_s"]
+        if files is None:
+            profile = replace(profile_of(recording or name), step_s=metrics["step_time_s"])
+            files = {NAMES.step_profile: profile.as_json()}
+        run_id = str(len(list(tmp_path.iterdir())))
+        (tmp_path / run_id).mkdir()
+        paths = {key: tmp_path / run_id / key.name for key in files}
+        for key, text in files.items():
+            paths[key].write_text(text)
+        return Run(run_id, name, "run", None, 0, "ok", {}, tags or {}, metrics, paths.get)
+
+    return make
+
+
+def arms_of(*runs):
+    return json.loads(forms.as_json(compare([runs], 0.02)))["arms"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "finding"),
+    [
+        ("eager", "unfused attention kernels", "unfused_attention"),
+        (
+            "item",
+            "waits for the GPU: 78 syncs a step, against 0, most often at planted.py:48",
+            "host_waits",
+        ),
+        ("loader", "data wait", None),
+        ("fp32", "fp32 matmul kernels (aten::mm, aten::addmm)", "fp32_matmuls"),
+        ("foreach", "1,015 launches a step, against 415, mostly for optimizer", "small_launches"),
+    ],
+)
+def test_a_planted_slowdown_is_the_first_cause(make_run, name, cause, finding):
+    before, after = arms_of(make_run("none"), make_run(name))
+    deltas = [part["delta_s"] for part in after["why"]]
+    assert cause in after["why"][0]["what"]
+    assert deltas == sorted(deltas, key=abs, reverse=True)
+    assert sum(deltas) == pytest.approx(
+        after["metrics"]["step_time_s"] - before["metrics"]["step_time_s"]
+    )
+    assert list(findings.find(profile_of(name))) == ([finding] if finding else [])
+    # From the other side, the same cause makes the arm faster.
+    assert arms_of(make_run(name), make_run("none"))[1]["why"][0]["delta_s"] == -deltas[0]
+
+
+def test_idle_time_that_longer_kernels_fill_is_not_blamed_on_the_host(make_run):
+    (idle,) = (
+        c for c in arms_of(make_run("none"), make_run("fp32"))[1]["why"] if c["group"] == "idle"
+    )
+    assert idle["what"] == "idle"
+
+
+def test_noise_gets_no_cause_and_a_slower_host_does(make_run):
+    assert findings.find(profile_of("none")) == {}
+    assert arms_of(make_run("none"), make_run("same"))[1]["why"] == []
+    assert arms_of(make_run("none"), make_run("same", slower=1.07))[1]["why"] == []
+    noisy = [
+        make_run(name, slower=n)
+        for name, ns in (("none", (1, 1.3)), ("same", (1.2, 1.5)))
+        for n in ns
+    ]
+    assert arms_of(*noisy)[1]["why"] == []
+    assert arms_of(make_run("none"), make_run("same", slower=1.5))[1]["why"][0]["what"] == "idle"
+
+
+def test_the_parts_add_up_if_a_repeat_has_no_trace(make_run):
+    before, after = arms_of(
+        make_run("none"), make_run("eager"), make_run("eager", slower=1.1, files={})
+    )
+    change_s = after["metrics"]["step_time_s"] - before["metrics"]["step_time_s"]
+    assert sum(part["delta_s"] for part in after["why"]) == pytest.approx(change_s)
+
+
+def test_other_batch_sizes_are_also_explained_for_one_sample(make_run):
+    before, after = arms_of(make_run("none"), make_run("eager", samples_per_step=128))
+    change_s = 1 / after["metrics"]["samples_per_s"] - 1 / before["metrics"]["samples_per_s"]
+    assert sum(part["delta_s"] for part in after["why_per_sample"]) == pytest.approx(change_s)
+
+
+def test_the_table_and_the_report_give_the_cause(make_run):
+    comparison = compare([[make_run("none"), make_run("eager")]], 0.02)
+    text, html = forms.as_text(comparison), page.render("", comparison)
+    assert "eager takes 19.1 ms more a step than none: kernels +21.0 ms, idle -3.52 ms" in text
+    assert "The main cause, at +19.7 ms a step, is unfused attention" in text.splitlines()[-1]
+    assert "What a step consists of" in html
+    assert "unfused attention: +19.7 ms</text>" in html
+
+
+def test_without_traces_compare_says_what_it_knows(make_run, tmp_path_factory):
+    repository = tmp_path_factory.mktemp("repository")
+    (repository / "train.py").touch()
+    commit_all(repository)
+    git(repository, "commit", "--allow-empty", "-qm", "Decode images in the loop")
+
+    def untraced(name, revision, version, clock):
+        tags = {"mlflow.source.git.commit": git(repository, "rev-parse", revision)}
+        files = {NAMES.packages: f"pillow=={version}"}
+        files[NAMES.provenance] = json.dumps({"git": {"root": str(repository)}})
+        tags["mltrace.packages_sha256"] = version
+        return make_run(name, tags=tags, files=files, **{"gpu/steady_sm_clock_mhz": clock})
+
+    runs = [untraced("none", "HEAD~1", "10", 1980), untraced("loader", "HEAD", "11", 1500)]
+    text = forms.as_text(compare([runs], 0.02))
+    for clue in ("ms for data", "1,500 MHz, against 1,980", "pillow==11 against pillow==10"):
+        assert clue in text
+    assert re.search(r'It adds these commits: \w+ "Decode images in the loop"', text)
+    assert "profiler=timeline" in text
+    assert "why" not in arms_of(*runs)[1]
+
+
+def test_the_parts_of_a_step_never_exceed_it():
+    traced = replace(profile_of("none"), communication_s=0.01)
+    for step_s in (0.05, 0.02, 0.017):
+        metrics = traced.fitted(step_s, 0).metrics()
+        parts = [value for key, value in metrics.items() if key.endswith("_s")]
+        assert (sum(parts), min(parts) >= 0) == (pytest.approx(step_s), True)
+    assert traced.fitted(0.01, 0) is None
+    assert "exposed_communication" in findings.find(traced.fitted(0.05, 0))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "operator", "work_class"),
+    [
+        ("vllm::cross_device_reduce_1stage<__nv_bfloat16, 2>", "", "communication"),
+        ("ncclDevKernel_AllGather_RING_LL", "record_param_comms", "communication"),
+        ("ampere_sgemm_128x64_nn", "aten::mm", "fp32 matmul"),
+        ("sm90_xmma_gemm_f32f32_tf32f32_f32_tn_n", "aten::mm", "matmul"),
+        ("volta_sgemm_128x64_nn", "aten::cudnn_convolution", "convolution"),
+        ("flashinfer::BatchDecodeWithPagedKVCacheKernel<1>", "", "attention"),
+        ("flashinfer::norm::RMSNormKernel<8u>", "", "normalization"),
+        ("triton_poi_fused_addmm_gelu_3", "triton_poi_fused_addmm_gelu_3", "elementwise"),
+    ],
+)
+def test_classes(kernel, operator, work_class):
+    assert classify(kernel, operator) == work_class
+
+
+def test_the_longest_kernels_are_found_again_under_ncus_names():
+    table = lzma.decompress((TRACES / "top.raw.csv.xz").read_bytes()).decode()
+    launches = read_table(table.splitlines(keepends=True))
+    kernels = [top.TopKernel(**fields) for fields in json.loads((TRACES / "top.json").read_text())]
+    found = [top.launch_of(kernel, launches) for kernel in kernels]
+    # This capture lacks the one kernel of cuBLAS.
+    assert [kernel.name[:5] for kernel, one in zip(kernels, found, strict=True) if not one] == [
+        "nvjet"
+    ]
+    assert len({launch.id for launch in found if launch}) == len(kernels) - 1
+    # Another launch has the same grid and the same functors, for bf16.
+    assert "AUnaryFunctor<float, float, float" in found[2].name
+    mangled = "_ZN2at6native53_GLOBAL__N__35GammaBetaBackwardCUDAKernelTemplateIffLj32EEEvllPKT_S5_"
+    assert re.search(top.pattern(kernels[8].name), mangled)

@@ -1,0 +1,158 @@
+"""Files of torch.profiler under `inspect` and `compare`."""
+
+import gzip
+import json
+
+import pytest
+
+from tests.helpers import FIXTURES
+
+TRACES = FIXTURES / "traces"
+PARTS = ("compute_s", "communication_s", "copy_s", "idle_s")
+
+
+def event(category, name, start, duration, **args):
+    times = {"ts": start, "dur": duration}
+    return {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": 7, **times, "args": args}
+
+
+def launch(number, name, start, duration, category="kernel", launched=None, **args):
+    call = event("cuda_runtime", "cudaLaunchKernel", launched or start, 1, correlation=number)
+    return [call, event(category, name, start, duration, correlation=number, **args)]
+
+
+SMALL = [
+    *launch(1, "gemm", 100, 100),
+    *launch(2, "relu", 150, 100, launched=101),
+    *launch(3, "ncclDevKernel_AllReduce", 200, 100, launched=102),
+    *launch(4, "Memcpy HtoD (Pageable -> Device)", 280, 50, "gpu_memcpy", launched=103),
+    *launch(5, "relu", 1000, 100),
+    event("gpu_user_annotation", "ProfilerStep#1", 0, 5000),
+    event("cuda_sync", "Stream Sync", 330, 600),
+    event("cuda_runtime", "cudaStreamSynchronize", 110, 220),
+    event("cpu_op", "aten::empty", 90, 0, address=2**64 - 1),
+]
+
+
+@pytest.fixture
+def inspect(command, tmp_path):
+    def run(content, status=0):
+        if isinstance(content, list):
+            content = json.dumps({"traceEvents": content, "after": 1}).encode()
+        if isinstance(content, bytes):
+            (tmp_path / "trace").write_bytes(content)
+        printed = command(
+            "inspect", "--json", "trace" if isinstance(content, bytes) else content, status=status
+        )
+        return printed if status else json.JSONDecoder().raw_decode(printed)[0]
+
+    return run
+
+
+def test_the_parts_of_the_span_do_not_overlap(inspect):
+    summary = inspect(SMALL)
+    microseconds = [1e6 * summary["metrics"][f"timeline/{part}"] for part in ("span_s", *PARTS)]
+    assert microseconds == pytest.approx([1000, 250, 50, 30, 670])
+    assert (summary["metrics"]["timeline/syncs"], summary["steps"]) == (1, 0)
+    assert [text.split()[0] for text in summary["findings"]] == ["Copies"]
+
+
+def test_a_trace_reads_alike_however_it_was_saved(inspect):
+    text = json.dumps({"note": "caf\xe9", "traceEvents": SMALL[::-1]}, indent=1, ensure_ascii=False)
+    saved = [text.encode("utf-8-sig"), text.encode("utf-16"), text.encode("latin-1")]
+    for content in (*saved, gzip.compress(text.encode())):
+        assert inspect(content)["metrics"] == pytest.approx(inspect(SMALL)["metrics"])
+
+
+def test_of_several_gpus_the_busiest_counts(inspect):
+    summary = inspect(SMALL + launch(9, "gemm", 400, 100, device=1))
+    assert summary["metrics"] == inspect(SMALL)["metrics"]
+    assert "several GPUs" in summary["notes"][-1]
+
+
+def test_work_belongs_to_the_step_that_launched_it(inspect):
+    marks = [event("user_annotation", f"ProfilerStep#{n}", 100 * n, 100) for n in (1, 2)]
+    late = launch(1, "late", 900, 40, launched=250) + launch(2, "early", 110, 70, launched=50)
+    summary = inspect([*marks, *late, event("kernel", "unlinked", 120, 10, correlation=3)])
+    assert [(row["name"], row["seconds"]) for row in summary["kernels"]] == [("late", 20e-6)]
+
+
+def test_without_a_gpu_an_operator_has_its_own_time(inspect):
+    calls = [
+        ("aten::linear", 0, 100),
+        ("aten::t", 0, 10),
+        ("aten::addmm", 20, 70),
+        ("aten::relu", 100, 5),
+    ]
+    summary = inspect([event("cpu_op", *call) for call in calls])
+    own = {row["name"]: round(1e6 * row["seconds"]) for row in summary["operators"]}
+    assert own == {"aten::addmm": 70, "aten::linear": 20, "aten::t": 10, "aten::relu": 5}
+    assert list(summary["metrics"]) == ["timeline/span_s"]
+
+
+WHOLE = json.dumps({"traceEvents": SMALL}).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (WHOLE[:-2], "cut short"),
+        (WHOLE[:500], "cut short"),
+        (gzip.compress(WHOLE)[:-20], "compression is damaged"),
+        (WHOLE.replace(b"gemm", rb"C:\code"), "not valid JSON"),
+        (WHOLE.replace(b"1000", b"N/A"), "not valid JSON"),
+        (WHOLE.replace(b'"dur": 50,', b""), "event 8 of the trace"),
+        (b'{"traceEvents": [7]}', "event 1 of the trace"),
+        (b'{"traceEvents": []}', "no operator and no kernel"),
+    ],
+    ids=range(8),
+)
+def test_a_damaged_trace_gets_its_cause(inspect, command, content, message):
+    assert message in inspect(content, status=2)
+    assert message in command("compare", "trace", "trace", status=2)
+
+
+@pytest.mark.parametrize(("name", "busy_ms"), [("sdpa", 11.01), ("eager", 22.28), ("graphs", 3.16)])
+def test_recordings_of_six_steps(inspect, name, busy_ms):
+    summary = inspect(TRACES / f"{name}.json.gz")
+    busy_s = sum(summary["metrics"][f"timeline/{part}"] for part in PARTS[:3])
+    assert (round(1000 * busy_s / 6, 2), summary["mean_of_steps"]) == (busy_ms, 6)
+    classes = {row["class"] for row in summary["classes"]}
+    assert {
+        "matmul",
+        "optimizer",
+        "unfused attention" if name == "eager" else "attention",
+    } <= classes
+    assert "other" not in classes
+
+
+def test_public_traces(inspect, public_samples):
+    folder = public_samples / "timeline"
+    for name, right in json.loads((folder / "expected.json").read_text()).items():
+        summary = inspect(folder / name)
+        for part in ("span_s", *PARTS):
+            assert summary["metrics"][f"timeline/{part}"] == pytest.approx(right[part], rel=1e-3)
+        for key in ("steps", "gpu_events", "top_kernel"):
+            assert summary[key] == right[key]
+
+
+def test_two_traces_are_compared_by_operator_and_a_graph_by_class(command):
+    paths = [TRACES / f"{name}.json.gz" for name in ("sdpa", "eager", "graphs")]
+    comparison = json.loads(command("compare", "--json", *paths))
+    sdpa, eager, graphs = comparison["arms"]
+    for arm in (eager, graphs):
+        change_s = arm["metrics"]["step_time_s"] - sdpa["metrics"]["step_time_s"]
+        assert sum(cause["delta_s"] for cause in arm["why"]) == pytest.approx(change_s)
+    assert eager["why"][0]["what"].startswith("unfused attention kernels (aten::copy_")
+    on_gpu_s = sum(c["delta_s"] for c in eager["why"] if c["group"] in ("kernels", "copies"))
+    assert round(1000 * on_gpu_s, 2) == 11.27
+    assert not any(cause["operators"] for cause in graphs["why"])
+    assert "distorts" in comparison["warnings"][-1]
+
+
+def test_traces_without_steps_are_compared_by_their_spans(command, tmp_path):
+    for name, events in (("a", SMALL), ("b", SMALL[:8])):
+        (tmp_path / name).write_text(json.dumps({"traceEvents": events}))
+    assert "timeline/span_s is -77.0% in b against a" in command("compare", "a", "b")
+    (tmp_path / "b").write_text("step=1 loss=2")
+    assert "it is not a trace" in command("compare", "a", "b", status=2)

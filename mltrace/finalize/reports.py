@@ -60,7 +60,9 @@ def _write_run_report(run: RunDir, history: History, result: Result) -> Part:
     if history.started:
         write_json(run.artifacts.timeline, overview(run, history, result))
     comparison = as_configured([Run.of(run, result)], run.header.hints)
-    write_text(run.artifacts.report, page.render(f"{run.header.name}, {run.header.id}", comparison))
+    title = f"{run.header.name}, {run.header.id}"
+    postmortem = sorted(run.artifacts.postmortem.glob("*.txt"))
+    write_text(run.artifacts.report, page.render(title, comparison, postmortem))
     return _description(comparison, run.header)
 
 

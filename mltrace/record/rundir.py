@@ -102,6 +102,8 @@ class Artifacts:
         self.step_profile = self.traces / "step.json"
         self.attention = root / "attention"
         self.coverage = self.attention / "coverage.json"
+        # The evidence of why a job hung or died. The report opens with its .txt files.
+        self.postmortem = root / "postmortem"
         self.command = root / "command.txt"
         self.config = root / "config.yaml"
         self.telemetry = root / "telemetry.parquet"

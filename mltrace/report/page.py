@@ -1,6 +1,7 @@
 """Render a run or a comparison as one self-contained HTML file, from the template page.html."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -57,8 +58,11 @@ def _single_run_values(run: Run) -> dict[str, object]:
     }
 
 
-def render(title: str, comparison: Comparison) -> str:
-    """Return the HTML report. A single run is passed as a comparison with one arm."""
+def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) -> str:
+    """Return the HTML report. A single run is passed as a comparison with one arm.
+
+    The text files in `postmortem` are shown right under the headline.
+    """
     arms = comparison.arms
     names = [arm.name for arm in arms]
     settings = [{**arm.config, **arm.environment} for arm in arms]
@@ -70,6 +74,7 @@ def render(title: str, comparison: Comparison) -> str:
         "title": title,
         "answer": answer.sentences(comparison) or answer.about_one_arm(comparison),
         "problems": sections.problems(comparison),
+        "postmortem": {path.name: path.read_text(errors="replace") for path in postmortem},
         "winner": comparison.winner.arm.name if comparison.winner else None,
         "titles": titles,
         "rows": rows,

@@ -13,6 +13,9 @@ SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
 DESCRIPTION = "mlflow.note.content"
 # MLflow draws the run in this colour.
 COLOR = "mlflow.runColor"
+# What people add with `mltrace note` and `mltrace exclude`.
+NOTE_PREFIX = "mltrace.note."
+EXCLUDED = "mltrace.excluded"
 
 # The machine and the code.
 HOST = "mltrace.host"

@@ -4,7 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from mltrace.analysis.comparison.arms import Arm, differing_keys, labelled_tags, shorten_hash
+from mltrace.analysis.comparison.arms import (
+    Arm,
+    differing_keys,
+    explained_labels,
+    labelled_tags,
+    shorten_hash,
+)
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.record import tag_names
 from mltrace.record.model import Outcome
@@ -63,7 +69,7 @@ def _notes(run: Run) -> list[str]:
         return []
 
 
-def _package_changes(first: Arm, second: Arm) -> str:
+def package_changes(first: Arm, second: Arm) -> str:
     """List the packages that only the first arm has, and those that only the second has."""
     paths = [arm.runs[0].artifact(NAMES.packages) for arm in (first, second)]
     before, after = (set(path.read_text().splitlines()) if path else set() for path in paths)
@@ -86,14 +92,14 @@ def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
     facts = {arm: {**arm.environment, **labelled_tags(arm.tags, _NOTABLE_TAGS)} for arm in arms}
     swept = _swept_keys(arms)
     for label in differing_keys(list(facts.values())):
-        if _FOLLOWS_FROM.get(label) in swept:
+        if _FOLLOWS_FROM.get(label) in swept or label in explained_labels(arms):
             continue
         first_arm_with: dict[str, Arm] = {}
         for arm in arms:
             first_arm_with.setdefault(facts[arm].get(label, "none"), arm)
         if label == "packages":
             first, second, *_ = first_arm_with.values()
-            detail = f"{first.name} and {second.name}: {_package_changes(first, second)}"
+            detail = f"{first.name} and {second.name}: {package_changes(first, second)}"
         else:
             detail = listing(f"{shorten_hash(v)} ({arm.name})" for v, arm in first_arm_with.items())
         yield f"The arms differ in {label}: {detail}."

@@ -7,11 +7,13 @@ import json
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 #   File "/work/data.py", line 41 in fetch_shard
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_START = re.compile(r"/(?:threading|multiprocessing/process)\.py:_bootstrap")
 # Of the flight recorder's entries, this many of the oldest pending ones and of the newest are kept.
 _KEPT_COLLECTIVES = 20
 
@@ -40,6 +42,11 @@ class Thread(NamedTuple):
     name: str
     # The innermost frame is first.
     frames: list[Frame]
+
+    @property
+    def own_frames(self) -> list[Frame]:
+        """Return the frames since the thread began. A forked process also has its parent's."""
+        return list(takewhile(lambda f: not _START.search(f"{f.file}:{f.function}"), self.frames))
 
     @classmethod
     def from_json(cls, name: str, frames: list[Any]) -> "Thread":
@@ -93,7 +100,7 @@ class ProcessState:
 
     @property
     def frames(self) -> list[Frame]:
-        return self.threads[0].frames if self.threads else []
+        return self.threads[0].own_frames if self.threads else []
 
     def add_answer(self, answer: bytes, time: float) -> None:
         """Add the whole lines of what inside/responder.py sent."""
@@ -173,7 +180,8 @@ def read_py_spy(dump: bytes, pid: int) -> tuple[list[Thread], list[Frame]]:
     threads: list[Thread] = []
     native: list[Frame] = []
     # Without ptrace, py-spy may not know the threads' ids. It lists the main thread last.
-    for thread in sorted(json.loads(dump)[::-1], key=lambda one: one["os_thread_id"] != pid):
+    listed = json.loads(dump)[::-1]
+    for thread in sorted(listed, key=lambda one: one["os_thread_id"] != pid):
         frames = []
         for entry in thread["frames"]:
             if not entry["module"]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import takewhile
 
 from mltrace.analysis.hangs import diagnosis, frames
 from mltrace.formats.stacks import Frame, GpuState, ProcessState, Snapshot
@@ -72,9 +71,7 @@ def _label(process: ProcessState, node: Snapshot) -> str:
 def _frame_lines(stack: Sequence[Frame]) -> list[str]:
     """List a stack from its innermost frame on, and mark the user's line."""
     own, stack = frames.own_frame(stack), frames.without_observer(stack)
-    # A thread or a forked process starts here. The latter has its parent's old frames below that.
-    stack = list(takewhile(lambda frame: not frame.function.startswith("_bootstrap"), stack))
-    own_index = stack.index(own) if own in stack else 0
+    own_index = stack.index(own) if own else 0
     lines = []
     for index, frame in enumerate(stack):
         if index < _MAX_FRAMES or index == own_index:
@@ -97,8 +94,8 @@ def _stack_text(process: ProcessState) -> str:
     lines += _frame_lines(process.frames)
     for thread in process.threads[1:]:
         # The threads of libraries would fill the page. stacks.json has them.
-        if frames.has_own_code(thread.frames):
-            lines += [f"  thread {thread.name}".rstrip(), *_frame_lines(thread.frames)]
+        if frames.has_own_code(thread.own_frames):
+            lines += [f"  thread {thread.name}".rstrip(), *_frame_lines(thread.own_frames)]
     return "\n".join(lines)
 
 

@@ -4,12 +4,14 @@ import signal
 import threading
 from dataclasses import dataclass, replace
 
+from mltrace.formats.stacks import Occasion
 from mltrace.probes import ports
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock
 from mltrace.record.journal import Ended, Phase, StopReason
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
+from mltrace.runner.hangs import exchange
 from mltrace.runner.plan import Service
 from mltrace.runner.server_profile import ServerProfile
 from mltrace.runner.watchers import TimeLimit, Watch, Watcher
@@ -75,6 +77,8 @@ class Serving:
             ended = self._await_ready() or self._await_other_replicas() or self._run_client()
             if self.service.profile_request and not (ended.exit_code or ended.stopped):
                 ended = ServerProfile(self.service, self.run_dir, self.server).run() or ended
+            if ended.stopped == StopReason.TIMEOUT:
+                self._collect_stacks()
         finally:
             self.lineup.arrive(self.run_dir)
             # The server's status after this means nothing: many die of the signal, as ncu does.
@@ -84,6 +88,12 @@ class Serving:
             note = "The server did not stop in time, and was killed. See stop.signals."
             self.server.recorder.note(note)
         return replace(ended, time=server_end.time)
+
+    def _collect_stacks(self) -> None:
+        """Have the server's watchers find out where it is, as it was too slow."""
+        with self.server.recorder.guard("collecting the job's stacks"):
+            exchange.request(self.run_dir, Occasion.TIMEOUT)
+        self.server.poll(0)
 
     def _record_phase(self, name: str) -> None:
         with self.server.recorder.guard("recording a phase"):

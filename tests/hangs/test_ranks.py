@@ -16,35 +16,30 @@ LINES = {
     for number, text in enumerate(SCRIPT.read_text().splitlines(), 1)
 }
 WAITING = "ranks 0 and 1 wait in all_reduce 7"
+CAUSES = {
+    "stall": "rank 2 is at {stall} in fetch_shard; " + WAITING,
+    "gil": "rank 2 is at {gil} in hold_the_gil, holding the GIL; " + WAITING,
+    "sigstop": "rank 2 is stopped by a signal at {sigstop} in stop; " + WAITING,
+    "worker": "rank 2 waits for a DataLoader, whose worker is at {worker} in __getitem__; "
+    + WAITING,
+    "skip": "the collectives do not match: rank 2 waits in barrier 11 at {skip} in train; "
+    "ranks 0 and 1 wait in all_reduce 11 at {all_reduce} in train",
+}
 
 
 def torchrun(*arguments):
     """Return a command of three ranks, with a heartbeat in its log from its very start."""
     launcher = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+    # Workers that are forked need not import torch again.
+    launcher += ["--start-method=fork", "--run-path"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     heartbeat = "while echo alive; do sleep 0.2; done"
     return "sh", "-c", f"{heartbeat} & exec {shlex.join([*launcher, str(SCRIPT), *arguments])}"
 
 
-@pytest.mark.parametrize(
-    ("fault", "expected"),
-    [
-        ("stall", "rank 2 is at {stall} in fetch_shard; " + WAITING),
-        ("gil", "rank 2 is at {gil} in hold_the_gil, holding the GIL; " + WAITING),
-        ("sigstop", "rank 2 is stopped by a signal at {sigstop} in stop; " + WAITING),
-        (
-            "worker",
-            "rank 2 waits for a DataLoader, whose worker is at {worker} in __getitem__; " + WAITING,
-        ),
-        (
-            "skip",
-            "the collectives do not match: rank 2 waits in barrier 11 at {skip} in train; "
-            "ranks 0 and 1 wait in all_reduce 11 at {all_reduce} in train",
-        ),
-    ],
-)
-def test_the_odd_rank_and_its_line_are_named(ws, fault, expected):
-    expected = expected.format_map(LINES)
+@pytest.mark.parametrize("fault", CAUSES)
+def test_the_odd_rank_and_its_line_are_named(ws, fault):
+    expected = CAUSES[fault].format_map(LINES)
     settings = (OFFLINE, "gpus=0", "stall_s=3", "stop.grace_s=1")
     done = ws.mltrace("run", *settings, "--", *torchrun(fault), status=1)
     result = ws.run.result()

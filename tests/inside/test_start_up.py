@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import PYTHON, ROOT
 
 SITE = ROOT / "mltrace" / "inside" / "site"
-STATE = "import sys; print(sorted(set(sys.modules) - {'sitecustomize'}), sys.path)"
+STATE = "import sys; print(sorted(set(sys.modules) - {'sitecustomize', 'faulthandler'}), sys.path)"
 
 
 def python(folder, code, observe=True):

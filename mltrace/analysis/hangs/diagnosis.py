@@ -54,7 +54,7 @@ def main_processes(nodes: Sequence[Snapshot]) -> list[tuple[ProcessState, Snapsh
     others = [
         (process, node)
         for process, node in everyone
-        if process.frames or process.is_silent
+        if process.frames or process.is_silent or process.status == "stopped"
         if not (frames.is_loader_worker(process) or frames.is_launcher(process))
         if not any(frame.file.endswith("/resource_tracker.py") for frame in process.frames)
     ]

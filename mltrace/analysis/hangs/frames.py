@@ -84,7 +84,6 @@ def is_idle_worker(process: ProcessState) -> bool:
 
 
 def waits_for_loader(process: ProcessState) -> bool:
-    # A forked worker's stack still has the frames of its parent, from when that made the workers.
     return "_try_get_data" in _functions_in(process, _LOADER)
 
 

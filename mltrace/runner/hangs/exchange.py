@@ -30,6 +30,10 @@ def running_nodes(run: RunDir) -> list[RunDir]:
     return [run, *(other for _, other in peers(run) if not read_history(other.journal).ended)]
 
 
+def request(run: RunDir, name: str) -> None:
+    write_text(run.stacks / f"{name}.request", "")
+
+
 def take_requests(run: RunDir) -> list[str]:
     """Remove this node's requests, and return the names of those that have no snapshot yet."""
     names = []
@@ -45,7 +49,7 @@ def gather(
 ) -> list[Snapshot]:
     """Ask the nodes for a snapshot, and return those that come in time. Raises OSError."""
     for node in nodes:
-        write_text(node.stacks / f"{name}.request", "")
+        request(node, name)
     deadline = time.monotonic() + _ANSWER_S
     while True:
         meanwhile()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import psutil
 
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer import Process, ProcessReader
 from mltrace.record.rundir import RunDir
 
 # A pause is a stall once it is this many times as long as any earlier one, and at least this long.
@@ -18,7 +18,7 @@ class Progress:
         self._logs = (run.log, run.client_log)
         self._reader = ProcessReader(run.observer, only_latest=True)
         self._clock = job_clock
-        self.processes = self._reader.read()
+        self.processes: list[Process] = []
         # Whether progress means steps and batches at present.
         self.is_observed = False
         # The longest pause that the job has come back from. Start-up is not one.

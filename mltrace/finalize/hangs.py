@@ -43,7 +43,7 @@ def _write(evidence: Evidence, nodes: list[Snapshot], opening: str) -> None:
 def collect(evidence: Evidence) -> Part:
     """Write the snapshot that explains the job's end, and add its headline to the cause."""
     run, outcome, cause = evidence.run, evidence.result.outcome, evidence.result.cause or ""
-    place = Place.of(run.header.tags)
+    place, ended = Place.of(run.header.tags), evidence.history.ended
     if place and place.rank:
         # The run of node 0 has the snapshots of all nodes.
         return Part()
@@ -51,7 +51,9 @@ def collect(evidence: Evidence) -> Part:
     if nodes:
         is_stalled = outcome == Outcome.HUNG or all(node.is_stalled for node in nodes)
         _write(evidence, nodes, stacks.summary(nodes, is_stalled))
-        headline = diagnosis.headline(nodes) if is_stalled else ""
+        # When a serve job's client or start times out, the cause says that, and not the stacks.
+        is_own_stop = outcome == Outcome.HUNG or not (ended and ended.part)
+        headline = diagnosis.headline(nodes) if is_stalled and is_own_stop else ""
         # An earlier failure, such as one rank's OOM, explains more than where the others wait.
         separator = "; then " if "; before that" in cause else ": "
         return Part(cause=f"{cause}{separator}{headline}") if headline else Part()

@@ -146,18 +146,24 @@ class Snapshot:
 
 def read_recorder(dump: dict[str, Any], time: float) -> list[Collective]:
     """Return the collectives that matter from a flight recorder's dump, oldest first."""
-    entries = [
-        Collective(
-            entry["process_group"][0],
-            None if entry.get("is_p2p") else entry["collective_seq_id"],
-            entry["profiling_name"].partition(":")[2] or entry["profiling_name"],
-            entry["input_sizes"],
-            # gloo's state never changes, and NCCL retires an entry some time after it is complete.
-            not entry["retired"] and entry["state"] != "completed",
-            round(time - entry["time_created_ns"] / 1e9, 1),
+    entries: list[Collective] = []
+    done_groups = set()
+    for entry in reversed(dump.get("entries", [])):
+        backend, _, operation = entry["profiling_name"].rpartition(":")
+        group = entry["process_group"][0]
+        # gloo's state never changes, and NCCL retires an entry some time after it is complete.
+        is_done = entry["retired"] or entry["state"] == "completed"
+        # NCCL never updates the parts of a coalesced call. But it works in order, so they are done
+        # if a later entry is.
+        if is_done and backend == "nccl":
+            done_groups.add(group)
+        is_pending = not (is_done or group in done_groups)
+        number = None if entry.get("is_p2p") else entry["collective_seq_id"]
+        age_s = round(time - entry["time_created_ns"] / 1e9, 1)
+        entries.append(
+            Collective(group, number, operation, entry["input_sizes"], is_pending, age_s)
         )
-        for entry in dump.get("entries", [])
-    ]
+    entries.reverse()
     older, newest = entries[:-_KEPT_COLLECTIVES], entries[-_KEPT_COLLECTIVES:]
     return [entry for entry in older if entry.is_pending][:_KEPT_COLLECTIVES] + newest
 

@@ -132,8 +132,9 @@ def test_each_rank_is_shown_with_its_step_its_collective_and_its_gpu():
 def test_a_collective_that_nccl_has_completed_is_not_pending():
     entry = {"process_group": ["0", "default_pg"], "profiling_name": "nccl:all_reduce"}
     entry |= {"input_sizes": [[4]], "retired": False, "time_created_ns": 70e9}
-    states = ["completed", "started", *["scheduled"] * 100]
-    entries = [entry | {"collective_seq_id": n, "state": s} for n, s in enumerate(states, 211)]
+    # The first is a part of a coalesced call, whose own state never changes.
+    states = ["scheduled", "completed", "started", *["scheduled"] * 100]
+    entries = [entry | {"collective_seq_id": n, "state": s} for n, s in enumerate(states, 210)]
     assert read_recorder({"entries": entries}, 100)[0] == pending()
 
 

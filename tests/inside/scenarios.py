@@ -250,7 +250,7 @@ def closed_descriptors():
     model, optimizer = model_and_optimizer()
     train(model, optimizer, loader(STEPS // 2))
     paths = {n: os.path.realpath(f"/proc/self/fd/{n}") for n in range(100)}
-    (number,) = (n for n, path in paths.items() if f"-{os.getpid()}-" in path)
+    (number,) = (n for n, path in paths.items() if path.endswith(".jsonl"))
     with open("own.txt", "w+") as own:  # noqa: PTH123
         os.dup2(own.fileno(), number)
         train(model, optimizer, loader(STEPS // 2), lambda _: model.eval())

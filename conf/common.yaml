@@ -12,6 +12,7 @@ gpus: null              # a count, or a list of ids; 0 runs on the CPU
 cwd: null               # the job's working directory
 python: null            # the job's interpreter; by default mltrace's own
 observe: true           # watch the job's Python processes from inside; false injects nothing
+memory_lines: false     # if a GPU runs out of memory, name the lines that hold it; costs up to 10%
 timeout_s: null         # stop the job after this long
 stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM

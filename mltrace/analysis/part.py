@@ -25,10 +25,13 @@ class Part:
     curves: list[tuple[str, int, float]] = field(default_factory=list)
     # Points that have a time of their own. Curves get the time of the job's end.
     points: list[MetricPoint] = field(default_factory=list)
+    # If the evidence explains the job's end better than the cause so far: the new cause.
+    cause: str | None = None
 
     def added_to(self, result: Result) -> Result:
         """Return the result with this part. A failed check does not hide the job's own failure."""
         notes = result.notes + self.notes
+        result = replace(result, cause=self.cause or result.cause)
         if self.invalid and result.outcome == Outcome.OK:
             result = replace(result, outcome=Outcome.INVALID, cause=self.invalid)
         elif self.invalid:

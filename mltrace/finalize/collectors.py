@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, measurements, ncu, observer, serving, traces
+from mltrace.finalize import attention, measurements, memory, ncu, observer, serving, traces
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
@@ -57,6 +57,9 @@ COLLECTORS = [
     Collector("timing the steps", measurements.imported_step_times, Stage.IMPORTED, _STEPPED),
     Collector("reading the monitor file", measurements.imported_figures, Stage.IMPORTED),
     Collector("reading the script's own metrics", observer.logged),
+    Collector("explaining the GPU's memory", memory.gpu_out_of_memory),
+    Collector("explaining the host's memory", memory.host_out_of_memory),
+    Collector("looking for growing memory", memory.growing),
     Collector("reading the client's results", serving.client_results, kinds=("serve",)),
     Collector("reading the attention tables", attention.collect, kinds=("attention",)),
     Collector("marking distorted timings", measurements.distortion),

@@ -57,6 +57,31 @@ class WindowState(NamedTuple):
     sync_lines: dict[str, int] = {}  # noqa: RUF012
 
 
+class OutOfMemory(NamedTuple):
+    """The moment at which a GPU ran out of memory. Sizes are in bytes."""
+
+    time: float
+    rank: int
+    # How many steps had ended.
+    steps: int
+    # "forward", "evaluation", "backward", "optimizer", "data" or "".
+    phase: str
+    line: str
+    uuid: str
+    requested: int
+    total: int
+    free: int
+    reserved: int
+    allocated: int
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    # With memory_lines=true: the lines that allocated the most.
+    lines: dict[str, int]
+    # The name of the file with the allocator's snapshot.
+    snapshot: str
+
+
 @dataclass
 class Process:
     identity: Identity = field(default_factory=Identity)
@@ -70,6 +95,10 @@ class Process:
     totals: dict[str, float] = field(default_factory=dict)
     # The error that turned off each part of the observer.
     faults: dict[str, str] = field(default_factory=dict)
+    # "host_mib" and perhaps "gpu_mib" at the end of some steps, by the step.
+    memory: dict[int, dict[str, float]] = field(default_factory=dict)
+    # The latest error. This is None too if the job had so many that the latest was not recorded.
+    out_of_memory: OutOfMemory | None = None
     window: WindowState = field(default_factory=WindowState)
 
     @property
@@ -112,6 +141,11 @@ class Process:
                 self.totals |= record["values"]
             case "process":
                 self.identity = Identity(**record)
+            case "memory":
+                step = record.pop("step")
+                self.memory[step] = record
+            case "out_of_memory":
+                self.out_of_memory = OutOfMemory(**record) if record else None
             case "window":
                 self.window = self.window._replace(**record)
             case "fault":

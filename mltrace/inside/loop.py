@@ -12,7 +12,7 @@ from collections import deque
 from threading import get_ident
 from typing import Any
 
-from . import batches, records
+from . import batches, memory, records
 from .gpu import GpuClock
 from .hooks import Call, Part
 from .steps import StepCounter
@@ -23,7 +23,8 @@ from .window import SETTINGS, Window
 # double up to the usual length, which grows slowly in a long job.
 _FIRST_SPAN_S, _USUAL_SPAN_S, _LONGEST_SPAN_S = 0.002, 0.1, 1.0
 _SPAN_SHARE_OF_JOB = 0.001
-_MEMORY_EVERY_S = 1.0
+# Memory is recorded this often, and also each time the count of steps has grown by this factor.
+_MEMORY_EVERY_S, _MEMORY_STEPS_FACTOR = 1.0, 1.1
 # A script that calls `eval()` this many times, each within a few steps of the last, is not
 # evaluating. It has a teacher or a frozen layer.
 _ROUTINE_EVAL_CALLS, _ROUTINE_EVAL_GAP = 5, 3
@@ -63,6 +64,7 @@ class Loop:
         self._first_step_time = self._last_step_time = self._memory_due = 0.0
         # The step and the time at which the last span ended.
         self._recorded_step, self._recorded_time = 0, 0.0
+        self._memory_step = 0
         self._awaits_backward = False
         self._data_replicas: int | None = None
         self._has_optimizer = False
@@ -240,3 +242,7 @@ class Loop:
         if time >= self._memory_due:
             self._memory_due = time + _MEMORY_EVERY_S
             self.totals.check_memory()
+        elif self.counter.steps < _MEMORY_STEPS_FACTOR * self._memory_step:
+            return
+        self._memory_step = self.counter.steps
+        memory.record_use(self._torch, self.counter.steps)

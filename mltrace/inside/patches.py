@@ -13,6 +13,7 @@ from typing import Any
 from . import hooks, records, scalars
 from .hooks import Call, Part
 from .loop import TOTALS, WINDOW, Loop
+from .memory import OutOfMemory
 
 STEPS = Part("steps")
 LOADERS = Part("data loaders")
@@ -20,6 +21,7 @@ PAUSES = Part("pauses")
 GRAPHS = Part("CUDA graphs")
 RANKS = Part("ranks")
 SCALARS = Part("logged metrics")
+MEMORY = Part("out-of-memory errors")
 
 # The loop of this process is the last. A forked process keeps its parent's too, because it must
 # not destroy their CUDA events.
@@ -127,6 +129,8 @@ def _patch_torch(torch: Any) -> None:
     memory, reset = torch.cuda.memory, "reset_peak_memory_stats"
     TOTALS.wrap(memory, reset, lambda _: _loops[-1].totals.read_peaks(), before=True)
     torch.cuda.reset_peak_memory_stats = memory.reset_peak_memory_stats
+    out_of_memory = OutOfMemory(torch, lambda: _loops[-1].counter.steps)
+    torch.cuda._lazy_call(lambda: MEMORY.run(out_of_memory.attach, MEMORY.run))
 
     if _loops[-1].window:
         profilers = torch.autograd.profiler

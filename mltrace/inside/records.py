@@ -8,7 +8,7 @@ import sys
 import time
 from time import perf_counter
 
-_FOLDER = os.environ.get("MLTRACE_OBSERVER_DIR", "")
+FOLDER = os.environ.get("MLTRACE_OBSERVER_DIR", "")
 _UNIX_OFFSET = time.time() - perf_counter()
 
 
@@ -21,7 +21,7 @@ class _RecordFile:
     def __init__(self) -> None:
         # The start time tells apart two processes that had the same id.
         name = f"{os.uname().nodename}-{os.getpid()}-{now():.3f}.jsonl"
-        self._path = os.path.join(_FOLDER, name)
+        self._path = os.path.join(FOLDER, name)
         self._open()
 
     def _open(self) -> None:

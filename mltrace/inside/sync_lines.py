@@ -6,7 +6,6 @@ wait, and a handler of that warning can look at the stack. The job never sees th
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import warnings
@@ -14,28 +13,9 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from .lines import outwards, own_line
+
 _WARNING = re.compile("called a synchronizing CUDA operation|Synchronization debug mode")
-_OBSERVER = os.path.dirname(__file__)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
-
-
-def _calling_line() -> str:
-    """Return the innermost line of the job's own code, with the library's line that it led to."""
-    in_library = ""
-    frame: Any = sys._getframe()
-    while frame:
-        path = frame.f_code.co_filename
-        installed = _INSTALLED.match(path)
-        if path.startswith((_OBSERVER, "<frozen")):
-            pass
-        elif installed:
-            in_library = in_library or f"{installed[1]}:{frame.f_lineno}"
-        elif not path.startswith(_STANDARD_LIBRARY):
-            own = f"{os.path.basename(path)}:{frame.f_lineno}"
-            return f"{own} (in {in_library})" if in_library else own
-        frame = frame.f_back
-    return in_library
 
 
 class SyncLines:
@@ -55,7 +35,7 @@ class SyncLines:
             if not _WARNING.match(str(message)):
                 show(message, *args, **kwargs)
             elif str(message).startswith("called"):
-                self._counts[_calling_line()] += 1
+                self._counts[own_line(outwards(sys._getframe()))] += 1
 
         self._replace(warnings, "showwarning", show_or_count)
         warnings.filterwarnings("always", _WARNING.pattern, UserWarning)
@@ -80,7 +60,7 @@ class SyncLines:
         original = getattr(owner, name)
 
         def counted(*args: Any, **kwargs: Any) -> Any:
-            self._counts[_calling_line()] += 1
+            self._counts[own_line(outwards(sys._getframe()))] += 1
             return original(*args, **kwargs)
 
         self._replace(owner, name, counted)

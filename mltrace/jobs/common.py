@@ -81,6 +81,7 @@ class JobConfig:
     cwd: str | None
     python: str | None
     observe: bool
+    memory_lines: bool
     timeout_s: float | None
     stop: StopConfig
     repeats: int
@@ -217,6 +218,8 @@ def check(config: JobConfig) -> None:
     _require_seconds("tracking.wait_s", config.tracking.wait_s)
     if not 0.1 <= config.telemetry.hz <= 100:
         raise UsageError(f"telemetry.hz={config.telemetry.hz:g} is out of range. Give 0.1 to 100.")
+    if config.memory_lines and not config.observe:
+        raise UsageError("memory_lines=true needs the observer. Remove observe=false.")
     if not config.tracking.experiment.strip():
         raise UsageError("tracking.experiment is empty. Give the MLflow experiment's name.")
     if config.compare.metric and not better_direction(config.compare.metric):

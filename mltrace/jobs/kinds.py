@@ -72,6 +72,7 @@ def plan_here(job: str, config: JobConfig) -> Plan:
     """Check the config, and plan the job for this machine."""
     common.check(config)
     plan = KINDS[job].plan(config)
+    plan = replace(plan, memory_lines=config.memory_lines)
     allowed = common.allowed_outcomes(config)
     plan = replace(
         plan, kind=job, telemetry_hz=config.telemetry.hz, allow=allowed, observe=config.observe

@@ -160,6 +160,7 @@ class RunDir:
         self.attention_engine = self.out / "engine.json"
         self.gpu_samples = self.raw / "gpu.csv"
         self.host_samples = self.raw / "host.csv"
+        self.host_memory = self.raw / "host_memory.json"
         # The observer's records, in one file for each of the job's processes.
         self.observer = self.raw / "observer"
         # The traces that the observer or a server recorded with torch.profiler.

@@ -18,6 +18,7 @@ from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
 from mltrace.runner.first_pass import FirstPassFailed, run_first_pass
 from mltrace.runner.gpus import snapshot
+from mltrace.runner.host_memory import HostMemory
 from mltrace.runner.observer import LiveSteps, with_observer
 from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
@@ -47,6 +48,7 @@ class Execution:
         self._recorder = Recorder(Journal(self.run_dir.journal))
         self._snapshots = {"gpus": [asdict(gpu) for gpu in self.plan.gpus.gpus]}
         self._echo: Echo | None = None
+        self._host_memory = HostMemory(self.run_dir)
 
     def run(self, once_started: Callable[[], None]) -> Ended:
         """Run the command to its end. `once_started` is for work that must not delay its start."""
@@ -64,7 +66,7 @@ class Execution:
                     self.plan = run_first_pass(self.plan, first, run, recorder, self.interrupts)
                 command = self.plan.command.filled(run.out)
                 if self.plan.observe:
-                    command = with_observer(command, run, self.plan.window, run.header.last_step)
+                    command = with_observer(command, run, self.plan)
                 job = Supervised(command, run, run.log)
             except FirstPassFailed as failure:
                 ended = failure.ended
@@ -101,6 +103,7 @@ class Execution:
             TimeLimit("stopped at timeout_s", self.plan.command.timeout_s),
             Signals(self.interrupts),
             SlurmSignal(self.interrupts),
+            self._host_memory,
         ]
         with self._recorder.guard("starting to measure"):
             live = LiveSeries(self.run_dir, started, self.redactor, self._recorder, self.row)

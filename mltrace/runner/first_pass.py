@@ -84,7 +84,9 @@ def run_first_pass(
     scratch = RunDir(run.first_pass)
     scratch.make_out()
     say(f"{run.header.name}: a first pass traces the job, to find its longest kernels.")
-    command = with_observer(first.command.filled(scratch.out), scratch, Window())
+    command = with_observer(
+        first.command.filled(scratch.out), scratch, replace(plan, window=Window())
+    )
     job = Supervised(command, run, scratch.log)
     watchers = [
         TimeLimit("the first pass was stopped at timeout_s", command.timeout_s),

@@ -9,24 +9,24 @@ from mltrace.formats.observer import ProcessReader
 from mltrace.process.command import Command
 from mltrace.record.rundir import RunDir
 from mltrace.report.progress import ProgressLine
-from mltrace.runner.plan import Window
+from mltrace.runner.plan import Plan
 from mltrace.runner.watchers import Watcher
 
 _SITE = Path(__file__).parents[1] / "inside" / "site"
 
 
-def with_observer(
-    command: Command, run: RunDir, window: Window | None = None, last_step: int | None = None
-) -> Command:
+def with_observer(command: Command, run: RunDir, plan: Plan) -> Command:
     """Return the command with the variables that load the observer into its Python processes."""
     run.observer.mkdir(exist_ok=True)
     paths = [str(_SITE), command.environment(os.environ).get("PYTHONPATH")]
+    window = plan.window
     settings = json.dumps(asdict(window) | {"folder": str(run.traces)}) if window else None
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "MLTRACE_OBSERVER_DIR": str(run.observer),
-        "MLTRACE_OBSERVER_STEPS": str(last_step) if last_step else None,
+        "MLTRACE_OBSERVER_STEPS": str(plan.until) if isinstance(plan.until, int) else None,
         "MLTRACE_OBSERVER_WINDOW": settings,
+        "MLTRACE_OBSERVER_MEMORY_LINES": "1" if plan.memory_lines else None,
     }
     return replace(command, env={**command.env, **variables})
 

@@ -87,6 +87,7 @@ class Plan:
     checks: tuple[Callable[[], list[str]], ...] = ()
     # The kernel that a profiler of single kernels captures if the user names none.
     default_kernel: str | None = None
+    memory_lines: bool = False
     window: Window | None = None
     first_pass: FirstPass | None = None
     # The tags that name the profiler, and say whether it distorts timings.

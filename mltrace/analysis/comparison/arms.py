@@ -25,7 +25,11 @@ _INCIDENTAL_KEY = re.compile(
 # The keys that older runs lack, with their defaults. A key at its default counts as absent, so that
 # older runs have the same config as newer ones, and older sweeps can be resumed.
 _ADDED_DEFAULTS = {"observe": "true", "until": "null", "arg_style": "space"}
-_ADDED_DEFAULTS |= {"profiler.top": "null", "profiler.after_warmup": "null"}
+_ADDED_DEFAULTS |= {
+    "memory_lines": "false",
+    "profiler.top": "null",
+    "profiler.after_warmup": "null",
+}
 # What a result depends on besides the config: each tag, with the label that reports show for it.
 # Runs that differ in one of these are never averaged.
 _ENVIRONMENT_LABELS = {

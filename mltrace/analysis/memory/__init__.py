@@ -1,0 +1,1 @@
+"""Explain an out-of-memory error, and find memory that grows from step to step."""

@@ -1,0 +1,82 @@
+"""Find memory that grows from step to step, and say when it would run out."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from mltrace.formats.observer import Process
+
+_PARTS = 4
+_MIN_STEPS = 8
+# Each part must grow by this share of the mean growth. Otherwise it is a jump, or levels off.
+_EVEN_SHARE = 0.4
+# Less growth than this is not told from a cache, or from the allocators' own behaviour.
+_MIN_MIB = {"gpu_mib": 16, "host_mib": 64}
+_ADVICE = {
+    "gpu_mib": "Look for tensors that are kept, such as losses or outputs in a list: keep "
+    "`.item()` or `.detach().cpu()` of them instead.",
+    "host_mib": "Look for a list or a cache that grows, in the loop and in the data set.",
+}
+
+
+class Growth(NamedTuple):
+    mib_per_step: float
+    first_step: int
+    first_mib: float
+    last_step: int
+    last_mib: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.mib_per_step:,.3g} MiB a step, from {self.first_mib:,.0f} MiB at step "
+            f"{self.first_step:,} to {self.last_mib:,.0f} MiB at step {self.last_step:,}"
+        )
+
+
+def _steady_growth(points: Sequence[tuple[int, float]], min_mib: float) -> Growth | None:
+    """Return the growth, if the lowest use rises evenly through the run after its first fifth.
+
+    The lowest use ignores what comes and goes, such as an evaluation or a DataLoader's queue.
+    """
+    last_step = points[-1][0] if points else 0
+    if last_step < _MIN_STEPS:
+        return None
+    lowest: dict[int, tuple[float, int]] = {}
+    for step, mib in points:
+        part = (_PARTS + 1) * (step - 1) // last_step
+        lowest[part] = min((mib, step), lowest.get(part, (mib, step)))
+    floors = [lowest[part] for part in range(1, _PARTS + 1) if part in lowest]
+    if len(floors) < _PARTS - 1 or floors[-1][0] - floors[0][0] < min_mib:
+        return None
+    slope = (floors[-1][0] - floors[0][0]) / (floors[-1][1] - floors[0][1])
+    slopes = ((b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(floors))
+    if min(slopes) < _EVEN_SHARE * slope:
+        return None
+    return Growth(slope, floors[0][1], floors[0][0], *points[-1])
+
+
+def growth_of(process: Process, key: str) -> Growth | None:
+    """Return the growth of a process's "gpu_mib" or "host_mib", if it grows steadily."""
+    points = [(step, use[key]) for step, use in sorted(process.memory.items()) if key in use]
+    return _steady_growth(points, _MIN_MIB[key])
+
+
+def finding(processes: Sequence[Process], key: str, left_mib: float | None) -> str | None:
+    """Describe the fastest growth. `left_mib` is the memory that was still free at the end."""
+    found = [(growth, p) for p in processes if (growth := growth_of(p, key))]
+    if not found:
+        return None
+    growth, process = max(found, key=lambda pair: pair[0])
+    where = "GPU memory in tensors" if key == "gpu_mib" else "Host memory"
+    whose = f" of rank {process.identity.rank}" if process.identity.world_size > 1 else ""
+    text = f"{where}{whose} grows by {growth}."
+    if left_mib is not None:
+        # The processes share the host's memory, but each has a GPU of its own.
+        rate = (
+            sum(each.mib_per_step for each, _ in found)
+            if key == "host_mib"
+            else growth.mib_per_step
+        )
+        step = growth.last_step + max(left_mib, 0) / rate
+        text += f" At that rate it runs out near step {step:,.0f}."
+    return f"{text} {_ADVICE[key]}"

@@ -1,0 +1,160 @@
+"""The collectors of memory: why a GPU or the host ran out of it, and whether its use grows."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+from mltrace.analysis.memory import gpu, growth
+from mltrace.analysis.part import Part
+from mltrace.finalize.evidence import Evidence
+from mltrace.formats.logs.evidence import GPU_OOM
+from mltrace.formats.observer import OutOfMemory, Process
+from mltrace.record import tag_names
+from mltrace.record.files import replacing, write_text
+from mltrace.record.model import Outcome
+from mltrace.record.rundir import RunDir
+from mltrace.report.layout import columns
+
+# How a shell, torchrun, a DataLoader and Slurm report a process that got SIGKILL.
+_KILLED = re.compile(r"SIGKILL|\bKilled\b|status 137\b|oom.kill|Out Of Memory")
+_SHOWN_SAMPLES = 10
+
+
+def _others_bytes(run: RunDir, uuid: str) -> float:
+    """Return the memory that was in use on the GPU once the job had ended, if others were on it.
+
+    The driver may free the job's own memory a little later, so the memory alone does not tell.
+    """
+    path = run.artifacts.snapshots
+    snapshots = json.loads(path.read_bytes()) if path.exists() else {}
+    moments = (snapshots.get(key, []) for key in ("gpus", "before", "after"))
+    for device, before, after in zip(*moments, strict=False):
+        is_meant = device["uuid"].endswith(uuid) if uuid else len(snapshots["gpus"]) == 1
+        if is_meant:
+            after_mib = after.get("memory_mib", 0)
+            mib = (
+                after_mib if after.get("processes") else min(after_mib, before.get("memory_mib", 0))
+            )
+            return float(mib * 2**20)
+    return 0.0
+
+
+def _gpu_text(error: OutOfMemory, headline: str, found: gpu.Explanation) -> str:
+    rows = [
+        [name, gpu.gib(size), f"{size / error.total:.1%}"] for name, size in found.parts.items()
+    ]
+    table = columns(
+        ["what", "memory", "share"], [*rows, ["the GPU", gpu.gib(error.total), ""]], left=1
+    )
+    lines = "To see which lines allocated the tensors, run again with memory_lines=true."
+    if error.lines:
+        held = [[line, gpu.gib(size)] for line, size in error.lines.items()]
+        lines = columns(["allocated at", "memory"], held, left=1)
+    viewer = "To see every block, open memory_snapshot.pickle at https://pytorch.org/memory_viz."
+    return (
+        f"{headline} It asked for {gpu.gib(error.requested)}.\n\n{table}\n\n{lines}\n\n{viewer}\n"
+    )
+
+
+def _explain_gpu(evidence: Evidence, process: Process, error: OutOfMemory) -> Part:
+    run, redactor, folder = evidence.run, evidence.redactor, evidence.artifacts.postmortem
+    others = _others_bytes(run, error.uuid)
+    found = gpu.explain(error, process.has_optimizer, others, growth.growth_of(process, "gpu_mib"))
+    rank = (
+        f"rank {error.rank}: "
+        if any(p.identity.world_size > 1 for p in evidence.processes) or error.rank
+        else ""
+    )
+    headline = f"{rank}CUDA out of memory {found.moment}."
+    write_text(folder / "memory.txt", redactor.text(_gpu_text(error, headline, found)))
+    snapshot = run.observer / Path(error.snapshot).name
+    if snapshot.exists():
+        with replacing(folder / "memory_snapshot.pickle") as scratch:
+            scratch.write_bytes(redactor.keeping_length(snapshot.read_bytes()))
+    if evidence.result.outcome != Outcome.OOM:
+        return Part()
+    return Part(cause=f"{headline} {found.reason[0].upper()}{found.reason[1:]}. {found.remedy}")
+
+
+def gpu_out_of_memory(evidence: Evidence) -> Part:
+    """Explain the first error that no step followed. The job has dealt with any earlier one."""
+    if not GPU_OOM.search(evidence.result.cause or ""):
+        return Part()
+    errors = [(p.out_of_memory, p) for p in evidence.processes if p.out_of_memory]
+    fatal = [(error, process) for error, process in errors if process.steps <= error.steps]
+    if not fatal:
+        return Part()
+    error, process = min(fatal, key=lambda pair: pair[0].time)
+    return _explain_gpu(evidence, process, error)
+
+
+def _host_state(run: RunDir) -> dict[str, float]:
+    return json.loads(run.host_memory.read_bytes()) if run.host_memory.exists() else {}
+
+
+def _resident_mib(evidence: Evidence) -> list[tuple[float, float]]:
+    """Return the seconds and the job's resident memory of each sample, up to the highest."""
+    if not evidence.run.host_samples.exists():
+        return []
+    with evidence.run.host_samples.open() as file:
+        # A crash may have cut the last line short.
+        rows = csv.DictReader(line for line in file if line.endswith("\n"))
+        samples = [
+            (float(r["time"]) - evidence.started.time, float(r["rss_mib"]))
+            for r in rows
+            if r["rss_mib"]
+        ]
+    return (
+        samples[: samples.index(max(samples, key=lambda sample: sample[1])) + 1] if samples else []
+    )
+
+
+def host_out_of_memory(evidence: Evidence) -> Part:
+    """Explain a SIGKILL, if the kernel killed a process of this cgroup while the job ran."""
+    state, result = _host_state(evidence.run), evidence.result
+    if not (
+        state.get("kills")
+        and result.outcome == Outcome.FAILED
+        and _KILLED.search(result.cause or "")
+    ):
+        return Part()
+    figures = f"{state['available_mib']:,.0f} MiB were available"
+    samples = _resident_mib(evidence)
+    if len(samples) > 1:
+        (_, first_mib), (last_s, last_mib) = samples[0], samples[-1]
+        figures += f", and the job grew from {first_mib:,.0f} to {last_mib:,.0f} MiB"
+        figures += f" in {last_s:,.0f} s"
+    cause = (
+        f"out of host memory: the kernel killed a process. {figures}. Use fewer DataLoader "
+        "workers, load less at once, or ask for more memory."
+    )
+    shown = samples[:: -(len(samples) // _SHOWN_SAMPLES + 1)][::-1]
+    table = columns(
+        ["seconds", "resident MiB"], ([f"{s:,.0f}", f"{m:,.0f}"] for s, m in shown), left=0
+    )
+    text = f"{result.cause}\n\nThe memory of the job's processes before that:\n\n{table}\n"
+    write_text(evidence.artifacts.postmortem / "host_memory.txt", evidence.redactor.text(text))
+    return Part(cause=cause)
+
+
+def growing(evidence: Evidence) -> Part:
+    """Report memory that grows from step to step."""
+    processes, metrics = evidence.processes, evidence.result.metrics
+    left: dict[str, float | None] = {"gpu_mib": None, "host_mib": None}
+    if metrics.get("gpu/peak_memory_pct") and "torch/peak_reserved_mib" in metrics:
+        # What the allocator has reserved beyond its peak is there for it to use too.
+        spare_mib = metrics["torch/peak_reserved_mib"] - metrics["torch/peak_allocated_mib"]
+        free_mib = metrics["gpu/peak_memory_mib"] * (100 / metrics["gpu/peak_memory_pct"] - 1)
+        left["gpu_mib"] = free_mib + spare_mib
+    state = _host_state(evidence.run)
+    if state:
+        used_mib = sum(p.memory[max(p.memory)]["host_mib"] for p in processes if p.memory)
+        left["host_mib"] = state["available_mib"] - used_mib
+    has_run_out = evidence.result.outcome == Outcome.OOM or state.get("kills")
+    tags = {}
+    for key, left_mib in left.items():
+        text = growth.finding(processes, key, None if has_run_out else left_mib)
+        if text:
+            tags[f"{tag_names.FINDING_PREFIX}{key.removesuffix('_mib')}_memory_grows"] = text
+    return Part(tags=tags)

@@ -23,7 +23,7 @@ def _sentence(rank: int, kernel: TopKernel, bound: str | None) -> str:
         share = f"{kernel.step_pct:.1f}% of a step and {share}"
     of_operator = f" of {kernel.operator}" if kernel.operator else ""
     limit = f"It is bound by {bound}." if bound else "What bounds it was not captured."
-    launches = "one launch" if kernel.calls == 1 else f"{kernel.calls:,.4g} launches"
+    launches = "one launch" if kernel.calls == 1 else f"{round(kernel.calls, 1):,g} launches"
     name = kernel_label(kernel.name)
     return f"Kernel {rank}, {name}{of_operator}, takes {share}, in {launches}. {limit}"
 

@@ -46,14 +46,14 @@ def _by_group(causes: Sequence[Cause]) -> str:
 
 def _cause_line(cause: Cause) -> str:
     if cause.group not in (KERNELS, OPERATORS):
-        return f"{signed_ms(cause.delta_s)} {cause.what}"
+        return f"{cause.group} {signed_ms(cause.delta_s)}{cause.what.removeprefix(cause.group)}"
     operators = [
         f"{name} {signed_ms(seconds)}"
         for name, seconds in list(cause.operators.items())[:_MAX_OPERATORS]
         if abs(seconds) >= _SHOWN_SHARE * abs(cause.delta_s)
     ]
     detail = f": {', '.join(operators)}" if operators else ""
-    return f"{signed_ms(cause.delta_s)} {cause.label} {cause.group}{detail}"
+    return f"{cause.label} {cause.group} {signed_ms(cause.delta_s)}{detail}"
 
 
 def explained(comparison: Comparison) -> list[Entry]:

@@ -112,7 +112,7 @@ def _idle_text(before: Breakdown, after: Breakdown, delta_s: float) -> str:
     more_syncs, more_launches = worse.syncs - better.syncs, worse.launches - better.launches
     # A wait can cost at most the lead that the host had, which is less than the GPU's work.
     if more_syncs >= 0.5 and abs(delta_s) <= worse.profile.busy_s + LAUNCH_S * more_syncs:
-        counts = f"{after.syncs:,.4g} syncs a step, against {before.syncs:,.4g}"
+        counts = f"{round(after.syncs, 1):,g} syncs a step, against {round(before.syncs, 1):,g}"
         return f"{IDLE}, as the host waits for the GPU: {counts}{commonest_sync(worse.profile)}"
     if more_launches >= 0.05 * better.launches and abs(delta_s) <= LAUNCH_S * more_launches:
         added: dict[str, float] = defaultdict(float)

@@ -27,8 +27,9 @@ class Growth(NamedTuple):
     last_mib: float
 
     def __str__(self) -> str:
+        rate = round(self.mib_per_step, 3 if self.mib_per_step < 1 else 1)
         return (
-            f"{self.mib_per_step:,.3g} MiB a step, from {self.first_mib:,.0f} MiB at step "
+            f"{rate:,g} MiB a step, from {self.first_mib:,.0f} MiB at step "
             f"{self.first_step:,} to {self.last_mib:,.0f} MiB at step {self.last_step:,}"
         )
 

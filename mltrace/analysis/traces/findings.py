@@ -18,7 +18,7 @@ LAUNCH_S = 100e-6
 
 def _share(profile: Profile, seconds: float) -> str:
     whole = "a step" if profile.steps else "the trace"
-    return f"{1000 * seconds:,.3g} ms ({seconds / profile.step_s:.0%} of {whole})"
+    return f"{round(1000 * seconds, 2):,g} ms ({seconds / profile.step_s:.0%} of {whole})"
 
 
 def _seconds(rows: Iterable[Row], work_class: str) -> float:
@@ -43,7 +43,7 @@ def _host_waits(profile: Profile) -> str | None:
         cost = ""
     else:
         return None
-    times = "once" if profile.syncs == 1 else f"{profile.syncs:,.4g} times"
+    times = "once" if profile.syncs == 1 else f"{round(profile.syncs, 1):,g} times"
     return (
         f"The host waits for the GPU {times} a step{commonest_sync(profile)}{cost}. Keep values on "
         "the GPU and read them rarely, as .item(), float() and .cpu() all wait; and copy to the "

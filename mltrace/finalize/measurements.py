@@ -109,6 +109,9 @@ def samples(evidence: Evidence) -> Part:
     metrics |= resources.host_metrics(devices)
     distorted = distorting_profiler_of(header) is not None
     findings = diagnosis.diagnose(gpus, earlier | metrics, distorted)
+    if evidence.result.outcome == Outcome.OOM:
+        # The cause gives the remedy, and this finding's advice may contradict it.
+        findings.pop("memory", None)
     tags = {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()}
     return Part(metrics, tags, notes + gpu_notes)
 

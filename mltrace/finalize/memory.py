@@ -40,17 +40,15 @@ def _others_bytes(run: RunDir, uuid: str) -> float:
     return 0.0
 
 
+def _table(sizes: dict[str, int], total: int) -> str:
+    return "\n".join(f"{gpu.gib(n):>10} {n / total:6.1%}  {name}" for name, n in sizes.items())
+
+
 def _gpu_text(error: OutOfMemory, headline: str, found: gpu.Explanation) -> str:
-    rows = [
-        [name, gpu.gib(size), f"{size / error.total:.1%}"] for name, size in found.parts.items()
-    ]
-    table = columns(
-        ["what", "memory", "share"], [*rows, ["the GPU", gpu.gib(error.total), ""]], left=1
-    )
+    table = f"The GPU's {gpu.gib(error.total)}:\n{_table(found.parts, error.total)}"
     lines = "To see which lines allocated the tensors, run again with memory_lines=true."
     if error.lines:
-        held = [[line, gpu.gib(size)] for line, size in error.lines.items()]
-        lines = columns(["allocated at", "memory"], held, left=1)
+        lines = f"The lines that allocated most of it:\n{_table(error.lines, error.total)}"
     viewer = "To see every block, open memory_snapshot.pickle at https://pytorch.org/memory_viz."
     return (
         f"{headline} It asked for {gpu.gib(error.requested)}.\n\n{table}\n\n{lines}\n\n{viewer}\n"

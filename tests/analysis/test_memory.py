@@ -67,10 +67,10 @@ def test_each_planted_error_gets_its_own_reason(tmp_path, name, moment, reason):
     assert (result.outcome, moment in result.cause, reason in result.cause) == ("oom", True, True)
     assert ("mltrace.finding.gpu_memory_grows" in result.tags) == (name == "kept")
     text = (run.artifacts.postmortem / "memory.txt").read_text()
-    sizes_gib = [float(line.split()[-3]) for line in text.splitlines() if line.endswith("%")]
+    sizes_gib = [float(line.split()[0]) for line in text.split("\n\n")[1].splitlines()[1:]]
     card_mib = json.loads(run.artifacts.snapshots.read_text())["gpus"][0]["memory_mib"]
     assert sum(sizes_gib) == pytest.approx(card_mib / 1024, rel=0.01)
-    assert ("train.py:14 " in text) == (name == "kept")
+    assert ("train.py:14\n" in text) == (name == "kept")
     assert (run.artifacts.postmortem / "memory_snapshot.pickle").read_bytes() == b"blocks"
     assert "other tensors, mostly activations" in run.artifacts.report.read_text()
 

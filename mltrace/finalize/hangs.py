@@ -23,8 +23,8 @@ def _read(run: RunDir, name: str) -> list[Snapshot]:
 def _before_collective_timeout(evidence: Evidence) -> list[Snapshot]:
     """Return each node's snapshot of the wait that timed out, or nothing if none shows a wait."""
     spans = [process.spans[-1] for process in evidence.processes if process.spans]
-    # A rank may get one step further just as the others fail. If all have, the wait was another.
-    last_step_time = min((span.time for span in spans), default=0.0)
+    # A snapshot from before the last step shows some other wait.
+    last_step_time = max((span.time for span in spans), default=0.0)
     snapshots = _read(evidence.run, f"{Occasion.PRECAUTION}-*")
     recent = [snapshot for snapshot in snapshots if snapshot.time >= last_step_time]
     # A snapshot in which ranks have begun to fail has fewer that wait, or fewer processes.

@@ -174,11 +174,13 @@ class OtherNodes:
         outcome, cause = judge(self._run, ended, self._own_log)
         result = replace(result, outcome=outcome, cause=cause)
         failures = self._failures(result)
-        # All nodes stop together when a job hangs, and so the first to end is not to blame.
-        if failures and outcome != Outcome.HUNG:
+        if failures:
             # A failure that only follows from another node's is not the cause, however early.
             first = min(failures, key=lambda end: (is_echo(end.cause), end.time))
-            result = replace(result, outcome=first.outcome, cause=f"{first.node}: {first.cause}")
+            # All nodes stop together when a job hangs, and so the first to end is not to blame.
+            if not first.outcome == outcome == Outcome.HUNG:
+                cause = f"{first.node}: {first.cause}"
+                result = replace(result, outcome=first.outcome, cause=cause)
         for rank, other in self._others.items():
             keys = ", ".join(_differing_params(self._run, other))
             if keys:

@@ -250,7 +250,8 @@ def closed_descriptors():
     model, optimizer = model_and_optimizer()
     train(model, optimizer, loader(STEPS // 2))
     paths = {n: os.path.realpath(f"/proc/self/fd/{n}") for n in range(100)}
-    (number,) = (n for n, path in paths.items() if path.endswith(".jsonl"))
+    records = {n: path for n, path in paths.items() if path.endswith(".jsonl")}
+    (number,) = (n for n, path in records.items() if f"-{os.getpid()}-" in path)
     with open("own.txt", "w+") as own:  # noqa: PTH123
         os.dup2(own.fileno(), number)
         train(model, optimizer, loader(STEPS // 2), lambda _: model.eval())

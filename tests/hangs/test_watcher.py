@@ -24,6 +24,7 @@ from mltrace.report.stacks import as_text
 from mltrace.runner.hangs import exchange, watcher
 from mltrace.runner.hangs.snapshots import gpu_states
 from mltrace.runner.observer import with_observer
+from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
 from mltrace.runner.signals import Interrupts
 from mltrace.runner.watchers import Watch
@@ -47,10 +48,10 @@ def start(run):
 
     def start(code, stall_s=None):
         (run.path / "job.py").write_text(textwrap.dedent(code).lstrip())
-        command = with_observer(Command((PYTHON, "-u", "job.py"), run.path), run)
-        jobs.append(job := Supervised(command, run, run.log))
+        command = Command((PYTHON, "-u", "job.py"), run.path)
         gpus = SimpleNamespace(gpus=())
-        plan = SimpleNamespace(stall_s=stall_s, place=None, service=None, hints=Hints(), gpus=gpus)
+        plan = Plan("job", command, gpus, Hints(), None, None, run.path, stall_s=stall_s)
+        jobs.append(job := Supervised(with_observer(command, run, plan), run, run.log))
         hangs = watcher.Hangs(plan, run, job, Redactor([SECRET]), recorder)
         return Watch(job, [hangs], recorder, Interrupts())
 

@@ -63,7 +63,7 @@ class SnapshotTaker:
     gpus: Sequence[Gpu]
     redactor: Redactor
 
-    def take(self, name: str, effort: stacks.Effort, progress: Progress) -> None:
+    def take(self, name: str, effort: stacks.Effort, progress: Progress) -> Snapshot:
         progress.update()
         node, count = (self.place.rank, self.place.count) if self.place else (0, 1)
         idle_s, is_stalled = round(progress.idle_s, 1), progress.is_stalled
@@ -76,3 +76,4 @@ class SnapshotTaker:
             process.step = process.step or recorded_steps.get(process.pid, 0)
         text = json.dumps(_cleaned(asdict(snapshot), self.redactor))
         write_text(self.run.stacks / f"{name}.{node}.json", text)
+        return snapshot

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import cycle
 
 from mltrace.analysis.hangs import diagnosis
 from mltrace.formats.stacks import Occasion, Snapshot
@@ -15,6 +14,7 @@ from mltrace.record.secrets.redact import Redactor
 from mltrace.report import stacks
 from mltrace.report.console import say
 from mltrace.runner.hangs import exchange
+from mltrace.runner.hangs.precautions import Precautions
 from mltrace.runner.hangs.progress import Progress
 from mltrace.runner.hangs.snapshots import SnapshotTaker
 from mltrace.runner.plan import Plan
@@ -26,8 +26,6 @@ from mltrace.runner.watchers import Watcher
 WARN_AFTER_S, WARN_AFTER_OUTPUT_S, _WARN_FACTOR = 300.0, 1800.0, 5.0
 # Start-up, and work that is known to be slow such as compiling, may take this many times the limit.
 _SLOW_WORK_FACTOR = 10.0
-# While there is no step, this many snapshots are taken within a collective's time-out.
-_SNAPSHOTS_PER_TIMEOUT = 3
 _SHORTEST_POLL_S = 0.25
 _EFFORTS = {
     Occasion.HUNG: Effort.FINAL,
@@ -51,9 +49,9 @@ class Hangs(Watcher):
         self._progress = Progress(records or run, self._job_clock)
         self._taker = SnapshotTaker(run, job.keeper_pid, plan.place, plan.gpus.gpus, redactor)
         self._has_warned = self._is_hung = False
-        # The times, by the job's clock, before which neither kind of snapshot is taken again.
-        self._next_check = self._next_precaution = 0.0
-        self._precaution_names = cycle(f"{Occasion.PRECAUTION}-{number}" for number in (0, 1))
+        self._precautions = Precautions(self._taker, self._progress)
+        # The time, by the job's clock, before which a pause is not looked into again.
+        self._next_check = 0.0
         self._set_poll()
 
     def _set_poll(self) -> None:
@@ -74,7 +72,8 @@ class Hangs(Watcher):
             if self._job.is_overdue:
                 self._gather(Occasion.TIMEOUT)
                 return None
-            self._take_precaution()
+            if not self._plan.service:
+                self._precautions.check(self._job_clock())
         self._look_for_stall()
         self._set_poll()
         # Another node may have been the one to notice.
@@ -105,18 +104,6 @@ class Hangs(Watcher):
 
     def _gather(self, name: str) -> list[Snapshot]:
         return exchange.gather(exchange.running_nodes(self._run), name, self._answer_requests)
-
-    def _take_precaution(self) -> None:
-        """Take snapshots in case a collective times out, as the ranks are gone soon after that.
-
-        The last two are kept, because the last may show only how the ranks fail.
-        """
-        interval_s = self._progress.collective_timeout_s / _SNAPSHOTS_PER_TIMEOUT
-        if self._progress.since_step_s < interval_s or self._plan.service:
-            return
-        if self._job_clock() >= self._next_precaution:
-            self._next_precaution = self._job_clock() + interval_s
-            self._taker.take(next(self._precaution_names), Effort.LIGHT, self._progress)
 
     def _limit_s(self) -> float | None:
         """Return the pause at which to stop the job or to warn, or None if there is none."""

@@ -2,8 +2,8 @@
 
     python benchmarks/big_traces.py [PYTHON_WITH_HTA]
 
-The traces repeat the steps of a recording from an H100. HTA only loads the 100 MB one, while
-mltrace also analyses it. Each figure is of a whole process, with its imports.
+The traces repeat the steps of a recording from an H100. HTA loads the 100 MB one, and computes its
+temporal breakdown. Each figure is of a whole process, with its imports.
 """
 
 import gzip
@@ -18,9 +18,11 @@ import time
 from harness import MLTRACE, ROOT, folder
 
 RECORDING = ROOT / "tests" / "fixtures" / "traces" / "sdpa.json.gz"
+# With its rounding to microseconds, HTA fails one of its own assertions on this recording.
+os.environ["HTA_DISABLE_NS_ROUNDING"] = "1"
 HTA = """
 from hta.trace_analysis import TraceAnalysis
-TraceAnalysis(trace_dir=".")
+TraceAnalysis(trace_dir=".").get_temporal_breakdown(visualize=False)
 """
 WRITE = (
     "import big_traces, pathlib, sys; big_traces.write(pathlib.Path(sys.argv[1]), int(sys.argv[2]))"

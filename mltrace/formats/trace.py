@@ -27,7 +27,8 @@ _HOST_WORK = {"cpu_op", "user_annotation", "Operator"}
 # PyTorch 1 gives its annotations the category of operators. All their names have a "#".
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
 _WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
-_PIECE_CHARS = 1 << 16
+# ijson builds all the events of a piece at once. A few at a time stay in the CPU's cache.
+_PIECE_CHARS = 1 << 13
 
 
 class HostEvent(NamedTuple):

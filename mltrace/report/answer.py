@@ -81,10 +81,10 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
     if winner is baseline:
         runner_up = f"{percent(ranked[0].ratio)} in {ranked[0].arm.name}, the next best"
         headline = f"{name} wins: {metric} is {runner_up}."
-        return [headline, *_support(ranked[0]), *_doubts_about(baseline, comparison)]
+        return [headline, *_support(ranked[0], metric), *_doubts_about(baseline, comparison)]
     if winner:
         parts = [f"{winner.arm.name} wins: {metric} is {percent(winner.ratio)} against {name}."]
-        parts += _support(winner)
+        parts += _support(winner, metric)
         close = [e.arm.name for e in ranked if e is not winner and _are_tied(winner, e, comparison)]
         if close:
             parts.append(f"It is too close to {listing(close)} to say which is better.")
@@ -98,7 +98,7 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
     change = f"{metric} is {percent(candidate.ratio)} in {candidate.arm.name} against {name}"
     if candidate.verdict == "inconclusive":
         headline = f"No winner: {change}, which may be noise or too small to matter."
-        return [headline, *_support(candidate), "Add repeats."]
+        return [headline, *_support(candidate, metric), "Add repeats."]
     identical = [entry.arm.name for entry in (baseline, candidate) if entry.identical_repeats]
     if identical:
         return [
@@ -106,16 +106,17 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
             "identical, so they are one sample.",
             "Make them differ, for example with a new seed each.",
         ]
+    cause = first_cause(candidate, metric)
     if candidate.arm.representative.kind == TRACE_KIND:
-        return [f"{change}, but one trace gives no verdict.", *first_cause(candidate)]
-    return [f"{change}, but one run gives no verdict.", *first_cause(candidate), "Add repeats=5."]
+        return [f"{change}, but one trace gives no verdict.", *cause]
+    return [f"{change}, but one run gives no verdict.", *cause, "Add repeats=5."]
 
 
-def _support(entry: Entry) -> list[str]:
+def _support(entry: Entry, metric: str | None) -> list[str]:
     """Give the interval of an arm's change and its main cause, as far as they are known."""
     interval = " to ".join(map(percent, entry.interval or ()))
     certainty = [f"The 95% interval of that change is {interval}."] if interval else []
-    return certainty + first_cause(entry)
+    return certainty + first_cause(entry, metric)
 
 
 def _are_tied(winner: Entry, other: Entry, comparison: Comparison) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mltrace.analysis.comparison.compare import Comparison, Entry
+from mltrace.analysis.comparison.compare import SPEEDS, Comparison, Entry
 from mltrace.analysis.comparison.why import KERNELS, OPERATORS, Cause
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.record import tag_names
@@ -92,14 +92,15 @@ def sections(comparison: Comparison) -> dict[str, list[str]]:
     return dict(_traced_sections(comparison)) | {"Why": list(_untraced_lines(comparison))}
 
 
-def first_cause(entry: Entry) -> list[str]:
-    """Return a sentence on the largest cause in the direction of the change, if there is one."""
-    if not (entry.why and entry.why.causes):
+def first_cause(entry: Entry, metric: str | None) -> list[str]:
+    """Return a sentence on the largest cause in the direction of the metric's change, if any."""
+    if entry.why is None or metric not in SPEEDS:
         return []
-    causes = entry.why.per_sample or entry.why.causes
+    unit, causes = "a step", entry.why.causes
+    if metric == "samples_per_s" and entry.why.per_sample is not None:
+        unit, causes = "a sample", entry.why.per_sample
     total_s = sum(cause.delta_s for cause in causes)
     cause = next((cause for cause in causes if cause.delta_s * total_s > 0), None)
-    unit = "a sample" if entry.why.per_sample else "a step"
     return (
         [f"The main cause, at {signed_ms(cause.delta_s)} {unit}, is {cause.what}."] if cause else []
     )

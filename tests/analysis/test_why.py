@@ -181,3 +181,14 @@ def test_the_longest_kernels_are_found_again_under_ncus_names():
     assert "AUnaryFunctor<float, float, float" in found[2].name
     mangled = "_ZN2at6native53_GLOBAL__N__35GammaBetaBackwardCUDAKernelTemplateIffLj32EEEvllPKT_S5_"
     assert re.search(top.pattern(kernels[8].name), mangled)
+
+
+def test_the_main_cause_is_that_of_the_compared_metric(make_run):
+    runs = [make_run("none", wall_s=9), make_run("eager", samples_per_step=1024, wall_s=5)]
+
+    def answer(metric):
+        return forms.as_text(compare([runs], 0.02, metric)).splitlines()[-1]
+
+    assert re.search(r"main cause, at -\S+ ms a sample", answer("samples_per_s"))
+    assert "main cause, at +19.7 ms a step" in answer("step_time_s")
+    assert "cause" not in answer("wall_s")

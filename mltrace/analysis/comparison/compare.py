@@ -26,7 +26,7 @@ _DEFAULT_METRICS = (
     "timeline/span_s",
 )
 # A difference in one of these is explained by the parts of a step.
-_SPEEDS = ("samples_per_s", "step_time_s")
+SPEEDS = ("samples_per_s", "step_time_s")
 
 
 class Change(NamedTuple):
@@ -210,7 +210,7 @@ def _value_warnings(entries: list[Entry], metric: str) -> Iterator[str]:
 def _explain(entry: Entry, baseline: Arm, metric: str, min_effect: float) -> None:
     entry.why = explain(baseline, entry.arm, min_effect)
     may_differ = entry.verdict != "same" and abs(entry.ratio - 1) >= min_effect
-    if entry.why is None and metric in _SPEEDS and may_differ:
+    if entry.why is None and metric in SPEEDS and may_differ:
         entry.clues = clues.find(baseline, entry.arm)
 
 

@@ -192,3 +192,10 @@ def test_the_main_cause_is_that_of_the_compared_metric(make_run):
     assert re.search(r"main cause, at -\S+ ms a sample", answer("samples_per_s"))
     assert "main cause, at +19.7 ms a step" in answer("step_time_s")
     assert "cause" not in answer("wall_s")
+
+
+def test_another_batch_size_at_the_same_speed_gets_no_cause_for_one_sample(make_run):
+    samples = 2 * PLANTED["none"]["metrics"]["samples_per_step"]
+    runs = [make_run("none"), make_run("double", "none", slower=2.01, samples_per_step=samples)]
+    assert "why_per_sample" not in arms_of(*runs)[1]
+    assert "main cause" not in forms.as_text(compare([runs], 0.02))

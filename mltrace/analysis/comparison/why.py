@@ -174,10 +174,11 @@ def _does_other_work(before: Breakdown, after: Breakdown, min_effect: float) -> 
     return kernels[0] != kernels[1] or counts_differ or wait_s >= min_effect * before.step_s
 
 
-def _is_real(baseline: Arm, arm: Arm, does_other_work: bool, min_effect: float) -> bool:
-    """Return whether two arms' step times differ by more than noise, and by enough to matter."""
-    times = [each.values("step_time_s") for each in (baseline, arm)]
-    change = difference(times[0], times[1], "lower", min_effect, 1)
+def _is_real(
+    before: Sequence[float], after: Sequence[float], does_other_work: bool, min_effect: float
+) -> bool:
+    """Return whether two arms' times differ by more than noise, and by enough to matter."""
+    change = difference(before, after, "lower", min_effect, 1)
     if change.verdict in ("better", "worse", "same"):
         return change.verdict != "same"
     if does_other_work:
@@ -192,8 +193,11 @@ def explain(baseline: Arm, arm: Arm, min_effect: float) -> Why | None:
     if not (before and after) or before.profile.on_gpu != after.profile.on_gpu:
         return None
     delta_s = after.step_s - before.step_s
+    old, new = (each.values("step_time_s") for each in (baseline, arm))
     first, second = (each.metrics.get("samples_per_step") for each in (baseline, arm))
     if first and second and abs(second / first - 1) > 0.01:
-        return Why(delta_s, _causes(before, after), _causes(before, after, (first, second)))
-    is_real = _is_real(baseline, arm, _does_other_work(before, after, min_effect), min_effect)
+        is_real = _is_real([s / first for s in old], [s / second for s in new], True, min_effect)
+        per_sample = _causes(before, after, (first, second)) if is_real else []
+        return Why(delta_s, _causes(before, after), per_sample)
+    is_real = _is_real(old, new, _does_other_work(before, after, min_effect), min_effect)
     return Why(delta_s, _causes(before, after) if is_real else [])

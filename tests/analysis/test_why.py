@@ -199,3 +199,9 @@ def test_another_batch_size_at_the_same_speed_gets_no_cause_for_one_sample(make_
     runs = [make_run("none"), make_run("double", "none", slower=2.01, samples_per_step=samples)]
     assert "why_per_sample" not in arms_of(*runs)[1]
     assert "main cause" not in forms.as_text(compare([runs], 0.02))
+
+
+def test_the_profilers_own_time_is_no_cause_between_a_run_and_a_trace_file(make_run):
+    unfitted = replace(profile_of("none"), is_fitted=False).as_json()
+    trace = make_run("trace", "none", slower=2, files={NAMES.step_profile: unfitted})
+    assert "why" not in arms_of(make_run("none"), trace)[1]

@@ -192,6 +192,9 @@ def explain(baseline: Arm, arm: Arm, min_effect: float) -> Why | None:
     after = before and Breakdown.of(arm)
     if not (before and after) or before.profile.on_gpu != after.profile.on_gpu:
         return None
+    # The step of a trace file includes the profiler's own time, and that of a run does not.
+    if before.profile.is_fitted != after.profile.is_fitted:
+        return None
     delta_s = after.step_s - before.step_s
     old, new = (each.values("step_time_s") for each in (baseline, arm))
     first, second = (each.metrics.get("samples_per_step") for each in (baseline, arm))

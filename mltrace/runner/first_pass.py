@@ -40,8 +40,7 @@ class _Traced(Watcher):
 
     def check(self) -> tuple[StopReason, str] | None:
         processes = self.reader.read()
-        windows = [process.window for process in processes if process.window.state]
-        if not windows or any(process.awaits_window for process in processes):
+        if not any(process.window.state for process in processes) or window.is_pending(processes):
             return None
         metrics = ranks.combine(processes, self.started).phases.metrics
         return (StopReason.UNTIL, "") if metrics.get("steady_s", 0) >= _STEADY_S else None

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mltrace.analysis.traces import window
 from mltrace.analysis.training import ranks
 from mltrace.analysis.training.intervals import total
 from mltrace.analysis.training.progress import Training
@@ -97,7 +98,7 @@ class Until(Watcher):
 
     def _is_steady(self) -> bool:
         processes, logged_steps = self._reader.read(), self._training.steps_taken()
-        if any(process.awaits_window for process in processes):
+        if window.is_pending(processes):
             return False
         if self._trusts_log(processes, logged_steps):
             phases = self._training.speed(self._started).phases

@@ -1,6 +1,6 @@
 """Profile the steps that the observer traced in one process."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mltrace.analysis.traces import measure, ranges
@@ -8,6 +8,13 @@ from mltrace.analysis.traces.profile import Profile
 from mltrace.analysis.training.observed import TRACE, pauses_by_step
 from mltrace.formats.observer import Process
 from mltrace.formats.trace import Trace
+
+
+def is_pending(processes: Sequence[Process]) -> bool:
+    """Return whether a job has yet to be traced. Of each rank, only its latest process counts."""
+    trainers = sorted((p for p in processes if p.spans), key=lambda p: p.spans[-1].time)
+    latest = {process.identity.rank: process for process in trainers}
+    return any(process.awaits_window for process in latest.values())
 
 
 def profile_of(trace: Trace, process: Process) -> Profile | None:

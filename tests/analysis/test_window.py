@@ -1,0 +1,16 @@
+"""The traced steps among the processes of a job."""
+
+from mltrace.analysis.traces import window
+from mltrace.formats.observer import Identity, Process, Span, WindowState
+
+
+def process(steps, started=0, rank=0, **state):
+    spans = [Span(step, started + step / 10, 0, 0, 0, 0, {}) for step in range(1, steps + 1)]
+    return Process(Identity(rank), spans=spans, window=WindowState(**state))
+
+
+def test_a_job_does_not_wait_for_the_trace_of_a_process_that_another_has_followed():
+    short, traced = process(3, state="waiting"), process(40, 9, state="closed", last_step=20)
+    assert window.is_pending([short])
+    assert not window.is_pending([traced, short])
+    assert window.is_pending([traced, process(3, rank=1, state="waiting")])

@@ -86,7 +86,10 @@ class Process:
     @property
     def awaits_window(self) -> bool:
         """Return whether the process has yet to be traced."""
-        return self.window.state in ("waiting", "open") and "the profiler" not in self.faults
+        # The step after the window finds the lines at which the host waits.
+        is_finishing = self.window.state == "closed" and self.steps <= self.window.last_step + 1
+        is_due = is_finishing or self.window.state in ("waiting", "open")
+        return is_due and "the profiler" not in self.faults
 
     def add(self, record: dict[str, Any]) -> None:
         match record.pop("type"):

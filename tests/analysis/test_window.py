@@ -14,3 +14,8 @@ def test_a_job_does_not_wait_for_the_trace_of_a_process_that_another_has_followe
     assert window.is_pending([short])
     assert not window.is_pending([traced, short])
     assert window.is_pending([traced, process(3, rank=1, state="waiting")])
+
+
+def test_a_job_is_not_stopped_in_the_step_that_finds_the_lines_of_its_waits():
+    jobs = ([process(steps, state="closed", last_step=20)] for steps in (20, 21, 22))
+    assert list(map(window.is_pending, jobs)) == [True, True, False]

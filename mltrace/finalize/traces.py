@@ -98,7 +98,9 @@ def _why_no_trace(evidence: Evidence) -> list[str]:
     return [] if place else ["No trace: the job has none of the ranks in profiler.ranks."]
 
 
-def _fit(evidence: Evidence, profile: Profile, rank: int) -> tuple[Profile, list[str]]:
+def _fit(
+    evidence: Evidence, profile: Profile, process: Process | None
+) -> tuple[Profile, list[str]]:
     """Return the profile, fitted to the untraced steps if possible, and otherwise with a note."""
     metrics = evidence.result.metrics
     if evidence.run.header.kind == "serve":
@@ -107,7 +109,10 @@ def _fit(evidence: Evidence, profile: Profile, rank: int) -> tuple[Profile, list
         return profile, ["No step/ metrics: they need the step time of enough untraced steps."]
     if not profile.steps:
         return profile, ["No step/ metrics: the trace marks no step. Call the profiler's step()."]
-    fitted = window.fitted(profile, metrics, rank)
+    if process and not window.is_timed(process, evidence.processes):
+        note = "No step/ metrics: the trace is of a short process, and step_time_s is of another."
+        return profile, [f"{note} Set a profiler.start above {process.steps}."]
+    fitted = window.fitted(profile, metrics, process.identity.rank if process else 0)
     if fitted:
         return fitted, []
     note = (
@@ -125,7 +130,7 @@ def _analyse(evidence: Evidence, path: Path, process: Process | None) -> Part:
     if profile is None:
         note = "No step/ metrics: each traced step held a pause, or the job's end."
         return Part(notes=[f"{note} Choose others with profiler.start."])
-    profile, notes = _fit(evidence, profile, process.identity.rank if process else 0)
+    profile, notes = _fit(evidence, profile, process)
     mask, artifacts = evidence.redactor.text, evidence.artifacts
     rows = [
         row._replace(operator=mask(row.operator), kernel=mask(row.kernel)) for row in profile.rows

@@ -72,7 +72,8 @@ def _choose(
         raise FormatError("the traced steps launched no kernel; check that the job uses the GPU")
     observed = ranks.combine(processes, started)
     metrics = observed.phases.metrics | observed.metrics
-    profile = window.fitted(profile, metrics, traced.identity.rank) or profile
+    if window.is_timed(traced, processes):
+        profile = window.fitted(profile, metrics, traced.identity.rank) or profile
     return top.choose(trace, profile, count), traced.window.first_step
 
 

@@ -19,3 +19,10 @@ def test_a_job_does_not_wait_for_the_trace_of_a_process_that_another_has_followe
 def test_a_job_is_not_stopped_in_the_step_that_finds_the_lines_of_its_waits():
     jobs = ([process(steps, state="closed", last_step=20)] for steps in (20, 21, 22))
     assert list(map(window.is_pending, jobs)) == [True, True, False]
+
+
+def test_the_trace_of_a_short_process_is_not_fitted_to_the_steps_of_another():
+    short, long = process(4), process(40, 9)
+    assert not window.is_timed(short, [short, long])
+    assert window.is_timed(long, [short, long])
+    assert window.is_timed(short, [short, process(40, rank=1)])

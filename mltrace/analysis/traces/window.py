@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mltrace.analysis.traces import measure, ranges
 from mltrace.analysis.traces.profile import Profile
+from mltrace.analysis.training import observed
 from mltrace.analysis.training.observed import TRACE, pauses_by_step
 from mltrace.formats.observer import Process
 from mltrace.formats.trace import Trace
@@ -25,6 +26,16 @@ def profile_of(trace: Trace, process: Process) -> Profile | None:
     if not steps:
         return None
     return replace(measure.profile(trace, steps), sync_lines=process.window.sync_lines)
+
+
+def is_timed(traced: Process, processes: Sequence[Process]) -> bool:
+    """Return whether the job's step time holds for the traced process.
+
+    It need not if the rank had another process, and this one was too short to show its own pace.
+    """
+    if sum(bool(p.spans) and p.identity.rank == traced.identity.rank for p in processes) < 2:
+        return True
+    return bool(observed.measure(traced, pauses_by_step(traced), 0.0).step_time_s)
 
 
 def fitted(profile: Profile, metrics: Mapping[str, float], rank: int) -> Profile | None:

@@ -22,7 +22,7 @@ def load_runs(
     """
     # Every run passes the empty filter.
     condition = "" if filter is None and not runs else filter
-    with selected([os.fspath(run) for run in runs], condition, uri) as groups:
+    with selected([os.fspath(run) for run in runs], condition, uri) as (groups, _):
         rows = [
             {key: getattr(run, key) for key in _RUN_COLUMNS}
             | {"excluded": run.is_excluded}
@@ -38,7 +38,7 @@ def load_runs(
 
 def load_telemetry(run: str | os.PathLike[str], *, uri: str | None = None) -> pd.DataFrame:
     """Return every sample of one run, with a row for each time and device."""
-    with selected([os.fspath(run)], None, uri) as (runs,):
+    with selected([os.fspath(run)], None, uri) as ((runs,), _):
         if len(runs) > 1:
             raise UsageError(f"{run} is {len(runs)} runs. Name one, such as {runs[0].id}.")
         path = runs[0].artifact(NAMES.telemetry)

@@ -13,8 +13,6 @@ from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.record.files import write_text
 from mltrace.record.model import MIN_EFFECT_PCT
-from mltrace.record.run import Run
-from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report import forms, table
 from mltrace.report.console import say, show
 
@@ -76,14 +74,6 @@ def _regressions(comparison: Comparison, limit: float) -> list[str]:
     return reasons
 
 
-def _not_started(comparison: Comparison) -> list[str]:
-    """Say which of the compared sweeps were cut short. Only their own runs, in outputs/, know."""
-    sweeps = dict.fromkeys(run.sweep for arm in comparison.arms for run in arm.runs if run.sweep)
-    folders = [RunDir(Path(OUTPUTS, sweep)) for sweep in sweeps]
-    intact = [folder for folder in folders if not folder.is_gone and not folder.damage()]
-    return [text for folder in intact for text in not_started(Run.of(folder, folder.result()))]
-
-
 def _write_report(path: Path, comparison: Comparison) -> None:
     # The plotting library is slow to import, and only the report needs it.
     from mltrace.report import page
@@ -101,7 +91,10 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("There is nothing to compare. Give a sweep's id, runs, or --filter.")
     if args.html and args.html.is_dir():
         raise UsageError(f"--html {args.html} is a folder. Name a file.")
-    with damage_warnings(say) as damage, selected(args.runs, args.filter, args.uri) as selections:
+    with (
+        damage_warnings(say) as damage,
+        selected(args.runs, args.filter, args.uri) as (selections, sweeps),
+    ):
         if not selections:
             raise UsageError("No mltrace run matches the filter. Check it, and --uri.")
         emptied = [runs for runs in selections if all(run.why_left_out for run in runs)]
@@ -116,8 +109,10 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(
                 f"No run that is ok has a {args.metric} above 0. Choose from the metrics of --json."
             )
-        comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
-        comparison.not_started.extend(_not_started(comparison))
+        cut_short = [text for sweep in sweeps for text in not_started(sweep)]
+        comparison = replace(
+            comparison, warnings=[*damage, *comparison.warnings], not_started=cut_short
+        )
         # Damage that is found later affects only the report, and not the comparison.
         is_incomplete = bool(damage)
         if args.html:

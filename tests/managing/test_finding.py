@@ -2,10 +2,14 @@
 
 import json
 import shutil
+from dataclasses import asdict, replace
 
 import pytest
 
 import mltrace
+from mltrace.record.files import write_json
+from mltrace.record.model import Outcome
+from mltrace.record.rundir import RESULT
 from tests.helpers import PYTHON
 
 ODD = "it's `a` \"b\" and c = 'd"
@@ -139,3 +143,15 @@ def test_ls_does_not_import_mlflow(record, ws, store):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "mltrace.cli" in imported
     assert not imported & {"mlflow", "hydra", "numpy"}
+
+
+def test_compare_says_that_a_sweep_was_cut_short_wherever_it_is(record, command, where, tmp_path):
+    sweep = record.sweep("cut", {"a": 100, "b": 200})
+    stopped = replace(
+        sweep.result(), outcome=Outcome.INTERRUPTED, cause="stopped after 4 of 9 points"
+    )
+    write_json(sweep.path / RESULT, asdict(stopped))
+    shutil.copytree(tmp_path / "outputs", tmp_path / "copy")
+    where()
+    for name in ("latest", "copy", "copy/cut"):
+        assert command("compare", name).count("5 runs never started") == 1

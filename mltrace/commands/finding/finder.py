@@ -38,6 +38,13 @@ class Found:
     # The reader of the store that the other runs came from.
     reader: StoreReader | None = None
 
+    @property
+    def sweeps(self) -> list[Run]:
+        """Return the own run of the sweep, or those of the sweeps in a folder of runs."""
+        if self.sweep:
+            return [self.sweep]
+        return [Run.of(run, run.result()) for run in self.folders.values() if run.header.is_sweep]
+
     def with_tag(self, key: str, value: str) -> "Found":
         """Narrow a sweep to its points with a tag, if only some of them have it."""
         tagged = [run for run in self.jobs if run.has_tag(key, value)]

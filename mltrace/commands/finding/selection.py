@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from mltrace.commands.finding.finder import finding
 from mltrace.commands.finding.left_out import StoreCheck
@@ -11,6 +12,12 @@ from mltrace.commands.finding.names import is_relative
 from mltrace.commands.finding.traces import run_of_trace
 from mltrace.errors import UsageError
 from mltrace.record.run import Run
+
+
+class Selected(NamedTuple):
+    groups: list[list[Run]]
+    # The own runs of the sweeps that were named.
+    sweeps: list[Run]
 
 
 def _without_duplicates(groups: Iterable[list[Run]]) -> Iterator[list[Run]]:
@@ -24,9 +31,7 @@ def _without_duplicates(groups: Iterable[list[Run]]) -> Iterator[list[Run]]:
 
 
 @contextmanager
-def selected(
-    names: Sequence[str], condition: str | None, uri: str | None
-) -> Iterator[list[list[Run]]]:
+def selected(names: Sequence[str], condition: str | None, uri: str | None) -> Iterator[Selected]:
     """Yield the runs that are named or pass the filter `condition`, in groups, in the order given.
 
     Each sweep, folder of runs or trace is a group, and so are the filter's result and each name
@@ -36,6 +41,7 @@ def selected(
     with finding(uri) as finder:
         check = StoreCheck(uri)
         groups: dict[str | None, list[Run]] = {}
+        sweeps: dict[str, Run] = {}
         for name in names:
             if os.path.isfile(name):  # noqa: PTH113 (Path raises an error for a very long name)
                 groups[name] = [run_of_trace(Path(name), finder.scratch)]
@@ -46,10 +52,11 @@ def selected(
                     f"Sweep {found.sweep.id} has no points here. Wait for the first to start, or "
                     "name their store with --uri."
                 )
+            sweeps |= {sweep.id: sweep for sweep in found.sweeps}
             is_apart = found.is_group or is_relative(name)
             groups.setdefault(name if is_apart else None, []).extend(check.jobs(found))
         if condition is not None:
             groups["--filter"] = finder.reader.matching(condition)
         elif names and not any(groups.values()):
             raise UsageError("No run that was named can be read. Repair it, or name another.")
-        yield list(_without_duplicates(groups.values()))
+        yield Selected(list(_without_duplicates(groups.values())), list(sweeps.values()))

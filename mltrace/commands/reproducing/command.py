@@ -295,7 +295,7 @@ def run(args: argparse.Namespace) -> int:
     source = None if args.uri == address.OFFLINE else args.uri
     scratch = Path(tempfile.mkdtemp(prefix="mltrace-")).resolve()
     try:
-        with selected([args.run], None, source) as (runs,):
+        with selected([args.run], None, source) as ((runs,), _):
             return _reproduce(args, runs_to_reproduce(runs), scratch, project)
     finally:
         if args.keep:

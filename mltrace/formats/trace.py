@@ -3,6 +3,7 @@
 All times are microseconds, whatever the file's `displayTimeUnit` says.
 """
 
+import math
 import re
 import sys
 from array import array
@@ -143,6 +144,8 @@ class _Reader:
             self._origin = float(event["ts"])
         start = float(event["ts"]) - self._origin
         end = start + max(float(event["dur"]), 0.0)
+        if not math.isfinite(end):
+            raise ValueError("its time is not a finite number")
         name, args = sys.intern(event["name"]), event.get("args") or {}
         external_id = args.get("External id", args.get("external id"))
         if category in _GPU_WORK:

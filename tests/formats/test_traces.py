@@ -102,10 +102,11 @@ WHOLE = json.dumps({"traceEvents": SMALL}).encode()
         (WHOLE.replace(b"gemm", rb"C:\code"), "not valid JSON"),
         (WHOLE.replace(b"1000", b"N/A"), "not valid JSON"),
         (WHOLE.replace(b'"dur": 50,', b""), "event 8 of the trace"),
+        (WHOLE.replace(b'"dur": 50,', b'"dur": 1e999,'), "not a finite number"),
         (b'{"traceEvents": [7]}', "event 1 of the trace"),
         (b'{"traceEvents": []}', "no operator and no kernel"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_trace_gets_its_cause(inspect, command, content, message):
     assert message in inspect(content, status=2)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import ijson
 
-from mltrace.formats.text import FormatError, open_text
+from mltrace.formats.text import FormatError, open_text, read_start
 
 EVENTS_KEY = "traceEvents"
 KERNEL = "kernel"
@@ -28,6 +28,8 @@ _HOST_WORK = {"cpu_op", "user_annotation", "Operator"}
 # PyTorch 1 gives its annotations the category of operators. All their names have a "#".
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
 _WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
+# The trace format also allows a bare list of events, each of which has a phase.
+_BARE_LIST = re.compile(r'\s*\[\s*\{[^}]*"ph"\s*:\s*"[A-Za-z]"')
 _PIECE_CHARS = 1 << 16
 
 
@@ -81,7 +83,8 @@ class Trace:
 
 def is_trace(head: str) -> bool:
     """Return whether a file that starts with this text is a trace, or the start of one."""
-    return head.lstrip().startswith("{") and bool(re.search(rf'"{EVENTS_KEY}"\s*:', head))
+    has_key = head.lstrip().startswith("{") and re.search(rf'"{EVENTS_KEY}"\s*:', head)
+    return bool(has_key or _BARE_LIST.match(head))
 
 
 @contextmanager
@@ -106,8 +109,9 @@ def _json_source(path: Path) -> Iterator[Any]:
 
 def read_events(path: Path) -> Iterator[Any]:
     """Yield each event as it is in the file. Numbers with a fraction are Decimals."""
+    prefix = "item" if _BARE_LIST.match(read_start(path, _PIECE_CHARS)) else f"{EVENTS_KEY}.item"
     with _json_source(path) as source:
-        yield from ijson.items(source, f"{EVENTS_KEY}.item")
+        yield from ijson.items(source, prefix)
 
 
 def read_metadata(path: Path) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def test_the_parts_of_the_span_do_not_overlap(inspect):
 def test_a_trace_reads_alike_however_it_was_saved(inspect):
     text = json.dumps({"note": "caf\xe9", "traceEvents": SMALL[::-1]}, indent=1, ensure_ascii=False)
     saved = [text.encode("utf-8-sig"), text.encode("utf-16"), text.encode("latin-1")]
-    for content in (*saved, gzip.compress(text.encode())):
+    for content in (*saved, gzip.compress(text.encode()), json.dumps(SMALL).encode()):
         assert inspect(content)["metrics"] == pytest.approx(inspect(SMALL)["metrics"])
 
 

@@ -157,3 +157,10 @@ def test_traces_without_steps_are_compared_by_their_spans(command, tmp_path):
     assert "timeline/span_s is -77.0% in b against a" in command("compare", "a", "b")
     (tmp_path / "b").write_text("step=1 loss=2")
     assert "it is not a trace" in command("compare", "a", "b", status=2)
+
+
+def test_steps_to_which_no_work_can_be_assigned_are_not_called_idle(inspect):
+    summary = inspect(
+        [event("user_annotation", "ProfilerStep#1", 0, 99), event("kernel", "k", 9, 50)]
+    )
+    assert (summary["mean_of_steps"], summary["kernels"][0]["seconds"]) == (0, 50e-6)

@@ -143,7 +143,9 @@ def _cpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: fl
 def profile(trace: Trace, steps: Sequence[Range] | None = None) -> Profile:
     """Return the mean of the given steps, or by default of those that can be found in the trace."""
     if steps is None:
-        steps = ranges.marked_steps(trace) or ranges.optimizer_steps(trace)
+        found = profile(trace, ranges.marked_steps(trace) or ranges.optimizer_steps(trace))
+        # If no work can be assigned to the steps, as without its launches, they would seem idle.
+        return found if found.rows else profile(trace, [])
     within, count = Ranges(steps or [_span(trace)]), len(steps) or 1
     wait_s = ranges.data_waits(trace, within).seconds / count
     measure = _gpu_profile if trace.gpu_work else _cpu_profile

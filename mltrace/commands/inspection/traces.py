@@ -46,7 +46,8 @@ def summarise_trace(file: InputFile) -> Summary:
         "kernels": _listed(by_kernel(profile.rows)),
         "findings": list(found.values()),
     }
-    heading = f"The mean of {profile.steps} steps:" if profile.steps else "It marks no steps."
+    headings = {0: "The whole trace, as it shows no steps:", 1: "Its one step:"}
+    heading = headings.get(profile.steps, f"The mean of {profile.steps} steps:")
     parts = [heading, report.as_text(profile)]
     if found:
         parts.append("\n- ".join(["Findings", *found.values()]))

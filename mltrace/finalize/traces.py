@@ -28,6 +28,10 @@ _OWN_PROFILER = (
     "The job runs a profiler of its own, so mltrace started none. Have it write its trace into "
     f"{OUT}, or turn it off."
 )
+_NO_KERNELS = (
+    "No step/ metrics: the job trains on a GPU, but its trace has no kernel. Look for an error of "
+    "CUPTI in the log, and stop any other profiler, such as nsys."
+)
 
 
 def _json(value: Any) -> str:
@@ -130,6 +134,8 @@ def _analyse(evidence: Evidence, path: Path, process: Process | None) -> Part:
     if profile is None:
         note = "No step/ metrics: each traced step held a pause, or the job's end."
         return Part(notes=[f"{note} Choose others with profiler.start."])
+    if not profile.on_gpu and any(process.gpu_seconds for process in evidence.processes):
+        return Part(notes=[_NO_KERNELS])
     profile, notes = _fit(evidence, profile, process)
     mask, artifacts = evidence.redactor.text, evidence.artifacts
     rows = [

@@ -91,6 +91,14 @@ def test_a_step_on_a_gpu_is_broken_down(ws):
     assert "nvjet" in ws.run.artifacts.kernel_table.read_text()
 
 
+def test_a_gpus_step_is_not_broken_down_by_a_trace_without_kernels(ws):
+    lose = """sed -Ei 's/"(kernel|gpu_mem...)"/"lost"/g' outputs/*/raw/traces/rank0.json"""
+    job = f"{PYTHON} {STANDINS}/traced_job.py && {lose}"
+    printed = ws.mltrace("run", OFFLINE, "profiler=timeline", "--", "sh", "-c", job)
+    assert "its trace has no kernel" in printed.stderr
+    assert parts_s(ws.run.result().metrics) == 0
+
+
 def test_a_server_is_traced_after_its_measured_requests(ws):
     requests = ("client.args.requests=3", "profiler.steps=2", f"ports.http={free_port()}")
     ws.mltrace("serve", OFFLINE, "profiler=timeline", *requests)

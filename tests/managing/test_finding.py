@@ -131,6 +131,8 @@ def test_a_copied_sweep_folder_can_be_compared(record, command, tmp_path, store)
     assert "points.json" not in command("compare", copy)
     (tmp_path / "mlflow.db").unlink()
     assert ids(copy) == ids(copy.parent) == expected
+    points = ["s.003", "s.002", "s.001", "s.000"]
+    assert listed(command, copy) == listed(command, copy.parent) == points
     assert "nothing was changed" in command("exclude", copy, status=2)
     (copy / "points.json").unlink()
     assert "Copy the folders s.* beside it" in command("compare", copy, status=2)

@@ -19,6 +19,7 @@ from mltrace.record.run import UNFINISHED
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.report.layout import cell
+from mltrace.sweep import summaries
 
 _ROWS_ON_A_TERMINAL = 30
 _MAX_REMARK = 80
@@ -48,6 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print a JSON list")
 
 
+def _with_summarised_points(rows: list[Row]) -> list[Row]:
+    """Add the points of each sweep whose folder was copied without theirs."""
+    complete = {row.sweep for row in rows if not row.is_sweep}
+    alone = [row.folder for row in rows if row.is_sweep and row.id not in complete]
+    points = [run for path in alone if path for run in summaries.read(RunDir(Path(path)))]
+    return sorted(
+        [*rows, *map(Row.of_stored, points)], key=lambda row: (row.created, row.id), reverse=True
+    )
+
+
 def _all_rows(args: argparse.Namespace, finder: Finder) -> tuple[Iterable[Row], str]:
     """Return the runs, and the name of the place that has them."""
     if args.folder:
@@ -57,12 +68,12 @@ def _all_rows(args: argparse.Namespace, finder: Finder) -> tuple[Iterable[Row], 
             )
         folder = RunDir(Path(args.folder))
         if folder.is_gone:
-            return listing.rows_in(folder.path), args.folder
-        # It is one run, or a sweep, whose points lie beside it.
-        own = {str(run.path) for run in names.local_folders(args.folder)}
-        return [
-            row for row in listing.rows_in(folder.path.parent) if row.folder in own
-        ], args.folder
+            rows = listing.rows_in(folder.path)
+        else:
+            # It is one run, or a sweep, whose points lie beside it.
+            own = {str(run.path) for run in names.local_folders(args.folder)}
+            rows = [row for row in listing.rows_in(folder.path.parent) if row.folder in own]
+        return _with_summarised_points(rows), str(folder.path)
     if finder.local_rows or not finder.has_store:
         return finder.local_rows, f"{OUTPUTS}/"
     tag = names.parse_tag(args.tag[0]) if args.tag else None

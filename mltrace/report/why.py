@@ -81,10 +81,13 @@ def _untraced_lines(comparison: Comparison) -> Iterator[str]:
     for entry in [entry for entry in untraced if entry.clues][:_MAX_ARMS]:
         yield f"{entry.arm.name}: {' '.join(entry.clues or ())}"
     arms = [arm for entry in untraced for arm in (entry.arm, entry.against) if arm]
-    if any(tag_names.PROFILER not in arm.tags for arm in arms):
+    if any(arm.tags.get(tag_names.PROFILER) != "timeline" for arm in arms):
         yield "To split the difference by operator, run both arms with profiler=timeline."
     elif arms:
-        yield "The traces do not explain the difference. The runs' notes say why."
+        yield (
+            "A breakdown of the step is missing. Either a run's artifacts are not here, or "
+            "`mltrace show RUN` says why it has none."
+        )
 
 
 def sections(comparison: Comparison) -> dict[str, list[str]]:

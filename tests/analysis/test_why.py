@@ -205,3 +205,13 @@ def test_the_profilers_own_time_is_no_cause_between_a_run_and_a_trace_file(make_
     unfitted = replace(profile_of("none"), is_fitted=False).as_json()
     trace = make_run("trace", "none", slower=2, files={NAMES.step_profile: unfitted})
     assert "why" not in arms_of(make_run("none"), trace)[1]
+
+
+@pytest.mark.parametrize(
+    ("profiler", "advice"), [("ncu", "profiler=timeline"), ("timeline", "not here")]
+)
+def test_the_next_step_for_profiled_arms_without_a_breakdown(make_run, profiler, advice):
+    runs = [
+        make_run(name, tags={"mltrace.profiler": profiler}, files={}) for name in ("none", "eager")
+    ]
+    assert advice in forms.as_text(compare([runs], 0.02))

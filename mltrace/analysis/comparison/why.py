@@ -14,6 +14,7 @@ from mltrace.record.run import NAMES
 KERNELS, OPERATORS = "kernels", "operators"
 COMMUNICATION, COPIES, DATA_WAIT = "communication", "copies", "data wait"
 IDLE, REST = "idle", "the rest"
+_REST_TEXT = "time outside the operators, such as Python code and waiting"
 # Operators are not comparable if this share of an arm's work is compiled or in CUDA graphs.
 _MAX_OPAQUE_SHARE = 0.2
 _OPAQUE_OPERATORS = ("Compiled", "triton_", "Torch-Compiled")
@@ -160,7 +161,7 @@ def _causes(
         else:
             is_explained = group == IDLE and samples == (1, 1)
             what = _idle_text(before, after, parts[""]) if is_explained else group
-            causes.append(Cause(what, parts[""], group, group))
+            causes.append(Cause(_REST_TEXT if group == REST else what, parts[""], group, group))
     changed = [cause for cause in causes if abs(cause.delta_s) > _NEGLIGIBLE_S]
     return sorted(changed, key=lambda cause: -abs(cause.delta_s))
 

@@ -98,4 +98,5 @@ def sweep_ending(time: float, bad: list[str], stopped_after: tuple[int, int] | N
     if stopped_after:
         detail = "stopped after {} of {} points".format(*stopped_after)
         return Ended(time, None, StopReason.INTERRUPTED, detail)
-    return Ended(time, None, StopReason.ERROR, ", ".join(bad)) if bad else Ended(time, 0)
+    detail = ", ".join(dict.fromkeys(bad))
+    return Ended(time, None, StopReason.ERROR, detail) if bad else Ended(time, 0)

@@ -161,3 +161,7 @@ def test_long_names_are_labelled_by_what_differs(names, labels):
     assert short_names(names) == (labels or names)
     sentence = shortener(names)("{} beats {}.".format(*names))
     assert sentence == "{} beats {}.".format(*labels or names)
+
+
+def test_the_cause_of_a_sweep_names_the_repeats_of_an_arm_once():
+    assert sweep_ending(0, ["a: oom", "b: failed", "a: oom"], None).detail == "a: oom, b: failed"

@@ -14,7 +14,7 @@ from mltrace.record.run import NAMES
 KERNELS, OPERATORS = "kernels", "operators"
 COMMUNICATION, COPIES, DATA_WAIT = "communication", "copies", "data wait"
 IDLE, REST = "idle", "the rest"
-_REST_TEXT = "time outside the operators, such as Python code and waiting"
+_REST_TEXT = f"{REST}, which is time outside the operators, such as Python code and waiting"
 # Operators are not comparable if this share of an arm's work is compiled or in CUDA graphs.
 _MAX_OPAQUE_SHARE = 0.2
 _OPAQUE_OPERATORS = ("Compiled", "triton_", "Torch-Compiled")

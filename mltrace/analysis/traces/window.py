@@ -6,7 +6,6 @@ from dataclasses import replace
 from mltrace.analysis.traces import measure, ranges
 from mltrace.analysis.traces.profile import Profile
 from mltrace.analysis.training import observed
-from mltrace.analysis.training.observed import TRACE, pauses_by_step
 from mltrace.formats.observer import Process
 from mltrace.formats.trace import Trace
 
@@ -20,7 +19,8 @@ def is_pending(processes: Sequence[Process]) -> bool:
 
 def profile_of(trace: Trace, process: Process) -> Profile | None:
     """Return the mean of the whole steps that held no other pause, or None if there is none."""
-    skipped = [step for step, causes in pauses_by_step(process).items() if causes.keys() - {TRACE}]
+    pauses = observed.pauses_by_step(process)
+    skipped = [step for step, causes in pauses.items() if causes.keys() - {observed.TRACE}]
     # A job that ends within the window leaves the mark of a step that never ended.
     steps = ranges.marked_steps(trace, [*skipped, process.window.last_step + 1])
     if not steps:
@@ -35,7 +35,7 @@ def is_timed(traced: Process, processes: Sequence[Process]) -> bool:
     """
     if sum(bool(p.spans) and p.identity.rank == traced.identity.rank for p in processes) < 2:
         return True
-    return bool(observed.measure(traced, pauses_by_step(traced), 0.0).step_time_s)
+    return bool(observed.measure(traced, observed.pauses_by_step(traced), 0.0).step_time_s)
 
 
 def fitted(profile: Profile, metrics: Mapping[str, float], rank: int) -> Profile | None:

@@ -111,6 +111,7 @@ def test_a_finding_of_many_arms_is_given_once_and_swept_keys_draw_no_warning():
 
     comparison = swept(run("small", 20), run("large", 30), run("huge", 40))
     assert sections.after_table(comparison) == {
+        "Why": ["To split the difference by operator, run both arms with profiler=timeline."],
         "Findings": [
             "small: It is busy for 20%. Add workers. (Likewise large, huge, with other figures.)"
         ],

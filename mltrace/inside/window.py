@@ -44,11 +44,12 @@ class _Trace:
         self._mark = self._torch.profiler.record_function(f"ProfilerStep#{step}")
         self._mark.__enter__()
 
-    def stop(self) -> None:
+    def stop(self, keep: bool) -> None:
         self._end_mark()
         self._profiler.stop()
-        self._profiler.export_chrome_trace(f"{self._path}.partial")
-        os.replace(f"{self._path}.partial", self._path)
+        if keep:
+            self._profiler.export_chrome_trace(f"{self._path}.partial")
+            os.replace(f"{self._path}.partial", self._path)
 
 
 class _Capture:
@@ -61,7 +62,7 @@ class _Capture:
     def begin_step(self, step: int) -> None:
         pass
 
-    def stop(self) -> None:
+    def stop(self, keep: bool) -> None:
         self._cuda.synchronize()
         self._cuda.profiler.stop()
 
@@ -69,7 +70,7 @@ class _Capture:
 class Window:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._step = 0
+        self._step = self._first_step = 0
         self._profiler: _Trace | _Capture | None = None
         self._lines: SyncLines | None = None
         self._is_opening = self._job_profiles = self._was_profiling = False
@@ -98,10 +99,13 @@ class Window:
         """Close the window if it is open, with the steps that it has so far."""
         profiler, self._profiler = self._profiler, None
         if profiler:
+            # A trace without a whole step is dropped, so that a later process can be traced.
+            has_step = self._step >= self._first_step
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                profiler.stop()
-            records.write("window", state="closed", last_step=self._step)
+                profiler.stop(keep=has_step)
+            untraced = "own_profiler" if self._job_profiles else "waiting"
+            records.write("window", state="closed" if has_step else untraced, last_step=self._step)
         lines, self._lines = self._lines, None
         if lines:
             records.write("window", sync_lines=lines.close())
@@ -160,5 +164,5 @@ class Window:
             warnings.simplefilter("ignore")
             self._profiler = _Capture(torch) if SETTINGS["for_ncu"] else _Trace(torch, path)
         self._is_opening = False
-        name = os.path.basename(path)
-        records.write("window", state="open", first_step=self._step + 1, file=name)
+        self._first_step, name = self._step + 1, os.path.basename(path)
+        records.write("window", state="open", first_step=self._first_step, file=name)

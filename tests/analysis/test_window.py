@@ -1,7 +1,13 @@
 """The traced steps among the processes of a job."""
 
+from dataclasses import asdict
+
+import pytest
+
 from mltrace.analysis.traces import window
 from mltrace.formats.observer import Identity, Process, Span, WindowState
+from mltrace.inside import window as inside
+from mltrace.runner.plan import Window
 
 
 def process(steps, started=0, rank=0, **state):
@@ -26,3 +32,19 @@ def test_the_trace_of_a_short_process_is_not_fitted_to_the_steps_of_another():
     assert not window.is_timed(short, [short, long])
     assert window.is_timed(long, [short, long])
     assert window.is_timed(short, [short, process(40, rank=1)])
+
+
+@pytest.mark.parametrize(
+    ("steps", "state", "files"), [(2, "waiting", []), (3, "closed", ["rank0.json"])]
+)
+def test_only_a_window_with_a_whole_step_leaves_a_trace(monkeypatch, tmp_path, steps, state, files):
+    torch = pytest.importorskip("torch")
+    settings = asdict(Window(start=3)) | {"folder": str(tmp_path)}
+    written = {}
+    monkeypatch.setattr(inside, "SETTINGS", settings)
+    monkeypatch.setattr(inside.records, "write", lambda _, **fields: written.update(fields))
+    opened = inside.Window(torch)
+    for step in range(1, steps + 1):
+        opened.step_ended(step)
+    opened.close()
+    assert (written["state"], [path.name for path in tmp_path.iterdir()]) == (state, files)

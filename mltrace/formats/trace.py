@@ -18,6 +18,8 @@ import ijson
 from mltrace.formats.text import FormatError, open_text, read_start
 
 EVENTS_KEY = "traceEvents"
+# The trace format also allows a bare list of events, each of which has a phase.
+_BARE_LIST = re.compile(r'\s*\[\s*\{[^}]*"ph"\s*:\s*"[A-Za-z]"')
 KERNEL = "kernel"
 # The categories that are work of the GPU. Annotations and cuda_sync are on its rows too, but are
 # not. In this table and the next two, the capitalised names are those of PyTorch 1.
@@ -28,8 +30,6 @@ _HOST_WORK = {"cpu_op", "user_annotation", "Operator"}
 # PyTorch 1 gives its annotations the category of operators. All their names have a "#".
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
 _WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
-# The trace format also allows a bare list of events, each of which has a phase.
-_BARE_LIST = re.compile(r'\s*\[\s*\{[^}]*"ph"\s*:\s*"[A-Za-z]"')
 _PIECE_CHARS = 1 << 16
 
 

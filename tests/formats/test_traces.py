@@ -60,7 +60,7 @@ def test_the_parts_of_the_span_do_not_overlap(inspect):
 def test_a_trace_reads_alike_however_it_was_saved(inspect):
     text = json.dumps({"note": "caf\xe9", "traceEvents": SMALL[::-1]}, indent=1, ensure_ascii=False)
     saved = [text.encode("utf-8-sig"), text.encode("utf-16"), text.encode("latin-1")]
-    for content in (*saved, gzip.compress(text.encode())):
+    for content in (*saved, gzip.compress(text.encode()), json.dumps(SMALL).encode()):
         assert inspect(content)["metrics"] == pytest.approx(inspect(SMALL)["metrics"])
 
 
@@ -102,10 +102,11 @@ WHOLE = json.dumps({"traceEvents": SMALL}).encode()
         (WHOLE.replace(b"gemm", rb"C:\code"), "not valid JSON"),
         (WHOLE.replace(b"1000", b"N/A"), "not valid JSON"),
         (WHOLE.replace(b'"dur": 50,', b""), "event 8 of the trace"),
+        (WHOLE.replace(b'"dur": 50,', b'"dur": 1e999,'), "not a finite number"),
         (b'{"traceEvents": [7]}', "event 1 of the trace"),
         (b'{"traceEvents": []}', "no operator and no kernel"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_trace_gets_its_cause(inspect, command, content, message):
     assert message in inspect(content, status=2)
@@ -156,3 +157,10 @@ def test_traces_without_steps_are_compared_by_their_spans(command, tmp_path):
     assert "timeline/span_s is -77.0% in b against a" in command("compare", "a", "b")
     (tmp_path / "b").write_text("step=1 loss=2")
     assert "it is not a trace" in command("compare", "a", "b", status=2)
+
+
+def test_steps_to_which_no_work_can_be_assigned_are_not_called_idle(inspect):
+    summary = inspect(
+        [event("user_annotation", "ProfilerStep#1", 0, 99), event("kernel", "k", 9, 50)]
+    )
+    assert (summary["mean_of_steps"], summary["kernels"][0]["seconds"]) == (0, 50e-6)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import ijson
 
@@ -32,6 +32,7 @@ _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
 _WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
 # ijson builds all the events of a piece at once. A few at a time stay in the CPU's cache.
 _PIECE_CHARS = 1 << 13
+_MAX_DEPTH = 300
 
 
 class HostEvent(NamedTuple):
@@ -88,14 +89,20 @@ def is_trace(head: str) -> bool:
     return bool(has_key or _BARE_LIST.match(head))
 
 
+def _pieces(file: TextIO) -> Iterator[bytes]:
+    while text := file.read(_PIECE_CHARS):
+        # ijson's memory grows with the square of the depth.
+        if text.count("[") + text.count("{") - text.count("]") - text.count("}") > _MAX_DEPTH:
+            raise FormatError("it is nested too deeply for a trace; record the trace again")
+        yield text.encode()
+
+
 @contextmanager
 def _json_source(path: Path) -> Iterator[Any]:
     """Open a file for ijson, and turn ijson's errors into FormatError."""
     with open_text(path) as file:
         try:
-            yield ijson.from_iter(
-                text.encode() for text in iter(lambda: file.read(_PIECE_CHARS), "")
-            )
+            yield ijson.from_iter(_pieces(file))
         except ijson.JSONError as error:
             reason = str(error).partition("\n")[0].rstrip(". ")
             if "premature EOF" in reason:

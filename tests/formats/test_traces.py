@@ -104,9 +104,10 @@ WHOLE = json.dumps({"traceEvents": SMALL}).encode()
         (WHOLE.replace(b'"dur": 50,', b""), "event 8 of the trace"),
         (WHOLE.replace(b'"dur": 50,', b'"dur": 1e999,'), "not a finite number"),
         (b'{"traceEvents": [7]}', "event 1 of the trace"),
+        (b'{"traceEvents": ' + b"[" * 5000, "nested too deeply"),
         (b'{"traceEvents": []}', "no operator and no kernel"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_damaged_trace_gets_its_cause(inspect, command, content, message):
     assert message in inspect(content, status=2)
@@ -164,3 +165,8 @@ def test_steps_to_which_no_work_can_be_assigned_are_not_called_idle(inspect):
         [event("user_annotation", "ProfilerStep#1", 0, 99), event("kernel", "k", 9, 50)]
     )
     assert (summary["mean_of_steps"], summary["kernels"][0]["seconds"]) == (0, 50e-6)
+
+
+def test_an_operators_name_cannot_control_the_terminal(inspect):
+    (row,) = inspect([event("cpu_op", "my\x1b[2J::op", 0, 5)])["operators"]
+    assert row["name"] == "my[2J::op"

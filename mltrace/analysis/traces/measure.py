@@ -56,6 +56,10 @@ def totals(trace: Trace) -> dict[str, float]:
     return {f"timeline/{name}": value for name, value in figures.items()}
 
 
+def _printable(name: str) -> str:
+    return "".join(filter(str.isprintable, name))
+
+
 def _rows(trace: Trace, operators: Sequence[str], calls: Iterator[_Call], steps: int) -> list[Row]:
     """Add up calls, in the order in which the host made them. `operators` are their operators."""
     attention, optimizer = classes.unfused_attention(operators), ranges.optimizer_work(trace)
@@ -72,7 +76,10 @@ def _rows(trace: Trace, operators: Sequence[str], calls: Iterator[_Call], steps:
         for index, (work_class, operator, kernel, time, microseconds) in enumerate(calls)
     )
     sums = merged(rows, lambda row: row[:3])
-    return [row._replace(calls=row.calls / steps, seconds=row.seconds / steps) for row in sums]
+    return [
+        Row(work_class, _printable(operator), _printable(kernel), count / steps, seconds / steps)
+        for work_class, operator, kernel, count, seconds in sums
+    ]
 
 
 def _launch_time(work: GpuWork) -> float:

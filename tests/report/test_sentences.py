@@ -111,6 +111,7 @@ def test_a_finding_of_many_arms_is_given_once_and_swept_keys_draw_no_warning():
 
     comparison = swept(run("small", 20), run("large", 30), run("huge", 40))
     assert sections.after_table(comparison) == {
+        "Why": ["To split the difference by operator, run both arms with profiler=timeline."],
         "Findings": [
             "small: It is busy for 20%. Add workers. (Likewise large, huge, with other figures.)"
         ],
@@ -161,3 +162,7 @@ def test_long_names_are_labelled_by_what_differs(names, labels):
     assert short_names(names) == (labels or names)
     sentence = shortener(names)("{} beats {}.".format(*names))
     assert sentence == "{} beats {}.".format(*labels or names)
+
+
+def test_the_cause_of_a_sweep_names_the_repeats_of_an_arm_once():
+    assert sweep_ending(0, ["a: oom", "b: failed", "a: oom"], None).detail == "a: oom, b: failed"

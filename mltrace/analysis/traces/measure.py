@@ -56,6 +56,10 @@ def totals(trace: Trace) -> dict[str, float]:
     return {f"timeline/{name}": value for name, value in figures.items()}
 
 
+def _printable(name: str) -> str:
+    return "".join(filter(str.isprintable, name))
+
+
 def _rows(trace: Trace, operators: Sequence[str], calls: Iterator[_Call], steps: int) -> list[Row]:
     """Add up calls, in the order in which the host made them. `operators` are their operators."""
     attention, optimizer = classes.unfused_attention(operators), ranges.optimizer_work(trace)
@@ -72,7 +76,10 @@ def _rows(trace: Trace, operators: Sequence[str], calls: Iterator[_Call], steps:
         for index, (work_class, operator, kernel, time, microseconds) in enumerate(calls)
     )
     sums = merged(rows, lambda row: row[:3])
-    return [row._replace(calls=row.calls / steps, seconds=row.seconds / steps) for row in sums]
+    return [
+        Row(work_class, _printable(operator), _printable(kernel), count / steps, seconds / steps)
+        for work_class, operator, kernel, count, seconds in sums
+    ]
 
 
 def _launch_time(work: GpuWork) -> float:
@@ -143,7 +150,9 @@ def _cpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: fl
 def profile(trace: Trace, steps: Sequence[Range] | None = None) -> Profile:
     """Return the mean of the given steps, or by default of those that can be found in the trace."""
     if steps is None:
-        steps = ranges.marked_steps(trace) or ranges.optimizer_steps(trace)
+        found = profile(trace, ranges.marked_steps(trace) or ranges.optimizer_steps(trace))
+        # If no work can be assigned to the steps, as without its launches, they would seem idle.
+        return found if found.rows else profile(trace, [])
     within, count = Ranges(steps or [_span(trace)]), len(steps) or 1
     wait_s = ranges.data_waits(trace, within).seconds / count
     measure = _gpu_profile if trace.gpu_work else _cpu_profile

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, measurements, memory, ncu, observer, serving, traces
+from mltrace.finalize import attention, load, measurements, memory, ncu, observer, serving, traces
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
@@ -61,6 +61,7 @@ COLLECTORS = [
     Collector("explaining the host's memory", memory.host_out_of_memory),
     Collector("looking for growing memory", memory.growing),
     Collector("reading the client's results", serving.client_results, kinds=("serve",)),
+    Collector("measuring the stages", load.collect, kinds=("serve",)),
     Collector("reading the attention tables", attention.collect, kinds=("attention",)),
     Collector("marking distorted timings", measurements.distortion),
     Collector("reading ncu's report", ncu.collect, profiler="ncu"),

@@ -12,7 +12,7 @@ from mltrace.formats.text import FormatError, open_text
 from mltrace.record.files import write_text
 from mltrace.record.journal import Phase
 from mltrace.record.model import Outcome
-from mltrace.record.rundir import OUT
+from mltrace.record.rundir import OUT, LoadFiles
 
 _MAX_BYTES = 256 << 20
 _NO_RESULTS = f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
@@ -53,13 +53,20 @@ def client_results(evidence: Evidence) -> Part:
         except FormatError as error:
             damage = f"{name} cannot be read: {error}"
     is_imported = run.header.hints.imported is not None
-    if not (run.client_log.exists() or is_imported):
+    # With server.url the client is the job itself, and writes the job's log.
+    client_log = (
+        run.log if run.header.params.get("server.url", "null") != "null" else run.client_log
+    )
+    if LoadFiles(run.out).root.exists():
+        # The stages have a collector of their own.
+        return Part(notes=notes)
+    if not (client_log.exists() or is_imported):
         # The client never started.
         return Part(notes=notes, invalid=damage)
     has_summary = any(is_summary(record) for records in files.values() for record in records)
-    if run.client_log.exists() and not has_summary:
+    if client_log.exists() and not has_summary:
         # A benchmark that was given no output file still prints its summary.
-        table = read_benchmark_table(file_lines(run.client_log))
+        table = read_benchmark_table(file_lines(client_log))
         if table:
             files["client.log"] = [table]
     if evidence.result.outcome == Outcome.OK and not (files or notes or damage or is_imported):

@@ -2,16 +2,21 @@
 
 import functools
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from mltrace.errors import UsageError
-from mltrace.jobs import common, programs
+from mltrace.jobs import common, load, programs
 from mltrace.jobs.common import MAX_PORT, JobConfig, text_of
+from mltrace.jobs.load import LoadConfig, SloConfig
+from mltrace.jobs.profilers.ncu import NcuConfig, asks_for_capture
 from mltrace.probes import nvml, ports, visible
 from mltrace.probes.visible import Selection
 from mltrace.process.command import Command, Stop
+from mltrace.process.supervised import helper_command, helper_environment
 from mltrace.record.model import Hints
 from mltrace.record.rundir import OUT
 from mltrace.runner.plan import Plan, Service
@@ -24,14 +29,17 @@ _CLIENT_APIS = ("attention", "completions", "chat", "video")
 _CLIENT_COUNTS = {"max_tokens": 1, "warmup": 0, "requests": 1, "concurrency": 1}
 _CLIENT_ARGS = ("model", "prompt", "tokens", *_CLIENT_COUNTS, "body", "api_key", "timeout_s")
 # The built-in client keeps a record of every request, and has a thread for each one in flight.
-_CLIENT_LIMITS = {"requests": 1_000_000, "concurrency": 10_000}
+_CLIENT_LIMITS = {"requests": 1_000_000, "concurrency": load.MAX_CONCURRENCY}
+_SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d+))?(/[^?#\s]*)?")
 
 
 @dataclass
 class ServerConfig:
     command: Any
+    url: str | None
     host: str
     health: str
+    metrics: str | None
     start_timeout_s: float
     port_span: int
 
@@ -49,6 +57,8 @@ class ClientConfig:
 class ServeConfig(JobConfig):
     server: ServerConfig
     client: ClientConfig
+    load: LoadConfig
+    slo: SloConfig
     replicas: Any
     replica: int
     first_gpu: int
@@ -111,23 +121,42 @@ def _check_built_in_client_arg(name: str, value: object) -> None:
         )
 
 
-def _client_command(config: ServeConfig, url: str, gpus: Selection) -> Command:
+def _driver_args(config: ServeConfig, url: str) -> dict[str, Any]:
+    """Check the built-in client's args, and return them with those that mltrace adds."""
+    args, has_server = dict(config.client.args), config.server.command or config.server.url
+    api = config.client.api or ("completions" if has_server else "attention")
+    common.require_choice("client.api", api, _CLIENT_APIS)
+    for name, value in args.items():
+        _check_built_in_client_arg(name, value)
+    if isinstance(args.get("body"), dict):
+        args["body"] = json.dumps(args["body"])
+    return {"api": api, "url": url, "out": OUT} | args
+
+
+def _client_command(config: ServeConfig, url: str, gpus: Selection, has_stages: bool) -> Command:
     client = config.client
-    args = dict(client.args)
+    env = config.env | client.env
     argv = common.words(client.command, "client.command")
+    if argv and has_stages:
+        raise UsageError("Stages send their own requests. Remove client.command, or load and slo.")
     if argv:
-        argv, _ = programs.resolve(config, argv)
+        argv = programs.resolve(config, argv)[0] + common.flags(client.args)
     else:
-        api = client.api or ("completions" if config.server.command else "attention")
-        common.require_choice("client.api", api, _CLIENT_APIS)
-        for name, value in args.items():
-            _check_built_in_client_arg(name, value)
-        if isinstance(args.get("body"), dict):
-            args["body"] = json.dumps(args["body"])
-        argv = [programs.interpreter(config), str(_BUILT_IN_CLIENT)]
-        args = {"api": api, "url": url, "out": OUT} | args
-    with_client_env = replace(config, env=config.env | client.env)
-    command = common.command(with_client_env, argv + common.flags(args), gpus)
+        argv, args = (
+            [programs.interpreter(config), str(_BUILT_IN_CLIENT)],
+            _driver_args(config, url),
+        )
+        if has_stages:
+            stages = load.settings(
+                config, config.load, config.slo, argv, args, config.server.metrics
+            )
+            argv = [*helper_command("runner.load.stages"), stages.to_json(), OUT]
+            env["PYTHONPATH"] = helper_environment().get("PYTHONPATH")
+            if args.get("api_key") is not None:
+                env["SERVER_API_KEY"] = args["api_key"]
+        else:
+            argv += common.flags(args)
+    command = common.command(replace(config, env=env), argv, gpus)
     # The keys timeout_s and stop.* are the server's.
     return replace(command, timeout_s=client.timeout_s, stop=Stop())
 
@@ -138,10 +167,58 @@ def _api_key(config: ServeConfig) -> str | None:
     return next((text_of(key) for key in keys if key is not None), None)
 
 
+def _require_no_profiler(config: ServeConfig, key: str, advice: str) -> None:
+    profiler = config.profiler
+    is_idle = isinstance(profiler, NcuConfig) and profiler.auto and not asks_for_capture(profiler)
+    if profiler is not None and not is_idle:
+        raise UsageError(f"A profiler cannot be combined with {key}. {advice}")
+
+
+def _base_url(given: str) -> str:
+    """Return `server.url` without the /v1 that OpenAI's clients want at its end."""
+    match = _SERVER_URL.fullmatch(given)
+    if not match or int(match["port"] or 1) > MAX_PORT:
+        # The message does not repeat the URL, which may hold a password.
+        raise UsageError(
+            "server.url is not valid. Give http://HOST:PORT or https://HOST, with no password and "
+            "no query. Put an API key in the variable SERVER_API_KEY."
+        )
+    return given.rstrip("/").removesuffix("/v1")
+
+
+def _plan_for_running_server(config: ServeConfig, url: str, has_stages: bool) -> Plan:
+    """Plan a job whose server is not mltrace's to start or stop. Its command is the client."""
+    if config.server.command or config.args:
+        raise UsageError(
+            "server.url names a running server, which server.command and args cannot change. "
+            "Remove them, or server.url."
+        )
+    if type(config.gpus) is int and config.gpus > 0:
+        raise UsageError("With server.url, name the server's GPUs by their ids: gpus=[0,1].")
+    _require_no_profiler(config, "server.url", "Have mltrace start the server: server.command.")
+    gpus = common.choose_gpus(replace(config, gpus=config.gpus or 0))
+    client = _client_command(config, url, gpus, has_stages)
+    return Plan(
+        default_name=config.scenario or urlsplit(url).netloc,
+        command=replace(client, timeout_s=config.timeout_s or client.timeout_s),
+        gpus=gpus,
+        hints=Hints(config.patterns, gpus_assigned=True),
+        python=programs.interpreter(config),
+        script=None,
+        code_dir=client.cwd,
+        checks=(functools.partial(ports.require_listening, url),),
+    )
+
+
 def plan(config: ServeConfig) -> Plan:
     server = config.server
     common.require_positive("server.start_timeout_s", server.start_timeout_s)
     common.require_positive("client.timeout_s", config.client.timeout_s)
+    has_stages = load.has_stages(config.load, config.slo)
+    if has_stages:
+        _require_no_profiler(config, "stages", "Profile one load with client.args.concurrency.")
+    if server.url is not None:
+        return _plan_for_running_server(config, _base_url(server.url), has_stages)
     gpus = _replica_gpus(config)
     server_ports = _server_ports(config)
     hints = Hints(config.patterns, gpus_assigned=config.gpus is not None or config.replicas > 1)
@@ -153,14 +230,16 @@ def plan(config: ServeConfig) -> Plan:
         argv += ["--host", server.host, "--port", str(config.ports["http"])]
         serving = programs.plan_command(config, argv, gpus, hints)
         # The built-in script is not the user's code, so it does not say where their repository is.
-        serving = replace(serving, code_dir=serving.command.cwd, default_kernel=_BUILT_IN_KERNEL)
+        kernel = None if has_stages else _BUILT_IN_KERNEL
+        serving = replace(serving, code_dir=serving.command.cwd, default_kernel=kernel)
     url = ports.url(server.host, config.ports["http"])
     service = Service(
         health_url=f"{url}/{server.health.lstrip('/')}",
         start_timeout_s=server.start_timeout_s,
         ports=server_ports,
-        client=_client_command(config, url, gpus),
+        client=_client_command(config, url, gpus, has_stages),
         api_key=_api_key(config),
+        has_stages=has_stages,
     )
     name = config.scenario or Path(serving.default_name).stem
     check = functools.partial(ports.require_free, server.host, server_ports)

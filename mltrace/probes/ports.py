@@ -49,6 +49,40 @@ def find_free() -> int:
         return int(probe.getsockname()[1])
 
 
+def connection_problem(address: str) -> str | None:
+    """Return why nothing accepts a connection at the URL's host and port, or None."""
+    parts = urlsplit(address)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        socket.create_connection((parts.hostname, port), _HEALTH_TIMEOUT_S).close()
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def require_listening(address: str) -> list[str]:
+    """Raise UsageError unless the server of `server.url` accepts a connection."""
+    if problem := connection_problem(address):
+        raise UsageError(f"Cannot reach {address} ({problem}). Start it, or correct server.url.")
+    return []
+
+
+def read_page(address: str, api_key: str | None) -> str:
+    """GET a page without a proxy. Raises OSError or HTTPException if the server gives none."""
+    parts = urlsplit(address)
+    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    with closing(kind(parts.netloc, timeout=_HEALTH_TIMEOUT_S)) as connection:
+        connection.request("GET", parts.path, headers=headers)
+        response = connection.getresponse()
+        # sglang redirects /metrics to /metrics/.
+        if response.status == 307 and not address.endswith("/"):
+            return read_page(f"{address}/", api_key)
+        if response.status != 200:
+            raise OSError(f"GET {address} gave HTTP {response.status}")
+        return response.read().decode(errors="replace")
+
+
 def health_problem(health_url: str) -> str | None:
     """Return why the server is not ready, or None if it is."""
     return request_problem("GET", health_url, None, {}, _HEALTH_TIMEOUT_S)

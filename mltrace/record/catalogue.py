@@ -101,6 +101,23 @@ TRACED = (
     Metric("timeline/syncs", "count", "lower", "Waits of the host, with the profiler's own"),
 )
 
+# From the stages of a serve job. The capacity is that of the fastest stage that met the targets.
+LOAD = (
+    Metric("load/stages", "count", None, "Stages that were completed"),
+    Metric("capacity/requests_per_s", "1/s", "higher", "Requests answered a second"),
+    Metric("capacity/goodput_per_s", "1/s", "higher", "Those of them that kept every limit"),
+    Metric("capacity/tokens_per_s", "tokens/s", "higher", "Output tokens a second"),
+    Metric("capacity/joules_per_token", "J", "lower", "The GPUs' energy for each output token"),
+    Metric("capacity/gpus", "count", None, "GPUs that worked in the stage"),
+    Metric("capacity/requests_per_s_per_gpu", "1/s", "higher", "For each of those GPUs"),
+    Metric("capacity/tokens_per_s_per_gpu", "tokens/s", "higher", "For each of those GPUs"),
+    Metric("capacity/concurrency", "requests", "higher", "The stage's load, if a concurrency"),
+    Metric("capacity/rate", "1/s", "higher", "The stage's load, if an arrival rate"),
+    Metric("capacity/ttft_ms", "ms", "lower", "Time to first token, at slo.percentile"),
+    Metric("capacity/itl_ms", "ms", "lower", "Inter-token latency, at slo.percentile"),
+    Metric("capacity/latency_ms", "ms", "lower", "Total latency, at slo.percentile"),
+)
+
 # Metrics from an inference server's log. In a run they are series, whose step counts the log's
 # lines. `mltrace inspect` reports one value of each for the whole log.
 SERVER = (
@@ -208,7 +225,7 @@ def better_direction(name: str) -> str | None:
 
     For a metric that is not in the catalogue, the direction is guessed from its name.
     """
-    for metric in (*SUMMARY, *TRACED, *SERVER, *KERNEL):
+    for metric in (*SUMMARY, *TRACED, *LOAD, *SERVER, *KERNEL):
         if metric.name == name:
             return metric.better
     if re.search(r"throughput|_per_s(ec|econd)?$|accuracy|roofline", name):

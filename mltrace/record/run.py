@@ -20,13 +20,14 @@ TRACE_KIND = "trace"
 # The path of each artifact relative to a run's artifacts folder, as `Run.artifact` takes it.
 NAMES = Artifacts(Path())
 # The last value of a series describes the run only if the series is by training step, as the loss
-# is. These series are by time, by line of the log, or by attention shape.
-_NOT_BY_STEP = re.compile(r"system/|by_line/|attention/.*/us_by_")
+# is. These series are by time, by line of the log, by stage or by attention shape.
+_NOT_BY_STEP = re.compile(r"system/|by_line/|by_stage/|attention/.*/us_by_")
 # These artifacts are checked against their hashes when they are read. They serve to compare, draw
 # and resume runs, and all of that also works without them.
 _CHECKED = {
     *(NAMES.summary, NAMES.timeline, NAMES.telemetry, NAMES.provenance, NAMES.packages),
     NAMES.step_profile,
+    NAMES.stages,
     *(NAMES.attention / name for name in ATTENTION_TABLES),
 }
 # Takes one of NAMES and returns the local file, or None if the run has no such artifact.

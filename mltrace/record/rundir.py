@@ -86,6 +86,9 @@ class Artifacts:
         self.root = root
         self.client_log = root / "client.log"
         self.results = root / "results"
+        # The figures of each stage of load, and the record of every request in them.
+        self.stages = root / "load" / "stages.json"
+        self.requests = root / "load" / "requests.jsonl"
         # The files that an imported run was made from.
         self.imported = root / "imported"
         self.ncu_report = root / "ncu" / "report.ncu-rep"
@@ -139,6 +142,28 @@ class Artifacts:
             for path in sorted(self.root.rglob("*"))
             if path.suffix != PARTIAL_SUFFIX and path.is_file()
         }
+
+
+class LoadFiles:
+    """The files that the stages of a serve job write under @OUT@."""
+
+    def __init__(self, out: Path) -> None:
+        self.root = out / "load"
+        self.settings = self.root / "settings.json"
+        self.server_metrics = self.root / "server_metrics.jsonl"
+
+    def folder(self, number: int) -> Path:
+        """Return the folder of a stage. Number 0 has the request that is sent before them all."""
+        return self.root / str(number)
+
+    def requests(self, number: int) -> Path:
+        return self.folder(number) / "requests.jsonl"
+
+    def stage(self, number: int) -> Path:
+        return self.folder(number) / "stage.json"
+
+    def complete_stages(self) -> list[int]:
+        return sorted(int(path.parent.name) for path in self.root.glob("*/stage.json"))
 
 
 class RunDir:

@@ -8,7 +8,7 @@ from mltrace.analysis.comparison.arms import differing_keys
 from mltrace.analysis.comparison.compare import Comparison, Entry
 from mltrace.record import tag_names
 from mltrace.record.run import Run
-from mltrace.report import answer, kernels, sections, table, why
+from mltrace.report import answer, kernels, sections, stages, table, why
 from mltrace.report.layout import columns, csv_text
 
 # What Markdown could take for formatting, HTML, a formula, a link, a mention or a list's marker.
@@ -21,6 +21,8 @@ def as_text(comparison: Comparison) -> str:
     captured = [arm for arm in comparison.arms if tag_names.KERNEL in arm.tags]
     if captured:
         parts.append(kernels.side_by_side(captured))
+    for heading, stage_table in stages.tables(comparison).items():
+        parts.append(f"{heading}\n{columns(*stage_table, left=2)}")
     for heading, lines in (
         sections.after_table(comparison) | sections.problems(comparison)
     ).items():
@@ -46,15 +48,22 @@ def _markdown_sections(lists: sections.Sections) -> Iterator[str]:
         yield f"### {markdown_text(heading)}\n\n{_markdown_list(lines)}"
 
 
-def as_markdown(comparison: Comparison) -> str:
-    titles, rows = table.cells(comparison)
+def _markdown_table(titles: list[str], rows: list[list[str]]) -> str:
     header, *body = (_markdown_row(map(markdown_text, row)) for row in (titles, *rows))
     alignment = _markdown_row(["---"] * 2 + ["---:"] * (len(titles) - 2))
+    return "\n".join([header, alignment, *body])
+
+
+def as_markdown(comparison: Comparison) -> str:
     parts = [
         markdown_text(answer.answer(comparison) or ""),
         *_markdown_sections(sections.problems(comparison)),
-        "\n".join([header, alignment, *body]),
+        _markdown_table(*table.cells(comparison)),
         _markdown_list(table.remarks(comparison)),
+        *(
+            f"{markdown_text(heading)}\n\n{_markdown_table(*stage_table)}"
+            for heading, stage_table in stages.tables(comparison).items()
+        ),
         *_markdown_sections(sections.after_table(comparison)),
     ]
     return "\n\n".join(filter(None, parts))

@@ -10,10 +10,11 @@ import jinja2
 from mltrace.analysis.comparison.arms import differing_keys, shorten_hash
 from mltrace.analysis.comparison.compare import Comparison
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
+from mltrace.analysis.load.capacity import STAGE_COUNT
 from mltrace.formats.logs.lines import file_lines
 from mltrace.record import tag_names
 from mltrace.record.run import NAMES, Run
-from mltrace.report import answer, kernels, labels, sections, table
+from mltrace.report import answer, kernels, labels, sections, stages, table
 
 if TYPE_CHECKING:
     from mltrace.report.plots.chart import Drawing
@@ -26,7 +27,7 @@ _MAX_UNWRAPPED_LENGTH = 40
 
 
 def _has_data_to_plot(run: Run) -> bool:
-    if SHAPE_COUNT in run.metrics or tag_names.KERNEL in run.tags:
+    if {SHAPE_COUNT, STAGE_COUNT} & run.metrics.keys() or tag_names.KERNEL in run.tags:
         return True
     overview = run.artifact(NAMES.timeline)
     return bool(overview and json.loads(overview.read_bytes())["series"])
@@ -82,6 +83,7 @@ def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) 
         "name_width": min(max(map(len, short_names)) + 2, _MAX_UNWRAPPED_LENGTH),
         "remarks": table.remarks(comparison),
         "notes": [],
+        "stages": stages.tables(comparison),
         "sections": sections.after_table(comparison),
         "drawings": _drawings(comparison),
         "names": names,

@@ -11,7 +11,7 @@ from mltrace.analysis.comparison.wording import AMOUNT, once, without_figures
 from mltrace.analysis.kernels.ncu import listing
 from mltrace.record.model import Outcome
 from mltrace.record.run import UNFINISHED, Run
-from mltrace.report import why
+from mltrace.report import stages, why
 from mltrace.report.layout import cell
 from mltrace.report.table import percent
 
@@ -66,6 +66,7 @@ def after_table(comparison: Comparison) -> Sections:
     """Return the lists that follow the table, in their order. Add a new section here."""
     lists = {
         **why.sections(comparison),
+        **stages.sections(comparison),
         **_details(comparison),
         "Findings": findings(comparison),
         "Warnings": comparison.warnings,

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
+from mltrace.analysis.load.capacity import STAGE_COUNT
 from mltrace.record import tag_names
 from mltrace.report.layout import cell
+from mltrace.report.stages import capacity_columns
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
 
@@ -43,6 +45,8 @@ def metric_columns(comparison: Comparison) -> dict[str, list[str]]:
     measured = {key for arm in comparison.arms for key in arm.metrics}
     if SHAPE_COUNT in measured:
         columns = _ATTENTION | _ALWAYS
+    elif STAGE_COUNT in measured:
+        columns = capacity_columns(comparison.arms) | _START_UP | {"wall s": ["wall_s"]}
     elif any(key.startswith(_SERVING_PREFIXES) for key in measured):
         columns = _SERVING | _START_UP | _ALWAYS
     else:

@@ -60,6 +60,25 @@ class ServerDeath(Watcher):
 
 
 @dataclass
+class StageProgress(Watcher):
+    """Shows the line that the client prints after each stage."""
+
+    run: RunDir
+    _shown: int = 0
+
+    def check(self) -> None:
+        lines = self.run.client_log.read_text(errors="replace").split("\n")[:-1]
+        for line in lines[self._shown :]:
+            if line.startswith(("concurrency ", "rate ")):
+                say(f"{self.run.header.name}: {line}")
+        self._shown = len(lines)
+
+    def explain(self, ended: Ended) -> Ended:
+        self.check()
+        return ended
+
+
+@dataclass
 class Serving:
     """Takes a started server through its phases. Its watchers keep running throughout."""
 
@@ -124,7 +143,10 @@ class Serving:
             return Ended(clock.now(), None, StopReason.ERROR, f"the client did not start: {error}")
         self._record_phase(Phase.CLIENT_STARTED)
         time_limit = TimeLimit("the client was stopped at client.timeout_s", command.timeout_s)
-        watch = Watch(client, [time_limit, ServerDeath(self.server)], recorder, interrupts)
+        watchers = [time_limit, ServerDeath(self.server)]
+        if self.service.has_stages:
+            watchers.append(StageProgress(run))
+        watch = Watch(client, watchers, recorder, interrupts)
         with interrupts.forwarded(client.stop):
             ended = replace(watch.wait(_POLL_S), part="client")
         self._record_phase(Phase.CLIENT_ENDED)

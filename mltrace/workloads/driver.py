@@ -1,12 +1,15 @@
 """A small client that sends warm-up requests, then measured ones, and writes a JSON line for each.
 
-It needs only the standard library. For arrival rates and real data sets, use a benchmark tool.
+With --seconds it holds one stage of load instead, in which a failed request is only a result.
+It needs only the standard library. For arrival rates and real data sets, mltrace uses aiperf.
 """
 
 import argparse
 import itertools
 import json
 import os
+import random
+import ssl
 import sys
 import time
 import urllib.error
@@ -26,8 +29,13 @@ ATTENTION_TOKENS = {"cuda": [1024, 2048, 41856], "cpu": [128, 256]}
 POLL_S = 0.2
 # The fields of a chat's chunk that hold generated tokens.
 OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
-# The server is on this machine, so any proxy in the environment is ignored.
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# In a stage, a stream waits this long after a failed request, so as not to flood the server.
+RETRY_S = 0.1
+# In a stage, the main thread sleeps for this long at a time, to see how late it wakes up.
+TICK_S = 0.05
+# Common tokenizers have one token for each of these words.
+WORDS = """time year people way day man thing life child world school state family group country
+hand part place case week work night point home water room area money story fact month book"""
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -37,11 +45,13 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", help="default: the first that the server lists")
     parser.add_argument("--prompt", default="Once upon a time, a lighthouse keeper")
+    parser.add_argument("--prompt_words", type=int, help="send this many random words instead")
     parser.add_argument("--max_tokens", type=int, default=64)
     parser.add_argument("--tokens", type=int, nargs="+", help="attention: the lengths of a request")
     parser.add_argument("--warmup", type=int, default=1)
     parser.add_argument("--requests", type=int, default=8)
     parser.add_argument("--concurrency", type=int, default=1)
+    parser.add_argument("--seconds", type=float, help="keep sending requests for this long")
     parser.add_argument("--body", type=json.loads, default={}, help="JSON to add to each request")
     parser.add_argument("--api_key", default=os.environ.get("SERVER_API_KEY"))
     parser.add_argument("--timeout_s", type=float, default=3600, help="long, for ncu's replays")
@@ -69,7 +79,14 @@ class Driver:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.numbers = itertools.count(1)
+        # A stage must not repeat the prompts of the stages before it.
+        self.numbers = itertools.count(random.randrange(10**8) if args.seconds else 1)
+        # A proxy would be measured with the server, so any in the environment is ignored.
+        handlers: list[urllib.request.BaseHandler] = [urllib.request.ProxyHandler({})]
+        if args.url.startswith("https:"):
+            # Otherwise each request would load the certificates again.
+            handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
+        self.opener = urllib.request.build_opener(*handlers)
         self.perf_dump_refused = False
         if args.api in ("completions", "video") and isinstance(args.body.get("prompt"), str):
             # If it stayed in the body, it would replace each request's numbered prompt.
@@ -77,7 +94,11 @@ class Driver:
         if args.api == "attention" and not args.tokens:
             args.tokens = ATTENTION_TOKENS[self.call("/info")["device"]]
         if args.api in ("completions", "chat") and not (args.model or "model" in args.body):
-            models = self.call("/v1/models")["data"]
+            try:
+                models = self.call("/v1/models")["data"]
+            except OSError as error:
+                advice = "Check the URL and SERVER_API_KEY, or set client.args.model."
+                sys.exit(f"The server did not list its models ({error}). {advice}")
             if not models:
                 sys.exit("The server lists no model. Set client.args.model.")
             args.model = models[0]["id"]
@@ -85,11 +106,11 @@ class Driver:
     def open(self, path: str, body: Record | None = None) -> HTTPResponse:
         """Send a POST if there is a body, and otherwise a GET. --body is added to every body."""
         headers = {"Content-Type": "application/json"}
-        if self.args.api_key:
-            headers["Authorization"] = f"Bearer {self.args.api_key}"
         data = None if body is None else json.dumps(body | self.args.body).encode()
         request = urllib.request.Request(self.args.url + path, data, headers)
-        response: HTTPResponse = OPENER.open(request, timeout=self.args.timeout_s)
+        if self.args.api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.args.api_key}")
+        response: HTTPResponse = self.opener.open(request, timeout=self.args.timeout_s)
         return response
 
     def call(self, path: str, body: Record | None = None) -> Any:
@@ -108,6 +129,8 @@ class Driver:
 
         If two prompts started alike, the server's cache would skip the prefill or text encoding.
         """
+        if self.args.prompt_words:
+            return " ".join(random.choices(WORDS.split(), k=self.args.prompt_words))
         return f"{next(self.numbers)} {self.args.prompt}"
 
     def completions(self, _name: str) -> Record:
@@ -128,6 +151,8 @@ class Driver:
             for event in events(response):
                 if event.get("error"):
                     raise ValueError(event["error"])
+                if self.args.seconds and time.perf_counter() - start > self.args.timeout_s:
+                    raise TimeoutError("timed out")
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or ():
                     finished |= bool(choice.get("finish_reason"))
@@ -191,10 +216,49 @@ class Driver:
         return record
 
 
+def run_stream(driver: Driver, start: float, end: float) -> list[Record]:
+    """Send one request after another, between two times of the monotonic clock."""
+    records = []
+    time.sleep(max(start - time.monotonic(), 0))
+    while time.monotonic() < end:
+        record = {"start": time.time()} | driver.request(f"request_{next(driver.numbers)}")
+        del record["name"], record["warmup"]
+        if "tokens_per_s" in record:
+            record["itl_ms"] = 1000 / record.pop("tokens_per_s")
+        records.append(record)
+        if "error" in record:
+            time.sleep(RETRY_S)
+    return records
+
+
+def run_stage(driver: Driver, results: Path) -> None:
+    """Hold the concurrency, and let the last requests end. The last line describes the client."""
+    count, seconds = driver.args.concurrency, driver.args.seconds
+    unix_start, start, cpu_start_s = time.time(), time.monotonic(), time.process_time()
+    end, lags_s = start + seconds, []
+    # Streams that all connected at the same instant would overflow the server's backlog.
+    ramp_s = min(count / 500, seconds / 10)
+    with ThreadPoolExecutor(count) as pool:
+        starts = [start + ramp_s * n / count for n in range(count)]
+        streams = [pool.submit(run_stream, driver, first, end) for first in starts]
+        while time.monotonic() < end or not lags_s:
+            due = time.monotonic() + TICK_S
+            time.sleep(TICK_S)
+            lags_s.append(time.monotonic() - due)
+        cpu_pct = 100 * (time.process_time() - cpu_start_s) / (time.monotonic() - start)
+    lag_ms = 1000 * sum(lags_s) / len(lags_s)
+    records = sorted((r for stream in streams for r in stream.result()), key=lambda r: r["start"])
+    records.append({"start": unix_start, "client_cpu_pct": cpu_pct, "client_lag_ms": lag_ms})
+    results.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
 def main() -> None:
     args = argument_parser().parse_args()
     driver = Driver(args)
     results = args.out / "results.jsonl"
+    if args.seconds:
+        run_stage(driver, results)
+        return
     with results.open("w") as file, ThreadPoolExecutor(args.concurrency) as pool:
 
         def save(record: Record) -> Record:

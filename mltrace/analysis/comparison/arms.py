@@ -30,6 +30,14 @@ _ADDED_DEFAULTS |= {
     "profiler.top": "null",
     "profiler.after_warmup": "null",
 }
+_ADDED_DEFAULTS |= {
+    **dict.fromkeys(("server.url", "slo.ttft_ms", "slo.itl_ms", "slo.latency_ms"), "null"),
+    **dict.fromkeys(("load.concurrency", "load.rate", "load.dataset", "load.tokenizer"), "null"),
+    **{"server.metrics": "/metrics", "slo.percentile": "99.0", "slo.error_pct": "1.0"},
+    **{"load.seconds": "30.0", "load.warmup_s": "5.0", "load.timeout_s": "120.0"},
+    **{"load.max": "1024", "load.input_tokens": "128", "load.output_tokens": "64"},
+    **{"load.generator": "auto", "load.aiperf": "aiperf"},
+}
 # What a result depends on besides the config: each tag, with the label that reports show for it.
 # Runs that differ in one of these are never averaged.
 _ENVIRONMENT_LABELS = {

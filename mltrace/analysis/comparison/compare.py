@@ -12,6 +12,7 @@ from mltrace.analysis.comparison.why import Why, explain
 from mltrace.analysis.comparison.wording import once
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
 from mltrace.analysis.kernels.ncu import DURATION, listing
+from mltrace.analysis.load.capacity import CAPACITY, STAGE_COUNT
 from mltrace.errors import UsageError
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Hints
@@ -183,6 +184,8 @@ def _pair_with_baselines(arms: Sequence[Arm], baseline: Arm) -> list[Entry]:
 
 def _default_metric(arms: Sequence[Arm]) -> str:
     """Return the metric that says most about these arms' speed, or "" if none does."""
+    if any(STAGE_COUNT in arm.metrics for arm in arms):
+        return CAPACITY
     metric = next((key for key in _DEFAULT_METRICS if any(arm.values(key) for arm in arms)), "")
     if metric != DURATION and any(SHAPE_COUNT in arm.metrics for arm in arms):
         return BY_SHAPE

@@ -12,7 +12,7 @@ _MIN_COVERAGE = 0.95
 _AVERAGED = ("memory_mib", "util_pct", "power_w")
 
 
-def _shows_the_job(gpu: DeviceStats) -> bool:
+def shows_the_job(gpu: DeviceStats) -> bool:
     return "job_processes" in gpu.fields and gpu.fields["job_processes"].peak > 0
 
 
@@ -24,7 +24,7 @@ def own_gpus(
     Unless GPUs were `assigned` to it, a job has those on which its processes were seen.
     """
     gpus = {name: device for name, device in devices.items() if not name.endswith("host")}
-    used = {name: gpu for name, gpu in gpus.items() if _shows_the_job(gpu)}
+    used = {name: gpu for name, gpu in gpus.items() if shows_the_job(gpu)}
     if assigned or not used or len(used) == len(gpus):
         return gpus, []
     return used, [f"The job used only {', '.join(used)}; the gpu/ figures leave out the others."]

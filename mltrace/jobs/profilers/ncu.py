@@ -190,7 +190,7 @@ def _preflight(program: str | None, config: NcuConfig, plan: Plan) -> list[str]:
     return []
 
 
-def _asks_for_capture(config: NcuConfig) -> bool:
+def asks_for_capture(config: NcuConfig) -> bool:
     """Return whether the user has set a key that only makes sense with a capture."""
     if any(value is not None for value in (config.kernel, config.grid, config.launch_skip)):
         return True
@@ -234,7 +234,7 @@ def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
     """
     program = ncu.find(config.path, common.environment(job).get("PATH"))
     captures_by_default = plan.default_kernel and plan.gpus.gpus and program
-    if config.auto and not (captures_by_default or _asks_for_capture(config)):
+    if config.auto and not (captures_by_default or asks_for_capture(config)):
         return None
     surveys_all_kernels = config.survey and config.grid is None
     if plan.default_kernel and not (config.kernel or surveys_all_kernels):

@@ -8,7 +8,7 @@ import warnings
 import matplotlib
 
 from mltrace.analysis.comparison.compare import Comparison
-from mltrace.report.plots import attention, curves, results, steps
+from mltrace.report.plots import attention, curves, load, results, steps
 from mltrace.report.plots.arms import plotted_arms
 from mltrace.report.plots.chart import STYLE, Drawing
 
@@ -16,6 +16,7 @@ from mltrace.report.plots.chart import STYLE, Drawing
 # and its plotted arms, and yields the charts for which there is data.
 _CHARTS = (
     results.metric,
+    load.latency_against_throughput,
     steps.parts,
     steps.waterfalls,
     results.shapes,

@@ -1,0 +1,96 @@
+"""The collector of a serve job's stages: their figures, their requests, and the capacity."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean
+
+from mltrace.analysis.gpu import resources, telemetry
+from mltrace.analysis.gpu.telemetry import DeviceStats
+from mltrace.analysis.load import capacity
+from mltrace.analysis.load.stage import Stage, Targets, measure, server_figures
+from mltrace.analysis.part import Part
+from mltrace.analysis.training.intervals import Interval
+from mltrace.finalize.evidence import Evidence
+from mltrace.formats.serving import Record, read_records
+from mltrace.record import tag_names
+from mltrace.record.files import replacing, write_json
+from mltrace.record.rundir import LoadFiles
+
+_UNKNOWN_GPUS = "The stages have no GPU figures, as the server's GPUs are not known. Set gpus."
+_SHARED_GPU = "The stages have no joules per token, as another process used the server's GPU."
+
+
+def _records(path: Path) -> list[Record]:
+    return read_records(path.read_text())[0] if path.exists() else []
+
+
+def _steady_means(gpus: Sequence[DeviceStats], name: str, min_samples: int) -> list[float]:
+    """Return a field's mean in the window for each GPU, or nothing if any has too few samples."""
+    stats = [gpu.fields.get(name) for gpu in gpus]
+    means = [one.steady_mean for one in stats if one and one.steady_count >= min_samples]
+    return means if len(means) == len(gpus) else []
+
+
+def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], list[str]]:
+    """Return the use and the energy of the GPUs that worked in a stage, and notes on them."""
+    devices: dict[str, DeviceStats] = {}
+    for table in telemetry.read_blocks(evidence.run.gpu_samples, evidence.started.time):
+        telemetry.add_block(devices, table, [Interval(stage.begin, stage.end, 1)])
+    assigned = evidence.run.header.hints.gpus_assigned
+    own, _ = resources.own_gpus(devices, assigned)
+    if len(own) > 1 and not (assigned or any(map(resources.shows_the_job, own.values()))):
+        return {}, [_UNKNOWN_GPUS]
+    # In a sweep over the tensor-parallel size, a server uses only some of the GPUs that it has.
+    gpus = [gpu for gpu in own.values() if _steady_means([gpu], "util_pct", 1) != [0]]
+    figures: dict[str, float] = {}
+    if util_pct := _steady_means(gpus, "util_pct", 1):
+        figures |= {"gpus": len(gpus), "gpu_util_pct": fmean(util_pct)}
+    if power_w := _steady_means(gpus, "power_w", resources.MIN_POWER_SAMPLES):
+        figures["power_w"] = sum(power_w)
+        if f"{tag_names.FINDING_PREFIX}shared" in evidence.result.tags:
+            return figures, [_SHARED_GPU]
+        if stage.figures.get("tokens_per_s"):
+            figures["joules_per_token"] = sum(power_w) / stage.figures["tokens_per_s"]
+    return figures, []
+
+
+def collect(evidence: Evidence) -> Part:
+    """Measure each complete stage, and keep the record of its requests."""
+    files, redactor = LoadFiles(evidence.run.out), evidence.redactor
+    if not files.complete_stages():
+        return Part()
+    settings = json.loads(files.settings.read_bytes())
+    targets, readings = Targets(**settings["targets"]), _records(files.server_metrics)
+    stages, notes = [], []
+    with replacing(evidence.artifacts.requests) as scratch, scratch.open("w") as kept:
+        for number in files.complete_stages():
+            stage = Stage(**json.loads(files.stage(number).read_bytes()))
+            requests = _records(files.requests(number))
+            for request in requests:
+                if "error" in request:
+                    # A server may repeat the API key that it refused.
+                    request["error"] = redactor.text(request["error"])
+                labels = {"stage": number, stage.kind: stage.load}
+                labels["warmup"] = not stage.is_measured(request)
+                print(json.dumps(request | labels), file=kept)
+            stage = measure(stage, requests, targets)
+            gpu_figures, gpu_notes = _gpu_figures(evidence, stage)
+            figures = stage.figures | server_figures(stage, readings) | gpu_figures
+            stages.append(replace(stage, figures=figures))
+            notes += gpu_notes
+    test = capacity.LoadTest(targets, sorted(stages, key=lambda stage: stage.load))
+    write_json(evidence.artifacts.stages, asdict(test))
+    findings = capacity.findings(test, settings["output_tokens"])
+    curves = [
+        (f"by_stage/{key}", step, float(value))
+        for step, stage in enumerate(test.stages)
+        for key, value in ({stage.kind: stage.load} | stage.figures).items()
+    ]
+    return Part(
+        {capacity.STAGE_COUNT: len(stages), **capacity.metrics(test)},
+        {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()},
+        list(dict.fromkeys(notes)),
+        curves=curves,
+    )

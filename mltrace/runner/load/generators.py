@@ -1,0 +1,96 @@
+"""The two programs that can send a stage's requests: the built-in client, and aiperf."""
+
+import json
+import math
+import os
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from mltrace.formats import aiperf
+from mltrace.formats.serving import Record, read_records
+from mltrace.probes import ports
+from mltrace.runner.load.settings import Settings
+
+# aiperf repeats its prompts once it has used them all, and the server then finds them in its cache.
+_MIN_PROMPTS, _PROMPTS_PER_STREAM = 1000, 100
+
+
+@dataclass
+class Sent:
+    """What a generator recorded in one stage."""
+
+    requests: list[Record]
+    # When the load began, in Unix time.
+    start: float
+    # The client's own figures, which show whether it kept up.
+    figures: dict[str, float]
+
+
+@dataclass
+class BuiltIn:
+    settings: Settings
+
+    def environment(self) -> dict[str, str]:
+        return dict(os.environ)
+
+    def command(self, load: float, folder: Path) -> list[str]:
+        settings = self.settings
+        argv = [*settings.driver, f"--out={folder}", f"--concurrency={load:g}"]
+        argv += [f"--seconds={settings.warmup_s + settings.seconds}"]
+        return [*argv, f"--timeout_s={settings.timeout_s}"]
+
+    def read(self, folder: Path) -> Sent:
+        (*requests, client), _ = read_records((folder / "results.jsonl").read_text())
+        return Sent(requests, client.pop("start"), client)
+
+
+class Aiperf:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._api_key = os.environ.get("SERVER_API_KEY")
+        self._model = settings.model
+        if not self._model:
+            listed = ports.read_page(f"{settings.url}/v1/models", self._api_key)
+            self._model = json.loads(listed)["data"][0]["id"]
+
+    def environment(self) -> dict[str, str]:
+        # aiperf has packages of its own, and refuses a tokenizer's folder under HF_HUB_OFFLINE.
+        dropped = ("PYTHONPATH", "HF_HUB_OFFLINE")
+        env = {name: value for name, value in os.environ.items() if name not in dropped}
+        return env | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def command(self, load: float, folder: Path) -> list[str]:
+        settings = self.settings
+        seconds, is_rate = settings.warmup_s + settings.seconds, settings.kind == "rate"
+        flags = {
+            "url": settings.url,
+            "model": self._model,
+            "endpoint-type": settings.api,
+            "request-rate" if is_rate else "concurrency": f"{load:g}",
+            "benchmark-duration": seconds,
+            "request-timeout-seconds": settings.timeout_s,
+            # Each request must end or time out before aiperf stops waiting for it.
+            "benchmark-grace-period": settings.timeout_s + 5,
+            "output-tokens-mean": settings.output_tokens,
+            "extra-inputs": json.dumps({"temperature": 0} | settings.body),
+            "api-key": self._api_key,
+            "artifact-dir": folder,
+            "ui": "none",
+        }
+        if settings.input_tokens:
+            prompts = math.ceil(load * (1.5 * seconds if is_rate else _PROMPTS_PER_STREAM))
+            flags["synthetic-input-tokens-mean"] = settings.input_tokens
+            flags["num-dataset-entries"] = max(prompts, _MIN_PROMPTS)
+            flags["random-seed"] = random.randrange(1 << 31)
+        argv = [*(settings.aiperf or ()), "--streaming", "--use-server-token-count"]
+        # Without these two, it polls other ports of this machine.
+        argv += ["--no-gpu-telemetry", "--no-server-metrics"]
+        return argv + [f"--{name}={value}" for name, value in flags.items() if value is not None]
+
+    def read(self, folder: Path) -> Sent:
+        requests = aiperf.read_requests((folder / "profile_export.jsonl").read_text())
+        lags_ms = [request["lag_ms"] for request in requests if "lag_ms" in request]
+        figures = {"client_lag_ms": fmean(lags_ms)} if lags_ms else {}
+        return Sent(requests, min(request["start"] for request in requests), figures)

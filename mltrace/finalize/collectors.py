@@ -50,6 +50,7 @@ COLLECTORS = [
     Collector("checking the exit status", measurements.exit_status, Stage.MEASURED),
     Collector("timing the steps", measurements.step_times, Stage.MEASURED, _STEPPED),
     Collector("timing the server", serving.server_times, Stage.MEASURED, ("serve",)),
+    Collector("timing the stages", load.steady_windows, Stage.MEASURED, ("serve",)),
     Collector("reading the job's totals", measurements.totals, Stage.MEASURED),
     Collector("reading torch's totals", observer.totals, Stage.MEASURED),
     Collector("reading the samples", measurements.samples, Stage.MEASURED),

@@ -26,6 +26,17 @@ def _records(path: Path) -> list[Record]:
     return read_records(path.read_text())[0] if path.exists() else []
 
 
+def _complete_stages(files: LoadFiles) -> list[Stage]:
+    return [Stage(**json.loads(path.read_bytes())) for path in files.complete_stages()]
+
+
+def steady_windows(evidence: Evidence) -> Part:
+    """Make the stages' measured times the steady phase. Between them the server is idle."""
+    if stages := _complete_stages(LoadFiles(evidence.run.out)):
+        evidence.steady = [Interval(stage.begin, stage.end, 1) for stage in stages]
+    return Part()
+
+
 def _steady_means(gpus: Sequence[DeviceStats], name: str, min_samples: int) -> list[float]:
     """Return a field's mean in the window for each GPU, or nothing if any has too few samples."""
     stats = [gpu.fields.get(name) for gpu in gpus]
@@ -65,14 +76,13 @@ def collect(evidence: Evidence) -> Part:
     targets, readings = Targets(**settings["targets"]), _records(files.server_metrics)
     stages, notes = [], []
     with replacing(evidence.artifacts.requests) as scratch, scratch.open("w") as kept:
-        for number in files.complete_stages():
-            stage = Stage(**json.loads(files.stage(number).read_bytes()))
-            requests = _records(files.requests(number))
+        for stage in _complete_stages(files):
+            requests = _records(files.requests(stage.number))
             for request in requests:
                 if "error" in request:
                     # A server may repeat the API key that it refused.
                     request["error"] = redactor.text(request["error"])
-                labels = {"stage": number, stage.kind: stage.load}
+                labels = {"stage": stage.number, stage.kind: stage.load}
                 labels["warmup"] = not stage.is_measured(request)
                 print(json.dumps(request | labels), file=kept)
             stage = measure(stage, requests, targets)

@@ -80,7 +80,7 @@ def _targets(slo: SloConfig, api: str) -> Targets:
     return Targets(_limits(slo), slo.percentile, slo.error_pct)
 
 
-def _loads(kind: str, value: object, targets: Targets) -> list[float]:
+def _loads(kind: str, value: Any, targets: Targets) -> list[float]:
     """Return the stages' loads from the lowest up, or no loads for a search."""
     if value in (None, "auto"):
         if not targets.limits_ms:
@@ -104,7 +104,7 @@ def _aiperf_command(config: JobConfig, load: LoadConfig) -> list[str]:
             f"Arrival rates and data sets need aiperf, and '{load.aiperf}' was not found. Install "
             "it in its own environment with `pipx install aiperf`, or set load.aiperf=PATH."
         ) from None
-    flags: dict[str, object] = {"tokenizer": load.tokenizer}
+    flags: dict[str, object] = {}
     if load.dataset:
         path = common.working_dir(config) / Path(load.dataset).expanduser()
         if not path.is_file():
@@ -176,6 +176,7 @@ def settings(
         timeout_s=load.timeout_s,
         input_tokens=input_tokens,
         output_tokens=load.output_tokens,
+        tokenizer=load.tokenizer,
         driver=driver + common.flags(args | sizes | {"api_key": None, "out": None}),
         aiperf=_aiperf_command(config, load) if _uses_aiperf(load, api, args) else None,
     )

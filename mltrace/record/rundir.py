@@ -162,8 +162,9 @@ class LoadFiles:
     def stage(self, number: int) -> Path:
         return self.folder(number) / "stage.json"
 
-    def complete_stages(self) -> list[int]:
-        return sorted(int(path.parent.name) for path in self.root.glob("*/stage.json"))
+    def complete_stages(self) -> list[Path]:
+        """Return the file of each stage that was completed, in the order in which they ran."""
+        return sorted(self.root.glob("*/stage.json"), key=lambda path: int(path.parent.name))
 
 
 class RunDir:

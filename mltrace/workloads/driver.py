@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import signal
 import ssl
 import sys
 import time
@@ -235,7 +236,8 @@ def run_stage(driver: Driver, results: Path) -> None:
     """Hold the concurrency, and let the last requests end. The last line describes the client."""
     count, seconds = driver.args.concurrency, driver.args.seconds
     unix_start, start, cpu_start_s = time.time(), time.monotonic(), time.process_time()
-    end, lags_s = start + seconds, []
+    end = start + seconds
+    lags_s: list[float] = []
     # Streams that all connected at the same instant would overflow the server's backlog.
     ramp_s = min(count / 500, seconds / 10)
     with ThreadPoolExecutor(count) as pool:
@@ -257,6 +259,8 @@ def main() -> None:
     driver = Driver(args)
     results = args.out / "results.jsonl"
     if args.seconds:
+        # Otherwise Ctrl-C would wait for every stream to end.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         run_stage(driver, results)
         return
     with results.open("w") as file, ThreadPoolExecutor(args.concurrency) as pool:

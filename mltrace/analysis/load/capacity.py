@@ -72,7 +72,7 @@ def _cause(stage: Stage, targets: Targets) -> str:
         signs += [f"there were {preemptions:.0f} preemptions"] if preemptions else []
         return f"The KV cache is the limit: {', and '.join(signs)}. Give it more memory."
     if figures.get("error_pct", 0) > targets.error_pct:
-        return f"The commonest error is {stage.commonest_error}"
+        return f"The commonest error is {stage.commonest_error!r}."
     if not {"mean_queued", "peak_running"} <= figures.keys():
         return "The server's metrics show no queue or KV cache, so the cause is not known."
     queued, running = figures["mean_queued"], figures["peak_running"]
@@ -123,8 +123,8 @@ def findings(test: LoadTest, output_tokens: int | None) -> dict[str, str]:
     """Return the findings by name. `output_tokens` is the length that each request asked for."""
     stage = test.limiting
     if stage is None:
-        text = f"The highest load, {test.stages[-1].name}, met the targets, so the capacity is a "
-        found = {"lower_bound": f"{text}lower bound. Try a higher load."}
+        text = f"The highest load that was measured, {test.stages[-1].name}, met the targets, so "
+        found = {"lower_bound": f"{text}the capacity is a lower bound."}
     else:
         text = f"At {stage.name}, {' and '.join(stage.misses)}. {_cause(stage, test.targets)}"
         opening = "" if test.best else "No stage met the targets, so there is no capacity. "

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 from mltrace.formats.serving import Record
@@ -86,9 +86,9 @@ def _rates(stage: Stage, answered: Sequence[Record], targets: Targets) -> dict[s
     seconds = stage.end - stage.begin
     shares = [(request, _share_in_window(stage, request)) for request in answered]
     limits = targets.limits_ms.items()
-    good = [share for r, share in shares if all(r.get(key, math.inf) <= ms for key, ms in limits)]
+    good = [share for r, share in shares if all(r.get(key, 0) <= ms for key, ms in limits)]
     rates = {"requests_per_s": sum(share for _, share in shares) / seconds}
-    if limits:
+    if limits and all(any(key in request for request in answered) for key, _ in limits):
         rates["goodput_per_s"] = sum(good) / seconds
     if answered and all("output_tokens" in request for request in answered):
         rates["tokens_per_s"] = sum(r["output_tokens"] * share for r, share in shares) / seconds
@@ -126,15 +126,13 @@ def measure(stage: Stage, requests: Sequence[Record], targets: Targets) -> Stage
             figures[f"mean_{key}"] = fmean(values)
     error = errors.most_common(1)[0][0] if errors else None
     misses = list(_misses(figures, targets))
-    return Stage(
-        stage.number, stage.kind, stage.load, stage.begin, stage.end, figures, misses, error
-    )
+    return replace(stage, figures=figures, misses=misses, commonest_error=error)
 
 
 def server_figures(stage: Stage, readings: Sequence[Record]) -> dict[str, float]:
     """Sum up the readings of the server's /metrics that were taken in the stage's window."""
     inside = [reading for reading in readings if stage.begin <= reading["time"] <= stage.end]
-    figures = {}
+    figures: dict[str, float] = {}
     for key in ("queued", "running", "kv_usage_pct"):
         values = [reading[key] for reading in inside if key in reading]
         if values:

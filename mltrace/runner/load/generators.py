@@ -50,14 +50,19 @@ class Aiperf:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._api_key = os.environ.get("SERVER_API_KEY")
-        self._model = settings.model
-        if not self._model:
-            listed = ports.read_page(f"{settings.url}/v1/models", self._api_key)
-            self._model = json.loads(listed)["data"][0]["id"]
+        self._model = settings.model or self._first_model()
+        self._tokenizer = settings.tokenizer or self._model
+
+    def _first_model(self) -> str:
+        listed = ports.read_page(f"{self.settings.url}/v1/models", self._api_key)
+        return str(json.loads(listed)["data"][0]["id"])
 
     def environment(self) -> dict[str, str]:
-        # aiperf has packages of its own, and refuses a tokenizer's folder under HF_HUB_OFFLINE.
-        dropped = ("PYTHONPATH", "HF_HUB_OFFLINE")
+        # aiperf has packages of its own.
+        dropped = ["PYTHONPATH"]
+        if Path(self._tokenizer).is_dir():
+            # With this variable, aiperf takes a folder for the name of a model.
+            dropped.append("HF_HUB_OFFLINE")
         env = {name: value for name, value in os.environ.items() if name not in dropped}
         return env | {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -67,6 +72,7 @@ class Aiperf:
         flags = {
             "url": settings.url,
             "model": self._model,
+            "tokenizer": self._tokenizer,
             "endpoint-type": settings.api,
             "request-rate" if is_rate else "concurrency": f"{load:g}",
             "benchmark-duration": seconds,

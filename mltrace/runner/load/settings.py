@@ -28,6 +28,7 @@ class Settings:
     # None if a data set or the user's own prompt decides it.
     input_tokens: int | None
     output_tokens: int | None
+    tokenizer: str | None
     # The built-in client's command, without its flags for a stage.
     driver: list[str]
     # The same for aiperf, which sends the stages' requests if it is given.

@@ -4,6 +4,7 @@ A stage is recorded only once it is complete, so the earlier ones survive whatev
 """
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -96,4 +97,5 @@ class Stages:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     Stages(Settings.from_json(sys.argv[1]), LoadFiles(Path(sys.argv[2]))).run()

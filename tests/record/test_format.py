@@ -2,7 +2,7 @@ import json
 import shutil
 from contextlib import closing
 
-from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS, KERNEL, SUMMARY
+from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS, KERNEL, LOAD, SUMMARY
 from mltrace.record.journal import Journal, Note, read_events
 from tests.helpers import FIXTURES, ROOT, assert_landed
 

@@ -41,7 +41,10 @@ class BuiltIn:
         argv += [f"--seconds={settings.warmup_s + settings.seconds}"]
         return [*argv, f"--timeout_s={settings.timeout_s}"]
 
-    def read(self, folder: Path) -> Sent:
+    def read(self, folder: Path, status: int) -> Sent | None:
+        """Return what the stage recorded, or None if the generator itself failed."""
+        if status:
+            return None
         (*requests, client), _ = read_records((folder / "results.jsonl").read_text())
         return Sent(requests, client.pop("start"), client)
 
@@ -95,8 +98,12 @@ class Aiperf:
         argv += ["--no-gpu-telemetry", "--no-server-metrics"]
         return argv + [f"--{name}={value}" for name, value in flags.items() if value is not None]
 
-    def read(self, folder: Path) -> Sent:
-        requests = aiperf.read_requests((folder / "profile_export.jsonl").read_text())
+    def read(self, folder: Path, status: int) -> Sent | None:
+        export = folder / "profile_export.jsonl"
+        requests = aiperf.read_requests(export.read_text()) if export.exists() else []
+        # aiperf exits with 0 if some requests failed, and with 1 if all did.
+        if not requests or (status and not all("error" in request for request in requests)):
+            return None
         lags_ms = [request["lag_ms"] for request in requests if "lag_ms" in request]
         figures = {"client_lag_ms": fmean(lags_ms)} if lags_ms else {}
         return Sent(requests, min(request["start"] for request in requests), figures)

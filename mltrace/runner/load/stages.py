@@ -84,10 +84,10 @@ class Stages:
                 process.wait(_READ_METRICS_EVERY_S)
         if problem := ports.connection_problem(settings.url):
             sys.exit(f"The server stopped answering at {name} ({problem}). See its log.")
-        if process.returncode:
+        sent = generator.read(folder, process.returncode)
+        if sent is None:
             print(*list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:], sep="\n")
             sys.exit(f"The load generator failed at {name}. See {log}.")
-        sent = generator.read(folder)
         begin = sent.start + settings.warmup_s
         stage = Stage(number, settings.kind, load, begin, begin + settings.seconds, sent.figures)
         lines = (json.dumps(request) + "\n" for request in sent.requests)

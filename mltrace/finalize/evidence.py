@@ -27,6 +27,11 @@ def distorting_profiler_of(header: Header) -> str | None:
     return "ncu" if header.hints.capture else header.tags.get(tag_names.TIMED_UNDER)
 
 
+def uses_running_server(header: Header) -> bool:
+    """Return whether the run has a `server.url`. Its job is then the client, and not the server."""
+    return header.params.get("server.url", "null") != "null"
+
+
 @dataclass
 class Evidence:
     """What a collector may read. It returns its figures as a Part, and leaves `result` alone."""

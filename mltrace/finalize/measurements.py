@@ -14,7 +14,7 @@ from mltrace.analysis.training import ranks
 from mltrace.analysis.training.phases import TOO_SHORT
 from mltrace.analysis.training.progress import Speed
 from mltrace.analysis.training.speed import NOT_OBSERVED, best_speed
-from mltrace.finalize.evidence import Evidence, distorting_profiler_of
+from mltrace.finalize.evidence import Evidence, distorting_profiler_of, uses_running_server
 from mltrace.formats.logs.job_log import UNKNOWN_FORMAT
 from mltrace.record import tag_names
 from mltrace.record.files import replacing
@@ -112,6 +112,9 @@ def samples(evidence: Evidence) -> Part:
     if evidence.result.outcome == Outcome.OOM:
         # The cause gives the remedy, and this finding's advice may contradict it.
         findings.pop("memory", None)
+    if uses_running_server(header):
+        # The other process on the GPU is the server.
+        findings.pop("shared", None)
     tags = {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()}
     return Part(metrics, tags, notes + gpu_notes)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mltrace.analysis import serving
 from mltrace.analysis.part import Part
 from mltrace.analysis.training.intervals import Interval
-from mltrace.finalize.evidence import Evidence
+from mltrace.finalize.evidence import Evidence, uses_running_server
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.serving import Record, is_summary, read_benchmark_table, read_records
 from mltrace.formats.text import FormatError, open_text
@@ -53,10 +53,7 @@ def client_results(evidence: Evidence) -> Part:
         except FormatError as error:
             damage = f"{name} cannot be read: {error}"
     is_imported = run.header.hints.imported is not None
-    # With server.url the client is the job itself, and writes the job's log.
-    client_log = (
-        run.log if run.header.params.get("server.url", "null") != "null" else run.client_log
-    )
+    client_log = run.log if uses_running_server(run.header) else run.client_log
     if LoadFiles(run.out).root.exists():
         # The stages have a collector of their own.
         return Part(notes=notes)

@@ -49,6 +49,6 @@ def test_a_newer_or_damaged_run_is_named_and_blocks_no_other(ws, store):
 
 def test_the_docs_list_the_catalogue():
     docs = (ROOT / "docs" / "metrics.md").read_text()
-    for entry in (*SUMMARY, *KERNEL, *GPU_FIELDS, *HOST_FIELDS):
+    for entry in (*SUMMARY, *LOAD, *KERNEL, *GPU_FIELDS, *HOST_FIELDS):
         assert f"| `{entry.name}` | {entry.unit} |" in docs
         assert entry.meaning in docs

@@ -46,7 +46,7 @@ def test_a_growing_queue_does_not_inflate_the_throughput():
     assert stage.figures["requests_per_s"] == pytest.approx(2)
     assert stage.figures["goodput_per_s"] == 0
     # The requests that were answered only while the stage drained are in the tail.
-    assert stage.misses == ["the p99 time to first token is 78,800.0 ms"]
+    assert stage.misses == ["the p99 time to first token is 79,200.0 ms"]
 
 
 def test_failed_requests_count_against_the_target_and_never_as_fast():

@@ -3,6 +3,7 @@
 All times are microseconds, whatever the file's `displayTimeUnit` says.
 """
 
+import math
 import re
 import sys
 from array import array
@@ -10,13 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import ijson
 
-from mltrace.formats.text import FormatError, open_text
+from mltrace.formats.text import FormatError, open_text, read_start
 
 EVENTS_KEY = "traceEvents"
+# The trace format also allows a bare list of events, each of which has a phase.
+_BARE_LIST = re.compile(r'\s*\[\s*\{[^}]*"ph"\s*:\s*"[A-Za-z]"')
 KERNEL = "kernel"
 # The categories that are work of the GPU. Annotations and cuda_sync are on its rows too, but are
 # not. In this table and the next two, the capitalised names are those of PyTorch 1.
@@ -29,6 +32,7 @@ _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
 _WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
 # ijson builds all the events of a piece at once. A few at a time stay in the CPU's cache.
 _PIECE_CHARS = 1 << 13
+_MAX_DEPTH = 300
 
 
 class HostEvent(NamedTuple):
@@ -81,7 +85,16 @@ class Trace:
 
 def is_trace(head: str) -> bool:
     """Return whether a file that starts with this text is a trace, or the start of one."""
-    return head.lstrip().startswith("{") and bool(re.search(rf'"{EVENTS_KEY}"\s*:', head))
+    has_key = head.lstrip().startswith("{") and re.search(rf'"{EVENTS_KEY}"\s*:', head)
+    return bool(has_key or _BARE_LIST.match(head))
+
+
+def _pieces(file: TextIO) -> Iterator[bytes]:
+    while text := file.read(_PIECE_CHARS):
+        # ijson's memory grows with the square of the depth.
+        if text.count("[") + text.count("{") - text.count("]") - text.count("}") > _MAX_DEPTH:
+            raise FormatError("it is nested too deeply for a trace; record the trace again")
+        yield text.encode()
 
 
 @contextmanager
@@ -89,9 +102,7 @@ def _json_source(path: Path) -> Iterator[Any]:
     """Open a file for ijson, and turn ijson's errors into FormatError."""
     with open_text(path) as file:
         try:
-            yield ijson.from_iter(
-                text.encode() for text in iter(lambda: file.read(_PIECE_CHARS), "")
-            )
+            yield ijson.from_iter(_pieces(file))
         except ijson.JSONError as error:
             reason = str(error).partition("\n")[0].rstrip(". ")
             if "premature EOF" in reason:
@@ -106,8 +117,9 @@ def _json_source(path: Path) -> Iterator[Any]:
 
 def read_events(path: Path) -> Iterator[Any]:
     """Yield each event as it is in the file. Numbers with a fraction are Decimals."""
+    prefix = "item" if _BARE_LIST.match(read_start(path, _PIECE_CHARS)) else f"{EVENTS_KEY}.item"
     with _json_source(path) as source:
-        yield from ijson.items(source, f"{EVENTS_KEY}.item")
+        yield from ijson.items(source, prefix)
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
@@ -144,6 +156,8 @@ class _Reader:
             self._origin = float(event["ts"])
         start = float(event["ts"]) - self._origin
         end = start + max(float(event["dur"]), 0.0)
+        if not math.isfinite(end):
+            raise ValueError("its time is not a finite number")
         name, args = sys.intern(event["name"]), event.get("args") or {}
         external_id = args.get("External id", args.get("external id"))
         if category in _GPU_WORK:

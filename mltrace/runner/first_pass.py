@@ -40,8 +40,7 @@ class _Traced(Watcher):
 
     def check(self) -> tuple[StopReason, str] | None:
         processes = self.reader.read()
-        windows = [process.window for process in processes if process.window.state]
-        if not windows or any(process.awaits_window for process in processes):
+        if not any(process.window.state for process in processes) or window.is_pending(processes):
             return None
         metrics = ranks.combine(processes, self.started).phases.metrics
         return (StopReason.UNTIL, "") if metrics.get("steady_s", 0) >= _STEADY_S else None
@@ -73,7 +72,8 @@ def _choose(
         raise FormatError("the traced steps launched no kernel; check that the job uses the GPU")
     observed = ranks.combine(processes, started)
     metrics = observed.phases.metrics | observed.metrics
-    profile = window.fitted(profile, metrics, traced.identity.rank) or profile
+    if window.is_timed(traced, processes):
+        profile = window.fitted(profile, metrics, traced.identity.rank) or profile
     return top.choose(trace, profile, count), traced.window.first_step
 
 

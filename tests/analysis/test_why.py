@@ -181,3 +181,45 @@ def test_the_longest_kernels_are_found_again_under_ncus_names():
     assert "AUnaryFunctor<float, float, float" in found[2].name
     mangled = "_ZN2at6native53_GLOBAL__N__35GammaBetaBackwardCUDAKernelTemplateIffLj32EEEvllPKT_S5_"
     assert re.search(top.pattern(kernels[8].name), mangled)
+
+
+def test_the_main_cause_is_that_of_the_compared_metric(make_run):
+    runs = [make_run("none", wall_s=9), make_run("eager", samples_per_step=1024, wall_s=5)]
+
+    def answer(metric):
+        return forms.as_text(compare([runs], 0.02, metric)).splitlines()[-1]
+
+    assert re.search(r"main cause, at -\S+ ms a sample", answer("samples_per_s"))
+    assert "main cause, at +19.7 ms a step" in answer("step_time_s")
+    assert "cause" not in answer("wall_s")
+
+
+def test_another_batch_size_at_the_same_speed_gets_no_cause_for_one_sample(make_run):
+    samples = 2 * PLANTED["none"]["metrics"]["samples_per_step"]
+    runs = [make_run("none"), make_run("double", "none", slower=2.01, samples_per_step=samples)]
+    assert "why_per_sample" not in arms_of(*runs)[1]
+    assert "main cause" not in forms.as_text(compare([runs], 0.02))
+
+
+def test_the_profilers_own_time_is_no_cause_between_a_run_and_a_trace_file(make_run):
+    unfitted = replace(profile_of("none"), is_fitted=False).as_json()
+    trace = make_run("trace", "none", slower=2, files={NAMES.step_profile: unfitted})
+    assert "why" not in arms_of(make_run("none"), trace)[1]
+
+
+@pytest.mark.parametrize(
+    ("profiler", "advice"), [("ncu", "profiler=timeline"), ("timeline", "not here")]
+)
+def test_the_next_step_for_profiled_arms_without_a_breakdown(make_run, profiler, advice):
+    runs = [
+        make_run(name, tags={"mltrace.profiler": profiler}, files={}) for name in ("none", "eager")
+    ]
+    assert advice in forms.as_text(compare([runs], 0.02))
+
+
+def test_without_a_gpu_the_rest_of_a_step_is_put_into_words(make_run):
+    on_cpu = {NAMES.step_profile: replace(profile_of("none"), on_gpu=False).as_json()}
+    runs = [make_run("none", files=on_cpu), make_run("slow", "none", slower=2, files=on_cpu)]
+    assert "a step, is the rest, which is time outside the operators" in forms.as_text(
+        compare([runs], 0.02)
+    )

@@ -1,23 +1,41 @@
 """Profile the steps that the observer traced in one process."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mltrace.analysis.traces import measure, ranges
 from mltrace.analysis.traces.profile import Profile
-from mltrace.analysis.training.observed import TRACE, pauses_by_step
+from mltrace.analysis.training import observed
 from mltrace.formats.observer import Process
 from mltrace.formats.trace import Trace
 
 
+def is_pending(processes: Sequence[Process]) -> bool:
+    """Return whether a job has yet to be traced. Of each rank, only its latest process counts."""
+    trainers = sorted((p for p in processes if p.spans), key=lambda p: p.spans[-1].time)
+    latest = {process.identity.rank: process for process in trainers}
+    return any(process.awaits_window for process in latest.values())
+
+
 def profile_of(trace: Trace, process: Process) -> Profile | None:
     """Return the mean of the whole steps that held no other pause, or None if there is none."""
-    skipped = [step for step, causes in pauses_by_step(process).items() if causes.keys() - {TRACE}]
+    pauses = observed.pauses_by_step(process)
+    skipped = [step for step, causes in pauses.items() if causes.keys() - {observed.TRACE}]
     # A job that ends within the window leaves the mark of a step that never ended.
     steps = ranges.marked_steps(trace, [*skipped, process.window.last_step + 1])
     if not steps:
         return None
     return replace(measure.profile(trace, steps), sync_lines=process.window.sync_lines)
+
+
+def is_timed(traced: Process, processes: Sequence[Process]) -> bool:
+    """Return whether the job's step time holds for the traced process.
+
+    It need not if the rank had another process, and this one was too short to show its own pace.
+    """
+    if sum(bool(p.spans) and p.identity.rank == traced.identity.rank for p in processes) < 2:
+        return True
+    return bool(observed.measure(traced, observed.pauses_by_step(traced), 0.0).step_time_s)
 
 
 def fitted(profile: Profile, metrics: Mapping[str, float], rank: int) -> Profile | None:

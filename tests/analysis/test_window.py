@@ -1,0 +1,50 @@
+"""The traced steps among the processes of a job."""
+
+from dataclasses import asdict
+
+import pytest
+
+from mltrace.analysis.traces import window
+from mltrace.formats.observer import Identity, Process, Span, WindowState
+from mltrace.inside import window as inside
+from mltrace.runner.plan import Window
+
+
+def process(steps, started=0, rank=0, **state):
+    spans = [Span(step, started + step / 10, 0, 0, 0, 0, {}) for step in range(1, steps + 1)]
+    return Process(Identity(rank), spans=spans, window=WindowState(**state))
+
+
+def test_a_job_does_not_wait_for_the_trace_of_a_process_that_another_has_followed():
+    short, traced = process(3, state="waiting"), process(40, 9, state="closed", last_step=20)
+    assert window.is_pending([short])
+    assert not window.is_pending([traced, short])
+    assert window.is_pending([traced, process(3, rank=1, state="waiting")])
+
+
+def test_a_job_is_not_stopped_in_the_step_that_finds_the_lines_of_its_waits():
+    jobs = ([process(steps, state="closed", last_step=20)] for steps in (20, 21, 22))
+    assert list(map(window.is_pending, jobs)) == [True, True, False]
+
+
+def test_the_trace_of_a_short_process_is_not_fitted_to_the_steps_of_another():
+    short, long = process(4), process(40, 9)
+    assert not window.is_timed(short, [short, long])
+    assert window.is_timed(long, [short, long])
+    assert window.is_timed(short, [short, process(40, rank=1)])
+
+
+@pytest.mark.parametrize(
+    ("steps", "state", "files"), [(2, "waiting", []), (3, "closed", ["rank0.json"])]
+)
+def test_only_a_window_with_a_whole_step_leaves_a_trace(monkeypatch, tmp_path, steps, state, files):
+    torch = pytest.importorskip("torch")
+    settings = asdict(Window(start=3)) | {"folder": str(tmp_path)}
+    written = {}
+    monkeypatch.setattr(inside, "SETTINGS", settings)
+    monkeypatch.setattr(inside.records, "write", lambda _, **fields: written.update(fields))
+    opened = inside.Window(torch)
+    for step in range(1, steps + 1):
+        opened.step_ended(step)
+    opened.close()
+    assert (written["state"], [path.name for path in tmp_path.iterdir()]) == (state, files)

@@ -9,7 +9,17 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, hangs, measurements, memory, ncu, observer, serving, traces
+from mltrace.finalize import (
+    attention,
+    hangs,
+    load,
+    measurements,
+    memory,
+    ncu,
+    observer,
+    serving,
+    traces,
+)
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
@@ -50,6 +60,7 @@ COLLECTORS = [
     Collector("checking the exit status", measurements.exit_status, Stage.MEASURED),
     Collector("timing the steps", measurements.step_times, Stage.MEASURED, _STEPPED),
     Collector("timing the server", serving.server_times, Stage.MEASURED, ("serve",)),
+    Collector("timing the stages", load.steady_windows, Stage.MEASURED, ("serve",)),
     Collector("reading the job's totals", measurements.totals, Stage.MEASURED),
     Collector("reading torch's totals", observer.totals, Stage.MEASURED),
     Collector("reading the samples", measurements.samples, Stage.MEASURED),
@@ -62,6 +73,7 @@ COLLECTORS = [
     Collector("explaining the host's memory", memory.host_out_of_memory),
     Collector("looking for growing memory", memory.growing),
     Collector("reading the client's results", serving.client_results, kinds=("serve",)),
+    Collector("measuring the stages", load.collect, kinds=("serve",)),
     Collector("reading the attention tables", attention.collect, kinds=("attention",)),
     Collector("marking distorted timings", measurements.distortion),
     Collector("reading ncu's report", ncu.collect, profiler="ncu"),

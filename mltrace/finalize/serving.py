@@ -5,14 +5,14 @@ from dataclasses import replace
 from mltrace.analysis import serving
 from mltrace.analysis.part import Part
 from mltrace.analysis.training.intervals import Interval
-from mltrace.finalize.evidence import Evidence
+from mltrace.finalize.evidence import Evidence, uses_running_server
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.serving import Record, is_summary, read_benchmark_table, read_records
 from mltrace.formats.text import FormatError, open_text
 from mltrace.record.files import write_text
 from mltrace.record.journal import Phase
 from mltrace.record.model import Outcome
-from mltrace.record.rundir import OUT
+from mltrace.record.rundir import OUT, LoadFiles
 
 _MAX_BYTES = 256 << 20
 _NO_RESULTS = f"The client left no results. Have it write JSON lines to {OUT}/results.jsonl."
@@ -53,13 +53,17 @@ def client_results(evidence: Evidence) -> Part:
         except FormatError as error:
             damage = f"{name} cannot be read: {error}"
     is_imported = run.header.hints.imported is not None
-    if not (run.client_log.exists() or is_imported):
+    client_log = run.log if uses_running_server(run.header) else run.client_log
+    if LoadFiles(run.out).root.exists():
+        # The stages have a collector of their own.
+        return Part(notes=notes)
+    if not (client_log.exists() or is_imported):
         # The client never started.
         return Part(notes=notes, invalid=damage)
     has_summary = any(is_summary(record) for records in files.values() for record in records)
-    if run.client_log.exists() and not has_summary:
+    if client_log.exists() and not has_summary:
         # A benchmark that was given no output file still prints its summary.
-        table = read_benchmark_table(file_lines(run.client_log))
+        table = read_benchmark_table(file_lines(client_log))
         if table:
             files["client.log"] = [table]
     if evidence.result.outcome == Outcome.OK and not (files or notes or damage or is_imported):

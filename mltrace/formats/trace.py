@@ -89,10 +89,14 @@ def is_trace(head: str) -> bool:
     return bool(has_key or _BARE_LIST.match(head))
 
 
+def _added_depth(text: str) -> int:
+    return text.count("[") + text.count("{") - text.count("]") - text.count("}")
+
+
 def _pieces(file: TextIO) -> Iterator[bytes]:
     while text := file.read(_PIECE_CHARS):
-        # ijson's memory grows with the square of the depth.
-        if text.count("[") + text.count("{") - text.count("]") - text.count("}") > _MAX_DEPTH:
+        # ijson's memory grows with the square of the depth. A piece with events needs no check.
+        if '"ph"' not in text and _added_depth(text) > _MAX_DEPTH:
             raise FormatError("it is nested too deeply for a trace; record the trace again")
         yield text.encode()
 

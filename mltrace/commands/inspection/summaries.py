@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.analysis import serving
-from mltrace.analysis.gpu import monitor_files
 from mltrace.analysis.kernels import attention, coverage
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.formats.attention import TP_COLUMN, read_attention
@@ -48,6 +47,9 @@ class Summary:
 
 
 def summarise_monitor_file(file: InputFile) -> Summary:
+    # Only this format needs numpy, which is slow to import.
+    from mltrace.analysis.gpu import monitor_files
+
     with open_monitor_file(file.path, file.columns, file.interval_s) as monitor_file:
         figures = monitor_files.summarise(monitor_file)
     gpus = []

@@ -140,7 +140,7 @@ def _read_launches(
 
 def _was_before_ready(run: RunDir, launch: Launch) -> bool:
     """Return whether a server made the launch before it was ready. ncu announces each in order."""
-    phases = read_history(run.journal).phases if run.header.kind == "serve" else {}
+    phases = read_history(run.journal).phases if run.arrivals.exists() else {}
     if Phase.READY not in phases or Phase.PROFILING in phases:
         return False
     pieces = takewhile(

@@ -19,6 +19,7 @@ from mltrace.record.files import replacing, write_json
 from mltrace.record.rundir import LoadFiles
 
 _UNKNOWN_GPUS = "The stages have no GPU figures, as the server's GPUs are not known. Set gpus."
+_IDLE_GPUS = "A stage has no GPU figures, as the GPUs that were watched did no work in it."
 _SHARED_GPU = "The stages have no joules per token, as another process used the server's GPU."
 
 
@@ -55,6 +56,8 @@ def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], li
         return {}, [_UNKNOWN_GPUS]
     # In a sweep over the tensor-parallel size, a server uses only some of the GPUs that it has.
     gpus = [gpu for gpu in own.values() if _steady_means([gpu], "util_pct", 1) != [0]]
+    if own and not gpus:
+        return {}, [_IDLE_GPUS]
     figures: dict[str, float] = {}
     if util_pct := _steady_means(gpus, "util_pct", 1):
         figures |= {"gpus": len(gpus), "gpu_util_pct": fmean(util_pct)}

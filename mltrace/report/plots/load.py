@@ -37,7 +37,8 @@ def latency_against_throughput(_: Comparison, arms: Sequence[PlottedArm]) -> Ite
         limits = [test.targets.limits_ms for test in tests.values()]
         for limit_ms in {limit[key] for limit in limits if key in limit}:
             panel.axhline(limit_ms, color=INK, linestyle="--", linewidth=1, gid=f"{key}-target")
-        panel.set(xlabel="requests/s", ylabel="ms", xlim=(0, None), ylim=(0, None))
+        right, top = 1.08 * panel.dataLim.xmax, 1.08 * panel.dataLim.ymax
+        panel.set(xlabel="requests/s", ylabel="ms", xlim=(0, right or 1), ylim=(0, top))
         chart.legend = legend(list(tests))
     if chart.legend:
         yield chart

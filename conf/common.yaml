@@ -14,6 +14,7 @@ python: null            # the job's interpreter; by default mltrace's own
 observe: true           # watch the job's Python processes from inside; false injects nothing
 memory_lines: false     # if a GPU runs out of memory, name the lines that hold it; costs up to 10%
 timeout_s: null         # stop the job after this long
+stall_s: null           # stop the job, as `hung`, after this long without progress
 stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM
   target: group         # who gets the signals: group (the process group) or main (one process)

@@ -35,6 +35,7 @@ COMMANDS = {
     "ls": Command("managing.ls", "list runs, the newest first"),
     "show": Command("managing.show", "show the result of a run or a sweep, also while it runs"),
     "logs": Command("managing.logs", "print a run's log, or follow it with -f"),
+    "stacks": Command("managing.stacks", "show where each process of a live run is now"),
     "note": Command("managing.note", "add a note to a run"),
     "exclude": Command("managing.exclude", "leave a run out of comparisons"),
     "reproduce": Command(

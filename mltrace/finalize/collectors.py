@@ -9,7 +9,17 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import attention, load, measurements, memory, ncu, observer, serving, traces
+from mltrace.finalize import (
+    attention,
+    hangs,
+    load,
+    measurements,
+    memory,
+    ncu,
+    observer,
+    serving,
+    traces,
+)
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Header
@@ -57,6 +67,7 @@ COLLECTORS = [
     Collector("looking for a step", measurements.missing_steps, Stage.MEASURED, ("train",)),
     Collector("timing the steps", measurements.imported_step_times, Stage.IMPORTED, _STEPPED),
     Collector("reading the monitor file", measurements.imported_figures, Stage.IMPORTED),
+    Collector("reading the job's stacks", hangs.collect),
     Collector("reading the script's own metrics", observer.logged),
     Collector("explaining the GPU's memory", memory.gpu_out_of_memory),
     Collector("explaining the host's memory", memory.host_out_of_memory),

@@ -140,6 +140,8 @@ class OtherNodes:
                     _copy_samples(path, self._run.samples_of_node(rank, path), rank)
             if other.observer.exists():
                 shutil.copytree(other.observer, self._run.observer, dirs_exist_ok=True)
+            for path in other.snapshots("*"):
+                write_text(self._run.stacks / path.name, path.read_text())
             _copy_artifacts(self._run, rank, other)
             their_start = read_history(other.journal).started
             if their_start and history.started:
@@ -175,7 +177,10 @@ class OtherNodes:
         if failures:
             # A failure that only follows from another node's is not the cause, however early.
             first = min(failures, key=lambda end: (is_echo(end.cause), end.time))
-            result = replace(result, outcome=first.outcome, cause=f"{first.node}: {first.cause}")
+            # All nodes stop together when a job hangs, and so the first to end is not to blame.
+            if not first.outcome == outcome == Outcome.HUNG:
+                cause = f"{first.node}: {first.cause}"
+                result = replace(result, outcome=first.outcome, cause=cause)
         for rank, other in self._others.items():
             keys = ", ".join(_differing_params(self._run, other))
             if keys:

@@ -29,6 +29,7 @@ _ADDED_DEFAULTS |= {
     "memory_lines": "false",
     "profiler.top": "null",
     "profiler.after_warmup": "null",
+    "stall_s": "null",
 }
 _ADDED_DEFAULTS |= {
     **dict.fromkeys(("server.url", "slo.ttft_ms", "slo.itl_ms", "slo.latency_ms"), "null"),

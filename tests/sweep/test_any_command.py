@@ -37,7 +37,9 @@ def words_of(command, *args, job="run"):
     """Return the words of the last command of a dry run, and the warnings."""
     lines = command(job, "dry_run=true", *args).splitlines()
     last = [line for line in lines if line.startswith("cd ")][-1]
-    return shlex.split(last), [line for line in lines if line.startswith("mltrace: ")]
+    # On a slow machine, mltrace also says how many points are planned.
+    said = [line for line in lines if line.startswith("mltrace: ") and "points are" not in line]
+    return shlex.split(last), said
 
 
 def test_a_nanogpt_style_script_is_swept_and_reproduced(ws, command):

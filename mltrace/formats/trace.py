@@ -3,6 +3,7 @@
 All times are microseconds, whatever the file's `displayTimeUnit` says.
 """
 
+import gc
 import math
 import re
 import sys
@@ -10,6 +11,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -27,6 +29,7 @@ _GPU_WORK = {KERNEL: KERNEL, "gpu_memcpy": "copy", "gpu_memset": "copy"}
 _GPU_WORK |= {"Kernel": KERNEL, "Memcpy": "copy", "Memset": "copy"}
 _CUDA_CALLS = {"cuda_runtime", "cuda_driver", "Runtime"}
 _HOST_WORK = {"cpu_op", "user_annotation", "Operator"}
+_USED = {*_GPU_WORK, *_CUDA_CALLS, *_HOST_WORK}
 # PyTorch 1 gives its annotations the category of operators. All their names have a "#".
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(Data")
 _WAITS = re.compile(r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(_\w+)?$)")
@@ -119,11 +122,11 @@ def _json_source(path: Path) -> Iterator[Any]:
             ) from None
 
 
-def read_events(path: Path) -> Iterator[Any]:
-    """Yield each event as it is in the file. Numbers with a fraction are Decimals."""
+def read_events(path: Path, use_float: bool = False) -> Iterator[Any]:
+    """Yield each event as it is in the file. By default, numbers with a fraction are Decimals."""
     prefix = "item" if _BARE_LIST.match(read_start(path, _PIECE_CHARS)) else f"{EVENTS_KEY}.item"
     with _json_source(path) as source:
-        yield from ijson.items(source, prefix)
+        yield from ijson.items(source, prefix, use_float=use_float)
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
@@ -136,6 +139,11 @@ def read_metadata(path: Path) -> dict[str, Any]:
             if token[0].partition(".")[0] != EVENTS_KEY and token != events_key
         )
         return dict(ijson.kvitems(tokens, ""))
+
+
+@lru_cache(maxsize=1024)
+def _thread_name(pid: object, tid: object) -> str:
+    return f"{pid}/{tid}"
 
 
 class _Reader:
@@ -153,17 +161,18 @@ class _Reader:
     def add(self, event: dict[str, Any]) -> None:
         self.trace.event_count += 1
         category = event.get("cat")
-        is_used = category in _HOST_WORK or category in _CUDA_CALLS or category in _GPU_WORK
-        if not is_used or event.get("ph") != "X":
+        if category not in _USED or event.get("ph") != "X":
             return
         if self._origin is None:
             self._origin = float(event["ts"])
         start = float(event["ts"]) - self._origin
-        end = start + max(float(event["dur"]), 0.0)
+        end = start + float(event["dur"])
         if not math.isfinite(end):
             raise ValueError("its time is not a finite number")
+        if end < start:
+            end = start
         name, args = sys.intern(event["name"]), event.get("args") or {}
-        external_id = args.get("External id", args.get("external id"))
+        external_id = args.get("External id") or args.get("external id")
         if category in _GPU_WORK:
             device = sys.intern(str(args.get("device", event.get("pid"))))
             grid = tuple(map(int, args.get("grid", ())))
@@ -171,13 +180,13 @@ class _Reader:
             self.trace.gpu_work.append(GpuWork(start, end, name, is_kernel, device, grid))
             self._links.append((external_id, args.get("correlation")))
             return
-        thread = sys.intern(f"{event.get('pid')}/{event.get('tid')}")
+        thread = _thread_name(event.get("pid"), event.get("tid"))
         if category in _CUDA_CALLS:
             if "correlation" in args:
                 self._launch_times[args["correlation"]] = start
             if _WAITS.match(name):
                 self.trace.waits.append(HostEvent(start, end, name, thread))
-        elif category == "user_annotation" or _ANNOTATION.match(name):
+        elif category == "user_annotation" or ("#" in name and _ANNOTATION.match(name)):
             self.trace.annotations.append(HostEvent(start, end, name, thread))
         else:
             self.trace.operators.append(start, end, name, thread)
@@ -201,11 +210,12 @@ class _Reader:
                 work.operator = operators.names[index]
 
 
-def read_trace(path: Path) -> Trace:
-    """Read a trace, gzipped or not. Raises FormatError."""
+def _read(path: Path, use_float: bool) -> Trace:
     reader = _Reader()
+    # The events hold no cycles, and searching them for garbage would take a tenth of the time.
+    gc.disable()
     try:
-        for event in read_events(path):
+        for event in read_events(path, use_float):
             reader.add(event)
         reader.link()
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
@@ -214,9 +224,22 @@ def read_trace(path: Path) -> Trace:
             f"event {reader.trace.event_count} of the trace is not one of torch.profiler's "
             f"({reason}); record the trace again"
         ) from None
+    finally:
+        gc.enable()
     if not (reader.trace.gpu_work or reader.trace.operators.names):
         raise FormatError(
             "the trace has no operator and no kernel; record it with torch.profiler while the job "
             "computes"
         )
     return reader.trace
+
+
+def read_trace(path: Path) -> Trace:
+    """Read a trace, gzipped or not. Raises FormatError."""
+    try:
+        return _read(path, use_float=True)
+    except FormatError as error:
+        # ijson is faster with floats, but then refuses integers from 2**63, such as some ids.
+        if "overflow" not in str(error):
+            raise
+        return _read(path, use_float=False)

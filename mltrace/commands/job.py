@@ -14,7 +14,7 @@ from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.optuna_study import Study
 from mltrace.sweep.parallel import ParallelRunner
 from mltrace.sweep.points import PointGroup, plan_drafts, points_in
-from mltrace.sweep.resume import ResumedGrid
+from mltrace.sweep.resume import Resumed
 from mltrace.sweep.serial import SerialRunner
 from mltrace.sweep.session import Grid, Runner, SweepSession
 from mltrace.sweep.slurm import SlurmRunner, describe_request
@@ -103,7 +103,7 @@ def launch(job: str, argv: Sequence[str]) -> int:
             preview = "---\n".join(point.yaml for point in points).rstrip()
         else:
             if resume and all(map(_is_dry_run, groups)):
-                groups = ResumedGrid(groups, chosen).preview(outputs_folder(project))
+                groups = Resumed(Grid(groups, True), chosen).preview(outputs_folder(project))
             preview = _dry_run_text(groups, is_sweep)
         if preview:
             show(preview)
@@ -112,8 +112,8 @@ def launch(job: str, argv: Sequence[str]) -> int:
             if project:
                 project.record_dry_run(preview or "# No point is left to run.")
             return 0
-        search = study or (ResumedGrid(groups, chosen) if resume else Grid(groups, is_sweep))
-        session = SweepSession(search, project)
+        search = study or Grid(groups, is_sweep)
+        session = SweepSession(Resumed(search, chosen) if resume else search, project)
         runner = _choose_runner(session, groups)
         preflight(groups)
         status = session.run(runner)

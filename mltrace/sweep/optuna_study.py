@@ -44,6 +44,8 @@ def _grid_size(override: Override) -> int:
 class Study(Search):
     """Searches for the point with the best `compare.metric`."""
 
+    can_resume = False
+
     def __init__(self, composer: Composer) -> None:
         if "optuna" not in (composer.plugin("sweeper") or ""):
             raise UsageError("Of Hydra's sweepers, mltrace can use optuna. Choose that, or none.")

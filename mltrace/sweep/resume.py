@@ -1,7 +1,12 @@
-"""`resume=true`: find the sweep to continue, and propose only the points that it still lacks."""
+"""`resume=true`: find the sweep to continue, and propose only the points that it still lacks.
+
+The search starts from its beginning. Where the sweep has a valid result for a point that the search
+proposes, it gets that result at once. So any search that decides only by its results can resume.
+"""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +14,15 @@ from mltrace.analysis.comparison.arms import without_replaced
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
 from mltrace.record import owner, tag_names
+from mltrace.record.journal import Event, read_history
 from mltrace.record.model import Outcome
 from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
 from mltrace.runner import liveness
 from mltrace.sweep.points import Point, PointGroup, points_in
-from mltrace.sweep.runs import RunRegistry
-from mltrace.sweep.session import Grid
+from mltrace.sweep.runs import PointResult, RunRegistry
+from mltrace.sweep.session import Search
 
 # These outcomes follow from the config and the code, so another run would end the same way. The
 # machine may have caused any other.
@@ -35,14 +41,26 @@ def _changed_input(facts: provenance.Provenance) -> str | None:
     return None
 
 
-class ResumedGrid(Grid):
-    """A grid without the points for which an earlier sweep already has a valid result."""
+class Resumed(Search):
+    """A search that does not run the points for which an earlier sweep has a valid result."""
 
-    def __init__(self, groups: list[PointGroup], chosen: RunDir | None = None) -> None:
+    def __init__(self, search: Search, chosen: RunDir | None = None) -> None:
         """`chosen` is the sweep to continue. Without it, the best match is searched for."""
-        super().__init__(groups, is_sweep=True)
+        self.first = search.first
+        self._search = search
         self._chosen = chosen
-        self._points = {point.identity: point for point in points_in(groups)}
+        # The search's latest proposal, while it has not been looked up.
+        self._proposal = search.propose([])
+        self._sweep: RunDir | None = None
+        # The runs that the sweep had before, by their point's identity, until it is proposed.
+        self._folders: dict[str, list[RunDir]] = defaultdict(list)
+        # For each point that was proposed: its valid runs that stand for no repeat yet, the ids of
+        # the invalid ones that no run replaces yet, and the name that it had.
+        self._valid: dict[str, list[RunDir]] = defaultdict(list)
+        self._invalid_ids: dict[str, list[str]] = defaultdict(list)
+        self._names: dict[str, str] = {}
+        # The earlier result for each proposed point, in their order. None is a point that runs.
+        self._kept: list[PointResult | None] = []
         self._reported_changes: set[str] = set()
         self._code_hashes: dict[object, str | None] = {}
 
@@ -52,7 +70,7 @@ class ResumedGrid(Grid):
             raise UsageError("Nodes cannot agree on what to resume. Use hydra/launcher=slurm.")
         sweep = self._find_sweep(runs.outputs)
         if sweep is None:
-            super().start(runs)
+            self._search.start(runs)
             return
         try:
             runs.sweep_lock.enter_context(liveness.abandoned(sweep))
@@ -64,18 +82,55 @@ class ResumedGrid(Grid):
             raise UsageError(
                 f"Sweep {sweep.header.id} is {error}. Wait for it, or drop resume=true."
             ) from None
-        self._groups = self._remaining(sweep, "Resuming")
+        self._take_runs_of(sweep)
         runs.reopen_sweep(sweep, self.first)
+
+    def propose(self, results: Sequence[PointResult]) -> list[PointGroup]:
+        remaining = self._replay(results)
+        if self._sweep and not results:
+            self._say_skipped("Resuming", self._sweep)
+        return remaining
+
+    def accepts(self, result: PointResult) -> bool:
+        return self._search.accepts(result)
+
+    def records(self) -> list[Event]:
+        return self._search.records()
+
+    def conclude(self, interrupted: bool) -> bool:
+        return self._search.conclude(interrupted)
 
     def preview(self, outputs: Path) -> list[PointGroup]:
         """Return the groups that would run, and change nothing. This is for a dry run."""
         sweep = self._find_sweep(outputs)
         if sweep is None:
-            return self._groups
+            return self._proposal
         unfinished = sum(run.result() is None for run in sweep.points())
         if unfinished:
             say(f"{unfinished} of the sweep's runs have no result yet, and count as not done.")
-        return self._remaining(sweep, "This would resume")
+        self._take_runs_of(sweep)
+        remaining = self._replay([])
+        self._say_skipped("This would resume", sweep)
+        return remaining
+
+    def _say_skipped(self, action: str, sweep: RunDir) -> None:
+        skipped = sum(result is not None for result in self._kept)
+        say(f"{action} sweep {sweep.header.id}: {skipped} of its points can be skipped.")
+
+    def _take_runs_of(self, sweep: RunDir) -> None:
+        self._sweep = sweep
+        for folder in sweep.points():
+            self._folders[folder.header.tags.get(tag_names.POINT, "")].append(folder)
+
+    def _replay(self, results: Sequence[PointResult]) -> list[PointGroup]:
+        """Give the search the earlier results, until it proposes groups that have none."""
+        while True:
+            new = iter(results)
+            groups = self._proposal or self._search.propose([r or next(new) for r in self._kept])
+            self._proposal = []
+            remaining = self._remaining(groups)
+            if remaining or not groups:
+                return remaining
 
     def _find_sweep(self, outputs: Path) -> RunDir | None:
         """Return the sweep that has the most of these points. Of several, return the latest."""
@@ -95,11 +150,16 @@ class ResumedGrid(Grid):
         return max(counts, key=lambda sweep: (counts[sweep], sweep.header.created))
 
     def _count_points(self, sweep: RunDir) -> int:
-        """Return how many of these points the sweep has run, or has submitted to Slurm."""
-        identities = {run.tags[tag_names.POINT] for run in self._matching_runs(sweep)}
+        """Return how many of the search's first points the sweep has run, or has submitted."""
+        points = {point.identity: point for point in points_in(self._proposal)}
+        identities = set()
+        for folder in sweep.points():
+            point = points.get(folder.header.tags.get(tag_names.POINT, ""))
+            if point and self._has_same_code(Run.of(folder, folder.result()), point):
+                identities.add(point.identity)
         if not sweep.result():
             identities.update(owner.read(sweep.owner).points.values())
-        return len(identities & self._points.keys())
+        return len(identities & points.keys())
 
     def _code_hash(self, point: Point) -> str | None:
         """Return the hash that the point's code has now."""
@@ -111,18 +171,11 @@ class ResumedGrid(Grid):
                 self._code_hashes[key] = tags.get(tag_names.CODE_SHA256)
         return self._code_hashes[key]
 
-    def _matching_runs(self, sweep: RunDir) -> list[Run]:
-        """Return the sweep's runs that have one of these configs and today's code."""
-        matching = []
-        for folder in sweep.points():
-            point = self._points.get(folder.header.tags.get(tag_names.POINT, ""))
-            if point:
-                run = Run.of(folder, folder.result())
-                code_hash = run.tags.get(tag_names.CODE_SHA256)
-                never_started = code_hash is None and run.outcome not in _REPEATABLE
-                if never_started or code_hash == self._code_hash(point):
-                    matching.append(run)
-        return matching
+    def _has_same_code(self, run: Run, point: Point) -> bool:
+        """Return whether the run had the code that the point has today, or never started."""
+        code_hash = run.tags.get(tag_names.CODE_SHA256)
+        never_started = code_hash is None and run.outcome not in _REPEATABLE
+        return never_started or code_hash == self._code_hash(point)
 
     def _is_valid(self, run: Run, point: Point) -> bool:
         """Return whether the run's result can be kept.
@@ -146,34 +199,41 @@ class ResumedGrid(Grid):
                     say(f"Warning: since {run.name} ran, {change}.")
         return True
 
-    def _remaining(self, sweep: RunDir, action: str) -> list[PointGroup]:
-        """Return the groups that the sweep lacks, and say how many points are skipped."""
-        runs = self._matching_runs(sweep)
-        # All three are by the point's identity.
-        names = {run.tags[tag_names.POINT]: run.name for run in runs}
-        valid_runs: Counter[str] = Counter()
-        invalid_ids = defaultdict(list)
-        for run in without_replaced(runs):
-            identity = run.tags[tag_names.POINT]
-            if self._is_valid(run, self._points[identity]):
-                valid_runs[identity] += 1
+    def _sort_runs_of(self, point: Point) -> None:
+        """Sort the point's earlier runs into valid and invalid ones, unless that has been done."""
+        folders = {folder.header.id: folder for folder in self._folders.pop(point.identity, [])}
+        runs = [Run.of(folder, folder.result()) for folder in folders.values()]
+        for run in without_replaced([run for run in runs if self._has_same_code(run, point)]):
+            self._names[point.identity] = run.name
+            if self._is_valid(run, point):
+                self._valid[point.identity].append(folders[run.id])
             else:
-                invalid_ids[identity].append(run.id)
+                self._invalid_ids[point.identity].append(run.id)
 
-        def rerun(point: Point) -> Point:
-            """Give the point its earlier name. Its first new run replaces the invalid ones."""
-            tags = dict(point.tags)
-            if point.identity in invalid_ids:
-                tags[tag_names.REPLACES] = ",".join(invalid_ids.pop(point.identity))
-            return replace(point, name=names.get(point.identity, point.name), tags=tags)
+    def _take_result(self, point: Point) -> PointResult | None:
+        """Return an earlier result for one of the point's repeats, if one is left."""
+        self._sort_runs_of(point)
+        if not self._valid[point.identity]:
+            return None
+        folder = self._valid[point.identity].pop(0)
+        ended = read_history(folder.journal).ended
+        return PointResult(replace(point, id=folder.header.id), ended, folder.result(), folder)
 
+    def _rerun(self, point: Point) -> Point:
+        """Give the point its earlier name. Its first new run replaces the invalid ones."""
+        tags = dict(point.tags)
+        if point.identity in self._invalid_ids:
+            tags[tag_names.REPLACES] = ",".join(self._invalid_ids.pop(point.identity))
+        return replace(point, name=self._names.get(point.identity, point.name), tags=tags)
+
+    def _remaining(self, groups: list[PointGroup]) -> list[PointGroup]:
+        """Return the groups that must run, and keep the earlier results of the others."""
         remaining = []
-        for group in self._groups:
+        for group in groups:
+            results = [self._take_result(point) for point in group]
             # Replicas affect each other, so if one lacks a result, all of them run again.
-            if any(valid_runs[point.identity] <= 0 for point in group):
-                remaining.append([rerun(point) for point in group])
-            # A valid run stands for only one of the point's repeats.
-            valid_runs.subtract(point.identity for point in group)
-        skipped = len(points_in(self._groups)) - len(points_in(remaining))
-        say(f"{action} sweep {sweep.header.id}: {skipped} of its points can be skipped.")
+            if not all(results):
+                results = [None] * len(group)
+                remaining.append([self._rerun(point) for point in group])
+            self._kept += results
         return remaining

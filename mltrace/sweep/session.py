@@ -13,6 +13,7 @@ from mltrace.analysis.comparison.arms import in_common
 from mltrace.analysis.comparison.compare import as_configured
 from mltrace.jobs.kinds import KINDS
 from mltrace.record import clock, tag_names
+from mltrace.record.journal import Event
 from mltrace.record.model import SWEEP_KIND, Header, Hints
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
@@ -55,6 +56,8 @@ class Search:
 
     # A point that has the settings of the whole sweep, such as its store.
     first: Point
+    # Whether resume=true can continue it. It must then decide only by the results that it gets.
+    can_resume = True
 
     def start(self, runs: RunRegistry) -> None:
         """Open the sweep's run. This is called once, before `propose`."""
@@ -67,6 +70,14 @@ class Search:
         call may run in parallel, and all of them end before the next call.
         """
         raise NotImplementedError
+
+    def accepts(self, result: PointResult) -> bool:
+        """Return whether the sweep may still succeed after a point has ended like this."""
+        return result.acceptable
+
+    def records(self) -> list[Event]:
+        """Return what the search found, as metrics and tags for the sweep's run."""
+        return []
 
     def conclude(self, interrupted: bool) -> bool:
         """Say what the search found, after the table of results. Return False if it failed."""
@@ -135,13 +146,14 @@ class SweepSession:
         """Record how the sweep ended, and derive its comparison."""
         sweep, total, results = self.runs.sweep, self.runs.total, self.runs.results
         if self.interrupts.first and len(results) < total:
-            can_resume = sweep and isinstance(self._search, Grid)
-            advice = " Add resume=true to go on." if can_resume else ""
+            advice = " Add resume=true to go on." if sweep and self._search.can_resume else ""
             say(f"Interrupted: {total - len(results)} of the points did not start.{advice}")
         if sweep:
-            failures = [f"{r.point.name}: {r.outcome}" for r in results if not r.acceptable]
+            accepts = self._search.accepts
+            failures = [f"{r.point.name}: {r.outcome}" for r in results if not accepts(r)]
             stopped_after = (len(results), total) if self.interrupts.first else None
-            self.runs.finalize(sweep, sweep_ending(clock.now(), failures, stopped_after))
+            ended = sweep_ending(clock.now(), failures, stopped_after)
+            self.runs.finalize(sweep, ended, self._search.records())
             # If the disk is full or the folder is gone, finalizing has already said so.
             with suppress(OSError):
                 if not sweep.is_gone:
@@ -202,7 +214,7 @@ class SweepSession:
         """Return the status. As in a shell, an end by a signal gives 128 plus its number."""
         if self.interrupts.first:
             return 128 + self.interrupts.first
-        if all(item.acceptable for item in self.runs.results):
+        if all(map(self._search.accepts, self.runs.results)):
             return 0
         ended = self.runs.results[0].ended
         uses_job_status = KINDS[self._first.plan.kind].passes_exit_status and not self.runs.sweep

@@ -19,7 +19,7 @@ stop:
   signals: null         # such as [INT,TERM]; by default INT after Ctrl-C, else TERM
   target: group         # who gets the signals: group (the process group) or main (one process)
   grace_s: 10           # the signals are spread over this time, and KILL follows
-repeats: 1              # run each point this often, interleaved; verdicts need 2 or more
+repeats: 1              # run each point this often, interleaved, or `auto`; verdicts need 2 or more
 allow: []               # outcomes that do not fail the exit status, such as [oom]
 dry_run: false          # print the command and run nothing
 parallel: false         # run points at the same time, each on `gpus` free GPUs of its own
@@ -27,6 +27,10 @@ resume: false           # true or a sweep's name: run only the points that it la
 compare:                # the comparison at the end of a sweep
   metric: null          # by default the job's speed
   min_effect_pct: 2     # a smaller difference counts as no difference
+search:                 # let mltrace find the value of a key that takes whole numbers
+  key: null             # such as bs or vars.workers; the search starts from the key's value
+  goal: null            # largest (that runs; the default) or best (by compare.metric)
+  max: null             # the largest value to try; by default 1,024 times the first
 secrets:                # names of variables, flags or keys; * stands for any text
   names: []             # mask these too, such as [LICENCE_CODE]
   exempt: []            # never treat these as secrets because of their names

@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mltrace.analysis.comparison.caveats import not_started
-from mltrace.analysis.comparison.compare import Comparison, compare
+from mltrace.analysis.comparison.compare import Comparison, compare, with_sweeps
 from mltrace.commands.finding import names
 from mltrace.commands.finding.selection import selected
 from mltrace.commands.options import add_store_option
@@ -109,10 +108,9 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(
                 f"No run that is ok has a {args.metric} above 0. Choose from the metrics of --json."
             )
-        cut_short = [text for sweep in sweeps for text in not_started(sweep)]
-        comparison = replace(
-            comparison, warnings=[*damage, *comparison.warnings], not_started=cut_short
-        )
+        is_as_run = len(selections) == 1 and not (args.metric or args.baseline or args.filter)
+        comparison = with_sweeps(comparison, sweeps, with_answer=is_as_run)
+        comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
         # Damage that is found later affects only the report, and not the comparison.
         is_incomplete = bool(damage)
         if args.html:

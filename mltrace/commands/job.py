@@ -11,12 +11,13 @@ from mltrace.errors import UsageError
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.report.console import say, show
 from mltrace.sweep.mlflow_project import Project, outputs_folder
-from mltrace.sweep.optuna_study import Study
 from mltrace.sweep.parallel import ParallelRunner
 from mltrace.sweep.points import PointGroup, plan_drafts, points_in
 from mltrace.sweep.resume import Resumed
+from mltrace.sweep.searches.choose import choose
+from mltrace.sweep.searches.optuna_study import Study
 from mltrace.sweep.serial import SerialRunner
-from mltrace.sweep.session import Grid, Runner, SweepSession
+from mltrace.sweep.session import Runner, SweepSession
 from mltrace.sweep.slurm import SlurmRunner, describe_request
 
 
@@ -102,8 +103,10 @@ def launch(job: str, argv: Sequence[str]) -> int:
         if parsed.show_config:
             preview = "---\n".join(point.yaml for point in points).rstrip()
         else:
-            if resume and all(map(_is_dry_run, groups)):
-                groups = Resumed(Grid(groups, True), chosen).preview(outputs_folder(project))
+            if not study and all(map(_is_dry_run, groups)):
+                search = choose(composer, groups, is_sweep)
+                outputs = outputs_folder(project)
+                groups = Resumed(search, chosen).preview(outputs) if resume else search.propose([])
             preview = _dry_run_text(groups, is_sweep)
         if preview:
             show(preview)
@@ -112,7 +115,7 @@ def launch(job: str, argv: Sequence[str]) -> int:
             if project:
                 project.record_dry_run(preview or "# No point is left to run.")
             return 0
-        search = study or Grid(groups, is_sweep)
+        search = study or choose(composer, groups, is_sweep)
         session = SweepSession(Resumed(search, chosen) if resume else search, project)
         runner = _choose_runner(session, groups)
         preflight(groups)

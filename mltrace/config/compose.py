@@ -151,12 +151,16 @@ class Composer:
                 config.hydra.job.name = f"mltrace-{self._job}"
                 config.hydra.sweep.dir = ""
                 launcher = OmegaConf.to_container(config.hydra.launcher, resolve=True)
-            return Draft(self._job, config, swept, self._arguments.command, launcher)
+            return Draft(self._job, config, swept, chosen, self._arguments.command, launcher)
 
-    def trial(self, settings: Sequence[str]) -> Draft:
-        """Compose the point that a search has chosen, from settings such as ["bs=32"]."""
-        parsed = overrides.parse(settings)
-        return self.draft({key: str(override.input_line) for key, override in parsed.items()})
+    def trial(self, settings: Sequence[str], arm: Draft | None = None) -> Draft:
+        """Compose the point that a search has chosen, from settings such as ["bs=32"].
+
+        The other swept keys get the values that they have in `arm`.
+        """
+        with self._as_usage_errors():
+            chosen = {key: str(item.input_line) for key, item in overrides.parse(settings).items()}
+        return self.draft({**(arm.chosen if arm else {}), **chosen})
 
     def grid(self) -> list[Draft]:
         """Compose one point for every combination of the swept keys' values."""

@@ -5,12 +5,13 @@ has its place on a machine, so the same draft is resolved again for that Placeme
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
+from mltrace.analysis.comparison.verdict import AUTO, LOOKS
 from mltrace.config.overrides import check_run_count
 from mltrace.config.usage_errors import as_usage_errors, keys_of, unknown_key
 from mltrace.errors import UsageError
@@ -125,6 +126,8 @@ class Draft:
     config: DictConfig
     # The overrides that tell this point from the others of its sweep, as (key, value).
     swept: list[tuple[str, str]]
+    # The same in Hydra's syntax, as KEY=VALUE for each key.
+    chosen: Mapping[str, str]
     # The words after `--`.
     command: Sequence[str]
     # hydra.launcher, resolved. It is empty if the point runs on this machine.
@@ -153,6 +156,8 @@ class Draft:
             value = OmegaConf.select(self.config, key, throw_on_resolution_failure=False)
             if isinstance(value, DictConfig):
                 value = sum(settings is not None for _, settings in value.items_ex(resolve=False))
+            if value == AUTO:
+                value = LOOKS[-1]
             counts[key] = max(value, 1) if isinstance(value, int) else 1
         return counts
 
@@ -167,7 +172,7 @@ class Draft:
             replicas = _replica_configs(config).items()
             resolved: Any = {name: OmegaConf.to_object(replica) for name, replica in replicas}
         # A replica can have its own count of repeats.
-        repeats = max(typed.repeats for typed in resolved.values())
+        repeats = max(typed.first_repeats for typed in resolved.values())
         check_run_count(repeats * len(resolved), "Lower repeats.")
         if KINDS[self.job].takes_command:
             # The words are added after resolving, so that a ${NAME} in them is left to the shell.

@@ -19,7 +19,7 @@ def _effects(draft: Draft) -> list[object]:
     return [asdict(config.with_vars_filled()) | {"vars": None} for config in configs]
 
 
-def _reaches_something(draft: Draft, key: str) -> bool:
+def is_used(draft: Draft, key: str) -> bool:
     """Return whether another value of the var changes the point, directly or through other keys."""
     config = copy.deepcopy(draft.config)
     OmegaConf.update(config, key, _PROBE, merge=False, force_add=True)
@@ -43,7 +43,7 @@ def warnings(drafts: Sequence[Draft]) -> Iterator[str]:
         return
     where = " after `--`, or" if KINDS[drafts[0].job].takes_command else ""
     for key, _ in drafts[0].swept:
-        if key.startswith("vars.") and not any(_reaches_something(g[0], key) for g in alike):
+        if key.startswith("vars.") and not any(is_used(g[0], key) for g in alike):
             yield (
                 f"Warning: {key} is swept, but nothing uses it, so its values all run the same "
                 f"job. Write '${{{key}}}'{where} in a value of args.* or env.*."

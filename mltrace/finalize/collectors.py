@@ -17,12 +17,13 @@ from mltrace.finalize import (
     memory,
     ncu,
     observer,
+    search,
     serving,
     traces,
 )
 from mltrace.finalize.evidence import Evidence, profiler_of
 from mltrace.record.journal import MetricPoint
-from mltrace.record.model import Header
+from mltrace.record.model import SWEEP_KIND, Header
 
 
 class Stage(Enum):
@@ -78,6 +79,7 @@ COLLECTORS = [
     Collector("marking distorted timings", measurements.distortion),
     Collector("reading ncu's report", ncu.collect, profiler="ncu"),
     Collector("reading the traces", traces.collect, profiler="timeline"),
+    Collector("reading the search's answer", search.collect, kinds=(SWEEP_KIND,)),
 ]
 
 

@@ -3,8 +3,7 @@
 import shlex
 from dataclasses import replace
 
-from mltrace.analysis.comparison.caveats import not_started
-from mltrace.analysis.comparison.compare import Comparison, as_configured
+from mltrace.analysis.comparison.compare import Comparison, as_configured, with_sweeps
 from mltrace.analysis.overview import overview
 from mltrace.analysis.part import Part
 from mltrace.errors import damage_warnings, describe
@@ -72,10 +71,8 @@ def _write_sweep_report(sweep: RunDir, result: Result) -> Part:
         if not runs:
             return Part()
         comparison = as_configured(runs, sweep.header.hints)
-        cut_short = list(not_started(Run.of(sweep, result)))
-    comparison = replace(
-        comparison, warnings=[*damage, *comparison.warnings], not_started=cut_short
-    )
+        comparison = with_sweeps(comparison, [Run.of(sweep, result)], with_answer=True)
+    comparison = replace(comparison, warnings=[*damage, *comparison.warnings])
     for suffix, form in _FORMS.items():
         write_text(sweep.artifacts.comparison.with_suffix(suffix), form(comparison) + "\n")
     write_text(sweep.artifacts.report, page.render(sweep.header.name, comparison))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mltrace.analysis.comparison.verdict import AUTO, LOOKS
 from mltrace.errors import UsageError
 from mltrace.formats.logs.readers.patterns import PatternReader
 from mltrace.probes import nvml, visible
@@ -43,6 +44,13 @@ class TrackingConfig:
 class CompareConfig:
     metric: str | None
     min_effect_pct: float
+
+
+@dataclass
+class SearchConfig:
+    key: str | None
+    goal: str | None
+    max: int | None
 
 
 @dataclass
@@ -85,14 +93,34 @@ class JobConfig:
     timeout_s: float | None
     stall_s: float | None
     stop: StopConfig
-    repeats: int
+    repeats: Any
     allow: Any
     dry_run: bool
     profiler: ProfilerConfig | None
     compare: CompareConfig
+    search: SearchConfig
     secrets: SecretsConfig
     telemetry: TelemetryConfig
     tracking: TrackingConfig
+
+    def __post_init__(self) -> None:
+        # A count that refers to the environment or to an argument arrives as text.
+        if isinstance(self.repeats, str) and self.repeats.isdecimal():
+            self.repeats = int(self.repeats)
+        if self.repeats != AUTO and type(self.repeats) is not int:
+            raise UsageError(
+                f"repeats={text_of(self.repeats)} is not valid. Give a count, or auto."
+            )
+
+    @property
+    def first_repeats(self) -> int:
+        """The repeats that are known in advance. With repeats=auto, more may follow."""
+        return LOOKS[0] if self.repeats == AUTO else int(self.repeats)
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the results decide which runs follow."""
+        return self.repeats == AUTO or self.search.key is not None
 
     def without_gpus(self) -> "JobConfig":
         """Return a config that can be planned on a machine without GPUs, such as a login node."""
@@ -208,16 +236,26 @@ def _require_seconds(key: str, seconds: float) -> None:
         raise UsageError(f"{key}={seconds:g} makes no sense. Give 0 or more seconds.")
 
 
+def _check_search(config: JobConfig) -> None:
+    search = config.search
+    if search.key is None and (search.goal or search.max is not None):
+        raise UsageError("A search needs the key to vary. Add it, as in search.key=bs.")
+    require_choice("search.goal", search.goal or "largest", ("largest", "best"))
+    if search.key is not None and config.repeats == AUTO:
+        raise UsageError("A search runs each value equally often. Give repeats as a count.")
+
+
 def check(config: JobConfig) -> None:
     """Raise UsageError for a bad value of a key that every job has."""
     require_positive("timeout_s", config.timeout_s)
     require_positive("stall_s", config.stall_s)
-    require_positive("repeats", config.repeats)
+    require_positive("repeats", config.first_repeats)
     require_positive("compare.min_effect_pct", config.compare.min_effect_pct)
     require_choice("arg_style", config.arg_style, _ARG_STYLES)
     require_choice("stop.target", config.stop.target, ("group", "main"))
     _require_seconds("stop.grace_s", config.stop.grace_s)
     _require_seconds("tracking.wait_s", config.tracking.wait_s)
+    _check_search(config)
     if not 0.1 <= config.telemetry.hz <= 100:
         raise UsageError(f"telemetry.hz={config.telemetry.hz:g} is out of range. Give 0.1 to 100.")
     if config.memory_lines and not config.observe:

@@ -118,6 +118,9 @@ LOAD = (
     Metric("capacity/latency_ms", "ms", "lower", "Total latency, at slo.percentile"),
 )
 
+# On the run of a search: the value that it found. With several arms, /ARM follows the name.
+SEARCH_VALUE = "search/value"
+
 # Metrics from an inference server's log. In a run they are series, whose step counts the log's
 # lines. `mltrace inspect` reports one value of each for the whole log.
 SERVER = (

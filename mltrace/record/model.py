@@ -170,6 +170,16 @@ _PLACE_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What a search found."""
+
+    # The first is the headline.
+    sentences: list[str]
+    metrics: dict[str, float]
+    succeeded: bool
+
+
+@dataclass(frozen=True)
 class Place:
     """The place of one node in a job that runs on several nodes. It is stored as tags."""
 

@@ -216,6 +216,8 @@ class RunDir:
         self.annotations = self.path / ANNOTATIONS
         # For a sweep: the results of its points.
         self.point_summaries = self.path / "points.json"
+        # For a search: its Answer.
+        self.search_answer = self.raw / "search.json"
         # The records that MLflow refused.
         self.rejected = self.path / "rejected.jsonl"
         # Filler that is deleted just before the job's end is recorded, to make room on a full disk.
@@ -288,6 +290,7 @@ class RunDir:
         self._result.unlink(missing_ok=True)
         self.journal.unlink(missing_ok=True)
         self.journal_copy.unlink(missing_ok=True)
+        self.search_answer.unlink(missing_ok=True)
         write_json(self._secrets, sorted(redactor.values), mode=0o600)
         owner.claim(self.owner)
 

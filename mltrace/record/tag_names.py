@@ -9,6 +9,8 @@ CAUSE = "mltrace.cause"
 FINDING_PREFIX = "mltrace.finding."
 STEP_TIME_FROM = "mltrace.step_time_from"
 SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
+# On the run of a search: what it found, with one sentence on each line.
+SEARCH = "mltrace.search"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"
 # MLflow draws the run in this colour.

@@ -116,6 +116,9 @@ def _identity(config: JobConfig, draft: Draft, redactor: Redactor) -> str:
     params = dict(flatten(redactor.tree(asdict(config))))
     launcher_settings = [pair for pair in draft.swept if pair[0].startswith("hydra.")]
     facts = [essential_params(params), config.name, params.get("replica"), launcher_settings]
+    if config.search.key:
+        # A search resumes only the same search, and its key may be one that is not essential.
+        facts += [config.search.goal or "largest", params.get(config.search.key)]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -162,17 +165,19 @@ def plan_configs(
     for draft, replicas in counted(resolved.items(), len(resolved), "planned"):
         groups.append([make_point(draft, name, config) for name, config in replicas.items()])
         _check_ports(groups[-1])
-    rounds = range(max(config.repeats for config in configs))
-    return [group for n in rounds for group in groups if n < group[0].config.repeats]
+    rounds = range(max(config.first_repeats for config in configs))
+    return [group for n in rounds for group in groups if n < group[0].config.first_repeats]
 
 
-def plan_drafts(composer: Composer, drafts: Sequence[Draft]) -> list[PointGroup]:
+def plan_drafts(
+    composer: Composer, drafts: Sequence[Draft], is_whole_sweep: bool = True
+) -> list[PointGroup]:
     """Resolve and plan drafts, for this machine or, under a launcher, for another one."""
     elsewhere = bool(composer.plugin("launcher"))
     each = counted(drafts, len(drafts), "resolved")
     resolved = {draft: draft.resolve(elsewhere=elsewhere) for draft in each}
     planner = plan_for_elsewhere if elsewhere else plan_here
-    return plan_configs(resolved, planner, is_whole_sweep=not composer.plugin("sweeper"))
+    return plan_configs(resolved, planner, is_whole_sweep and not composer.plugin("sweeper"))
 
 
 def replan(group: PointGroup, placement: Placement) -> PointGroup:

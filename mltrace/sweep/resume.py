@@ -14,8 +14,8 @@ from mltrace.analysis.comparison.arms import without_replaced
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
 from mltrace.record import owner, tag_names
-from mltrace.record.journal import Event, read_history
-from mltrace.record.model import Outcome
+from mltrace.record.journal import read_history
+from mltrace.record.model import Answer, Outcome
 from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import RunDir
 from mltrace.report.console import say
@@ -94,8 +94,8 @@ class Resumed(Search):
     def accepts(self, result: PointResult) -> bool:
         return self._search.accepts(result)
 
-    def records(self) -> list[Event]:
-        return self._search.records()
+    def answer(self) -> Answer | None:
+        return self._search.answer()
 
     def conclude(self, interrupted: bool) -> bool:
         return self._search.conclude(interrupted)

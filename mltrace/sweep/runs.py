@@ -12,7 +12,7 @@ from mltrace.process.supervised import run_helper
 from mltrace.record import clock, tag_names
 from mltrace.record.colors import arm_color
 from mltrace.record.files import write_text
-from mltrace.record.journal import Ended, Event, append_events, read_history
+from mltrace.record.journal import Ended, append_events, read_history
 from mltrace.record.model import Header, Result
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
@@ -194,12 +194,10 @@ class RunRegistry:
         """The results so far, in the order of their ids, in which SWEEP.1000 follows SWEEP.999."""
         return sorted(self._results, key=lambda result: (len(result.point.id), result.point.id))
 
-    def finalize(
-        self, run: RunDir, ended: Ended | None = None, records: Iterable[Event] = ()
-    ) -> Result | None:
+    def finalize(self, run: RunDir, ended: Ended | None = None) -> Result | None:
         """Derive a run's result in another process, and return it unless that fails.
 
-        For a run whose end no job has recorded, `records` and `ended` are added to the journal.
+        `ended` is added to the journal first. It is for a run whose end no job has recorded.
         """
         if run.is_gone:
             say(f"{run.path} was deleted or moved while it ran, so it has no log or result.")
@@ -207,7 +205,7 @@ class RunRegistry:
             return None
         try:
             if ended:
-                append_events(run.journal, [*records, ended])
+                append_events(run.journal, [ended])
         except OSError as error:
             say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
         reason = run_helper("finalize.steps", str(run.path), stdin=DEVNULL, process_group=0)

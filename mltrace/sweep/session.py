@@ -1,20 +1,20 @@
 """Run one invocation, from its first point to its table, its link and its exit status.
 
 A search chooses the points to run, and the simplest is the grid. A new search is a subclass of
-Search, which commands/job.py selects. It makes its points with `Composer.trial` and `plan_drafts`.
-It works with every runner, as it never starts a job itself.
+Search, which searches/choose.py selects. It makes its points with `Composer.trial` and
+`plan_drafts`. It works with every runner, as it never starts a job itself.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from mltrace.analysis.comparison.arms import in_common
 from mltrace.analysis.comparison.compare import as_configured
 from mltrace.jobs.kinds import KINDS
 from mltrace.record import clock, tag_names
-from mltrace.record.journal import Event
-from mltrace.record.model import SWEEP_KIND, Header, Hints
+from mltrace.record.files import write_json
+from mltrace.record.model import SWEEP_KIND, Answer, Header, Hints
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
 from mltrace.report import forms
@@ -75,9 +75,9 @@ class Search:
         """Return whether the sweep may still succeed after a point has ended like this."""
         return result.acceptable
 
-    def records(self) -> list[Event]:
-        """Return what the search found, as metrics and tags for the sweep's run."""
-        return []
+    def answer(self) -> Answer | None:
+        """Return what the search found, if that is more than a comparison of its runs shows."""
+        return None
 
     def conclude(self, interrupted: bool) -> bool:
         """Say what the search found, after the table of results. Return False if it failed."""
@@ -123,16 +123,19 @@ class SweepSession:
         `table` formats the results in place of the usual comparison.
         """
         self.interrupts.install()
+        answer = None
         with suppress(DetachedError):
             with self.runs.sweep_lock:
                 self._search.start(self.runs)
                 self._run_proposals(runner)
-                self._close_sweep()
+                answer = self._search.answer()
+                self._close_sweep(answer)
                 if not self._first.plan.node_rank:
                     self._show_results(table)
             self._finish_upload()
         succeeded = self._search.conclude(interrupted=bool(self.interrupts.first))
-        return self._exit_status() or (0 if succeeded else 1)
+        has_failed = not succeeded or (answer and not answer.succeeded)
+        return self._exit_status() or (1 if has_failed else 0)
 
     def _run_proposals(self, runner: Runner) -> None:
         runs = self.runs
@@ -142,7 +145,7 @@ class SweepSession:
             if self.interrupts.first:
                 return
 
-    def _close_sweep(self) -> None:
+    def _close_sweep(self, answer: Answer | None) -> None:
         """Record how the sweep ended, and derive its comparison."""
         sweep, total, results = self.runs.sweep, self.runs.total, self.runs.results
         if self.interrupts.first and len(results) < total:
@@ -152,9 +155,13 @@ class SweepSession:
             accepts = self._search.accepts
             failures = [f"{r.point.name}: {r.outcome}" for r in results if not accepts(r)]
             stopped_after = (len(results), total) if self.interrupts.first else None
-            ended = sweep_ending(clock.now(), failures, stopped_after)
-            self.runs.finalize(sweep, ended, self._search.records())
-            # If the disk is full or the folder is gone, finalizing has already said so.
+            if answer:
+                # If the disk is full or the folder is gone, finalizing says so.
+                with suppress(OSError):
+                    write_json(sweep.search_answer, asdict(answer))
+                if not (answer.succeeded or failures):
+                    failures = [" ".join(answer.sentences)]
+            self.runs.finalize(sweep, sweep_ending(clock.now(), failures, stopped_after))
             with suppress(OSError):
                 if not sweep.is_gone:
                     summaries.write(sweep)

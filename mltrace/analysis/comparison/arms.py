@@ -20,7 +20,7 @@ from mltrace.record.run import Run
 # Config keys that do not change what a job does.
 _INCIDENTAL_KEY = re.compile(
     r"name|repeats|allow|dry_run|resume|overrides|replicas?|first_gpu|nodes\.(rank|master|port)"
-    r"|(tracking|tags|compare|ports|secrets)\..*"
+    r"|(tracking|tags|compare|ports|secrets|search)\..*"
 )
 # The keys that older runs lack, with their defaults. A key at its default counts as absent, so that
 # older runs have the same config as newer ones, and older sweeps can be resumed.

@@ -1,19 +1,20 @@
 """Compare arms with a baseline on one metric."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from mltrace.analysis.comparison import caveats, clues, shapes, tradeoffs
 from mltrace.analysis.comparison.arms import Arm, group, left_out_remarks
-from mltrace.analysis.comparison.verdict import Difference, are_identical, difference
+from mltrace.analysis.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference
 from mltrace.analysis.comparison.why import Why, explain
 from mltrace.analysis.comparison.wording import once
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
 from mltrace.analysis.kernels.ncu import DURATION, listing
 from mltrace.analysis.load.capacity import CAPACITY, STAGE_COUNT
 from mltrace.errors import UsageError
+from mltrace.record import tag_names
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Hints
 from mltrace.record.run import Run
@@ -106,6 +107,8 @@ class Comparison:
     passed_over: Arm | None = None
     # A sentence for each sweep that ended before all its runs had started.
     not_started: list[str] = field(default_factory=list)
+    # If a search chose the runs: what it found, which takes the place of the usual answer.
+    search_answer: list[str] = field(default_factory=list)
 
     @property
     def arms(self) -> list[Arm]:
@@ -249,6 +252,8 @@ def compare(
 
     # The more arms are tested, the wider each interval must be.
     tests = sum(e.arm in measured and e.against in measured for e in entries if not e.is_baseline)
+    if any(run.params.get("repeats") == AUTO for arm in arms for run in arm.runs):
+        tests *= len(LOOKS)
     for entry in entries:
         if entry.arm in measured:
             own = measured[entry.arm]
@@ -273,6 +278,13 @@ def compare(
     found = tradeoffs.find(arms, min_effect)
     warnings += left_out_remarks(selections)
     return Comparison(metric or None, better, min_effect, entries, warnings, found, passed_over)
+
+
+def with_sweeps(comparison: Comparison, sweeps: Sequence[Run], with_answer: bool) -> Comparison:
+    """Add what the sweeps' own runs say: which runs never started, and what a search found."""
+    not_started = [text for sweep in sweeps for text in caveats.not_started(sweep)]
+    answer = sweeps[0].tags.get(tag_names.SEARCH, "") if with_answer and sweeps else ""
+    return replace(comparison, not_started=not_started, search_answer=answer.splitlines())
 
 
 def as_configured(runs: Sequence[Run], hints: Hints) -> Comparison:

@@ -23,7 +23,7 @@ _SINGLE_RUNS = "This is based on single runs, so add repeats."
 # What to do if compiling shows no gain, by the verdict. After any other verdict it should stay off.
 _NO_GAIN_ADVICE = {None: _SINGLE_RUNS, "inconclusive": "Add repeats."}
 # mltrace's own key for the batch size, and the usual names of a script's flag for it.
-_BATCH_KEY = re.compile(
+BATCH_KEY = re.compile(
     r"((args|vars|env)\.)?(bs|((per.device.)?train.|micro.)?batch(.?size)?)", re.IGNORECASE
 )
 # Config keys that change how a job runs, but not how much work one sample is.
@@ -44,7 +44,7 @@ class Tradeoff(NamedTuple):
 
 def _batch_keys(arms: Sequence[Arm]) -> list[str]:
     """Return the config keys that hold a batch size, and differ between the arms."""
-    return list(filter(_BATCH_KEY.fullmatch, differing_keys([arm.config for arm in arms])))
+    return list(filter(BATCH_KEY.fullmatch, differing_keys([arm.config for arm in arms])))
 
 
 def batch_sizes_differ(arms: Sequence[Arm]) -> bool:
@@ -64,7 +64,8 @@ def _largest_batch(family: Sequence[Arm], key: str) -> Iterator[Tradeoff]:
             fitted[int(arm.config[key])] = alone
         if arm.outcome == Outcome.OOM:
             out_of_memory.append(int(arm.config[key]))
-    if len(fitted) < 2:
+    # If the next size has run out of memory, there is nothing left to estimate.
+    if len(fitted) < 2 or max(fitted) + 1 in out_of_memory:
         return
     small, large = sorted(fitted)[-2:]
     used_mib = fitted[large].metrics["gpu/peak_memory_mib"]

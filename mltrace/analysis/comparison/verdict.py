@@ -11,6 +11,10 @@ from typing import NamedTuple
 
 # The accepted chance of a false verdict, for all the arms of a comparison together.
 _ALPHA = 0.05
+# With repeats=auto, the verdicts are looked at after each of these numbers of repeats. Every look
+# is another chance of a false verdict, so each gets an equal part of _ALPHA.
+AUTO = "auto"
+LOOKS = (3, 5, 10)
 # The limit on half the width of an interval, in log space. With few runs and much noise, the
 # interval can be so wide that exp() would overflow.
 _MAX_LOG_HALF_WIDTH = 50
@@ -57,7 +61,7 @@ def difference(
     """Compare an arm's values with the baseline's. All values must be above 0.
 
     `better` is "higher" or "lower". `min_effect` is the smallest relative change that matters, such
-    as 0.02 for 2%. `comparisons` is how many arms are being tested. Each interval is widened by the
+    as 0.02 for 2%. `comparisons` is how many tests are being made. Each interval is widened by the
     Bonferroni correction, so that with 95% confidence all of them contain their true ratios.
     """
     ratio = fmean(arm) / fmean(baseline)

@@ -138,7 +138,7 @@ class _Reproduction:
         draft = compose.restore(original.run.kind, stored, original.profiler, settings)
         config, *other_replicas = draft.resolve().values()
         sets_hydra = any("hydra" in setting[:6] for setting in settings)
-        if other_replicas or config.parallel or config.resume or sets_hydra:
+        if other_replicas or config.parallel or config.resume or config.is_adaptive or sets_hydra:
             raise UsageError("A reproduction runs here, point by point. Leave that setting out.")
         if "replica" in original.config:
             # It was composed as a lone replica, and now gets its place among the others back.

@@ -119,6 +119,7 @@ class OriginalRun:
         """Return the config for one run of one replica, without what planning had added to it."""
         config: dict[str, Any] = map_strings(self.config, _escape_references)
         config |= {"repeats": 1, "resume": False, "parallel": False}
+        config.pop("search", None)
         config["tracking"]["uri"] = store
         if self.profiler == "none":
             config["profiler"] = None

@@ -63,6 +63,8 @@ class Study(Search):
             raise UsageError("A study needs a metric. Add compare.metric=samples_per_s.")
         if self.first.plan.place:
             raise UsageError("Each node would choose different trials. Use hydra/launcher=slurm.")
+        if self.first.config.is_adaptive:
+            raise UsageError("A study chooses its own runs. Drop search.key and repeats=auto.")
         if self.first.config.resume:
             raise UsageError("A study continues from hydra.sweeper.storage. Drop resume=true.")
         self._check_size()

@@ -1,0 +1,17 @@
+"""Collect what a search found, for the run of its sweep."""
+
+from mltrace.analysis.part import Part
+from mltrace.finalize.evidence import Evidence
+from mltrace.record import tag_names
+from mltrace.record.files import checked
+from mltrace.record.model import Answer
+from mltrace.record.rundir import read_json
+
+
+def collect(evidence: Evidence) -> Part:
+    path = evidence.run.search_answer
+    if not path.exists():
+        return Part()
+    advice = "Delete it, or repeat the search with resume=true."
+    answer = read_json(path, lambda content: checked(Answer(**content)), advice)
+    return Part(answer.metrics, {tag_names.SEARCH: "\n".join(answer.sentences)})

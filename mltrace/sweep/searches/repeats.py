@@ -1,0 +1,58 @@
+"""`repeats=auto`: repeat each arm only until its verdict is settled."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from mltrace.analysis.comparison.compare import Comparison, Entry, as_configured
+from mltrace.analysis.comparison.verdict import AUTO, LOOKS
+from mltrace.analysis.kernels.ncu import listing
+from mltrace.record import tag_names
+from mltrace.report.console import say
+from mltrace.sweep.points import PointGroup
+from mltrace.sweep.runs import PointResult, recorded_runs
+from mltrace.sweep.session import Grid
+
+
+def unsettled(comparison: Comparison) -> list[Entry]:
+    """Return the entries that more repeats could give a verdict.
+
+    They cannot for an arm without a value of the metric, or if its repeats, or those of the
+    baseline, all gave the same value.
+    """
+    identical = [entry.arm for entry in comparison.entries if entry.identical_repeats]
+    return [
+        entry
+        for entry in comparison.ranked
+        if entry.verdict in (None, "inconclusive")
+        and entry.arm not in identical
+        and entry.against not in identical
+    ]
+
+
+class AutoRepeats(Grid):
+    """A grid that goes on with the unsettled arms, and with their baseline, after each look."""
+
+    def __init__(self, groups: list[PointGroup]) -> None:
+        """`groups` has the repeats for the first look."""
+        super().__init__(groups, is_sweep=True)
+        by_identity = {group[0].identity: group for group in groups}
+        self._arms = [group for group in by_identity.values() if group[0].config.repeats == AUTO]
+        self._looks = list(LOOKS)
+
+    def propose(self, results: Sequence[PointResult]) -> list[PointGroup]:
+        if not results:
+            return super().propose(results)
+        done, runs = self._looks.pop(0), recorded_runs(results)
+        if not (self._looks and runs):
+            return []
+        entries = unsettled(as_configured(runs, self.first.hints))
+        arms = [arm for entry in entries for arm in (entry.arm, entry.against) if arm]
+        wanted = {arm.tags[tag_names.POINT] for arm in arms}
+        groups = [group for group in self._arms if any(p.identity in wanted for p in group)]
+        if groups:
+            names = listing([entry.arm.name for entry in entries])
+            say(f"No verdict on {names} after {done} repeats. Going on to {self._looks[0]}.")
+        # An arm can lose its verdict as its baseline gets more runs. It then catches up.
+        counts = Counter(result.point.identity for result in results)
+        rounds = range(self._looks[0])
+        return [group for n in rounds for group in groups if n >= counts[group[0].identity]]

@@ -14,7 +14,7 @@ _MIN_GROWTH = 0.003
 # The search for the best value stops doubling after this many doublings in a row gained nothing.
 _PATIENCE = 2
 # It does not look between two equally good values that differ by less than this share.
-_RESOLUTION = 1 / 8
+_RESOLUTION = 1 / 16
 
 
 def _doubled(start: int, limit: int) -> list[int]:

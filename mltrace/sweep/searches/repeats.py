@@ -37,22 +37,23 @@ class AutoRepeats(Grid):
         super().__init__(groups, is_sweep=True)
         by_identity = {group[0].identity: group for group in groups}
         self._arms = [group for group in by_identity.values() if group[0].config.repeats == AUTO]
-        self._looks = list(LOOKS)
+        self._looks_taken = 0
 
     def propose(self, results: Sequence[PointResult]) -> list[PointGroup]:
         if not results:
             return super().propose(results)
-        done, runs = self._looks.pop(0), recorded_runs(results)
-        if not (self._looks and runs):
+        self._looks_taken += 1
+        runs = recorded_runs(results)
+        if self._looks_taken == len(LOOKS) or not runs:
             return []
+        done, goal = LOOKS[self._looks_taken - 1], LOOKS[self._looks_taken]
         entries = unsettled(as_configured(runs, self.first.hints))
         arms = [arm for entry in entries for arm in (entry.arm, entry.against) if arm]
         wanted = {arm.tags[tag_names.POINT] for arm in arms}
         groups = [group for group in self._arms if any(p.identity in wanted for p in group)]
         if groups:
             names = listing([entry.arm.name for entry in entries])
-            say(f"No verdict on {names} after {done} repeats. Going on to {self._looks[0]}.")
+            say(f"No verdict on {names} after {done} repeats. Going on to {goal}.")
         # An arm can lose its verdict as its baseline gets more runs. It then catches up.
         counts = Counter(result.point.identity for result in results)
-        rounds = range(self._looks[0])
-        return [group for n in rounds for group in groups if n >= counts[group[0].identity]]
+        return [group for n in range(goal) for group in groups if n >= counts[group[0].identity]]

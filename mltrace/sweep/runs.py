@@ -147,7 +147,8 @@ class RunRegistry:
     def announce(self, point: Point) -> None:
         """Count the point as started, and say where its run directory is."""
         self.started += 1
-        progress = f"[{self.started}/{self.total}] " if self.sweep else ""
+        of_total = "" if point.config.is_adaptive else f"/{self.total}"
+        progress = f"[{self.started}{of_total}] " if self.sweep else ""
         say(f"{progress}{point.name} -> {OUTPUTS}/{point.id}")
 
     def open_group(self, group: PointGroup, resources: ExitStack) -> list[tuple[Point, RunDir]]:

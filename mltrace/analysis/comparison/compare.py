@@ -284,6 +284,11 @@ def with_sweeps(comparison: Comparison, sweeps: Sequence[Run], with_answer: bool
     """Add what the sweeps' own runs say: which runs never started, and what a search found."""
     not_started = [text for sweep in sweeps for text in caveats.not_started(sweep)]
     answer = sweeps[0].tags.get(tag_names.SEARCH, "") if with_answer and sweeps else ""
+    if answer:
+        # The values of a search are meant to differ, so there is no cause to look for.
+        comparison = replace(
+            comparison, entries=[replace(e, clues=None) for e in comparison.entries]
+        )
     return replace(comparison, not_started=not_started, search_answer=answer.splitlines())
 
 

@@ -73,7 +73,7 @@ def command_output(command: Sequence[str], cwd: Path, env: Mapping[str, str]) ->
     return done.stdout.decode(errors="surrogateescape")
 
 
-def _git(folder: Path, *args: str) -> str | None:
+def git_output(folder: Path, *args: str) -> str | None:
     return command_output(["git", "--no-optional-locks", *args], folder, os.environ)
 
 
@@ -81,20 +81,20 @@ def commits_between(repository: Path, first: str, last: str) -> list[str]:
     """Return the hash and subject of each commit that `last` has and `first` lacks."""
     if not all(re.fullmatch("[0-9a-f]+", commit) for commit in (first, last)):
         return []
-    return (_git(repository, "log", '--format=%h "%s"', f"{first}..{last}") or "").splitlines()
+    return (git_output(repository, "log", '--format=%h "%s"', f"{first}..{last}") or "").splitlines()
 
 
 def files_between(root: Path, first: str, second: str) -> list[str]:
     """Return the files that differ between two commits, or [] if the repository is not here."""
     if not re.fullmatch(r"[0-9a-f]+ [0-9a-f]+", f"{first} {second}"):
         return []
-    listed = _git(root, "diff-tree", "-r", "-z", "--name-only", first, second) or ""
+    listed = git_output(root, "diff-tree", "-r", "-z", "--name-only", first, second) or ""
     return listed.split("\0")[:-1]
 
 
 def ignored_paths(root: Path) -> list[str]:
     """Return what git ignores in a repository. A whole folder is one name that ends in a slash."""
-    listed = _git(
+    listed = git_output(
         root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
     )
     return (listed or "").split("\0")[:-1][:_MAX_UNTRACKED]
@@ -116,7 +116,7 @@ def _store_masked(run: RunDir, artifact: Path, text: str, names: SecretNames) ->
 def _untracked_code(root: Path) -> dict[str, str]:
     """Return the text of each untracked file of code, by its name."""
     skipped = ("--exclude=site-packages", "--exclude=__pycache__")
-    listed = _git(root, *_LIST_UNTRACKED, *skipped, "--", *_CODE_FILES) or ""
+    listed = git_output(root, *_LIST_UNTRACKED, *skipped, "--", *_CODE_FILES) or ""
     texts = {}
     for name in listed.split("\0")[:_MAX_UNTRACKED]:
         path = root / name
@@ -138,7 +138,7 @@ def _files_in_use(root: Path, untracked: Mapping[str, str], command: str) -> lis
             stems[name] = path.parent.name if path.stem.startswith("__") else path.stem
     patterns = [f"-e{stem}" for stem in set(stems.values()) if stem]
     search = ("grep", "--no-color", "-h", "-o", "-w", "-F", "-I", *patterns)
-    in_tracked_code = _git(root, *search, "--", *_CODE_FILES, "*.y*ml") if patterns else ""
+    in_tracked_code = git_output(root, *search, "--", *_CODE_FILES, "*.y*ml") if patterns else ""
     # A file that is in use can name further files, so its text is searched in turn.
     texts = [f"{command} {in_tracked_code}"]
     used = []
@@ -158,13 +158,13 @@ def record_repository(
 
     Return None if the folder is not in a repository.
     """
-    head = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
+    head = git_output(folder, "rev-parse", "--show-toplevel", "HEAD")
     if head is None:
         return None
     root, commit = head.splitlines()
     # The user's settings must not change the format. Binary files may be checkpoints: no --binary.
     plain = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-relative", "--unified=3")
-    diff = _git(folder, "diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD")
+    diff = git_output(folder, "diff", *plain, "--src-prefix=a/", "--dst-prefix=b/", "HEAD")
     code = _untracked_code(Path(root))
     used = _files_in_use(Path(root), code, command)
     # A secret that is found in one file must be masked in all the others too.
@@ -177,17 +177,17 @@ def record_repository(
             masked.append(name)
     if diff and len(diff) <= _MAX_TEXT_BYTES and _store_masked(run, artifacts.diff, diff, names):
         masked.append("the uncommitted diff")
-    untracked = (_git(folder, *_LIST_UNTRACKED, "--directory", "--", ":/") or "").split("\0")[:-1]
-    remote = (_git(folder, "remote", "get-url", "origin") or "").strip()
+    untracked = (git_output(folder, *_LIST_UNTRACKED, "--directory", "--", ":/") or "").split("\0")[:-1]
+    remote = (git_output(folder, "remote", "get-url", "origin") or "").strip()
     # Code that is not stored still counts in the hash that tells versions of the code apart.
     unused = {name: text for name, text in code.items() if name not in used}
     submodule_diff = None
     if diff and "Subproject commit" in diff:
-        submodule_diff = _git(folder, "diff", "--submodule=diff", "HEAD") or None
+        submodule_diff = git_output(folder, "diff", "--submodule=diff", "HEAD") or None
     return GitState(
         root=root,
         commit=commit,
-        branch=(_git(folder, "branch", "--show-current") or "").strip() or None,
+        branch=(git_output(folder, "branch", "--show-current") or "").strip() or None,
         remote=run.redactor().tree(remote) or None,
         dirty=None if diff is None else bool(diff),
         diff_stored=artifacts.diff.exists(),

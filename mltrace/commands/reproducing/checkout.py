@@ -1,9 +1,10 @@
-"""Make a temporary copy of a run's code: its commit, its uncommitted changes and its script."""
+"""Make a temporary copy of a commit, or of a run's code with its uncommitted changes."""
 
 import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from mltrace.analysis.kernels.ncu import listing
@@ -40,25 +41,19 @@ def _copy_code(source: Path, target: Path) -> None:
 
 
 class Checkout:
-    """A folder, `path`, that stands for the original folder, `root`, as it was during the run."""
+    """A folder, `path`, that stands for the original folder, `root`, as it was at another time."""
 
-    def __init__(self, original: OriginalRun, path: Path, repository: str | None) -> None:
+    def __init__(self, root: Path, path: Path) -> None:
         self.path = path
-        self.root = original.root
+        self.root = root
         # The ways in which the checkout may differ from what ran.
         self.drift: list[str] = []
         # What was taken from the original folder, because the repository does not hold it.
         self.links: list[str] = []
         self.copies: list[str] = []
-        self._original = original
+        # A stored copy of the job's script, if there is one.
+        self.script: Path | None = None
         path.mkdir(parents=True)
-        if git := original.provenance["git"]:
-            self._check_out_commit(git, repository)
-            self._apply_diff(git)
-            self._add_untracked_code(git)
-            self._redirect_links()
-            self._look_for_original_paths()
-        self.script = self._restore_script()
 
     def translate(self, path: Path) -> Path:
         """Return where a path in the original folder lies here. Any other path stays as it is."""
@@ -96,18 +91,6 @@ class Checkout:
             self.translate(file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, self.translate(file))
 
-    def missing_files(self) -> list[str]:
-        """Return a line of drift if untracked files that the job may have read are not here."""
-        git = self._original.provenance["git"]
-        untracked = [*git.get("untracked", ()), *git.get("untracked_left", ())] if git else []
-        names = []
-        for name in dict.fromkeys(untracked):
-            is_output = name.endswith("__pycache__/") or inputs.names_an_output(name)
-            if _MAY_BE_READ.search(name) and not (is_output or os.path.lexists(self.path / name)):
-                names.append(name)
-        line = f"code: git did not hold {listing(names)}; if the job reads any, pass --link"
-        return [line] if names else []
-
     def _git_error(self, *args: str, stdin: bytes = b"") -> str | None:
         """Run git in the checkout. Return the first line of its error, or None if it succeeds."""
         env = {name: value for name, value in os.environ.items() if name not in _GIT_VARIABLES}
@@ -120,16 +103,13 @@ class Checkout:
             return None
         return done.stderr.decode(errors="replace").strip().partition("\n")[0] or "git failed"
 
-    def _check_out_commit(self, git: GitState, repository: str | None) -> None:
-        commit = git["commit"]
-        if not re.fullmatch(r"[0-9a-f]{40,64}", commit):
-            run_id = self._original.run.id
-            raise UsageError(f"The record of run {run_id} is damaged. See `mltrace verify`.")
+    def check_out(self, commit: str, sources: Sequence[str], remote: str | None) -> None:
+        """Fetch a commit from the first repository that has it. That repository is only read."""
         options = ["--object-format=sha256"] if len(commit) > 40 else []
         self._git_error("init", "--quiet", *options)
         fetch = ("fetch", "--quiet", "--no-tags")
         failures = []
-        for source in _repositories_to_try(git, repository):
+        for source in sources:
             # Not every server hands out a commit by its id. Then all its branches are fetched.
             error = self._git_error(*fetch, "--depth=1", "--", source, commit)
             if error:
@@ -138,16 +118,69 @@ class Checkout:
                 break
             failures.append(f"{source} ({error})")
         else:
-            raise UsageError(
-                f"Cannot fetch commit {commit[:12]} from {'; '.join(failures) or 'here'}. "
-                "Name a repository that has it with --repo."
-            )
+            tried = "; ".join(failures) or "here"
+            raise UsageError(f"Cannot fetch commit {commit[:12]} from {tried}.")
         # A submodule's URL can be relative to that of origin.
-        self._git_error("remote", "add", "--", "origin", git["remote"] or source)
+        self._git_error("remote", "add", "--", "origin", remote or source)
         if (self.path / ".gitmodules").exists():
             error = self._git_error("submodule", "update", "--init", "--recursive", "--quiet")
             if error:
                 self.drift.append(f"code: the submodules are missing ({error})")
+
+    def redirect_links(self) -> None:
+        """Point absolute links at the checkout, if they lead to today's files in the original."""
+        for folder, subfolders, files in os.walk(self.path):
+            subfolders[:] = [name for name in subfolders if name != ".git"]
+            paths = [Path(folder, name) for name in (*subfolders, *files)]
+            for link in filter(Path.is_symlink, paths):
+                target = link.readlink()
+                if target.is_absolute() and self.translate(target) != target:
+                    link.unlink()
+                    link.symlink_to(self.translate(target))
+
+    def look_for_original_paths(self) -> None:
+        """Note as drift if the code names the original folder, which cannot be redirected."""
+        search = ("grep", "--quiet", "--untracked", "-I", "-F", "-e", f"{self.root}/", "--")
+        # git grep succeeds only if it finds the text.
+        if not self._git_error(*search, "*.py", "*.sh", "*.yaml", "*.yml", "*.json", "*.toml"):
+            self.drift.append(f"code: it names {self.root}/, whose files are those of today")
+
+
+class RunCheckout(Checkout):
+    """The code of a stored run: its commit, its uncommitted changes and its script."""
+
+    def __init__(self, original: OriginalRun, path: Path, repository: str | None) -> None:
+        super().__init__(original.root, path)
+        self._original = original
+        if git := original.provenance["git"]:
+            self._check_out_commit(git, repository)
+            self._apply_diff(git)
+            self._add_untracked_code(git)
+            self.redirect_links()
+            self.look_for_original_paths()
+        self.script = self._restore_script()
+
+    def missing_files(self) -> list[str]:
+        """Return a line of drift if untracked files that the job may have read are not here."""
+        git = self._original.provenance["git"]
+        untracked = [*git.get("untracked", ()), *git.get("untracked_left", ())] if git else []
+        names = []
+        for name in dict.fromkeys(untracked):
+            is_output = name.endswith("__pycache__/") or inputs.names_an_output(name)
+            if _MAY_BE_READ.search(name) and not (is_output or os.path.lexists(self.path / name)):
+                names.append(name)
+        line = f"code: git did not hold {listing(names)}; if the job reads any, pass --link"
+        return [line] if names else []
+
+    def _check_out_commit(self, git: GitState, repository: str | None) -> None:
+        if not re.fullmatch(r"[0-9a-f]{40,64}", git["commit"]):
+            run_id = self._original.run.id
+            raise UsageError(f"The record of run {run_id} is damaged. See `mltrace verify`.")
+        try:
+            self.check_out(git["commit"], _repositories_to_try(git, repository), git["remote"])
+        except UsageError as error:
+            advice = " Name a repository that has it with --repo." if shutil.which("git") else ""
+            raise UsageError(f"{error}{advice}") from None
 
     def _apply_diff(self, git: GitState) -> None:
         self.drift += [f"code: a secret in {name} is masked" for name in git.get("masked", ())]
@@ -179,24 +212,6 @@ class Checkout:
                 stored = self._original.run.artifact(NAMES.untracked / name)
                 if stored:
                     _copy_code(stored, target)
-
-    def _redirect_links(self) -> None:
-        """Point absolute links at the checkout, if they lead to today's files in the original."""
-        for folder, subfolders, files in os.walk(self.path):
-            subfolders[:] = [name for name in subfolders if name != ".git"]
-            paths = [Path(folder, name) for name in (*subfolders, *files)]
-            for link in filter(Path.is_symlink, paths):
-                target = link.readlink()
-                if target.is_absolute() and self.translate(target) != target:
-                    link.unlink()
-                    link.symlink_to(self.translate(target))
-
-    def _look_for_original_paths(self) -> None:
-        """Note as drift if the code names the original folder, which cannot be redirected."""
-        search = ("grep", "--quiet", "--untracked", "-I", "-F", "-e", f"{self.root}/", "--")
-        # git grep succeeds only if it finds the text.
-        if not self._git_error(*search, "*.py", "*.sh", "*.yaml", "*.yml", "*.json", "*.toml"):
-            self.drift.append(f"code: it names {self.root}/, whose files are those of today")
 
     def _restore_script(self) -> Path | None:
         """Return a path at which the script is as it was, or None if there is no such copy."""

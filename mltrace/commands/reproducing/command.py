@@ -19,7 +19,7 @@ from mltrace.commands.finding.selection import selected
 from mltrace.commands.job import preflight
 from mltrace.commands.options import add_store_option
 from mltrace.commands.reproducing import ignored, relocate
-from mltrace.commands.reproducing.checkout import Checkout
+from mltrace.commands.reproducing.checkout import RunCheckout
 from mltrace.commands.reproducing.inputs import without_aliases
 from mltrace.commands.reproducing.stored import OriginalRun, read_provenance, runs_to_reproduce
 from mltrace.config import arguments, compose
@@ -108,17 +108,17 @@ class _Reproduction:
         self.drift: list[str] = []
         self._args = args
         self._scratch = scratch
-        self._checkouts: dict[object, Checkout] = {}
+        self._checkouts: dict[object, RunCheckout] = {}
         # The identities of the points whose drift is known. Their repeats have the same.
         self._checked: set[str] = set()
 
-    def _checkout(self, original: OriginalRun) -> Checkout:
+    def _checkout(self, original: OriginalRun) -> RunCheckout:
         """Return a checkout of the run's code. Runs of the same code share one."""
         root, run = original.root, original.run
         key = (root, run.tags.get(tag_names.CODE_SHA256, run.id))
         if key not in self._checkouts:
             path = self._scratch / str(len(self._checkouts)) / (root.name or "code")
-            self._checkouts[key] = Checkout(original, path, self._args.repo)
+            self._checkouts[key] = RunCheckout(original, path, self._args.repo)
             for name in self._args.link:
                 if not (root / name).exists():
                     raise UsageError(f"--link {name} is not in {root}. Correct it.")

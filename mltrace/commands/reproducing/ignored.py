@@ -19,6 +19,12 @@ _NOT_DATA_SUFFIXES = (".pyc", ".log", ".egg-info")
 _MAX_SUGGESTED = 5
 
 
+def may_be_data(path: Path) -> bool:
+    """Return whether a job may read the path. By its name, it is no output and no tool's file."""
+    is_from_tool = _NOT_DATA.fullmatch(path.name) or path.suffix in _NOT_DATA_SUFFIXES
+    return not (is_from_tool or inputs.names_an_output(path.name))
+
+
 def _is_missing(path: Path, checkout: Checkout) -> bool:
     """Return whether the checkout lacks a path, or has only the part that the command names."""
     brought = [Path(name) for name in (*checkout.copies, *checkout.links)]
@@ -30,11 +36,8 @@ def _is_missing(path: Path, checkout: Checkout) -> bool:
 
 def advice(checkout: Checkout) -> str | None:
     """Return a sentence with the flags to add, or None if the checkout lacks no such data."""
-    missing = []
-    for path in map(Path, code.ignored_paths(checkout.root)):
-        is_from_tool = _NOT_DATA.fullmatch(path.name) or path.suffix in _NOT_DATA_SUFFIXES
-        if not (is_from_tool or inputs.names_an_output(path.name)) and _is_missing(path, checkout):
-            missing.append(path)
+    ignored = map(Path, code.ignored_paths(checkout.root))
+    missing = [path for path in ignored if may_be_data(path) and _is_missing(path, checkout)]
     # Several files in one folder, such as the shards of a data set, take one flag.
     counts = Counter(path.parent for path in missing if path.parent != Path())
     names = dict.fromkeys(path.parent if counts[path.parent] > 1 else path for path in missing)

@@ -11,7 +11,7 @@ from mltrace.commands.reproducing.stored import OriginalRun
 from mltrace.probes import inputs
 
 # A larger input is linked and not copied.
-_COPY_UP_TO_BYTES = 256 << 20
+COPY_UP_TO_BYTES = 256 << 20
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./\-})])(~|\$HOME|\$\{HOME\})?/[^\s:,;'\"<>|&\0]{1,1024}")
 # The strings of a config, by their dotted keys.
 ConfigStrings = Mapping[str, Sequence[str]]
@@ -33,18 +33,21 @@ def without_aliases(text: str, root: Path) -> str:
     return _ABSOLUTE_PATH.sub(rewrite, text)
 
 
-def _named_paths(strings: ConfigStrings, cwd: Path) -> Iterator[tuple[str, Path]]:
+def named_paths(strings: ConfigStrings, cwd: Path) -> Iterator[tuple[str, Path]]:
     """Yield (key or flag, path) for everything in a config that may be a path."""
     for key, words in strings.items():
         for flag, word in inputs.expanded_paths(words, cwd, key):
             yield flag, cwd / word
 
 
+def is_python_environment(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("pyvenv.cfg", "conda-meta"))
+
+
 def _python_environment(path: Path) -> Path | None:
     """Return the venv or conda environment of a program or a bin/ folder, if it is in one."""
     folder = path.parent if inputs.is_program(path) else path
-    is_environment = any((folder.parent / name).exists() for name in ("pyvenv.cfg", "conda-meta"))
-    return folder.parent if folder.name == "bin" and is_environment else None
+    return folder.parent if folder.name == "bin" and is_python_environment(folder.parent) else None
 
 
 def supply(
@@ -69,8 +72,8 @@ def supply(
     # That is not known of a run that is too old to have recorded its inputs.
     named_before = set()
     if "inputs" in facts:
-        named_before = {path for _, path in _named_paths(old_strings, original.cwd)}
-    for key, path in _named_paths(strings, cwd):
+        named_before = {path for _, path in named_paths(old_strings, original.cwd)}
+    for key, path in named_paths(strings, cwd):
         with suppress(OSError, ValueError, RuntimeError):
             if not path.exists() or cwd.resolve().is_relative_to(path.resolve()):
                 continue
@@ -95,7 +98,7 @@ def supply(
 def _bring_input(path: Path, fingerprint: str | None, checkout: Checkout) -> None:
     """Copy a small input. Link a large one, but only if it is still as it was recorded."""
     sizes = inputs.file_sizes(path)
-    if sizes is not None and sum(sizes.values()) <= _COPY_UP_TO_BYTES:
+    if sizes is not None and sum(sizes.values()) <= COPY_UP_TO_BYTES:
         checkout.bring(path, copy=True)
     elif fingerprint == inputs.fingerprint(path):
         checkout.bring(path)

@@ -30,7 +30,7 @@ for d in m.distributions():
 """
 
 
-def _strings(config: dict[str, Any]) -> dict[str, list[str]]:
+def config_strings(config: dict[str, Any]) -> dict[str, list[str]]:
     """Return the strings under each dotted key that may hold paths or secrets."""
     found: dict[str, list[str]] = {}
     map_strings(config, lambda key, text: found.setdefault(key, []).append(text))
@@ -44,7 +44,7 @@ def _variable_name(key: str) -> str | None:
 
 def missing_secrets(config: JobConfig) -> list[str]:
     """Return the keys whose values are masked, except variables that the environment has."""
-    masked = [key for key, texts in _strings(asdict(config)).items() if MASK in " ".join(texts)]
+    masked = [key for key, texts in config_strings(asdict(config)).items() if MASK in " ".join(texts)]
     return [key for key in masked if (_variable_name(key) or "") not in os.environ]
 
 
@@ -119,6 +119,27 @@ def _relocated(text: str, cwd: Path, new_cwd: Path, script: Path | None, checkou
     return re.sub(root, lambda _: str(checkout.path), text)
 
 
+def unaliased(config: Any, root: Path) -> Any:
+    """Return the config with each path that leads into `root` written so that it begins with it."""
+    return map_strings(
+        config, lambda key, text: text if _NOT_A_PATH.fullmatch(key) else without_aliases(text, root)
+    )
+
+
+def relocated(
+    config: JobConfig, cwd: Path, new_cwd: Path, checkout: Checkout, script: Path | None = None
+) -> JobConfig:
+    """Return the config with `new_cwd` in place of `cwd`, and its paths leading to the checkout."""
+
+    def relocate(key: str, text: str) -> str:
+        if _NOT_A_PATH.fullmatch(key):
+            return text
+        return _relocated(text, cwd, new_cwd, script, checkout)
+
+    moved: JobConfig = map_strings(config, relocate)
+    return replace(moved, cwd=str(new_cwd))
+
+
 def plan_in_checkout(
     original: OriginalRun, checkout: Checkout, job: str, config: JobConfig
 ) -> Plan:
@@ -130,20 +151,12 @@ def plan_in_checkout(
         new_cwd = checkout.path
     new_cwd.mkdir(parents=True, exist_ok=True)
 
-    def unalias(key: str, text: str) -> str:
-        return text if _NOT_A_PATH.fullmatch(key) else without_aliases(text, checkout.root)
-
-    def relocate(key: str, text: str) -> str:
-        if _NOT_A_PATH.fullmatch(key):
-            return text
-        return _relocated(text, cwd, new_cwd, original.script, checkout)
-
-    config = map_strings(map_strings(config, _unmask).with_vars_filled(), unalias)
+    config = unaliased(map_strings(config, _unmask).with_vars_filled(), checkout.root)
     # paths.* and vars.* matter only through the other keys that refer to them.
-    strings = _strings(asdict(replace(config, paths={}, vars={})))
-    old_strings = _strings(map_strings(original.config_with_vars_filled(), unalias))
+    strings = config_strings(asdict(replace(config, paths={}, vars={})))
+    old_strings = config_strings(unaliased(original.config_with_vars_filled(), checkout.root))
     supply(strings, old_strings, cwd, original, checkout)
-    plan = plan_here(job, replace(map_strings(config, relocate), cwd=str(new_cwd)))
+    plan = plan_here(job, relocated(config, cwd, new_cwd, checkout, original.script))
     plan = _with_old_workload(plan, original, checkout)
     commands = [_with_import_path(c, plan.python, original, checkout) for c in plan.commands]
     service = replace(plan.service, client=commands[-1]) if plan.service else None

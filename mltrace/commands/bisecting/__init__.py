@@ -1,0 +1,1 @@
+"""`mltrace bisect`: find the commit that made a job slower."""

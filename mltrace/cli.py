@@ -29,6 +29,8 @@ class Command(NamedTuple):
     # Whether it starts a job or a server, which must get the user's environment. Every other
     # command runs with mltrace's settings for MLflow.
     keeps_environment: bool = False
+    # Whether it takes a job's command line. It gets the words that are not its own as `job_words`.
+    takes_job: bool = False
 
 
 COMMANDS = {
@@ -43,6 +45,12 @@ COMMANDS = {
         "run a stored run again, on its own code and config",
         takes_settings=True,
         keeps_environment=True,
+    ),
+    "bisect": Command(
+        "bisecting.command",
+        "find the commit that made a job slower",
+        keeps_environment=True,
+        takes_job=True,
     ),
     "sync": Command("sync", "close dead runs, and upload what is not uploaded yet"),
     "compare": Command("compare", "say which arm is better, and whether that is real"),
@@ -65,11 +73,16 @@ def _run_command(name: str, words: list[str]) -> int:
         from mltrace.config.arguments import unpacked
 
         words = unpacked(words)
-    # The store may also be named as it is for a job.
-    words = [re.sub(r"^tracking\.uri=", "--uri=", word) for word in words]
     with nullcontext() if command.keeps_environment else client_environment():
         module = importlib.import_module(f"mltrace.commands.{command.module}")
         module.add_arguments(parser)
+        if command.takes_job:
+            end = words.index("--") if "--" in words else len(words)
+            args, others = parser.parse_known_args(words[:end])
+            args.job_words = others + words[end:]
+            return int(module.run(args))
+        # The store may also be named as it is for a job.
+        words = [re.sub(r"^tracking\.uri=", "--uri=", word) for word in words]
         parse = parser.parse_intermixed_args if command.takes_settings else parser.parse_args
         return int(module.run(parse(words)))
 

@@ -38,7 +38,7 @@ def _choose_runner(session: SweepSession, groups: list[PointGroup]) -> Runner:
     return SerialRunner(session.runs, session.interrupts).run
 
 
-def _sweep_to_resume(resume: object, project: Project | None) -> RunDir | None:
+def sweep_to_resume(resume: object, project: Project | None) -> RunDir | None:
     """Return the sweep that resume=NAME names, or None for true and false."""
     if resume in (True, False, None):
         return None
@@ -69,7 +69,7 @@ def _dry_run_text(groups: Sequence[PointGroup], is_sweep: bool) -> str:
 
 
 @contextmanager
-def _exiting_on_signals() -> Iterator[None]:
+def exiting_on_signals() -> Iterator[None]:
     """End at once on Ctrl-C or SIGTERM, for use while there is nothing to clean up.
 
     A KeyboardInterrupt will not do: inside OmegaConf it can turn into an error about the config.
@@ -89,7 +89,7 @@ def launch(job: str, argv: Sequence[str]) -> int:
     parsed = arguments.parse(job, argv)
     # Hydra must stay set up while the jobs run, because a study composes its trials as it goes.
     with ExitStack() as hydra:
-        with _exiting_on_signals():
+        with exiting_on_signals():
             composer = hydra.enter_context(compose.hydra_session(job, parsed))
             study = Study(composer) if composer.plugin("sweeper") else None
             groups = study.example if study else plan_drafts(composer, composer.grid())
@@ -97,7 +97,7 @@ def launch(job: str, argv: Sequence[str]) -> int:
                 say(warning)
         points = points_in(groups)
         resume = points[0].config.resume
-        chosen = _sweep_to_resume(resume, project)
+        chosen = sweep_to_resume(resume, project)
         is_sweep = parsed.multirun or len(points) > 1 or resume or bool(points[0].draft.launcher)
         if parsed.show_config:
             preview = "---\n".join(point.yaml for point in points).rstrip()

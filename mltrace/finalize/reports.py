@@ -72,9 +72,12 @@ def _write_sweep_report(sweep: RunDir, result: Result) -> Part:
         if not runs:
             return Part()
         comparison = as_configured(runs, sweep.header.hints)
-        cut_short = list(not_started(Run.of(sweep, result)))
+        own_run = Run.of(sweep, result)
     comparison = replace(
-        comparison, warnings=[*damage, *comparison.warnings], not_started=cut_short
+        comparison,
+        warnings=[*damage, *comparison.warnings],
+        not_started=list(not_started(own_run)),
+        search_answer=own_run.tags.get(tag_names.ANSWER),
     )
     for suffix, form in _FORMS.items():
         write_text(sweep.artifacts.comparison.with_suffix(suffix), form(comparison) + "\n")

@@ -81,7 +81,9 @@ def commits_between(repository: Path, first: str, last: str) -> list[str]:
     """Return the hash and subject of each commit that `last` has and `first` lacks."""
     if not all(re.fullmatch("[0-9a-f]+", commit) for commit in (first, last)):
         return []
-    return (git_output(repository, "log", '--format=%h "%s"', f"{first}..{last}") or "").splitlines()
+    return (
+        git_output(repository, "log", '--format=%h "%s"', f"{first}..{last}") or ""
+    ).splitlines()
 
 
 def files_between(root: Path, first: str, second: str) -> list[str]:
@@ -177,7 +179,9 @@ def record_repository(
             masked.append(name)
     if diff and len(diff) <= _MAX_TEXT_BYTES and _store_masked(run, artifacts.diff, diff, names):
         masked.append("the uncommitted diff")
-    untracked = (git_output(folder, *_LIST_UNTRACKED, "--directory", "--", ":/") or "").split("\0")[:-1]
+    untracked = (git_output(folder, *_LIST_UNTRACKED, "--directory", "--", ":/") or "").split("\0")[
+        :-1
+    ]
     remote = (git_output(folder, "remote", "get-url", "origin") or "").strip()
     # Code that is not stored still counts in the hash that tells versions of the code apart.
     unused = {name: text for name, text in code.items() if name not in used}

@@ -63,7 +63,7 @@ class Subject:
     sources: Sequence[Path]
     # The words of all its commands, which are searched for the names of inputs.
     words: Sequence[str]
-    # In a reproduction: the temporary checkout, and the original folder that it stands for.
+    # If it runs in a temporary checkout: that, and the original folder that it stands for.
     stands_for: tuple[Path, Path] | None
     secret_names: SecretNames
 
@@ -94,6 +94,20 @@ class Provenance(TypedDict):
 def parse(text: str | bytes) -> Provenance:
     """Parse the content of a provenance.json."""
     return cast(Provenance, json.loads(text))
+
+
+def parse_moved(text: str, new_place: Path | None = None) -> Provenance:
+    """Parse a provenance.json, with the paths of a temporary checkout moved to a new place.
+
+    By default that is the folder that the checkout stood for.
+    """
+    stands_for = parse(text).get("stands_for")
+    if stands_for:
+        # The paths are replaced in the JSON text, so they are escaped in the same way.
+        folders = (stands_for[0], str(new_place or stands_for[1]))
+        old, new = (json.dumps(folder)[1:-1] for folder in folders)
+        text = text.replace(old, new)
+    return parse(text)
 
 
 def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

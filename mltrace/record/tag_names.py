@@ -35,6 +35,11 @@ CODE_SHA256 = "mltrace.code_sha256"
 # The run that this one reproduces, and the failed runs that it replaces in a resumed sweep.
 REPRODUCES = "mltrace.reproduces"
 REPLACES = "mltrace.replaces"
+# On each run of `mltrace bisect`: GOOD..BAD. On its sweep's run: the commit that it blames.
+BISECTS = "mltrace.bisects"
+CULPRIT = "mltrace.culprit"
+# On a search's sweep run: what it found. Reports show it in place of the winner.
+ANSWER = "mltrace.answer"
 # On the run that `mlflow run` made, if no job was recorded in it.
 DRY_RUN = "mltrace.dry_run"
 RESUMES = "mltrace.resumes"

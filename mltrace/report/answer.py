@@ -23,6 +23,8 @@ def answer(comparison: Comparison) -> str | None:
 
 def sentences(comparison: Comparison) -> list[str]:
     """Return the answer as its headline, and then the sentences that qualify it."""
+    if comparison.search_answer:
+        return re.split(r"(?<=\.) (?=[A-Z])", comparison.search_answer, maxsplit=1)
     if len(comparison.entries) < 2:
         return []
     parts = [_answer_for_pairs(comparison)] if comparison.paired else _answer_for_arms(comparison)

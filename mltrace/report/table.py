@@ -124,6 +124,8 @@ def remarks(comparison: Comparison) -> list[str]:
     sources = dict.fromkeys(arm.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for arm in with_speed)
     if any(sources):
         lines.append(f"Samples per step from: {', '.join(filter(None, sources))}")
+    if len(arms) > 1 and all(tag_names.BISECTS in arm.tags for arm in arms):
+        lines.append("The table pools all runs. Bisect compares only those of the same round")
     if any(SHAPE_COUNT in arm.metrics for arm in arms):
         lines.append("Times are geometric means over shapes. GB/s is decode, TFLOP/s is prefill")
     if any(_MEAN_UTIL in arm.metrics and _STEADY_UTIL not in arm.metrics for arm in arms):

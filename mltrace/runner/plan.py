@@ -97,7 +97,7 @@ class Plan:
     profiler_tags: dict[str, str] = field(default_factory=dict)
     # This node's place in a job of several nodes.
     place: Place | None = None
-    # In a reproduction: the temporary checkout, and the folder that it stands for.
+    # If the job runs in a temporary checkout: that, and the folder that it stands for.
     stands_for: tuple[Path, Path] | None = None
 
     @property

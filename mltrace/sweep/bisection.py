@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from mltrace.analysis.comparison.verdict import difference
 
-# Two commits are compared after `rounds` rounds, and if need be after twice and three times as many.
+# Two commits are tested after `rounds` rounds, and if need be after two and three times as many.
 _LOOKS = 3
 DEFAULT_ROUNDS = 4
 

@@ -187,7 +187,8 @@ class Resumed(Search):
         path = run.artifact(NAMES.provenance)
         if not path:
             return False
-        facts = provenance.parse(path.read_bytes())
+        checkout = point.plan.stands_for[0] if point.plan.stands_for else None
+        facts = provenance.parse_moved(path.read_text(), checkout)
         if changed := _changed_input(facts):
             say(f"{run.name} runs again, as {changed} has changed.")
             return False

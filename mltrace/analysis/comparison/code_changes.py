@@ -77,10 +77,10 @@ def _what_changed(before: Run, after: Run) -> str | None:
 
 def history(sweep: Sequence[Run]) -> CodeHistory:
     """Return the history of one sweep's runs."""
-    # A sweep can be over several scripts or folders, whose code differs on purpose.
+    # A sweep can be over several scripts, folders or commits, whose code differs on purpose.
     by_place = defaultdict(list)
     for run in sorted(sweep, key=lambda run: run.created):
-        if tag_names.CODE_SHA256 in run.tags:
+        if tag_names.CODE_SHA256 in run.tags and tag_names.BISECTS not in run.tags:
             by_place[run.tags.get(tag_names.SOURCE_NAME), run.params.get("cwd")].append(run)
     versions: dict[str, int] = {}
     changes = []

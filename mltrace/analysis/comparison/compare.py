@@ -106,6 +106,8 @@ class Comparison:
     passed_over: Arm | None = None
     # A sentence for each sweep that ended before all its runs had started.
     not_started: list[str] = field(default_factory=list)
+    # What the search that chose these arms has found. It stands in place of a winner.
+    search_answer: str | None = None
 
     @property
     def arms(self) -> list[Arm]:
@@ -125,7 +127,7 @@ class Comparison:
     @property
     def winner(self) -> Entry | None:
         """Return the best arm that beats the baseline, or the baseline if it beats all others."""
-        ranked = [] if self.paired else self.ranked
+        ranked = [] if self.paired or self.search_answer else self.ranked
         if ranked and all(entry.verdict == "worse" for entry in ranked):
             return self.entries[0]
         return next((entry for entry in ranked if entry.verdict == "better"), None)

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -69,25 +71,40 @@ class Checkouts:
     """Makes a checkout for each commit under `scratch`, and plans the job in it."""
 
     def __init__(self, repository: Repository, scratch: Path, links: list[str]) -> None:
-        self._repository = repository
+        self.repository = repository
         self._scratch = scratch
-        self._links = [Path(name).absolute() for name in links]
+        self._links = [Path(os.path.normpath(Path.cwd() / name)) for name in links]
         for name, path in zip(links, self._links, strict=True):
             if not (path.exists() and path.is_relative_to(repository.root)):
                 raise UsageError(f"--link {name} is not in {repository.root}. Correct it.")
         # The checkouts, by their commits.
-        self.made: dict[str, Checkout] = {}
+        self._made: dict[str, Checkout] = {}
 
     @property
     def warnings(self) -> list[str]:
         """The reasons why a run may have used today's code in place of its commit's."""
-        lines = dict.fromkeys(line for each in self.made.values() for line in each.drift)
+        lines = dict.fromkeys(line for each in self._made.values() for line in each.drift)
         return [f"The runs may not use only their commit's {line}." for line in lines]
 
+    def notes(self, commit: str) -> Iterator[str]:
+        """Yield what a commit's checkout has taken from the user's folder, and what it lacks."""
+        checkout = self._made[commit]
+        if checkout.copies:
+            yield f"Copied into each checkout, as git lacks them: {listing(checkout.copies)}."
+        if checkout.links:
+            yield f"Linked into each checkout, so jobs can change them: {listing(checkout.links)}."
+        untracked = filter(ignored.may_be_data, self.repository.untracked())
+        lacking = [os.path.relpath(p) for p in untracked if not checkout.translate(p).exists()]
+        if lacking:
+            yield (
+                f"Left out of the checkouts, as they are large or were built from today's code: "
+                f"{listing(lacking)}. If the job reads one, add `--link {shlex.quote(lacking[0])}`."
+            )
+
     def plan(self, commit: str, job: str, config: JobConfig) -> Plan:
-        root = self._repository.root
-        checkout = self.made[commit] = Checkout(root, self._scratch / commit[:12] / root.name)
-        checkout.check_out(commit, [str(root)], self._repository.git("remote", "get-url", "origin"))
+        root = self.repository.root
+        checkout = self._made[commit] = Checkout(root, self._scratch / commit[:12] / root.name)
+        checkout.check_out(commit, [str(root)], self.repository.git("remote", "get-url", "origin"))
         cwd = common.working_dir(config).resolve()
         config = relocate.unaliased(config.with_vars_filled(), root)
         self._bring_untracked(checkout, config, cwd)
@@ -117,7 +134,7 @@ class Checkouts:
             elif path.is_relative_to(checkout.root) and os.path.isdir(path.parent):  # noqa: PTH112
                 checkout.translate(path.parent).mkdir(parents=True, exist_ok=True)
         room = COPY_UP_TO_BYTES
-        for path in self._repository.untracked():
+        for path in self.repository.untracked():
             is_named = any(
                 name.is_relative_to(path) or (name in path.parents and not cwd.is_relative_to(name))
                 for name in named

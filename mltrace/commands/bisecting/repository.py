@@ -64,6 +64,10 @@ class Repository:
         pairs = [(self.git("merge-base", parent, tip), tip) for tip in tips]
         return [(base, tip) for base, tip in pairs if base and base != tip]
 
+    def depth(self, commit: str) -> int:
+        """Return how many commits lead up to this one. That is more than for any ancestor."""
+        return int(self.git("rev-list", "--count", commit, "--") or 0)
+
     def describe(self, commit: str) -> str:
         """Return the commit's short hash and its subject."""
         subject = self.git("log", "-1", "--no-show-signature", "--format=%s", commit, "--")

@@ -21,7 +21,7 @@ from mltrace.commands.options import add_store_option
 from mltrace.commands.reproducing import ignored, relocate
 from mltrace.commands.reproducing.checkout import RunCheckout
 from mltrace.commands.reproducing.inputs import without_aliases
-from mltrace.commands.reproducing.stored import OriginalRun, read_provenance, runs_to_reproduce
+from mltrace.commands.reproducing.stored import OriginalRun, runs_to_reproduce
 from mltrace.config import arguments, compose
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
@@ -83,7 +83,7 @@ def _input_drift(original: OriginalRun, now: Mapping[str, str], point: Point) ->
 def _find_drift(original: OriginalRun, point: Point) -> Iterator[str]:
     """Yield a line for each difference between the original and the point, if it started now."""
     with provenance.trial_record(point.plan.subject, point.redactor) as (tags, artifacts):
-        now = read_provenance(artifacts.provenance)
+        now = provenance.parse_moved(artifacts.provenance.read_text())
         packages = _versions(artifacts.packages)
     before = original.provenance
     if provenance.script_hashes(before) != provenance.script_hashes(now):

@@ -44,7 +44,9 @@ def _variable_name(key: str) -> str | None:
 
 def missing_secrets(config: JobConfig) -> list[str]:
     """Return the keys whose values are masked, except variables that the environment has."""
-    masked = [key for key, texts in config_strings(asdict(config)).items() if MASK in " ".join(texts)]
+    masked = [
+        key for key, texts in config_strings(asdict(config)).items() if MASK in " ".join(texts)
+    ]
     return [key for key in masked if (_variable_name(key) or "") not in os.environ]
 
 
@@ -122,7 +124,8 @@ def _relocated(text: str, cwd: Path, new_cwd: Path, script: Path | None, checkou
 def unaliased(config: Any, root: Path) -> Any:
     """Return the config with each path that leads into `root` written so that it begins with it."""
     return map_strings(
-        config, lambda key, text: text if _NOT_A_PATH.fullmatch(key) else without_aliases(text, root)
+        config,
+        lambda key, text: text if _NOT_A_PATH.fullmatch(key) else without_aliases(text, root),
     )
 
 

@@ -1,6 +1,5 @@
 """Read the config and the provenance of a stored run, in the form that running it again needs."""
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -50,17 +49,6 @@ def map_strings(value: Any, change: Callable[[str, str], Any], key: str = "") ->
     return change(key, value) if isinstance(value, str) else value
 
 
-def read_provenance(path: Path) -> Provenance:
-    """Read a provenance.json. In a reproduction's, paths in the checkout become the originals."""
-    text = path.read_text()
-    stands_for = provenance.parse(text).get("stands_for")
-    if stands_for:
-        # The paths are replaced in the JSON text, so they are escaped in the same way.
-        checkout, root = (json.dumps(folder)[1:-1] for folder in stands_for)
-        text = text.replace(checkout, root)
-    return provenance.parse(text)
-
-
 def _escape_references(_key: str, text: str) -> str:
     """Hide ${...} from OmegaConf. Any that is left in a resolved config is meant for the shell."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
@@ -83,7 +71,11 @@ class OriginalRun:
                 "started, or is not uploaded in full. Choose another, or run `mltrace sync`."
             )
         try:
-            return cls(run, dict(yaml.safe_load(config.read_bytes())), read_provenance(facts))
+            return cls(
+                run,
+                dict(yaml.safe_load(config.read_bytes())),
+                provenance.parse_moved(facts.read_text()),
+            )
         except (yaml.YAMLError, ValueError, TypeError) as error:
             raise UsageError(
                 f"The record of run {run.id} is damaged. See `mltrace verify {run.id}`."

@@ -87,7 +87,7 @@ class Bisection:
                 return finding
             line = self.history.line(good, bad)
             # One round tells the halves apart if the noise is small beside the slowdown.
-            lead = 1 if ends.interval[0] - 1 > 0.75 * (ends.ratio - 1) else 2
+            lead = 1 if ends.interval[0] - 1 > (ends.ratio - 1) / 2 else 2
             # Noise may have sent the search the wrong way, so it gets a second, more careful try.
             for margin in (lead, lead + 2):
                 before, *candidates = self._narrow(line, margin)
@@ -110,8 +110,8 @@ class Bisection:
         return finding
 
     def _run(self, commit: str) -> float:
-        """Return the cost of one run. A failure may be an accident, so it takes two to give up."""
-        for _ in range(2):
+        """Return the cost of one run. A failure may be an accident, above all after a success."""
+        for _ in range(4 if self._works.get(commit) else 2):
             self._trials += 1
             value = self.cost(commit)
             if value is not None:

@@ -56,7 +56,7 @@ def _repository(arm: Arm) -> Path:
 
 def _commits(baseline: Arm, arm: Arm) -> Iterator[str]:
     before, after = (each.tags.get(tag_names.COMMIT) for each in (baseline, arm))
-    if not (before and after) or before == after:
+    if not (before and after) or before == after or tag_names.BISECTS in arm.tags:
         return
     repository = _repository(arm)
     added, lacking = (

@@ -101,14 +101,21 @@ class Checkouts:
                 f"{listing(lacking)}. If the job reads one, add `--link {shlex.quote(lacking[0])}`."
             )
 
+    def with_own_paths(self, text: str, commit: str) -> str:
+        """Return a message with the user's paths in place of those in a commit's checkout."""
+        return text.replace(str(self._path(commit)), str(self.repository.root))
+
+    def _path(self, commit: str) -> Path:
+        return self._scratch / commit[:12] / self.repository.root.name
+
     def plan(self, commit: str, job: str, config: JobConfig) -> Plan:
         root = self.repository.root
-        checkout = self._made[commit] = Checkout(root, self._scratch / commit[:12] / root.name)
+        checkout = self._made[commit] = Checkout(root, self._path(commit))
         checkout.check_out(commit, [str(root)], self.repository.git("remote", "get-url", "origin"))
+        checkout.redirect_links()
         cwd = common.working_dir(config).resolve()
         config = relocate.unaliased(config.with_vars_filled(), root)
         self._bring_untracked(checkout, config, cwd)
-        checkout.redirect_links()
         checkout.look_for_original_paths()
         new_cwd = checkout.translate(cwd)
         new_cwd.mkdir(parents=True, exist_ok=True)
@@ -139,7 +146,11 @@ class Checkouts:
                 name.is_relative_to(path) or (name in path.parents and not cwd.is_relative_to(name))
                 for name in named
             )
-            if is_python_environment(path) or not path.resolve().is_relative_to(checkout.root):
+            if is_python_environment(path):
+                # A tool such as uv would install the checkout into an environment that it finds.
+                if is_named:
+                    checkout.bring(path)
+            elif not path.resolve().is_relative_to(checkout.root):
                 checkout.bring(path)
             elif _BUILT.fullmatch(path.name) and not is_named:
                 continue

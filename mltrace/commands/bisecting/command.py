@@ -71,7 +71,10 @@ def _point(
     checkouts: Checkouts, draft: Draft, config: JobConfig, ends: tuple[str, str], commit: str
 ) -> Point:
     """Plan the job for one commit. Its params keep the paths as the user gave them."""
-    point = plan_configs({draft: {None: config}}, partial(checkouts.plan, commit))[0][0]
+    try:
+        point = plan_configs({draft: {None: config}}, partial(checkouts.plan, commit))[0][0]
+    except UsageError as error:
+        raise UsageError(checkouts.with_own_paths(str(error), commit)) from None
     plan = point.plan
     if plan.place:
         raise UsageError("Bisect runs on one node. Set nodes.count=1.")
@@ -90,13 +93,23 @@ def _report(search: CommitSearch, checkouts: Checkouts, runs: list[Run]) -> str:
     """Return the table of all the runs, the explanation of the culprit, and the answer."""
     oldest_first = sorted(runs, key=lambda run: checkouts.repository.depth(run.name))
     comparison = as_configured(oldest_first, search.first.hints)
+    confirmed = search.confirmation()
+    for entry in comparison.entries:
+        entry.why = entry.clues = None
+        # Only the culprit is explained, and against its parent.
+        if confirmed and entry.arm.name == confirmed.arm.name:
+            entry.against, entry.why, entry.clues = (
+                confirmed.against,
+                confirmed.why,
+                confirmed.clues,
+            )
     warnings = [*checkouts.warnings, *comparison.warnings]
     return forms.as_text(replace(comparison, warnings=warnings, search_answer=search.answer()))
 
 
 def _as_json(search: CommitSearch, checkouts: Checkouts) -> str:
     assert search.finding
-    finding, comparison = search.finding, search.confirmation()
+    finding, confirmed = search.finding, search.confirmation()
     slowdown = finding.step if finding.culprit else finding.ends
     document = {
         "commit": finding.culprit,
@@ -106,7 +119,7 @@ def _as_json(search: CommitSearch, checkouts: Checkouts) -> str:
         "candidates": finding.candidates,
         "answer": search.answer(),
         "warnings": checkouts.warnings,
-        **(why.as_json(comparison.entries[-1]) if comparison else {}),
+        **(why.as_json(confirmed) if confirmed else {}),
     }
     return json.dumps(search.first.redactor.tree(document), indent=1)
 
@@ -144,6 +157,8 @@ def run(args: argparse.Namespace) -> int:
         )
         point_of = partial(_point, checkouts, draft, config, ends)
         search = CommitSearch(repository, ends, point_of, rounds)
+        if repository.git("status", "--porcelain", "--untracked-files=no"):
+            say("Your uncommitted changes stay as they are, and are in none of the runs.")
         for line in (*checkouts.notes(ends[1]), *checkouts.warnings):
             say(line)
         if parsed.show_config or config.dry_run:

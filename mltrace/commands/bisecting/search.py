@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from mltrace.analysis.comparison import caveats, shapes
 from mltrace.analysis.comparison.arms import group
-from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, as_configured
+from mltrace.analysis.comparison.compare import BY_SHAPE, Entry, as_configured
 from mltrace.commands.bisecting.repository import Repository
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
@@ -126,12 +126,12 @@ class CommitSearch(Search):
     def conclude(self, interrupted: bool) -> bool:
         return bool(self.finding and not self.finding.failed)
 
-    def confirmation(self) -> Comparison | None:
-        """Compare the runs that confirmed the culprit, if there is one. Its entry is the last."""
+    def confirmation(self) -> Entry | None:
+        """Return the culprit against its parent, in the runs that confirmed it."""
         if not (self.finding and self.finding.culprit and self.finding.step):
             return None
         runs = [run for _, run in self._trials[self.finding.step.trials] if run]
-        return as_configured(runs, self.first.hints)
+        return as_configured(runs, self.first.hints).entries[-1]
 
     def answer(self) -> str:
         """Say which commit is to blame, or why none is."""
@@ -151,8 +151,8 @@ class CommitSearch(Search):
                 f"No commit is blamed: the slowdown came with one of {', '.join(names)}. Only the "
                 f"last of them runs, so they cannot be told apart. {measured} {step.old[:8]}."
             ]
-        if comparison := self.confirmation():
-            parts += why.first_cause(comparison.entries[-1], self.metric)
+        confirmed = self.confirmation()
+        parts += why.first_cause(confirmed, self.metric) if confirmed else []
         rest = ends.ratio / step.ratio
         if step.interval[1] < ends.interval[0] and rest > 1 + self.first.hints.min_effect_pct / 100:
             ranges = [(ends.old, step.old), (step.new, ends.new)]

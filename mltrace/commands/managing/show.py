@@ -121,7 +121,7 @@ def _results_of_run(run: Run) -> list[str]:
     ]
 
 
-def _results_of_group(jobs: list[Run]) -> list[str]:
+def _results_of_group(sweep: Run | None, jobs: list[Run]) -> list[str]:
     """Return the comparison as it is now, with the settings that the sweep had."""
     if not jobs:
         return []
@@ -130,7 +130,8 @@ def _results_of_group(jobs: list[Run]) -> list[str]:
     min_effect_pct = float(params.get("compare.min_effect_pct", MIN_EFFECT_PCT))
     hints = Hints(metric=None if metric == "null" else metric, min_effect_pct=min_effect_pct)
     notes = [f"{run.id}: {note}" for run in jobs for note in annotations.notes_in(run.tags)]
-    table = forms.as_text(as_configured(jobs, hints))
+    answer = sweep.tags.get(tag_names.ANSWER) if sweep else None
+    table = forms.as_text(replace(as_configured(jobs, hints), search_answer=answer))
     return [_section("Notes", notes), "\n".join(map(one_line, table.split("\n")))]
 
 
@@ -149,7 +150,10 @@ def run(args: argparse.Namespace) -> int:
                 document["runs"] = [_document(point) for point in points]
             show(json.dumps(document, indent=1))
             return 0
-        results = _results_of_run(main) if main and not found.is_group else _results_of_group(jobs)
+        if main and not found.is_group:
+            results = _results_of_run(main)
+        else:
+            results = _results_of_group(main, jobs)
         facts = _facts(main, found) if main else ""
         show("\n\n".join(filter(None, [facts, *results])))
     return 0

@@ -6,14 +6,16 @@ import signal
 import subprocess
 import sysconfig
 import venv
+from types import SimpleNamespace
 
 import pytest
 
+from mltrace.commands.bisecting import wording
 from mltrace.commands.bisecting.checkouts import Checkouts
 from mltrace.commands.bisecting.repository import Repository
 from mltrace.config import arguments, compose
 from mltrace.record.run import Run
-from mltrace.sweep.bisection import Bisection
+from mltrace.sweep.searches.bisection import Bisection
 from tests.helpers import OFFLINE, PYTHON, Workspace, git
 
 
@@ -63,7 +65,6 @@ def test_an_interrupted_search_is_resumed_and_finds_the_commit_and_leaves_no_tra
     repo.write("data/speed", "100")
     good = commit(repo, {"sub/job.py": JOB, "sub/model.py": "COST = 1"})
     slow = commit(repo, {"sub/model.py": "COST = 1.15"})
-    broken = commit(repo, {"sub/model.py": "import missing"})
     bad = commit(repo, {"sub/model.py": "COST = 1.150"})
     repo.write("sub/model.py", "COST = 9")
     root, repo.path = repo.path, repo.path / "sub"
@@ -74,7 +75,7 @@ def test_an_interrupted_search_is_resumed_and_finds_the_commit_and_leaves_no_tra
         return [*(git(root, *command.split()) for command in commands), *tmp_path.glob("tmp/*")]
 
     before = state()
-    words = ["bisect", "--json", "HEAD~3", "main", "run", OFFLINE, "gpus=0", "repeats=2"]
+    words = ["bisect", "--json", "HEAD~2", "main", "run", OFFLINE, "gpus=0", "repeats=2"]
     words += ["compare.metric=reported/train_samples_per_second"]
     command = ["--", PYTHON, "job.py", root / "data/speed"]
     process = repo.start(*words, *command)
@@ -92,9 +93,9 @@ def test_an_interrupted_search_is_resumed_and_finds_the_commit_and_leaves_no_tra
     assert "code changed" not in done.stderr and "arms differ" not in done.stderr
     assert state() == before
     commits = {run.name: run.tags["mlflow.source.git.commit"] for run in map(viewed, repo.runs())}
-    assert commits.items() <= {c[:8]: c for c in (good, slow, broken, bad)}.items()
+    assert commits == {name[:8]: name for name in (good, slow, bad)}
     (sweep,) = repo.runs(sweeps=True)
-    assert (viewed(sweep).outcome, viewed(sweep).tags["mltrace.culprit"]) == ("ok", slow)
+    assert sweep.result().outcome == "ok"
     assert sweep.artifacts.comparison.read_text().strip().endswith(answer["answer"])
 
 
@@ -110,6 +111,7 @@ def viewed(run):
         ("side main run", "Give their common ancestor"),
         ("v2 main run", "'v2' is not a commit"),
         ("v1 main run -m vars.a=1,2", "one value for each key"),
+        ("v1 main train search.key=bs", "Leave search.key out"),
         ("v1 main run parallel=true", "one job at a time"),
         ("--link nothing v1 main run", "--link nothing is not in"),
         ("v1 main train script=new.py", "script=new.py is not a file in {root}"),
@@ -127,6 +129,26 @@ def test_a_search_that_cannot_work_is_refused(command, repo, words, message):
 
 def test_a_folder_without_a_repository_is_refused(command):
     assert "not in a git repository" in command("bisect", "a", "b", "run", "--", "true", status=2)
+
+
+@pytest.mark.parametrize(
+    ("costs", "words"),
+    [
+        ([1, 1, 1.15, 1.15], "Commit 2 made the job slower. By wall_s, 2 is 1.150 times"),
+        ([1, None, 1.15, 1.15], "the slowdown came with one of 1, 2."),
+        ([1, 1.05, 1.05, 1.2], "only a part of the slowdown, as 3 is 1.200 times as slow as 0"),
+        ([1, 1, 1, 0.8], "BAD is faster than GOOD."),
+        ([1, 2, 2, 1.01], "the ends differ by less than 2%."),
+        ([1, 1.015, 1.03, 1.045], "no single commit was confirmed."),
+    ],
+)
+def test_the_answer_says_what_was_found(costs, words):
+    history = SimpleNamespace(line=lambda *_: list("0123"), branches=lambda *_: [])
+    found = Bisection(history, lambda at: costs[int(at)], 0.02).find("0", "3")
+    if found.candidates:
+        assert words in " ".join(wording.blame(found, "wall_s", 0.02, str))
+    else:
+        assert words in " ".join(wording.no_candidate(found, "wall_s", 0.02, 4))
 
 
 @pytest.mark.parametrize("slow", ["branch", "main", "both"])

@@ -9,6 +9,8 @@ CAUSE = "mltrace.cause"
 FINDING_PREFIX = "mltrace.finding."
 STEP_TIME_FROM = "mltrace.step_time_from"
 SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
+# On the run of a search: what it found, with one sentence on each line.
+SEARCH = "mltrace.search"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"
 # MLflow draws the run in this colour.
@@ -35,11 +37,8 @@ CODE_SHA256 = "mltrace.code_sha256"
 # The run that this one reproduces, and the failed runs that it replaces in a resumed sweep.
 REPRODUCES = "mltrace.reproduces"
 REPLACES = "mltrace.replaces"
-# On each run of `mltrace bisect`: GOOD..BAD. On its sweep's run: the commit that it blames.
+# On each run of `mltrace bisect`: GOOD..BAD.
 BISECTS = "mltrace.bisects"
-CULPRIT = "mltrace.culprit"
-# On a search's sweep run: what it found. Reports show it in place of the winner.
-ANSWER = "mltrace.answer"
 # On the run that `mlflow run` made, if no job was recorded in it.
 DRY_RUN = "mltrace.dry_run"
 RESUMES = "mltrace.resumes"

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from mltrace.analysis.comparison.compare import as_configured
+from mltrace.analysis.comparison.verdict import AUTO
 from mltrace.commands.bisecting.checkouts import Checkouts
 from mltrace.commands.bisecting.repository import Repository
 from mltrace.commands.bisecting.search import CommitSearch
@@ -29,9 +30,9 @@ from mltrace.record.model import Outcome
 from mltrace.record.run import Run
 from mltrace.report import forms, why
 from mltrace.report.console import say, show
-from mltrace.sweep.bisection import DEFAULT_ROUNDS
 from mltrace.sweep.points import Point, plan_configs
 from mltrace.sweep.resume import Resumed
+from mltrace.sweep.searches.bisection import DEFAULT_ROUNDS
 from mltrace.sweep.serial import SerialRunner
 from mltrace.sweep.session import SweepSession
 
@@ -64,6 +65,8 @@ def _one_job(job: str, parsed: arguments.Arguments) -> tuple[Draft, JobConfig]:
             say(warning)
     if other_replicas or config.parallel:
         raise UsageError("Bisect runs one job at a time. Leave replicas and parallel out.")
+    if config.search.key:
+        raise UsageError("Bisect varies only the commit. Leave search.key out.")
     return draft, config
 
 
@@ -104,7 +107,9 @@ def _report(search: CommitSearch, checkouts: Checkouts, runs: list[Run]) -> str:
                 confirmed.clues,
             )
     warnings = [*checkouts.warnings, *comparison.warnings]
-    return forms.as_text(replace(comparison, warnings=warnings, search_answer=search.answer()))
+    return forms.as_text(
+        replace(comparison, warnings=warnings, search_answer=search.answer().sentences)
+    )
 
 
 def _as_json(search: CommitSearch, checkouts: Checkouts) -> str:
@@ -117,7 +122,7 @@ def _as_json(search: CommitSearch, checkouts: Checkouts) -> str:
         "interval": slowdown and slowdown.interval,
         "metric": search.metric,
         "candidates": finding.candidates,
-        "answer": search.answer(),
+        "answer": " ".join(search.answer().sentences),
         "warnings": checkouts.warnings,
         **(why.as_json(confirmed) if confirmed else {}),
     }
@@ -143,7 +148,7 @@ def run(args: argparse.Namespace) -> int:
     repository = Repository.around(common.working_dir(config), Path.cwd())
     ends = repository.ends(args.good, args.bad)
     chosen = sweep_to_resume(config.resume, None)
-    rounds = config.repeats if config.repeats > 1 else DEFAULT_ROUNDS
+    rounds = DEFAULT_ROUNDS if config.repeats in (1, AUTO) else config.repeats
     # Until the session handles these, they must unwind the stack, which removes the checkouts.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mltrace.analysis.comparison.compare import as_configured
+from mltrace.analysis.comparison.compare import as_configured, with_sweeps
 from mltrace.commands.finding import names
 from mltrace.commands.finding.finder import Found, finding
 from mltrace.commands.finding.left_out import StoreCheck
@@ -130,8 +130,8 @@ def _results_of_group(sweep: Run | None, jobs: list[Run]) -> list[str]:
     min_effect_pct = float(params.get("compare.min_effect_pct", MIN_EFFECT_PCT))
     hints = Hints(metric=None if metric == "null" else metric, min_effect_pct=min_effect_pct)
     notes = [f"{run.id}: {note}" for run in jobs for note in annotations.notes_in(run.tags)]
-    answer = sweep.tags.get(tag_names.ANSWER) if sweep else None
-    table = forms.as_text(replace(as_configured(jobs, hints), search_answer=answer))
+    sweeps = [sweep] if sweep else []
+    table = forms.as_text(with_sweeps(as_configured(jobs, hints), sweeps, with_answer=True))
     return [_section("Notes", notes), "\n".join(map(one_line, table.split("\n")))]
 
 

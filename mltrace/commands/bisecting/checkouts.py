@@ -1,10 +1,12 @@
 """Plan a job so that it runs a commit's code in a temporary checkout, with today's data."""
 
 import json
+import math
 import os
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -52,6 +54,15 @@ def _has_own(checkout: Checkout, path: Path) -> bool:
     """Return whether a path is in the user's folder, and the checkout has its own version of it."""
     target = checkout.translate(path)
     return path.is_relative_to(checkout.root) and target.exists() and checkout.contains(target)
+
+
+def _size_to_copy(path: Path) -> float:
+    """Return the bytes in a file or folder, or infinity if it cannot be copied."""
+    with suppress(OSError):
+        sizes = inputs.file_sizes(path)
+        if sizes is not None and all(os.access(file, os.R_OK) for file in sizes):
+            return sum(sizes.values())
+    return math.inf
 
 
 def _inherited_paths(checkout: Checkout) -> dict[str, str]:
@@ -140,12 +151,14 @@ class Checkouts:
                 named.append(path)
             elif path.is_relative_to(checkout.root) and os.path.isdir(path.parent):  # noqa: PTH112
                 checkout.translate(path.parent).mkdir(parents=True, exist_ok=True)
-        room = COPY_UP_TO_BYTES
+        room: float = COPY_UP_TO_BYTES
         for path in self.repository.untracked():
             is_named = any(
                 name.is_relative_to(path) or (name in path.parents and not cwd.is_relative_to(name))
                 for name in named
             )
+            if not os.access(path, os.R_OK | (os.X_OK if path.is_dir() else 0)):
+                continue
             if is_python_environment(path):
                 # A tool such as uv would install the checkout into an environment that it finds.
                 if is_named:
@@ -154,10 +167,10 @@ class Checkouts:
                 checkout.bring(path)
             elif _BUILT.fullmatch(path.name) and not is_named:
                 continue
-            elif path.exists() and (path in named or ignored.may_be_data(path)):
-                sizes = inputs.file_sizes(path)
-                if sizes is not None and sum(sizes.values()) <= room:
-                    room -= sum(sizes.values())
+            elif path in named or ignored.may_be_data(path):
+                size = _size_to_copy(path)
+                if size <= room:
+                    room -= size
                     checkout.bring(path, copy=True)
                 elif is_named:
                     checkout.bring(path)

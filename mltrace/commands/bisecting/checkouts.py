@@ -42,10 +42,15 @@ print(json.dumps([[os.path.realpath(entry) for entry in sys.path if entry], proj
 """
 
 
-def _imports(plan: Plan) -> tuple[list[str], dict[str, dict[str, str]]]:
+def _imports(plan: Plan, checkout: Checkout) -> tuple[list[str], dict[str, dict[str, str]]]:
     """Return what _LIST_IMPORTS prints in the job's environment."""
-    command = [plan.python or "python3", "-c", _LIST_IMPORTS]
-    printed = code.command_output(command, plan.command.cwd, plan.subject.env) or "[[], {}]"
+    if not plan.python:
+        return [], {}
+    command = [plan.python, "-c", _LIST_IMPORTS]
+    printed = code.command_output(command, plan.command.cwd, plan.subject.env)
+    if not printed:
+        checkout.drift.append(f"code: {Path(plan.python).name} could not list its packages")
+        return [], {}
     import_path, projects = json.loads(printed.splitlines()[-1])
     return import_path, projects
 
@@ -182,7 +187,7 @@ class Checkouts:
     def _plan_with_own_packages(self, checkout: Checkout, job: str, config: JobConfig) -> Plan:
         """Plan the job with a PYTHONPATH that puts the checkout before any install of its code."""
         plan = plan_here(job, config)
-        import_path, projects = _imports(plan)
+        import_path, projects = _imports(plan, checkout)
         ours = [Path(folder) for folder in projects if Path(folder).is_relative_to(checkout.root)]
         folders = list(map(Path, import_path))
         for project in ours:
@@ -192,7 +197,7 @@ class Checkouts:
             entries = [*plan.subject.env.get("PYTHONPATH", "").split(os.pathsep), *added]
             python_path = os.pathsep.join(dict.fromkeys(filter(None, entries)))
             plan = plan_here(job, replace(config, env=config.env | {"PYTHONPATH": python_path}))
-            projects = _imports(plan)[1]
+            projects = _imports(plan, checkout)[1]
         for project in ours:
             for name, folder in projects.get(str(project), {}).items():
                 if not checkout.contains(Path(folder)):

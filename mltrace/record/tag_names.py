@@ -37,6 +37,8 @@ CODE_SHA256 = "mltrace.code_sha256"
 # The run that this one reproduces, and the failed runs that it replaces in a resumed sweep.
 REPRODUCES = "mltrace.reproduces"
 REPLACES = "mltrace.replaces"
+# On each run of `mltrace bisect`: GOOD..BAD.
+BISECTS = "mltrace.bisects"
 # On the run that `mlflow run` made, if no job was recorded in it.
 DRY_RUN = "mltrace.dry_run"
 RESUMES = "mltrace.resumes"

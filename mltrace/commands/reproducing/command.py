@@ -19,9 +19,9 @@ from mltrace.commands.finding.selection import selected
 from mltrace.commands.job import preflight
 from mltrace.commands.options import add_store_option
 from mltrace.commands.reproducing import ignored, relocate
-from mltrace.commands.reproducing.checkout import Checkout
+from mltrace.commands.reproducing.checkout import RunCheckout
 from mltrace.commands.reproducing.inputs import without_aliases
-from mltrace.commands.reproducing.stored import OriginalRun, read_provenance, runs_to_reproduce
+from mltrace.commands.reproducing.stored import OriginalRun, runs_to_reproduce
 from mltrace.config import arguments, compose
 from mltrace.errors import UsageError
 from mltrace.probes import inputs, provenance
@@ -83,7 +83,7 @@ def _input_drift(original: OriginalRun, now: Mapping[str, str], point: Point) ->
 def _find_drift(original: OriginalRun, point: Point) -> Iterator[str]:
     """Yield a line for each difference between the original and the point, if it started now."""
     with provenance.trial_record(point.plan.subject, point.redactor) as (tags, artifacts):
-        now = read_provenance(artifacts.provenance)
+        now = provenance.parse_moved(artifacts.provenance.read_text())
         packages = _versions(artifacts.packages)
     before = original.provenance
     if provenance.script_hashes(before) != provenance.script_hashes(now):
@@ -108,17 +108,17 @@ class _Reproduction:
         self.drift: list[str] = []
         self._args = args
         self._scratch = scratch
-        self._checkouts: dict[object, Checkout] = {}
+        self._checkouts: dict[object, RunCheckout] = {}
         # The identities of the points whose drift is known. Their repeats have the same.
         self._checked: set[str] = set()
 
-    def _checkout(self, original: OriginalRun) -> Checkout:
+    def _checkout(self, original: OriginalRun) -> RunCheckout:
         """Return a checkout of the run's code. Runs of the same code share one."""
         root, run = original.root, original.run
         key = (root, run.tags.get(tag_names.CODE_SHA256, run.id))
         if key not in self._checkouts:
             path = self._scratch / str(len(self._checkouts)) / (root.name or "code")
-            self._checkouts[key] = Checkout(original, path, self._args.repo)
+            self._checkouts[key] = RunCheckout(original, path, self._args.repo)
             for name in self._args.link:
                 if not (root / name).exists():
                     raise UsageError(f"--link {name} is not in {root}. Correct it.")

@@ -10,18 +10,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mltrace.formats import attention, trace
 from mltrace.formats.delimited import MAX_PREAMBLE, find_header, split_row
 from mltrace.formats.gpu import dmon, smi
-from mltrace.formats.gpu.cells import SPACES, Layout
-from mltrace.formats.gpu.monitor_file import MonitorFile
+from mltrace.formats.gpu.cells import SPACES, Layout, MonitorText
 from mltrace.formats.logs.job_log import TrainLog
 from mltrace.formats.logs.observations import Reading
 from mltrace.formats.ncu import report, table
 from mltrace.formats.serving import JSON_START
 from mltrace.formats.text import PIECE_CHARS, FormatError, open_text, read_pieces, table_lines
 from mltrace.record.model import Hints
+
+if TYPE_CHECKING:
+    from mltrace.formats.gpu.monitor_file import MonitorFile
 
 # ncu's table is looked for in this many pieces of a file, or further if ncu printed messages there.
 _NCU_PIECES = 16
@@ -30,7 +33,7 @@ _MAX_TITLE_LINES = 3
 # The first bytes of a zip archive (which an .xlsx file is) and of an .xls file.
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-MonitorReader = Callable[[Iterable[str], str | None, float | None], MonitorFile]
+MonitorReader = Callable[[Iterable[str], str | None], MonitorText]
 
 
 @dataclass(frozen=True)
@@ -164,9 +167,12 @@ def is_smi_csv(file: InputFile) -> bool:
 @contextmanager
 def open_monitor_file(
     path: Path, columns: str | None = None, interval_s: float | None = None
-) -> Iterator[MonitorFile]:
+) -> Iterator["MonitorFile"]:
     """Open a file of nvidia-smi or dmon for reading its samples, given --columns and --interval."""
+    # Only this format needs NumPy and Arrow, which are slow to import.
+    from mltrace.formats.gpu.monitor_file import MonitorFile
+
     # If the file is neither, nvidia-smi's reader explains what is wrong with it.
     read = InputFile(path, columns).monitor_reader or smi.read
     with open_text(path) as file:
-        yield read(table_lines(file), columns, interval_s)
+        yield MonitorFile(read(table_lines(file), columns), interval_s)

@@ -55,8 +55,8 @@ def _start_of_hour(date_and_hour: str, zone: str) -> float | None:
 def sample_time(cell: str) -> float | None:
     """Return a cell's Unix time, or its seconds since midnight if it has no date.
 
-    Returns None unless the cell gives the time to the second. This runs for every row of a monitor
-    file, and dateutil is slow, so the date is parsed only once for each hour.
+    Returns None unless the cell gives the time to the second. dateutil is slow, so the date is
+    parsed only once for each hour.
     """
     clock = _CLOCK.fullmatch(cell.strip())
     if clock is None:

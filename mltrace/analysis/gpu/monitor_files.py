@@ -1,17 +1,15 @@
 """Summarise a monitor file, such as nvidia-smi's CSV: for all its GPUs, and for each one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
 
 import numpy as np
 
 from mltrace.analysis.gpu import resources
 from mltrace.analysis.gpu.telemetry import DeviceStats
-from mltrace.formats.gpu.monitor_file import MonitorFile, Sample
+from mltrace.formats.gpu.monitor_file import MonitorFile
 from mltrace.record.catalogue import GPU_FIELDS
 
-_SAMPLES_AT_ONCE = 2000
 # A GPU counts as idle below this mean utilization, and as busy above that.
 _IDLE_PCT, _BUSY_PCT = 1, 10
 
@@ -26,23 +24,13 @@ class MonitorFigures:
     notes: list[str]
 
 
-def _add_samples(gpu: DeviceStats, samples: list[Sample]) -> None:
-    rows = [sample.values for sample in samples]
-    names = set(chain.from_iterable(rows))
-    columns = {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
-    gpu.add(np.array([sample.time for sample in samples], np.float64), columns)
-
-
-def _statistics_by_gpu(samples: Iterable[Sample]) -> dict[int, DeviceStats]:
-    """Read the samples in batches, so that a long file takes little memory."""
+def _statistics_by_gpu(file: MonitorFile) -> dict[int, DeviceStats]:
     gpus: dict[int, DeviceStats] = {}
-    remaining = iter(samples)
-    while batch := list(islice(remaining, _SAMPLES_AT_ONCE)):
-        by_gpu: dict[int, list[Sample]] = {}
-        for sample in batch:
-            by_gpu.setdefault(sample.gpu, []).append(sample)
-        for number, own in by_gpu.items():
-            _add_samples(gpus.setdefault(number, DeviceStats()), own)
+    for samples in file.blocks():
+        for number in np.unique(samples.gpus).tolist():
+            rows = np.flatnonzero(samples.gpus == number)
+            columns = {name: column[rows] for name, column in samples.values.items()}
+            gpus.setdefault(number, DeviceStats()).add(samples.times[rows], columns)
     return dict(sorted(gpus.items()))
 
 

@@ -1,9 +1,12 @@
 """Describe the columns of a monitor file, and read the numbers in their cells."""
 
+import math
 import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
-from mltrace.formats.delimited import split_row
+from mltrace.formats.delimited import MAX_PREAMBLE, split_row
 from mltrace.record.catalogue import GPU_FIELDS
 
 # The role of the column with a GPU's total memory.
@@ -31,7 +34,8 @@ _THOUSANDS_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _UNCLEAR_MARK = re.compile(r"[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 # `25,073.5` or `25.073,5`.
 _BOTH_MARKS = re.compile(r"\d{1,3}(?:(?P<thousands>[.,])\d{3})+(?!(?P=thousands))[.,]\d+")
-_MAX_CACHED_CELLS = 50_000
+# This is enough for every power up to 1,000 W, in steps of 0.01 W.
+_MAX_CACHED_CELLS = 100_000
 
 
 class Column(NamedTuple):
@@ -59,6 +63,24 @@ class Layout(NamedTuple):
         return next((i for i, column in enumerate(self.columns) if column.role == role), None)
 
 
+class MonitorText(NamedTuple):
+    """The lines of a monitor file, with their line ends, and how to find its columns."""
+
+    lines: Iterator[str]
+    # This applies until the first header. If it is None, the rows begin after that header.
+    layout: Layout | None
+    parse_header: Callable[[str], Layout | None]
+    # The advice that ends the message about a file that cannot be read.
+    remedy: str
+
+
+def peek(lines: Iterable[str]) -> tuple[list[str], Iterator[str]]:
+    """Return the first lines that are not blank, and an iterator that still yields every line."""
+    remaining = iter(lines)
+    head = list(islice(remaining, MAX_PREAMBLE))
+    return [line for line in head if line.strip()], chain(head, remaining)
+
+
 def split_cells(line: str, delimiter: str) -> list[str]:
     return line.split() if delimiter == SPACES else split_row(line, delimiter)
 
@@ -68,34 +90,48 @@ def is_missing(text: str) -> bool:
     return bool(_MISSING.fullmatch(text.strip().lower()))
 
 
-class ColumnValues(dict[str, float | None]):
-    """Converts the cells of one column: `values[cell]` is the number, or None if it is missing.
+def gpu_index(cell: str) -> int | None:
+    """Return the index in a cell, or None if it has none. A spreadsheet may write 1 as `1.0`."""
+    index = re.fullmatch(r"(\d+)(?:[.,]0*)?", cell.strip())
+    return int(index[1][:18]) if index else None
 
-    A bad cell raises ValueError. The same texts occur again and again, so the results are cached,
-    and the class is a dict because that makes a cache hit as fast as it can be.
+
+class ColumnValues(dict[str, float]):
+    """Converts the cells of one column: `values[cell]` is the number.
+
+    It is NaN for a missing value, and infinity for a bad cell. The same texts occur again and
+    again, so the results are cached. The class is a dict because that makes a cache hit fast.
     """
 
     def __init__(self, column: Column, delimiter: str) -> None:
         self._column = column
         self._delimiter = delimiter
 
-    def __missing__(self, cell: str) -> float | None:
+    def __missing__(self, cell: str) -> float:
         if len(self) >= _MAX_CACHED_CELLS:
             self.clear()
         try:
             value = self._parse_cell(cell)
-        except ValueError as error:
-            raise ValueError(f"'{cell.strip()[:40]}' as its {self._column.role}: {error}") from None
+        except ValueError:
+            value = math.inf
         if len(cell) < 100:
             self[cell] = value
         return value
 
-    def _parse_cell(self, cell: str) -> float | None:
+    def problem(self, cell: str) -> str:
+        """Return what is wrong with a cell, or "" if nothing is."""
+        try:
+            self._parse_cell(cell)
+        except ValueError as error:
+            return f"'{cell.strip()[:40]}' as its {self._column.role}: {error}"
+        return ""
+
+    def _parse_cell(self, cell: str) -> float:
         """Return a cell's value in the unit that the catalogue gives for the column."""
         # A spreadsheet marks a number that is stored as text with a leading apostrophe.
         text = _THOUSANDS_SPACE.sub("", cell.strip().lower().lstrip("'"))
         if is_missing(text):
-            return None
+            return math.nan
         unit = _UNITS[self._column.role]
         if unit == "bits":
             return float(int(text[:18], 16))

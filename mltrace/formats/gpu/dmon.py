@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable
 
 from mltrace.formats.delimited import sniff_delimiter, usual_delimiter, without_padding
-from mltrace.formats.gpu.cells import SPACES, Column, Layout, split_cells
-from mltrace.formats.gpu.monitor_file import MonitorFile
-from mltrace.formats.gpu.rows import RowReader, peek
+from mltrace.formats.gpu.cells import SPACES, Column, Layout, MonitorText, peek, split_cells
 from mltrace.formats.text import FormatError
 
 # The role of each column that is read, by its title.
@@ -72,10 +70,10 @@ def are_dmon_columns(columns: str) -> bool:
     return bool(_TYPICAL_TITLES.intersection(columns.lower().split(",")))
 
 
-def read(lines: Iterable[str], columns: str | None, interval_s: float | None) -> MonitorFile:
+def read(lines: Iterable[str], columns: str | None) -> MonitorText:
     """Start reading lines that have their line ends. `columns` is used if there is no header."""
     head, lines = peek(lines)
     layout = None
     if columns and are_dmon_columns(columns) and not any(map(parse_header, head)):
         layout = _layout(columns.lower().split(","), usual_delimiter(head, "," + SPACES))
-    return MonitorFile(RowReader(lines, layout, parse_header, _REMEDY), interval_s)
+    return MonitorText(lines, layout, parse_header, _REMEDY)

@@ -1,13 +1,19 @@
 """Turn the rows of a monitor file into samples, by working out each row's GPU and time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from statistics import median
 from typing import NamedTuple
 
-from mltrace.formats.gpu.cells import CAPACITY, Layout
-from mltrace.formats.gpu.rows import MonitorRow, RowReader
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mltrace.formats.gpu.cells import CAPACITY, MonitorText, gpu_index, is_missing
+from mltrace.formats.gpu.rows import MonitorRow, RowBlock, RowReader
+from mltrace.formats.gpu.table import Floats, Integers, Table, sample_times
 from mltrace.formats.text import FormatError
 from mltrace.formats.times import DAY_S, sample_time
 
@@ -18,6 +24,7 @@ _LOOK_AHEAD_ROWS = 2000
 _SAME_ROUND_S = 0.04
 # The roles of the columns that can identify a GPU, the best first.
 _ID_ROLES = ("index", "uuid", "bus")
+_COLUMNS_CHANGE = "its columns change part of the way; split it at the new header"
 _RENUMBERED = "GPUs of different hosts or UUIDs share an index, so they were numbered as they came."
 
 
@@ -32,6 +39,14 @@ class Sample(NamedTuple):
     values: dict[str, float]
 
 
+class Samples(NamedTuple):
+    """Many samples, as one array for each part of a Sample. What is not known is NaN."""
+
+    times: Floats
+    gpus: Integers
+    values: dict[str, Floats]
+
+
 class MonitoredGpu(NamedTuple):
     """What a monitor file says about a GPU. `inspect --json` prints these fields."""
 
@@ -39,6 +54,20 @@ class MonitoredGpu(NamedTuple):
     uuid: str | None
     capacity_mib: float | None
     host: str | None
+
+
+def _look_ahead(blocks: Iterator[RowBlock]) -> tuple[list[MonitorRow], Iterator[RowBlock]]:
+    """Return the first rows, and an iterator that still yields all blocks that have rows."""
+    rows: list[MonitorRow] = []
+    seen = []
+    for block in blocks:
+        lines = np.flatnonzero(block.is_row)[: _LOOK_AHEAD_ROWS - len(rows)]
+        if len(lines):
+            rows += map(block.row, lines)
+            seen.append(block)
+        if len(rows) == _LOOK_AHEAD_ROWS:
+            break
+    return rows, chain(seen, blocks)
 
 
 def _gpus_per_round(rows: Sequence[MonitorRow]) -> int | None:
@@ -77,31 +106,51 @@ def _check_index_column(rows: Sequence[MonitorRow]) -> None:
     Indices are few, and each occurs about equally often.
     """
     if any(column.role == "index" and not column.standard for column in rows[0].layout.columns):
-        counts = Counter(row.text("index") for row in rows).values()
+        counts = Counter(gpu_index(row.text("index") or "") for row in rows).values()
         if max(counts) > 1.1 * min(counts) + 1 or len(counts) > _MAX_GPUS_OF_A_HOST:
             raise FormatError("its GPU column holds no indices; name its columns with --columns")
 
 
-class MonitorFile:
-    """A monitor file that is being read. Iterate it once for its samples, in the file's order.
+def _timestamps(table: Table) -> pa.Array:
+    """Return the date and the time of each good row as one text."""
+    date_at, time_at = map(table.layout.position, ("date", "time"))
+    columns = [
+        table.column(at).filter(table.is_good) for at in (date_at, time_at) if at is not None
+    ]
+    if not columns:
+        raise FormatError(_COLUMNS_CHANGE)
+    *dates, times = map(pc.utf8_trim_whitespace, columns)
+    if not dates:
+        # A column with the title `date` may hold the time as well.
+        return times
+    missing = pa.array(filter(is_missing, dates[0].unique().to_pylist()), pa.string())
+    joined = pc.binary_join_element_wise(dates[0], times, " ")
+    return pc.if_else(pc.is_in(dates[0], missing), times, joined)
 
-    Both creating and iterating it may raise FormatError. `timed` and `dated` are known at once,
+
+class MonitorFile:
+    """A monitor file that is being read. Read it once, sample by sample or with `blocks`.
+
+    Both creating and reading it may raise FormatError. `timed` and `dated` are known at once,
     while `gpus` and `notes` are complete only after the last sample.
 
     GPUs are numbered by the file's index column, or else from 0 in the order of their rows. If
     another machine's GPU already has that number, a GPU gets the next free one.
     """
 
-    def __init__(self, reader: RowReader, interval_s: float | None) -> None:
+    def __init__(self, text: MonitorText, interval_s: float | None) -> None:
         """`interval_s` is the time between two rounds. It is used only if the file has no times."""
+        reader = RowReader(text)
         self.gpus: dict[int, MonitoredGpu] = {}
         self.notes = reader.notes
         self._interval_s = interval_s
         # The key in `gpus` for each combination of the number in the file, the host and the UUID.
         self._numbers: dict[tuple[int, str | None, str | None], int] = {}
-        remaining = iter(reader)
-        head = list(islice(remaining, _LOOK_AHEAD_ROWS))
-        self._rows = chain(head, remaining)
+        self._number_of_id: dict[str, int] = {}
+        self._samples_so_far: Counter[int] = Counter()
+        self._previous_time = 0.0
+        self._midnights = 0
+        head, self._blocks = _look_ahead(iter(reader))
         good = [row for row in head if row.values is not None]
         self._id_role = next((role for role in _ID_ROLES if good[0].text(role)), "")
         if self._id_role == "index":
@@ -125,70 +174,78 @@ class MonitorFile:
         return count or 1
 
     def __iter__(self) -> Iterator[Sample]:
-        """Yield the samples. This loop runs for every row, so it avoids calls where it can."""
-        layout: Layout | None = None
-        number_of_id: dict[str, int] = {}
-        number_of_cells: dict[tuple[object, ...], int] = {}
-        samples_so_far: Counter[int] = Counter()
-        turn = -1
-        previous_time = 0.0
-        for row in self._rows:
-            turn = 0 if row.after_header else (turn + 1) % self._rows_per_round
-            if row.values is None:
-                continue
-            if row.layout is not layout:
-                layout = row.layout
-                id_at, date_at, time_at, machine_at = self._positions(layout)
+        for times, gpus, values in self.blocks():
+            columns = (column.tolist() for column in (times, gpus, *values.values()))
+            for time, gpu, *row in zip(*columns, strict=True):
+                measured = {k: v for k, v in zip(values, row, strict=True) if not math.isnan(v)}
+                yield Sample(None if math.isnan(time) else time, gpu, measured)
 
-            cells = row.cells
-            if id_at is None:
-                gpu = turn
-            elif self._id_role == "index":
-                gpu = int(cells[id_at][:20])
+    def blocks(self) -> Iterator[Samples]:
+        """Yield the samples in the file's order, many at a time."""
+        for block in self._blocks:
+            table = block.table
+            if table.is_good.any():
+                gpus = self._gpus_of(block)
+                times = self._own_times(table) if self.has_own_times else self._spaced_times(gpus)
+                values = {k: v[table.is_good] for k, v in table.values.items() if k != CAPACITY}
+                yield Samples(times, gpus, values)
+
+    def _gpus_of(self, block: RowBlock) -> Integers:
+        """Return the GPU of each good row. Of the rows that name it alike, only one is examined."""
+        table, turns = block.table, block.places % self._rows_per_round
+        roles = ("index", "host", "uuid") if self._id_role == "index" else (self._id_role, "host")
+        positions = [table.layout.position(role) for role in roles if role]
+        if self._id_role and positions[0] is None:
+            raise FormatError(_COLUMNS_CHANGE)
+        columns = [table.column(position) for position in positions if position is not None]
+        keys = pc.binary_join_element_wise(pa.array(turns).cast(pa.string()), *columns, "\n")
+        lines = np.flatnonzero(table.is_good)
+        codes = keys.take(lines).dictionary_encode().indices.to_numpy()
+        firsts = lines[np.unique(codes, return_index=True)[1]]
+        return np.take([self._gpu_of(block.row(line), int(turns[line])) for line in firsts], codes)
+
+    def _gpu_of(self, row: MonitorRow, turn: int) -> int:
+        """Return the key of a good row's GPU in `gpus`, and add the GPU if it is new."""
+        index = turn
+        if self._id_role:
+            cell = row.cells[row.layout.position(self._id_role) or 0].strip().lower()
+            if self._id_role == "index":
+                index = gpu_index(cell) or 0
             else:
-                gpu = number_of_id.setdefault(cells[id_at].strip().lower(), len(number_of_id))
-            if machine_at:
-                key = (gpu, *(cells[position] for position in machine_at))
-                if key not in number_of_cells:
-                    number_of_cells[key] = self._unique_number(gpu, row)
-                gpu = number_of_cells[key]
-            capacity_mib = row.values.pop(CAPACITY, None)
-            if gpu not in self.gpus:
-                if len(self.gpus) >= MAX_GPUS:
-                    raise FormatError(f"it has more than {MAX_GPUS} GPUs; check its index column")
-                name, uuid, host = map(row.text, ("name", "uuid", "host"))
-                self.gpus[gpu] = MonitoredGpu(name, uuid, capacity_mib, host)
-
-            time = None
-            if time_at is not None and self._first_time is not None:
-                text = cells[time_at] if date_at is None else row.timestamp
-                time = sample_time(text)
-                if time is None:
-                    raise FormatError(f"a row has '{text.strip()[:40]}' as its time; delete it")
-                if not self.dated:
-                    # A time of day that jumps far back has passed midnight.
-                    if time < previous_time - DAY_S / 2:
-                        self._first_time -= DAY_S
-                    previous_time = time
-                    time -= self._first_time
-            elif self._interval_s:
-                time = samples_so_far[gpu] * self._interval_s
-                samples_so_far[gpu] += 1
-            yield Sample(time, gpu, row.values)
-
-    def _positions(self, layout: Layout) -> tuple[int | None, int | None, int | None, list[int]]:
-        """Return the positions of the GPU's id, the date, the time, and what tells hosts apart."""
-        id_at = layout.position(self._id_role) if self._id_role else None
-        date_at = layout.position("date")
-        time_at = layout.position("time")
-        if time_at is None:
-            # A column with the title `date` may hold the time as well.
-            date_at, time_at = None, date_at
-        if (self._id_role and id_at is None) or (self.has_own_times and time_at is None):
-            raise FormatError("its columns change part of the way; split it at the new header")
+                index = self._number_of_id.setdefault(cell, len(self._number_of_id))
         roles = ("host", "uuid") if self._id_role == "index" else ("host",)
-        machine_at = [at for at in map(layout.position, roles) if at is not None]
-        return id_at, date_at, time_at, machine_at
+        names_machine = any(row.layout.position(role) is not None for role in roles)
+        number = self._unique_number(index, row) if names_machine else index
+        if number not in self.gpus:
+            if len(self.gpus) >= MAX_GPUS:
+                raise FormatError(f"it has more than {MAX_GPUS} GPUs; check its index column")
+            name, uuid, host = map(row.text, ("name", "uuid", "host"))
+            self.gpus[number] = MonitoredGpu(name, uuid, (row.values or {}).get(CAPACITY), host)
+        return number
+
+    def _own_times(self, table: Table) -> Floats:
+        assert self._first_time is not None
+        stamps = _timestamps(table)
+        times = sample_times(stamps)
+        if np.isnan(times).any():
+            stamp = stamps.filter(np.isnan(times))[0].as_py()
+            raise FormatError(f"a row has '{stamp[:40]}' as its time; delete it")
+        if self.dated:
+            return times
+        # A time of day that jumps far back has passed midnight.
+        jumps = np.diff(times, prepend=self._previous_time) < -DAY_S / 2
+        midnights = self._midnights + np.cumsum(jumps)
+        self._previous_time, self._midnights = times[-1], midnights[-1]
+        return times - (self._first_time - DAY_S * midnights)
+
+    def _spaced_times(self, gpus: Integers) -> Floats:
+        """Return times that are one interval apart for each GPU, or NaN without an interval."""
+        rounds = np.empty(len(gpus))
+        for gpu in np.unique(gpus).tolist():
+            rows = np.flatnonzero(gpus == gpu)
+            rounds[rows] = self._samples_so_far[gpu] + np.arange(len(rows))
+            self._samples_so_far[gpu] += len(rows)
+        return rounds * (self._interval_s or math.nan)
 
     def _unique_number(self, index: int, row: MonitorRow) -> int:
         """Return a GPU's key in `gpus`. Its index may not do, as each machine counts from 0."""

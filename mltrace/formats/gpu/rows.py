@@ -1,14 +1,19 @@
 """Pick the rows of a monitor file out from among its headers, titles and damaged lines."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from mltrace.formats.delimited import MAX_PREAMBLE, without_padding
-from mltrace.formats.gpu.cells import ColumnValues, Layout, is_missing, split_cells
+import numpy as np
+
+from mltrace.formats.delimited import MAX_PREAMBLE
+from mltrace.formats.gpu.cells import ColumnValues, Layout, MonitorText, is_missing, split_cells
+from mltrace.formats.gpu.table import Flags, Integers, Table
 from mltrace.formats.text import FormatError
 
+# About this much of a file is held in memory.
+_CHUNK_CHARS = 2 << 20
+_MIN_BLOCK_LINES = 16
 # Reading stops early when this many rows are damaged, and they are at least half of all rows.
 _MAX_DAMAGED_ROWS = 1000
 _CUT_SHORT = "The last row is cut short, and was left out."
@@ -18,7 +23,6 @@ _TWO_WRITERS = (
     "it has zero bytes between its rows, as when two monitors write one file; delete them and all "
     "that follows"
 )
-_DIGIT = re.compile(r"\d")
 
 
 class MonitorRow(NamedTuple):
@@ -42,68 +46,33 @@ class MonitorRow(NamedTuple):
         return " ".join(filter(None, (self.text("date"), self.text("time"))))
 
 
-def peek(lines: Iterable[str]) -> tuple[list[str], Iterator[str]]:
-    """Return the first lines that are not blank, and an iterator that still yields every line."""
-    remaining = iter(lines)
-    head = list(islice(remaining, MAX_PREAMBLE))
-    return [line for line in head if line.strip()], chain(head, remaining)
+class RowBlock(NamedTuple):
+    """Consecutive lines of a monitor file. Each array has an item for each line."""
+
+    table: Table
+    # Which lines are rows, whether good or damaged.
+    is_row: Flags
+    # For a row, how many others are between it and the header above it.
+    places: Integers
+
+    def row(self, line: int) -> MonitorRow:
+        table = self.table
+        values = {r: float(v[line]) for r, v in table.values.items() if not math.isnan(v[line])}
+        after_header = bool(self.places[line] == 0)
+        good = table.is_good[line]
+        return MonitorRow(table.layout, table.cells(line), values if good else None, after_header)
 
 
-class _RowParser:
-    """Reads the rows of one layout."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._width = len(layout.columns)
-        self._index_at = layout.position("index")
-        self._time_at = layout.position("time")
-        # If several columns have the same role, only the first is read.
-        self._number_columns = [
-            (column.role, position, ColumnValues(column, layout.delimiter))
-            for position, column in enumerate(layout.columns)
-            if column.is_number and layout.position(column.role) == position
-        ]
-
-    def values(self, cells: list[str]) -> dict[str, float]:
-        """Return the numbers by their role, or raise ValueError if this is not a good row.
-
-        A GPU index that a spreadsheet wrote as `1.0` is changed to `1` in `cells`.
-        """
-        if len(cells) != self._width and len(without_padding(cells, self._width)) != self._width:
-            raise ValueError(f"{len(cells)} cells for {self._width} columns")
-        if self._index_at is not None and not cells[self._index_at].strip().isdecimal():
-            text = cells[self._index_at].strip()
-            index = re.fullmatch(r"(\d+)[.,]0*", text)
-            if index is None:
-                raise ValueError(f"'{text[:40]}' as its GPU index")
-            cells[self._index_at] = index[1]
-        values = {}
-        for role, position, column_values in self._number_columns:
-            value = column_values[cells[position]]
-            if value is not None:
-                values[role] = value
-        # This rejects a spreadsheet's row of totals or of units.
-        if self._time_at is not None and not _DIGIT.search(cells[self._time_at]):
-            raise ValueError(f"'{cells[self._time_at].strip()[:40]}' as its time")
-        if not values and not re.search(r"\d|N/A", "".join(cells)):
-            raise ValueError("no values")
-        return values
-
-    def is_cut_short(self, cells: list[str], previous: list[str]) -> bool:
-        """Return whether a last line that has no line end seems to have lost part of its last cell.
-
-        For example, `51` may be what is left of `516.73 W`. The previous row shows what to expect.
-        """
-        _, last_number_at, _ = self._number_columns[-1]
-        if not previous or last_number_at != self._width - 1 or len(cells) > self._width:
-            return False
-        cell = cells[-1].strip()
-        above = previous[self._width - 1].strip()
-        if is_missing(cell) or is_missing(above):
-            return not cell
-        if not above.isdecimal():
-            # The fraction and the unit are equally long in every row.
-            return len(cell.lstrip("0123456789")) < len(above.lstrip("0123456789"))
-        return cell != "0" and len(cell) < len(above)
+def _in_chunks(lines: Iterator[str]) -> Iterator[list[str]]:
+    chunk: list[str] = []
+    chars = 0
+    for line in lines:
+        chunk.append(line)
+        chars += len(line)
+        if chars >= _CHUNK_CHARS:
+            yield chunk
+            chunk, chars = [], 0
+    yield chunk
 
 
 def _looks_like_data(cells: list[str], layout: Layout) -> bool:
@@ -113,32 +82,36 @@ def _looks_like_data(cells: list[str], layout: Layout) -> bool:
 
 
 class RowReader:
-    """Yields the rows of a monitor file. It can be iterated once, and then `notes` is complete.
+    """Yields a monitor file in blocks. It can be iterated once, and then `notes` is complete."""
 
-    `layout` applies until the first header. If it is None, the rows begin after that header.
-    `remedy` is the advice that ends the message about a file that cannot be read.
-    """
-
-    def __init__(
-        self,
-        lines: Iterable[str],
-        layout: Layout | None,
-        parse_header: Callable[[str], Layout | None],
-        remedy: str,
-    ) -> None:
+    def __init__(self, text: MonitorText) -> None:
         self.notes: list[str] = []
-        self._lines = enumerate(lines, 1)
-        self._parse_header = parse_header
-        self._remedy = remedy
-        self._first_layout = layout or self._skip_to_header()
+        self._lines, layout, self._parse_header, self._remedy = text
+        self._lines_read = 0
+        self._rows_since_header = 0
         self._good_rows = 0
         self._damaged_rows = 0
         self._first_damage = ""
+        self._use_layout(layout or self._skip_to_header())
+
+    def _use_layout(self, layout: Layout) -> None:
+        self._layout = layout
+        # If several columns have the same role, only the first is read.
+        self._converters = {
+            position: ColumnValues(column, layout.delimiter)
+            for position, column in enumerate(layout.columns)
+            if column.is_number and layout.position(column.role) == position
+        }
+        # The cells of the latest good row.
+        self._previous: list[str] = []
+        # What follows a change of layout must be read again, so blocks start small and then grow.
+        self._block_lines = _MIN_BLOCK_LINES
 
     def _skip_to_header(self) -> Layout:
         """Consume the lines up to the first header, and return its layout."""
         skipped: list[str] = []
-        for _, line in self._lines:
+        for line in self._lines:
+            self._lines_read += 1
             layout = self._parse_header(line)
             if layout:
                 rows = (split_cells(text, layout.delimiter) for text in skipped)
@@ -150,44 +123,80 @@ class RowReader:
                 skipped.append(line)
         raise FormatError(f"it has no header; {self._remedy}")
 
-    def __iter__(self) -> Iterator[MonitorRow]:
-        layout = self._first_layout
-        parser = _RowParser(layout)
-        after_header = True
-        previous: list[str] = []
-        for number, line in self._lines:
-            cells = split_cells(line, layout.delimiter)
-            has_line_end = line[-1:] in "\r\n"
-            # Nearly every line is a good row, so that is tried first.
-            try:
-                values = parser.values(cells)
-            except ValueError as error:
-                if self._good_rows and "\0" in line.rstrip("\0\r\n"):
-                    raise FormatError(_TWO_WRITERS) from None
-                if header := self._parse_header(line):
-                    if header != layout:
-                        layout = header
-                        parser = _RowParser(layout)
-                        previous = []
-                    after_header = True
-                elif not has_line_end and previous and line.lstrip(' "')[:1].isdecimal():
-                    self.notes.append(_CUT_SHORT)
-                elif _looks_like_data(cells, layout):
-                    self._damaged_rows += 1
-                    self._first_damage = self._first_damage or f"line {number} has {error}"
-                    if self._damaged_rows >= max(_MAX_DAMAGED_ROWS, self._good_rows):
-                        break
-                    yield MonitorRow(layout, cells, None, after_header)
-                    after_header = False
-                continue
-            if not has_line_end and parser.is_cut_short(cells, previous):
-                self.notes.append(_CUT_SHORT)
-            else:
-                self._good_rows += 1
-                yield MonitorRow(layout, cells, values, after_header)
-                previous = cells
-                after_header = False
+    def __iter__(self) -> Iterator[RowBlock]:
+        for chunk in _in_chunks(self._lines):
+            first = self._lines_read
+            while self._lines_read < first + len(chunk):
+                start = self._lines_read - first
+                yield self._read_block(chunk[start : start + self._block_lines])
         self._check_damage()
+
+    def _read_block(self, lines: list[str]) -> RowBlock:
+        """Read the lines, but none beyond a header that changes the layout."""
+        table = Table(lines, self._layout, self._converters)
+        self._block_lines = min(2 * self._block_lines, _CHUNK_CHARS)
+        has_line_end = lines[-1][-1] in "\r\n"
+        for line in np.flatnonzero(table.is_good[: None if has_line_end else -1])[-1:]:
+            self._previous = table.cells(line)
+        is_header, is_damaged = np.zeros((2, len(lines)), np.bool_)
+        for others, line in enumerate(np.flatnonzero(~table.is_good).tolist()):
+            good_rows = self._good_rows + line - others
+            if good_rows and "\0" in lines[line].rstrip("\0\r\n"):
+                raise FormatError(_TWO_WRITERS)
+            header = self._parse_header(lines[line])
+            is_header[line] = header is not None
+            if header is None:
+                is_damaged[line] = self._note_bad_line(table, line, good_rows)
+            elif header != table.layout:
+                table.is_good[line:] = False
+                lines = lines[: line + 1]
+                self._use_layout(header)
+                break
+        if not has_line_end and table.is_good[-1] and self._is_cut_short(table.cells(-1)):
+            table.is_good[-1] = False
+            self.notes.append(_CUT_SHORT)
+        self._lines_read += len(lines)
+        self._good_rows += int(table.is_good.sum())
+        is_row = table.is_good | is_damaged
+        return RowBlock(table, is_row, self._places(is_row, is_header))
+
+    def _places(self, is_row: Flags, is_header: Flags) -> Integers:
+        rows = self._rows_since_header + np.cumsum(is_row)
+        rows -= np.maximum.accumulate(np.where(is_header, rows, 0))
+        self._rows_since_header = int(rows[-1])
+        return rows - 1
+
+    def _note_bad_line(self, table: Table, line: int, good_rows: int) -> bool:
+        """Take note of a line that is no header and no good row. Return whether it is a row."""
+        text = table.lines[line]
+        if text[-1] not in "\r\n" and self._previous and text.lstrip(' "')[:1].isdecimal():
+            self.notes.append(_CUT_SHORT)
+            return False
+        if not _looks_like_data(table.cells(line), table.layout):
+            return False
+        self._damaged_rows += 1
+        if not self._first_damage:
+            self._first_damage = f"line {self._lines_read + line + 1} has {table.problem(line)}"
+        if self._damaged_rows >= max(_MAX_DAMAGED_ROWS, good_rows):
+            raise FormatError(f"{self._first_damage}; {self._remedy}")
+        return True
+
+    def _is_cut_short(self, cells: list[str]) -> bool:
+        """Return whether a last line that has no line end seems to have lost part of its last cell.
+
+        For example, `51` may be what is left of `516.73 W`. The previous row shows what to expect.
+        """
+        width = len(self._layout.columns)
+        if not self._previous or width - 1 not in self._converters or len(cells) > width:
+            return False
+        cell = cells[-1].strip()
+        above = self._previous[width - 1].strip()
+        if is_missing(cell) or is_missing(above):
+            return not cell
+        if not above.isdecimal():
+            # The fraction and the unit are equally long in every row.
+            return len(cell.lstrip("0123456789")) < len(above.lstrip("0123456789"))
+        return cell != "0" and len(cell) < len(above)
 
     def _check_damage(self) -> None:
         """Raise FormatError if too little could be read, and otherwise note what was left out."""

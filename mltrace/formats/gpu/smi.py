@@ -8,9 +8,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from mltrace.formats.delimited import sniff_delimiter, split_row, usual_delimiter, without_padding
-from mltrace.formats.gpu.cells import CAPACITY, Column, Layout, is_missing
-from mltrace.formats.gpu.monitor_file import MonitorFile
-from mltrace.formats.gpu.rows import RowReader, peek
+from mltrace.formats.gpu.cells import CAPACITY, Column, Layout, MonitorText, is_missing, peek
 from mltrace.formats.text import FormatError
 
 # For each role: nvidia-smi's names for that column, with underscores in place of dots.
@@ -162,7 +160,7 @@ def _parse_columns_option(names: str) -> tuple[Column, ...]:
     return columns
 
 
-def read(lines: Iterable[str], columns: str | None, interval_s: float | None) -> MonitorFile:
+def read(lines: Iterable[str], columns: str | None) -> MonitorText:
     """Start reading lines that have their line ends.
 
     `columns` is the value of --columns. It overrides a hand-written header, but not nvidia-smi's.
@@ -180,4 +178,4 @@ def read(lines: Iterable[str], columns: str | None, interval_s: float | None) ->
     layout = None
     if rows:
         layout = Layout(given or _recognise_columns(rows), usual_delimiter(rows, _DELIMITERS))
-    return MonitorFile(RowReader(lines, layout, header_with_given_columns, _REMEDY), interval_s)
+    return MonitorText(lines, layout, header_with_given_columns, _REMEDY)

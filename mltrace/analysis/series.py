@@ -141,10 +141,7 @@ class TimeSeries:
             cells = line[:-1].split(b",")
             elapsed = float(cells[0]) - self._origin
             if elapsed >= self._end:
-                yield from self.close()
-                while elapsed >= self._end:
-                    self._start = self._end
-                    self._end += max(1, self._end // _BUCKETS_PER_E_FOLD)
+                yield from self._start_bucket(elapsed)
             self._offset = end
             rows = self._rows.setdefault(cells[1], [])
             rows.append(cells)
@@ -161,22 +158,32 @@ class TimeSeries:
             points = [MetricPoint(key, b.value, time_ms, self._start) for key, b in buckets.items()]
             yield Points(points, {self._path.name: self._offset})
 
+    def _start_bucket(self, elapsed: float) -> Iterator[Points]:
+        """Yield the open bucket, and open the one that holds this second of the run."""
+        yield from self.close()
+        while elapsed >= self._end:
+            self._start = self._end
+            self._end += max(1, self._end // _BUCKETS_PER_E_FOLD)
+
+    def _bucket(self, device: str, name: str) -> _Bucket:
+        return self._buckets.setdefault(f"system/{device}/{name}", _Bucket(self._merges[name]))
+
     def _merge_rows(self) -> None:
         rows_by_device, self._rows = self._rows, {}
         for device, rows in rows_by_device.items():
             for name, cells in zip(self._columns, zip(*rows, strict=False), strict=False):
                 if name in self._merges and any(cells):
-                    values = list(map(float, filter(None, cells)))
-                    key = f"system/{device.decode()}/{name}"
-                    self._buckets.setdefault(key, _Bucket(self._merges[name])).add(values)
+                    self._bucket(device.decode(), name).add(list(map(float, filter(None, cells))))
 
 
-def time_series(run: RunDir, history: History) -> list[TimeSeries]:
+def time_series(
+    run: RunDir, history: History, kind: type[TimeSeries] = TimeSeries
+) -> list[TimeSeries]:
     """Return a series for each sample file, unless the samples have no times."""
     imported = run.header.hints.imported
     if imported and not imported.timed_samples:
         return []
     return [
-        TimeSeries(path, HOST_FIELDS if path.stem.endswith("host") else GPU_FIELDS, history)
+        kind(path, HOST_FIELDS if path.stem.endswith("host") else GPU_FIELDS, history)
         for path in run.sample_files()
     ]

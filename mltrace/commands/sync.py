@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # MLflow makes many objects for each point. With Python's default threshold, looking for
+    # garbage among them takes a quarter of a long run's upload.
+    gc.set_threshold(50_000)
     return sync(args.folder, args.uri, args.again, args.dead)
 
 

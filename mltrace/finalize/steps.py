@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from mltrace.analysis.gpu.bulk_series import BulkTimeSeries
 from mltrace.analysis.part import presentable
 from mltrace.analysis.series import StepSeries, in_batches, time_series
 from mltrace.analysis.training.progress import Training
@@ -96,7 +97,7 @@ def _derive_series(
     assert history.started is not None
     steps = StepSeries(history, history.started.time)
     sources = [in_batches(steps.points(observations)), in_batches(steps.close())]
-    for series in time_series(run, history):
+    for series in time_series(run, history, BulkTimeSeries):
         sources += [series.advance(), series.close()]
     for source in sources:
         try:

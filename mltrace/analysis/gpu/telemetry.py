@@ -1,6 +1,5 @@
 """Read GPU and host samples block by block, and keep their statistics in bounded memory."""
 
-import io
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Integers = NDArray[np.int64]
 
 _BLOCK_BYTES = 8 << 20
 # NVML renews utilization every 0.2 s, as the mean of the 0.2 s before.
@@ -196,8 +196,11 @@ class DeviceStats:
                 stats.add(column[rows], times[rows], flags[rows])
 
 
-def read_blocks(path: Path, started: float) -> Iterator[pa.Table]:
-    """Yield a sample file as tables with SCHEMA, each of a few megabytes."""
+def read_rows(path: Path, offset: int = 0) -> Iterator[tuple[pa.Table, Integers]]:
+    """Yield a sample file from `offset` on, as tables with SCHEMA, each of a few megabytes.
+
+    With each table come the offsets at which its rows end. `elapsed_s` is left empty.
+    """
     if not path.exists():
         return
     convert = pyarrow.csv.ConvertOptions(
@@ -205,15 +208,23 @@ def read_blocks(path: Path, started: float) -> Iterator[pa.Table]:
     )
     with path.open("rb") as file:
         header = file.readline()
+        offset = file.seek(max(offset, len(header)))
         while block := file.read(_BLOCK_BYTES) + file.readline():
             # A kill, or a writer still at work, leaves the last row unfinished.
             rows = block[: block.rfind(b"\n") + 1]
             if rows:
-                table = pyarrow.csv.read_csv(io.BytesIO(header + rows), convert_options=convert)
-                elapsed = (table["time"].to_numpy() - started).round(3)
-                yield table.set_column(1, "elapsed_s", pa.array(elapsed, from_pandas=True))
+                table = pyarrow.csv.read_csv(pa.py_buffer(header + rows), convert_options=convert)
+                yield table, offset + 1 + np.flatnonzero(np.frombuffer(rows, np.uint8) == ord("\n"))
             if len(rows) < len(block):
                 return
+            offset += len(rows)
+
+
+def read_blocks(path: Path, started: float) -> Iterator[pa.Table]:
+    """Yield the tables of a whole sample file, with `elapsed_s` counted from `started`."""
+    for table, _ in read_rows(path):
+        elapsed = (table["time"].to_numpy() - started).round(3)
+        yield table.set_column(1, "elapsed_s", pa.array(elapsed, from_pandas=True))
 
 
 def _within(spans: Sequence[Interval], times: Floats, lag_s: float) -> Flags:

@@ -200,9 +200,10 @@ class MonitorFile:
         columns = [table.column(position) for position in positions if position is not None]
         keys = pc.binary_join_element_wise(pa.array(turns).cast(pa.string()), *columns, "\n")
         lines = np.flatnonzero(table.is_good)
-        codes = keys.take(lines).dictionary_encode().indices.to_numpy()
+        codes = np.asarray(keys.take(lines).dictionary_encode().indices)
         firsts = lines[np.unique(codes, return_index=True)[1]]
-        return np.take([self._gpu_of(block.row(line), int(turns[line])) for line in firsts], codes)
+        numbers = [self._gpu_of(block.row(line), int(turns[line])) for line in firsts]
+        return np.array(numbers, np.int64)[codes]
 
     def _gpu_of(self, row: MonitorRow, turn: int) -> int:
         """Return the key of a good row's GPU in `gpus`, and add the GPU if it is new."""

@@ -25,7 +25,7 @@ def _convert(cells: pa.Array, function: Callable[[str], float | None]) -> Floats
     """Return a number for each cell, with NaN for None. Equal cells are converted only once."""
     encoded = cells.dictionary_encode()
     numbers = np.array(list(map(function, encoded.dictionary.to_pylist())), np.float64)
-    return np.take(numbers, encoded.indices.to_numpy())
+    return numbers[np.asarray(encoded.indices)]
 
 
 def sample_times(cells: pa.Array) -> Floats:
@@ -37,7 +37,7 @@ def sample_times(cells: pa.Array) -> Floats:
     minute, seconds, zone = pc.extract_regex(cells, _CLOCK_PARTS).flatten()
     starts = pc.coalesce(pc.binary_join_element_wise(minute, "00", zone, ""), cells)
     seconds = pc.replace_substring(seconds, ",", ".").cast(pa.float64()).fill_null(0)
-    return _convert(starts, sample_time) + np.asarray(seconds)
+    return _convert(starts, sample_time) + np.asarray(seconds, np.float64)
 
 
 class Table:

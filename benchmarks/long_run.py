@@ -6,6 +6,7 @@ This is the worst case: mltrace died and derived nothing live, so all is done no
 random numbers, which compress worse than real ones.
 """
 
+import os
 import time
 from contextlib import closing
 
@@ -60,15 +61,16 @@ def main():
     for hours in (2.4, 24):
         cwd, peaks = harness.folder(), {}
         run = simulate(cwd, round(hours * 3600))
-        began = time.perf_counter()
+        began, cpu_before = time.perf_counter(), sum(os.times()[2:4])
         process = harness.quietly([*harness.MLTRACE, "sync"], cwd)
         harness.track_peaks(process, peaks)
         seconds = time.perf_counter() - began
+        cpu = f"{sum(os.times()[2:4]) - cpu_before:.0f} s of CPU"
         assert process.returncode == 0
         assert run.result().metrics["step_time_s"] == 0.5
         sizes = (run.gpu_samples, run.artifacts.telemetry, cwd / "mlflow.db")
         megabytes = ", ".join(f"{path.name} {path.stat().st_size / 1e6:.0f} MB" for path in sizes)
-        print(f"{hours} h: {seconds:.0f} s, peak {peaks['main']} MiB, {megabytes}")
+        print(f"{hours} h: {seconds:.0f} s, {cpu}, peak {peaks['main']} MiB, {megabytes}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 import math
+import random
+from contextlib import closing, nullcontext
 
 import pytest
 
+from mltrace.analysis.gpu import telemetry
+from mltrace.analysis.gpu.bulk_series import BulkTimeSeries
 from mltrace.analysis.series import StepSeries, TimeSeries
 from mltrace.formats.logs.observations import Reading
 from mltrace.record.catalogue import GPU_FIELDS
@@ -35,18 +39,40 @@ def test_a_month_stays_under_2000_points_and_keeps_its_spike(tmp_path):
     assert not points(events, "system/gpu0/power_w")
 
 
-def test_another_process_goes_on_from_any_event_with_the_same_points(tmp_path):
+@pytest.mark.parametrize("kind", [TimeSeries, BulkTimeSeries])
+def test_another_process_goes_on_from_any_event_with_the_same_points(tmp_path, kind):
     path = tmp_path / "gpu.csv"
     write_samples(path, [(n / 10, n, n % 7) for n in range(100)])
 
     def events(offsets):
-        series = TimeSeries(path, GPU_FIELDS, History(Started(T0), offsets=offsets))
+        series = kind(path, GPU_FIELDS, History(Started(T0), offsets=offsets))
         return [*series.advance(), *series.close()]
 
     whole = events({})
     assert len(whole) == 10
     for n, event in enumerate(whole):
         assert events(event.offsets) == whole[n + 1 :]
+
+
+@pytest.mark.parametrize("damage", [b"", b"\n", b"x,gpu0,1\n", b",gpu0" + b"," * 22 + b"\n"])
+def test_finalizing_derives_the_points_that_a_live_run_does(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(telemetry, "_BLOCK_BYTES", 3000)
+    path, rng = tmp_path / "gpu.csv", random.Random(0)
+    with closing(SampleFile(path, GPU_FIELDS)) as file:
+        for n in range(600):
+            names = rng.sample(["memory_mib", "util_pct", "power_w", "energy_j"], 3)
+            values = {name: round(rng.uniform(0, 100), 3) for name in names}
+            file.write([(T0 + n / 30 + rng.uniform(-0.2, 0.2), f"gpu{n % 3}", values)])
+        file.append(f"{damage.decode()}{T0 + 30},gpu0,5")
+
+    def events(kind):
+        series, found = kind(path, GPU_FIELDS, History(Started(T0))), []
+        with pytest.raises(ValueError, match="float") if damage else nullcontext():
+            found.extend(series.advance())
+        return [(sorted(event.points), event.offsets) for event in (*found, *series.close())]
+
+    assert len(events(TimeSeries)) >= 20
+    assert events(BulkTimeSeries) == events(TimeSeries)
 
 
 def test_a_long_loss_curve_keeps_its_start_its_first_nan_and_its_end():

@@ -178,6 +178,26 @@ def test_times_of_day_pass_midnight(path):
         assert list(samples) == [(0, 0, {"power_w": 70}), (2, 0, {"power_w": 80})]
 
 
+@pytest.mark.parametrize("chars", [1, 100, 1 << 20])
+def test_reading_goes_on_from_block_to_block(path, monkeypatch, chars):
+    monkeypatch.setattr("mltrace.formats.gpu.rows._CHUNK_CHARS", chars)
+    lines = []
+    for second in range(50, 70):
+        clock = "23:59" if second < 60 else "00:00"
+        titles = "memory.used, power.draw" if second < 65 else "power.draw, memory.used"
+        lines.append(f"timestamp, {titles}\n")
+        for gpu in range(2):
+            cells = f"{gpu} MiB, 70.00 W" if second < 65 else f"70.00 W, {gpu} MiB"
+            lines.append(f"{clock}:{second % 60:02}.00{gpu}, {cells}\n")
+    lines[49] = lines[49].replace("70.00", "7x.00")
+    path.write_text("".join(lines)[:-2])
+    with open_monitor_file(path) as file:
+        read = [(int(time), gpu, values["memory_mib"]) for time, gpu, values in file]
+    whole = [(second, gpu, gpu) for second in range(20) for gpu in range(2)]
+    assert read == [row for row in whole if row[:2] not in ((16, 0), (19, 1))]
+    assert "line 50 has '7x.00 W'" in " ".join(file.notes)
+
+
 @pytest.mark.parametrize("rest", ["iter 0: loss 4.0, time 9.00ms\n", "2026-03-02 loading\n" * 200])
 def test_a_log_with_a_snapshot_is_still_a_log(path, rest):
     for snapshot in (TWO_GPUS, HEADERLESS):

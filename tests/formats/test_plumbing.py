@@ -1,8 +1,12 @@
 """The libraries that read dates and find delimiters are never left to guess."""
 
+import math
+
+import pyarrow as pa
 import pytest
 
 from mltrace.formats.delimited import split_header, usual_delimiter
+from mltrace.formats.gpu.table import sample_times
 from mltrace.formats.times import sample_time
 
 SECOND_OF_MARCH = 1_772_445_600  # 2026-03-02 10:00:00 UTC
@@ -21,6 +25,7 @@ SECOND_OF_MARCH = 1_772_445_600  # 2026-03-02 10:00:00 UTC
 )
 def test_times_with_one_meaning_are_read(cell, seconds):
     assert sample_time(cell) == seconds
+    assert sample_times(pa.array([cell.strip()])).tolist() == [seconds]
 
 
 @pytest.mark.parametrize(
@@ -38,6 +43,7 @@ def test_times_with_one_meaning_are_read(cell, seconds):
 )
 def test_ambiguous_inexact_or_impossible_times_are_not_read(cell):
     assert sample_time(cell) is None
+    assert math.isnan(sample_times(pa.array([cell]))[0])
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,13 @@ class BulkTimeSeries(TimeSeries):
 
     def _add_values(self, device: str, name: str, cells: telemetry.Floats) -> None:
         values = cells[~np.isnan(cells)]
-        if len(values):
-            bucket = self._bucket(device, name)
-            bucket.count += len(values)
-            bucket.peak = float(values.max(initial=bucket.peak))
+        if not len(values):
+            return
+        bucket = self._bucket(device, name)
+        bucket.count += len(values)
+        if bucket.merge == "max":
+            bucket.peak = max(bucket.peak, float(values.max()))
+        else:
             # Unlike sum, cumsum adds the values one by one, so it rounds as TimeSeries does.
             values[0] += bucket.total
             bucket.total = float(values.cumsum()[-1])

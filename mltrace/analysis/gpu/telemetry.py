@@ -206,6 +206,8 @@ def read_rows(path: Path, offset: int = 0) -> Iterator[tuple[pa.Table, Integers]
     convert = pyarrow.csv.ConvertOptions(
         column_types=SCHEMA, include_columns=SCHEMA.names, include_missing_columns=True
     )
+    # No cell is quoted, and Arrow reads faster if it knows that.
+    parse = pyarrow.csv.ParseOptions(quote_char=False)
     with path.open("rb") as file:
         header = file.readline()
         offset = file.seek(max(offset, len(header)))
@@ -213,7 +215,7 @@ def read_rows(path: Path, offset: int = 0) -> Iterator[tuple[pa.Table, Integers]
             # A kill, or a writer still at work, leaves the last row unfinished.
             rows = block[: block.rfind(b"\n") + 1]
             if rows:
-                table = pyarrow.csv.read_csv(pa.py_buffer(header + rows), convert_options=convert)
+                table = pyarrow.csv.read_csv(pa.py_buffer(header + rows), None, parse, convert)
                 yield table, offset + 1 + np.flatnonzero(np.frombuffer(rows, np.uint8) == ord("\n"))
             if len(rows) < len(block):
                 return

@@ -47,7 +47,7 @@ class Summary:
 
 
 def summarise_monitor_file(file: InputFile) -> Summary:
-    # Only this format needs numpy, which is slow to import.
+    # Only this format needs NumPy and Arrow, which are slow to import.
     from mltrace.analysis.gpu import monitor_files
 
     with open_monitor_file(file.path, file.columns, file.interval_s) as monitor_file:

@@ -19,7 +19,7 @@ from mltrace.formats.times import DAY_S, sample_time
 
 MAX_GPUS = 1024
 _MAX_GPUS_OF_A_HOST = 16
-_LOOK_AHEAD_ROWS = 2000
+_LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARS = 2000, 16 << 20
 # A monitor queries all GPUs in one round. The rows of a round are at most this far apart.
 _SAME_ROUND_S = 0.04
 # The roles of the columns that can identify a GPU, the best first.
@@ -60,12 +60,16 @@ def _look_ahead(blocks: Iterator[RowBlock]) -> tuple[list[MonitorRow], Iterator[
     """Return the first rows, and an iterator that still yields all blocks that have rows."""
     rows: list[MonitorRow] = []
     seen = []
+    chars = 0
     for block in blocks:
         lines = np.flatnonzero(block.is_row)[: _LOOK_AHEAD_ROWS - len(rows)]
         if len(lines):
             rows += map(block.row, lines)
             seen.append(block)
-        if len(rows) == _LOOK_AHEAD_ROWS:
+            chars += sum(map(len, block.table.lines))
+        # Rows that lie far apart, among other text, must not fill the memory.
+        is_full = chars > _LOOK_AHEAD_CHARS and any(row.values is not None for row in rows)
+        if is_full or len(rows) == _LOOK_AHEAD_ROWS:
             break
     return rows, chain(seen, blocks)
 

@@ -13,7 +13,7 @@ from mltrace.formats.text import FormatError
 
 # About this much of a file is held in memory.
 _CHUNK_CHARS = 2 << 20
-_MIN_BLOCK_LINES = 16
+_MIN_BLOCK_LINES, _MAX_BLOCK_LINES = 16, 1 << 16
 # Reading stops early when this many rows are damaged, and they are at least half of all rows.
 _MAX_DAMAGED_ROWS = 1000
 _CUT_SHORT = "The last row is cut short, and was left out."
@@ -134,13 +134,14 @@ class RowReader:
     def _read_block(self, lines: list[str]) -> RowBlock:
         """Read the lines, but none beyond a header that changes the layout."""
         table = Table(lines, self._layout, self._converters)
-        self._block_lines = min(2 * self._block_lines, _CHUNK_CHARS)
+        self._block_lines = min(2 * self._block_lines, _MAX_BLOCK_LINES)
         has_line_end = lines[-1][-1] in "\r\n"
-        for line in np.flatnonzero(table.is_good[: None if has_line_end else -1])[-1:]:
-            self._previous = table.cells(line)
+        whole_rows = np.flatnonzero(table.is_good if has_line_end else table.is_good[:-1])
+        if len(whole_rows):
+            self._previous = table.cells(whole_rows[-1])
         is_header, is_damaged = np.zeros((2, len(lines)), np.bool_)
-        for others, line in enumerate(np.flatnonzero(~table.is_good).tolist()):
-            good_rows = self._good_rows + line - others
+        for bad_lines, line in enumerate(np.flatnonzero(~table.is_good).tolist()):
+            good_rows = self._good_rows + line - bad_lines
             if good_rows and "\0" in lines[line].rstrip("\0\r\n"):
                 raise FormatError(_TWO_WRITERS)
             header = self._parse_header(lines[line])

@@ -40,6 +40,10 @@ def sample_times(cells: pa.Array) -> Floats:
     return _convert(starts, sample_time) + np.asarray(seconds, np.float64)
 
 
+def _has_no_digit(cells: pa.Array) -> Flags:
+    return ~np.asarray(pc.match_substring_regex(cells, r"\d"))
+
+
 class Table:
     """Lines that are read with one layout. Each array has an item for each line.
 
@@ -62,9 +66,7 @@ class Table:
         for position, converter in converters.items():
             self._read_numbers(position, converter)
         # These two reject a spreadsheet's row of totals or of units.
-        self._check_column(
-            "time", "time", lambda c: ~np.asarray(pc.match_substring_regex(c, r"\d"))
-        )
+        self._check_column("time", "time", _has_no_digit)
         self._check_for_values()
 
     def cells(self, line: int) -> list[str]:

@@ -12,7 +12,7 @@ from functools import reduce
 from itertools import islice
 from pathlib import Path
 
-from mltrace.formats.logs.observations import Observation, Reading
+from mltrace.formats.logs.observations import Observation, Readings
 from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS, Field
 from mltrace.record.files import read_lines
 from mltrace.record.journal import MAX_POINTS, History, MetricPoint, Points
@@ -38,23 +38,23 @@ def in_batches(points: Iterable[MetricPoint]) -> Iterator[Points]:
 class _Thinning:
     """Decides which readings of one series are kept."""
 
-    last: Reading
+    last: Readings
     count: int = 0
     # The count at which the next reading is kept.
     next_kept: int = 1
     last_was_kept: bool = False
     has_been_nan: bool = False
 
-    def keeps(self, reading: Reading) -> bool:
-        """Count the reading, and return whether it is kept."""
+    def keeps(self, value: float, readings: Readings) -> bool:
+        """Count the value, which is one of `readings`, and return whether it is kept."""
         self.count += 1
-        is_first_nan = not (math.isfinite(reading.value) or self.has_been_nan)
+        is_first_nan = not (math.isfinite(value) or self.has_been_nan)
         self.has_been_nan |= is_first_nan
         is_due = self.count >= self.next_kept
         if is_due:
             is_long = self.count >= _ALL_READINGS_UP_TO
             self.next_kept += self.count // _READINGS_PER_E_FOLD if is_long else 1
-        self.last = reading
+        self.last = readings
         self.last_was_kept = is_due or is_first_nan
         return self.last_was_kept
 
@@ -73,22 +73,24 @@ class StepSeries:
 
     def points(self, observations: Iterable[Observation]) -> Iterator[MetricPoint]:
         """Yield the points that are kept, except for those that the journal has already."""
-        for reading in observations:
-            if isinstance(reading, Reading):
-                series = self._series.setdefault(reading.key, _Thinning(reading))
-                if series.keeps(reading):
-                    yield from self._point(reading)
+        for readings in observations:
+            if isinstance(readings, Readings):
+                for key, value in readings.values.items():
+                    if key not in self._series:
+                        self._series[key] = _Thinning(readings)
+                    if self._series[key].keeps(value, readings):
+                        yield from self._point(key, readings)
 
     def close(self) -> Iterator[MetricPoint]:
         """Yield the last point of each series, if it was not kept before."""
-        for series in self._series.values():
+        for key, series in self._series.items():
             if not series.last_was_kept:
-                yield from self._point(series.last)
+                yield from self._point(key, series.last)
 
-    def _point(self, reading: Reading) -> Iterator[MetricPoint]:
-        if (reading.key, reading.step) not in self._in_journal:
-            time_ms = int((reading.time or self._default_time) * 1000)
-            yield MetricPoint(reading.key, reading.value, time_ms, reading.step)
+    def _point(self, key: str, readings: Readings) -> Iterator[MetricPoint]:
+        if (key, readings.step) not in self._in_journal:
+            time_ms = int((readings.time or self._default_time) * 1000)
+            yield MetricPoint(key, readings.values[key], time_ms, readings.step)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from mltrace.analysis.part import Part, without
 from mltrace.analysis.training.progress import Training
 from mltrace.errors import UsageError
 from mltrace.formats.logs.evidence import is_echo
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.record import owner, tag_names
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import read_lines, replacing, write_text
@@ -129,7 +129,9 @@ class OtherNodes:
         # Node 0's outcome comes from its own log, even if another node's log has the steps.
         self._own_log = Training(run.header.hints, redactor)
         observations = self._own_log.read(TimedLog(run.log, run.arrivals).read_rest())
-        self._own_readings = sum(isinstance(one, Reading) for one in observations)
+        self._own_readings = sum(
+            len(one.values) for one in observations if isinstance(one, Readings)
+        )
 
     def copy_evidence(self, history: History) -> None:
         """Copy their records and artifacts into node 0's run, and add their GPUs to its history."""

@@ -9,7 +9,7 @@ from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.job_log import MAX_SERIES
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Reading, Readings
 from mltrace.formats.observer import read_scalars
 from mltrace.record.files import replacing
 from mltrace.record.journal import MetricPoint
@@ -44,7 +44,7 @@ def _key(name: str, taken: Collection[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Reading]:
+def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Readings]:
     """Yield each logged series once: from its lowest rank, and there from its first library."""
     files = []
     for path in evidence.run.observer.glob("*.jsonl"):
@@ -64,7 +64,7 @@ def _readings(evidence: Evidence, notes: list[str]) -> Iterator[Reading]:
                     keys[name] = _key(evidence.redactor.text(name), set(keys.values()))
                     origins[name] = rank, scalars.source
                 if origins[name] == (rank, scalars.source) and abs(scalars.step) < _MAX_STEP:
-                    yield Reading(keys[name], value, scalars.step, scalars.time)
+                    yield Readings({keys[name]: value}, scalars.step, scalars.time)
 
 
 def logged(evidence: Evidence) -> Part:
@@ -83,7 +83,7 @@ def logged(evidence: Evidence) -> Part:
         rows = csv.writer(file)
         rows.writerow(Reading._fields)
         for reading in chain([first], readings):
-            rows.writerow(reading)
+            rows.writerows(reading.rows())
             points += series.points([reading])
     # A step may have several values, but one that was logged again adds nothing.
     distinct = {(p.key, p.step, repr(p.value)): p for p in chain(points, series.close())}

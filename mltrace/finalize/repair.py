@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mltrace.analysis.series import StepSeries, in_batches, time_series
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.record import journal, manifest, tag_names
 from mltrace.record.files import read_lines, replacing
 from mltrace.record.journal import Event, History, Note, Points, Started, Tags
@@ -86,12 +86,12 @@ def repair_open_journal(run: RunDir) -> None:
         _replace_journal(run, _primary_events(run, _surviving_events(run)), note)
 
 
-def _readings(run: RunDir) -> Iterator[Reading]:
+def _readings(run: RunDir) -> Iterator[Readings]:
     """Read the log's readings back from the artifact series.csv."""
     with run.artifacts.series.open(newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
             time = float(row["time"]) if row["time"] else None
-            yield Reading(row["key"], float(row["value"]), int(row["step"]), time)
+            yield Readings({row["key"]: float(row["value"])}, int(row["step"]), time)
 
 
 def _derive_points(run: RunDir, started: Started) -> list[Points]:

@@ -20,7 +20,7 @@ from mltrace.finalize import repair, reports
 from mltrace.finalize.collectors import Stage, collect
 from mltrace.finalize.evidence import Evidence
 from mltrace.finalize.nodes import OtherNodes, publish_log
-from mltrace.formats.logs.observations import Observation, ProfileLine, Reading
+from mltrace.formats.logs.observations import Observation, ProfileLine, Reading, Readings
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
@@ -121,12 +121,12 @@ def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator
         rows.writerow(Reading._fields)
         for observation in log:
             types_found.add(type(observation))
-            if isinstance(observation, Reading):
-                rows.writerow(observation)
+            if isinstance(observation, Readings):
+                rows.writerows(observation.rows())
             elif isinstance(observation, ProfileLine):
                 profile.write(observation.text + "\n")
             yield observation
-    if Reading not in types_found:
+    if Readings not in types_found:
         artifacts.series.unlink()
     if ProfileLine not in types_found:
         artifacts.profile.unlink()

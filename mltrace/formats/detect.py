@@ -17,7 +17,7 @@ from mltrace.formats.gpu import dmon, smi
 from mltrace.formats.gpu.cells import SPACES, Layout
 from mltrace.formats.gpu.monitor_file import MonitorFile
 from mltrace.formats.logs.job_log import TrainLog
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.formats.ncu import report, table
 from mltrace.formats.serving import JSON_START
 from mltrace.formats.text import PIECE_CHARS, FormatError, open_text, read_pieces, table_lines
@@ -73,7 +73,7 @@ class InputFile:
     def is_job_log(self) -> bool:
         """Whether a log reader finds a value, such as a loss, in the first lines."""
         observations = TrainLog(Hints()).feed("".join(self.lines).encode(), None)
-        return any(isinstance(observation, Reading) for observation in observations)
+        return any(isinstance(observation, Readings) for observation in observations)
 
     @cached_property
     def monitor_reader(self) -> MonitorReader | None:

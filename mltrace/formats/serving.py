@@ -86,7 +86,7 @@ def read_benchmark_table(lines: Iterable[str]) -> Record:
     inside = False
     prefixes = Prefixes()
     for line in lines:
-        text = prefixes.strip(line).text if inside else line
+        text = prefixes.strip(line)[0] if inside else line
         if TABLE_TITLE in text:
             record = {}
             inside = True

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from mltrace.analysis.series import StepSeries, TimeSeries
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.record.catalogue import GPU_FIELDS
 from mltrace.record.files import SampleFile
 from mltrace.record.journal import History, Started
@@ -51,7 +51,9 @@ def test_another_process_goes_on_from_any_event_with_the_same_points(tmp_path):
 
 def test_a_long_loss_curve_keeps_its_start_its_first_nan_and_its_end():
     series = StepSeries(History(), T0)
-    readings = (Reading("l", math.nan if n >= 123457 else 1.0, n, None) for n in range(1, 500004))
+    readings = (
+        Readings({"l": math.nan if n >= 123457 else 1.0}, n, None) for n in range(1, 500004)
+    )
     kept = [point.step for point in (*series.points(readings), *series.close())]
     assert len(kept) < 2000
     assert kept[:1000] == list(range(1, 1001))

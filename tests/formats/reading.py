@@ -1,7 +1,7 @@
 """Read a whole log at once."""
 
 from mltrace.analysis.training.progress import Training
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
 from tests.helpers import FIXTURES
@@ -16,8 +16,9 @@ def read(data, **hints):
     training = Training(Hints(**hints), Redactor())
     series = {}
     for seen in training.read([(data.encode() if isinstance(data, str) else data, None)]):
-        if isinstance(seen, Reading):
-            series.setdefault(seen.key, []).append((seen.step, seen.value))
+        if isinstance(seen, Readings):
+            for key, value in seen.values.items():
+                series.setdefault(key, []).append((seen.step, value))
     return training, series
 
 

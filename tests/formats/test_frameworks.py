@@ -4,7 +4,7 @@ import pytest
 
 from mltrace.analysis.outcome import judge_log
 from mltrace.commands.inspection import summarise
-from mltrace.formats.logs.observations import LOSS, Reading, Tick
+from mltrace.formats.logs.observations import LOSS, Readings, Tick
 from mltrace.formats.logs.readers.base import Reader
 from mltrace.record.catalogue import SERVER
 from tests.formats.reading import read, recorded
@@ -151,7 +151,7 @@ def test_a_new_format_needs_only_a_reader(monkeypatch):
         def read(self, line):
             _, step, loss = line.text.split()
             yield Tick("acme", int(step), line.time, has_values=True)
-            yield Reading(LOSS, float(loss), int(step), line.time)
+            yield Readings({LOSS: float(loss)}, int(step), line.time)
 
     # It takes the place of one row in the list of readers.
     monkeypatch.setattr("mltrace.formats.logs.job_log.FrameworkReader", AcmeReader)

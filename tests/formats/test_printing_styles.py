@@ -8,7 +8,7 @@ import pytest
 import tqdm
 
 from mltrace.analysis.training.progress import Training
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.record.model import Hints
 from mltrace.record.secrets.redact import Redactor
 from tests.helpers import FIXTURES
@@ -42,7 +42,8 @@ def run_style(style, **hints):
         patch.setattr(sys, "argv", ["printing.py", style])
         runpy.run_path(str(FIXTURES / "printing.py"))
     training = Training(Hints(**hints), Redactor())
-    return training, [seen for seen in training.read(terminal.pieces) if isinstance(seen, Reading)]
+    found = [seen for seen in training.read(terminal.pieces) if isinstance(seen, Readings)]
+    return training, [row for readings in found for row in readings.rows()]
 
 
 @pytest.mark.parametrize(

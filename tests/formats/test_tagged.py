@@ -50,7 +50,7 @@ def test_the_report_block_and_closing_figures():
 def test_masking_and_separators_change_no_number():
     log = TrainLog(Hints(), Redactor(["123456"]).text)
     seen = list(log.feed(b"[train] step=1,000 loss=0.123456\n", None))
-    assert seen[-1] == ("train/loss", 0.123456, 1000, None)
+    assert seen[-1].rows() == [("train/loss", 0.123456, 1000, None)]
 
 
 def test_user_patterns():

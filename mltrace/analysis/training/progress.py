@@ -6,7 +6,6 @@ source that has enough reports gives the step time, through `phases.py`.
 """
 
 import math
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -22,7 +21,14 @@ from mltrace.analysis.training.intervals import (
 )
 from mltrace.analysis.training.phases import Phases
 from mltrace.formats.logs.job_log import TrainLog
-from mltrace.formats.logs.observations import LOSS, REPEATED, Evaluation, Observation, Reading, Tick
+from mltrace.formats.logs.observations import (
+    LOSS,
+    REPEATED,
+    Evaluation,
+    Observation,
+    Readings,
+    Tick,
+)
 from mltrace.formats.logs.readers.bars import BAR_PREFIX, LOOP_PREFIX
 from mltrace.formats.logs.readers.frameworks import FrameworkReader
 from mltrace.formats.logs.readers.lightning import LightningReader
@@ -49,7 +55,11 @@ _RICH_BAR = (
     "Trainer a TQDMProgressBar."
 )
 # The series of the time spent waiting for input:    profile/data_ms    profile/dataloader_s
-_INPUT_WAIT = re.compile(r"profile/(data|dataload(er|ing)?|data_(load(ing)?|time|wait))_(ms|s)")
+_INPUT_WAITS = {
+    f"profile/{name}_{unit}"
+    for name in "data dataload dataloader dataloading data_load data_loading data_time data_wait".split()
+    for unit in ("ms", "s")
+}
 
 
 class _Source:
@@ -79,8 +89,8 @@ class _Source:
         self._usual_copies, self._copies = self._copies, 0
 
     def _report(self, tick: Tick, is_break: bool) -> None:
-        steps, times = self.reports.steps, self.reports.times
         if tick.time is not None:
+            steps, times = self.reports.steps, self.reports.times
             if is_break and steps:
                 self.reports.breaks.add(len(steps))
             steps.append(tick.step + self._starts_at_zero)
@@ -131,8 +141,9 @@ class Training:
         self._hints = hints
         self._sources: dict[str, _Source] = {}
         self._evaluations: list[float] = []
-        # For each series that now ends in values that are not finite: the first, and their number.
-        self._not_finite: dict[str, tuple[Reading, int]] = {}
+        # For each series that now ends in values that are not finite: the first of them, its step,
+        # and their number.
+        self._not_finite: dict[str, tuple[float, int, int]] = {}
         self._keys: set[str] = set()
         self._first_loss_time: float | None = None
         self._input_waits_s: deque[float] = deque(maxlen=1000)
@@ -148,8 +159,8 @@ class Training:
             yield from map(self._record, self.log.feed(data, time))
 
     def _record(self, observation: Observation) -> Observation:
-        if isinstance(observation, Reading):
-            self._record_reading(observation)
+        if isinstance(observation, Readings):
+            self._record_readings(observation)
         elif isinstance(observation, Tick) and (observation.time or 0) <= self._until:
             if observation.source in self._sources:
                 self._sources[observation.source].add(observation)
@@ -160,18 +171,24 @@ class Training:
             self._evaluations.append(observation.time)
         return observation
 
-    def _record_reading(self, reading: Reading) -> None:
-        self._keys.add(reading.key)
-        if self._first_loss_time is None and reading.key in (LOSS, _LOSS_BY_LINE):
-            self._first_loss_time = reading.time
-        key = reading.key.removeprefix(REPEATED)
-        if math.isfinite(reading.value):
-            self._not_finite.pop(key, None)
-            if _INPUT_WAIT.fullmatch(reading.key):
-                self._input_waits_s.append(reading.value / (1000 if "_ms" in key else 1))
-        else:
-            first, count = self._not_finite.get(key, (reading, 0))
-            self._not_finite[key] = first, count + 1
+    def _record_readings(self, readings: Readings) -> None:
+        values = readings.values
+        self._keys.update(values)
+        if self._first_loss_time is None and (LOSS in values or _LOSS_BY_LINE in values):
+            self._first_loss_time = readings.time
+        # This test only saves time: it decides for most lines.
+        are_finite = not self._not_finite and math.isfinite(sum(values.values()))
+        if are_finite and _INPUT_WAITS.isdisjoint(values):
+            return
+        for key, value in values.items():
+            series = key.removeprefix(REPEATED)
+            if math.isfinite(value):
+                self._not_finite.pop(series, None)
+                if key in _INPUT_WAITS:
+                    self._input_waits_s.append(value / (1000 if "_ms" in key else 1))
+            else:
+                first, step, count = self._not_finite.get(series, (value, readings.step, 0))
+                self._not_finite[series] = first, step, count + 1
 
     def _forget_closed_bars(self) -> None:
         if len(self._sources) >= _MAX_SOURCES:
@@ -191,11 +208,11 @@ class Training:
     def divergence(self) -> str | None:
         """Return the evidence, if the training ended without a finite loss or gradient."""
         for key, limit in _DIVERGED_AFTER.items():
-            first, count = self._not_finite.get(key, (None, 0))
+            value, step, count = self._not_finite.get(key, (0.0, 0, 0))
             is_by_line = key == _LOSS_BY_LINE
-            if first and count >= limit and not (is_by_line and LOSS in self._keys):
+            if count >= limit and not (is_by_line and LOSS in self._keys):
                 where = "log line" if is_by_line else "step"
-                return f"{key.partition('/')[2]} is {first.value} from {where} {first.step} on"
+                return f"{key.partition('/')[2]} is {value} from {where} {step} on"
         return None
 
     def speed(self, started: float) -> Speed:

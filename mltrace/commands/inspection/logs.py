@@ -1,7 +1,6 @@
 """Summarise the log of a training, of a server or of a serving benchmark."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from mltrace.analysis.training.progress import Training
 from mltrace.commands.inspection.summaries import Summary
 from mltrace.formats.detect import InputFile
 from mltrace.formats.logs import attempts
-from mltrace.formats.logs.observations import REPEATED, Reading
+from mltrace.formats.logs.observations import REPEATED, Readings
 from mltrace.formats.logs.readers.server import PREFIX
 from mltrace.formats.serving import TABLE_TITLE, read_benchmark_table
 from mltrace.formats.text import FormatError, read_pieces
@@ -29,19 +28,29 @@ class _LogContents:
 
     def __init__(self, path: Path, start: int = 0) -> None:
         self.training = Training(Hints(), Redactor())
-        # The last value, the largest value and the number of values of each series.
+        # The last value of each series, the largest of a server's, and the number of losses.
         self.last: dict[str, float] = {}
         self.peaks: dict[str, float] = {}
-        self.counts: Counter[str] = Counter()
+        self.counts = dict.fromkeys([*_BY_LINE, *_BY_LINE.values()], 0)
         # The text from the title of the last benchmark table on, and the number of such tables.
         self.table_text = ""
         self.table_count = 0
         pieces = attempts.skipping(self._read_noting_tables(path), start)
         for observation in self.training.read((piece, None) for piece in pieces):
-            if isinstance(observation, Reading):
-                key = observation.key.removeprefix(REPEATED)
-                self.last[key] = observation.value
-                self.peaks[key] = max(self.peaks.get(key, -math.inf), observation.value)
+            if isinstance(observation, Readings):
+                self._add(observation.values)
+
+    def _add(self, values: dict[str, float]) -> None:
+        # If one key of a line has either of these prefixes, all have it.
+        first_key = next(iter(values))
+        if first_key.startswith(REPEATED):
+            values = {key.removeprefix(REPEATED): value for key, value in values.items()}
+        elif first_key.startswith(PREFIX):
+            for key, value in values.items():
+                self.peaks[key] = max(self.peaks.get(key, -math.inf), value)
+        self.last |= values
+        for key in self.counts:
+            if key in values:
                 self.counts[key] += 1
 
     def _read_noting_tables(self, path: Path) -> Iterator[bytes]:

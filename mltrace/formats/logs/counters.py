@@ -15,10 +15,10 @@ Both kinds of fall begin a new segment. Steps are never timed across two segment
 """
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from mltrace.formats.logs.fields import MAX_STEP
-from mltrace.formats.logs.observations import NO_STEP, REPEATED, Observation, Reading, Tick
+from mltrace.formats.logs.observations import NO_STEP, REPEATED, Observation, Readings, Tick
 
 # This many different lower steps, with no new step between them, are not late copies.
 _CONFIRMING_STEPS = 3
@@ -26,11 +26,12 @@ _MAX_HELD = 10_000
 _MAX_COUNTERS = 10_000
 
 
-class _Report(NamedTuple):
+@dataclass(slots=True)
+class _Report:
     """One line's step, and its values at that step."""
 
     tick: Tick
-    readings: list[Reading]
+    readings: list[Readings]
     # The epoch and the printed step, by which reports are ordered.
     position: tuple[int, int]
 
@@ -156,15 +157,21 @@ class _StepCounter:
 
     def _renumbered(self, report: _Report) -> list[Observation]:
         """Return the report's tick and readings at their running step."""
-        tick, readings, _ = report
+        tick, readings = report.tick, report.readings
         if self._segment == 0:
             return [tick, *readings]
         offset = self._epoch_offsets.get(tick.epoch, self._offset)
         step = min(tick.step + offset, MAX_STEP)
         total = tick.total + offset if tick.total else tick.total
-        prefix = REPEATED if step <= self._repeating_until else ""
-        readings = [Reading(prefix + key, value, step, time) for key, value, _, time in readings]
-        return [tick._replace(step=step, total=total, segment=self._segment), *readings]
+        moved = Tick(tick.source, step, tick.time, tick.has_values, total, tick.epoch)
+        moved.may_restart, moved.segment = tick.may_restart, self._segment
+        renumbered: list[Observation] = [moved]
+        for one in readings:
+            values = one.values
+            if step <= self._repeating_until:
+                values = {REPEATED + key: value for key, value in values.items()}
+            renumbered.append(Readings(values, step, one.time))
+        return renumbered
 
 
 class StepCounters:
@@ -177,30 +184,37 @@ class StepCounters:
 
     def renumber(self, observations: list[Observation], writer: str) -> list[Observation]:
         """Give running steps to what one reader has found in one line."""
-        ticks = (one for one in observations if isinstance(one, Tick) and not one.is_running_step)
-        tick = next(ticks, None)
-        readings: list[Reading] = []
+        for tick in observations:
+            if isinstance(tick, Tick) and not tick.is_running_step:
+                break
+        else:
+            return [moved for one in observations for moved in self._renumber_scores(one)]
+        readings: list[Readings] = []
         others: list[Observation] = []
         for one in observations:
-            if isinstance(one, Reading) and tick and one.step == tick.step:
+            if one is tick:
+                continue
+            if isinstance(one, Readings) and one.step == tick.step:
                 readings.append(one)
-            elif one is not tick:
-                others.append(self._renumber_score(one))
-        if tick is None:
-            return others
+            else:
+                others += self._renumber_scores(one)
         key = (tick.source, writer if len(self._counters) < _MAX_COUNTERS else "")
-        if key not in self._counters:
-            self._counters[key] = _StepCounter(tick)
+        counter = self._counters.get(key) or self._counters.setdefault(key, _StepCounter(tick))
         if readings:
-            self._current = self._counters[key]
-        position = (tick.epoch or 0, tick.step)
-        return others + self._counters[key].add(_Report(tick, readings, position))
+            self._current = counter
+        return others + counter.add(_Report(tick, readings, (tick.epoch or 0, tick.step)))
 
-    def _renumber_score(self, one: Observation) -> Observation:
-        """Move an evaluation's score to the running step. Return anything else as it is."""
-        if not isinstance(one, Reading) or one.step == NO_STEP or not one.key.startswith("eval/"):
-            return one
-        return one._replace(step=self._current.running_step(one.step)) if self._current else one
+    def _renumber_scores(self, one: Observation) -> list[Observation]:
+        """Move an evaluation's scores to the running step. Return anything else as it is."""
+        if not (self._current and isinstance(one, Readings)) or one.step == NO_STEP:
+            return [one]
+        step = self._current.running_step(one.step)
+        if step == one.step:
+            return [one]
+        return [
+            Readings({key: value}, step if key.startswith("eval/") else one.step, one.time)
+            for key, value in one.values.items()
+        ]
 
     def close(self) -> Iterator[Observation]:
         for counter in self._counters.values():

@@ -11,6 +11,7 @@ This takes three steps:
 """
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from mltrace.formats.logs import evidence, tracebacks
@@ -101,15 +102,16 @@ class FailureReader:
             if self._report.steps_since >= _NEW_ATTEMPT_STEPS:
                 self._clues.clear()
                 self._report = TorchrunReport()
-        for clue in self._clues:
-            clue.steps_since += 1
-        self._clues = [clue for clue in self._clues if not clue.was_survived]
+        if self._clues:
+            for clue in self._clues:
+                clue.steps_since += 1
+            self._clues = [clue for clue in self._clues if not clue.was_survived]
 
     def read(self, line: Line) -> Ending | None:
         """Read a line. If an attempt may have ended there, return how certain that is."""
-        line = line._replace(text=line.text.rstrip())
+        line = replace(line, text=line.text.rstrip())
         if line.writer not in self._parsers and len(self._parsers) >= _MAX_WRITERS:
-            line = line._replace(writer="")
+            line = replace(line, writer="")
         parser = self._parsers.setdefault(line.writer, TracebackParser())
         traceback = parser.read(line.text)
         if parser.is_inside:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from mltrace.formats.logs.line_shapes import Places, by_shape
+from mltrace.formats.logs.observations import first_values
 from mltrace.record.catalogue import key_part
 
 # Masks the secrets in a text. Any word of a line can end up in a metric key, which is uploaded.
@@ -72,12 +74,14 @@ _NO_COUNTER = re.compile(
 )
 
 
-class NamedNumber(NamedTuple):
-    name: str
-    value: float
-    # The 50 of `10/50`.
-    total: int | None
-    unit: str | None
+class NamedNumbers(NamedTuple):
+    """The numbers in a line, by their names."""
+
+    values: dict[str, float]
+    # The unit of each value, in the same order.
+    units: tuple[str | None, ...]
+    # The 50 of `10/50`, for the names that have one.
+    totals: dict[str, int]
 
 
 def to_number(text: str) -> float | None:
@@ -104,18 +108,46 @@ def to_numbers(texts: Iterable[tuple[str, str]]) -> dict[str, float]:
     return {name: value for name, text in texts if (value := to_number(text)) is not None}
 
 
-def named_numbers(text: str) -> dict[str, NamedNumber]:
+def places_of_numbers(matches: Iterable[tuple[str, re.Match[str]]]) -> Places:
+    """Return the place of the group `value` in each (name, match) pair, if it is a number."""
+    return {
+        name: slice(*match.span("value"))
+        for name, match in matches
+        if to_number(match["value"]) is not None
+    }
+
+
+def named_numbers(text: str) -> NamedNumbers:
     """Return each number that follows a name. Of two with the same name, the first is kept."""
-    found: dict[str, NamedNumber] = {}
+    values, units, totals = {}, [], {}
+    for name, before, value, total_place, unit in _number_places(text):
+        if "0" in name:
+            name = _name_before(text[before])  # The shape does not tell `top1` from `top5`.
+        if name not in values:
+            values[name] = float(text[value].replace(",", ""))
+            units.append(unit)
+            total = to_step(text[total_place]) if total_place else None
+            if total is not None:
+                totals[name] = total
+    return NamedNumbers(values, tuple(units), totals)
+
+
+@by_shape
+def _number_places(text: str) -> list[tuple[str, slice, slice, slice | None, str | None]]:
+    """Return each number's name, the places of the text before it, of it and of its total, and its unit."""
+    places = []
     start = 0
     for match in _LONE_NUMBER.finditer(text):
-        before = text[start : match.start()].removesuffix("tensor(")
-        start = match.end()
-        name = name_at_end(before.rstrip(_BEFORE_NUMBER))
-        value = to_number(match["value"])
-        if name and value is not None and name not in found:
-            found[name] = NamedNumber(name, value, to_step(match["total"]), match["unit"])
-    return found
+        before, start = slice(start, match.start()), match.end()
+        name = _name_before(text[before])
+        if name and to_number(match["value"]) is not None:
+            total = slice(*match.span("total")) if match["total"] else None
+            places.append((name, before, slice(*match.span("value")), total, match["unit"]))
+    return places
+
+
+def _name_before(text: str) -> str:
+    return name_at_end(text.removesuffix("tensor(").rstrip(_BEFORE_NUMBER))
 
 
 # The functions with a cache get the same few names on every line of a log.
@@ -143,6 +175,16 @@ def metric_key(prefix: str, name: str) -> str:
     return f"{prefix}/{key_part(name)}"
 
 
+def by_metric_key(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    """Return the values by their metric keys. Of two with the same key, the first is kept."""
+    return {key: values[name] for key, name in _first_names(prefix, tuple(values))}
+
+
+@lru_cache(maxsize=256)
+def _first_names(prefix: str, names: tuple[str, ...]) -> list[tuple[str, str]]:
+    return list(first_values((metric_key(prefix, name), name) for name in names).items())
+
+
 @lru_cache(maxsize=4096)
 def name_with_unit(name: str, unit: str | None) -> str:
     """Return the name as the last part of a metric key: `Fwd` in `ms` gives `fwd_ms`."""
@@ -157,22 +199,37 @@ def ends_in_unit(key: str) -> bool:
 
 
 def metric_values(
-    numbers: dict[str, NamedNumber], redact: Redact, all_evaluation: bool = False
+    numbers: NamedNumbers, redact: Redact, all_evaluation: bool = False
 ) -> dict[str, float]:
     """Return the numbers by their metric keys, without step counters, fractions and the rank."""
-    values: dict[str, float] = {}
+    values, units, totals = numbers
+    names = _names_by_key(tuple(values), units, tuple(totals), redact, all_evaluation)
+    return {key: values[name] for key, name in names.items()}
+
+
+@lru_cache(maxsize=256)
+def _names_by_key(
+    names: tuple[str, ...],
+    units: tuple[str | None, ...],
+    fractions: tuple[str, ...],
+    redact: Redact,
+    all_evaluation: bool,
+) -> dict[str, str]:
+    found: dict[str, str] = {}
     # The shortest name comes first, so that `loss` is the loss where `avg loss` stands beside it.
-    for number in sorted(numbers.values(), key=lambda one: len(_without_phase(one.name))):
-        if number.total is not None or _step_priority(number.name) is not None:
+    for name, unit in sorted(
+        zip(names, units, strict=True), key=lambda one: len(_without_phase(one[0]))
+    ):
+        if name in fractions or _step_priority(name) is not None:
             continue
-        phase = "eval" if all_evaluation or names_evaluation(number.name) else "train"
-        name = name_with_unit(redact(_without_phase(number.name)), number.unit)
-        is_whole_loss = set(words_of(number.name)) - _LOSS_QUALIFIERS == {"loss"}
-        if is_whole_loss and not number.unit and f"{phase}/loss" not in values:
-            name = "loss"
-        if name != "rank":
-            values.setdefault(f"{phase}/{name}", number.value)
-    return values
+        phase = "eval" if all_evaluation or names_evaluation(name) else "train"
+        key = name_with_unit(redact(_without_phase(name)), unit)
+        is_whole_loss = set(words_of(name)) - _LOSS_QUALIFIERS == {"loss"}
+        if is_whole_loss and not unit and f"{phase}/loss" not in found:
+            key = "loss"
+        if key != "rank":
+            found.setdefault(f"{phase}/{key}", name)
+    return found
 
 
 @lru_cache(maxsize=4096)
@@ -192,6 +249,7 @@ def names_evaluation(name: str) -> bool:
     return not _EVAL_WORDS.isdisjoint(words_of(name))
 
 
+@by_shape
 def mentions_evaluation(text: str) -> bool:
     """Return whether a line or a title as a whole is about an evaluation."""
     return bool(_EVAL_WORD.search(text))
@@ -213,12 +271,14 @@ def _step_priority(name: str) -> int | None:
     return _STEP_NAMES.index(last_word)
 
 
-def step_names(names: Iterable[str]) -> list[str]:
+@lru_cache(maxsize=256)
+def step_names(names: tuple[str, ...]) -> list[str]:
     """Return the names that count steps, the most trusted first."""
     counters = [name for name in names if _step_priority(name) is not None]
     return sorted(counters, key=lambda name: _step_priority(name) or 0)
 
 
+@lru_cache(maxsize=4096)
 def is_global_step(name: str) -> bool:
     """Return whether this counter is known to count on through the epochs."""
     return _step_priority(name) in range(_STEP_NAMES.index("step"))

@@ -10,16 +10,20 @@ The result is the same however the bytes are split into pieces. Each piece passe
 
 Beside this, `failures.py` collects the evidence of errors, and `attempts.py` notices a log that
 holds the job more than once. To add a format, see `readers/base.py`.
+
+A log can have millions of step lines. `line_shapes.py` keeps the work for each of them small.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from mltrace.formats.logs.counters import StepCounters
 from mltrace.formats.logs.failures import FailureReader
 from mltrace.formats.logs.fields import Redact
+from mltrace.formats.logs.line_shapes import by_shape
 from mltrace.formats.logs.lines import Line, LineSplitter, Skimmer, find_frames
-from mltrace.formats.logs.observations import LOSS, NO_STEP, Observation, Reading, Tick
+from mltrace.formats.logs.observations import LOSS, NO_STEP, Observation, Readings, Tick, readings
 from mltrace.formats.logs.prefixes import Prefixes
 from mltrace.formats.logs.readers.bars import BarReader
 from mltrace.formats.logs.readers.base import Context, Reader
@@ -66,9 +70,9 @@ class TrainLog:
         # The last line that shows any text.
         self.last_line = ""
 
-        self._markers = {*FailureReader.MARKERS, *BarReader.MARKERS, *StepLineReader.MARKERS}
-        self._markers |= {marker for reader in self._readers for marker in reader.MARKERS}
-        self._skimmer = Skimmer(self._markers)
+        self._with_markers = (*self._readers, self.bars, self._step_lines, self.failures)
+        self._skimmer = Skimmer({marker for one in self._with_markers for marker in one.MARKERS})
+        self._marked_for = by_shape(self._find_markers)
         self._known_sources = [source for reader in self._readers for source in reader.STEP_SOURCES]
         self._splitter = LineSplitter()
         self._prefixes = Prefixes()
@@ -109,9 +113,11 @@ class TrainLog:
     @property
     def step_sources(self) -> list[str]:
         """The sources of the ticks that count training steps, the most trusted first."""
+        return self._known_sources + [source for source in self._other_sources() if source]
+
+    def _other_sources(self) -> tuple[str | None, ...]:
         general = None if self._format_is_known else self._step_lines.source
-        others = (general, self.bar_source, TrainerReader.SOURCE, TaggedReader.PROFILE_SOURCE)
-        return self._known_sources + [source for source in others if source]
+        return general, self.bar_source, TrainerReader.SOURCE, TaggedReader.PROFILE_SOURCE
 
     @property
     def notes(self) -> list[str]:
@@ -146,7 +152,7 @@ class TrainLog:
         for line in self._splitter.close():
             yield from self._accept(self._read(line))
         self.attempts.close()
-        yield from self._accept(self.counters.renumber(*self.bars.take_final_values()))
+        yield from self._accept(self._final_bar_values())
         yield from self._accept(self.counters.close())
         for reader in self._readers:
             yield from self._accept(reader.close())
@@ -154,54 +160,65 @@ class TrainLog:
     def _wants_every_line(self) -> bool:
         return self.failures.wants_every_line or any(one.wants_every_line for one in self._readers)
 
-    def _read(self, raw: Line) -> list[Observation]:
+    def _find_markers(self, text: str) -> set[object]:
+        """Return the readers that have a marker in the text."""
+        return {one for one in self._with_markers if any(map(text.__contains__, one.MARKERS))}
+
+    def _read(self, line: Line) -> list[Observation]:
         """Pass one line through the readers, the step counters and the failure reader."""
-        if not raw.text.isspace():
-            self.last_line = raw.text
-        markers = {marker for marker in self._markers if marker in raw.text}
-        if not (markers or self._wants_every_line()):
+        text = line.with_prefixes = line.text
+        if not text.isspace():
+            self.last_line = text
+        marked = self._marked_for(text)
+        if not (marked or self._wants_every_line()):
             return []
-        text, writer, rank = self._prefixes.strip(raw.text)
-        frames = find_frames(text)
-        line = Line(text, raw.start_time, raw.time, raw.end, raw.text, writer, rank, frames)
+        line.text, line.writer, line.rank = self._prefixes.strip(text)
         observations = []
-        if frames and frames[0].done != frames[0].total:
-            observations += self.counters.renumber(*self.bars.take_final_values())
+        if self.bars in marked:
+            line.frames = find_frames(line.text)
+            if line.frames and line.frames[0].done != line.frames[0].total:
+                observations += self._final_bar_values()
         trainer_losses = self.trainer.loss_count
         went_on = False
-        for found in self._run_readers(line, markers):
-            went_on |= self._shows_new_step(found)
-            observations += self.counters.renumber(found, writer)
+        for found in self._run_readers(line, marked):
+            if found:
+                went_on |= self._shows_new_step(found)
+                observations += self.counters.renumber(found, line.writer)
         if went_on or self.trainer.loss_count > trainer_losses:
             self.failures.training_went_on()
-        if self.failures.wants_every_line or not markers.isdisjoint(FailureReader.MARKERS):
+        if self.failures in marked or self.failures.wants_every_line:
             self._read_failure(line)
         return observations
 
-    def _run_readers(self, line: Line, markers: set[str]) -> Iterator[list[Observation]]:
+    def _run_readers(self, line: Line, marked: set[object]) -> Iterator[list[Observation]]:
         """Yield what each reader finds in the line, first the known formats and then the rest."""
         is_recognised = False
         for reader in self._readers:
-            if reader.wants_every_line or not markers.isdisjoint(reader.MARKERS):
+            if reader in marked or reader.wants_every_line:
                 found = list(reader.read(line))
                 yield found
-                is_recognised |= reader.recognised_line(found)
                 if reader.ended and not self._has_ended:
                     self._has_ended = True
                     self.failures.training_ended()
                 if not self._format_is_known:
-                    keys = [one.key for one in found if isinstance(one, Reading)]
-                    self._format_is_known = LOSS in keys or self.trainer.loss_count > 0
-        if not (self.lightning.recognised or self.trainer.bar_is_certain):
+                    is_recognised |= reader.recognised_line(found)
+                    has_loss = any(
+                        isinstance(one, Readings) and LOSS in one.values for one in found
+                    )
+                    self._format_is_known = has_loss or self.trainer.loss_count > 0
+        if line.frames and not (self.lightning.recognised or self.trainer.bar_is_certain):
             with_values = not (self._format_is_known or self._step_lines.source)
             for frame in line.frames:
                 yield list(self.bars.read(frame, line, with_values))
-        if not (is_recognised or self._format_is_known):
+        if not (is_recognised or self._format_is_known) and self._step_lines in marked:
             yield list(self._step_lines.read(line))
 
+    def _final_bar_values(self) -> list[Observation]:
+        found, writer = self.bars.take_final_values()
+        return self.counters.renumber(found, writer) if found else []
+
     def _counts_steps(self, tick: Tick) -> bool:
-        # The first test only saves time: it decides for most ticks.
-        return tick.source in self._known_sources or tick.source in self.step_sources
+        return tick.source in self._known_sources or tick.source in self._other_sources()
 
     def _shows_new_step(self, observations: list[Observation]) -> bool:
         """Return whether a training step differs from the last one that its source printed."""
@@ -216,28 +233,47 @@ class TrainLog:
         bar_end = line.frames[-1].end if line.frames else 0
         appended = self._prefixes.strip_appended(line.text, bar_end)
         if appended:
-            line = line._replace(text=appended.text)
-            if appended.writer:
-                line = line._replace(writer=appended.writer, rank=appended.rank)
+            text, writer, rank = appended
+            line = replace(line, text=text)
+            if writer:
+                line.writer, line.rank = writer, rank
         ending = self.failures.read(line)
         if ending is not None:
             self.attempts.failed(ending, line.end)
 
-    def _accept(self, observations: Iterable[Observation]) -> Iterator[Observation]:
-        """Give a step to each reading that has none, and keep one value of a series per step."""
+    def _accept(self, observations: Iterable[Observation]) -> list[Observation]:
+        """Give a step to readings that have none, and keep one value of a series per step."""
+        accepted: list[Observation] = []
         for one in observations:
-            if isinstance(one, Reading):
-                last_step = self._last_step_by_key.get(one.key)
-                if last_step is None and len(self._last_step_by_key) >= MAX_SERIES:
-                    self._too_many_series = True
-                    continue
-                if one.step == NO_STEP:
-                    # In a log without any steps, the values of a series are numbered from 1.
+            if not isinstance(one, Readings):
+                accepted.append(one)
+                if isinstance(one, Tick) and self._counts_steps(one):
+                    if self._highest_step is None or one.step > self._highest_step:
+                        self._highest_step = one.step
+            elif one.step != NO_STEP:
+                accepted += self._new_values(one)
+            else:
+                for key, value in one.values.items():
                     step = self._highest_step
-                    one = one._replace(step=(last_step or 0) + 1 if step is None else step)
-                if last_step is not None and one.step <= last_step:
-                    continue  # It is another rank's copy.
-                self._last_step_by_key[one.key] = one.step
-            elif isinstance(one, Tick) and self._counts_steps(one):
-                self._highest_step = max(one.step, self._highest_step or 0)
-            yield one
+                    if step is None:
+                        # In a log without any steps, the values of a series are numbered from 1.
+                        step = self._last_step_by_key.get(key, 0) + 1
+                    accepted += self._new_values(Readings({key: value}, step, one.time))
+        return accepted
+
+    def _new_values(self, found: Readings) -> list[Readings]:
+        """Return the readings without other ranks' copies, and without the series past the limit."""
+        last_steps, step = self._last_step_by_key, found.step
+        dropped = []
+        for key in found.values:
+            if key not in last_steps and len(last_steps) >= MAX_SERIES:
+                self._too_many_series = True
+                dropped.append(key)
+            elif step > last_steps.get(key, NO_STEP):
+                last_steps[key] = step
+            else:
+                dropped.append(key)
+        if not dropped:
+            return [found]
+        kept = {key: value for key, value in found.values.items() if key not in dropped}
+        return readings(kept, step, found.time)

@@ -7,8 +7,10 @@ return also ends a line: that is how tqdm draws its bar again. One such drawing 
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+
+from mltrace.formats.logs.line_shapes import by_shape
 
 # Only the start of a longer line is read, which bounds memory. The log itself keeps all of it.
 MAX_LINE_BYTES = 16384
@@ -36,7 +38,8 @@ _TAIL_BYTES = 2048
 _STRIDE_BYTES = 4096
 
 
-class Frame(NamedTuple):
+@dataclass(slots=True)
+class Frame:
     """One drawing of a tqdm bar."""
 
     title: str
@@ -50,14 +53,12 @@ class Frame(NamedTuple):
     # Its position in the line.
     start: int
     end: int
-
-    @property
-    def is_other_work(self) -> bool:
-        """Whether the title says that the bar counts something other than training steps."""
-        return bool(self.title and _OTHER_WORK.search(self.title))
+    # The title says that the bar counts something other than training steps.
+    is_other_work: bool
 
 
-class Line(NamedTuple):
+@dataclass(slots=True)
+class Line:
     """The text between two line ends or carriage returns, without colours."""
 
     text: str
@@ -76,19 +77,34 @@ class Line(NamedTuple):
 
 def find_frames(text: str) -> list[Frame]:
     """Return the tqdm frames in a line, from left to right."""
-    frames: list[Frame] = []
     if "%|" not in text and "it [" not in text:
-        return frames
-    for match in _FRAME.finditer(text):
-        before = text[frames[-1].end if frames else 0 : match.start()]
-        # The match starts at the last digit of the percentage.
-        before = before[-_MAX_TITLE_CHARS:].rstrip("0123456789").rstrip()
-        title = before[:-1].strip() if before.endswith(":") else ""
-        done = int(match["done"] or match["its"])
-        total = int(match["total"]) if match["total"] else None
-        is_nested = bool(match["nested"])
-        frames.append(Frame(title, done, total, match["status"], is_nested, *match.span()))
+        return []
+    frames = []
+    for title, done, total, status, *rest in _frame_places(text):
+        length = int(text[total]) if total else None
+        frames.append(Frame(text[title].strip(), int(text[done]), length, text[status], *rest))
     return frames
+
+
+@by_shape
+def _frame_places(
+    text: str,
+) -> list[tuple[slice, slice, slice | None, slice, bool, int, int, bool]]:
+    """Return the fields of each `Frame`, with places instead of its texts and numbers."""
+    places = []
+    end = 0
+    for match in _FRAME.finditer(text):
+        start = max(end, match.start() - _MAX_TITLE_CHARS)
+        # The match starts at the last digit of the percentage.
+        before = text[start : match.start()].rstrip("0123456789").rstrip()
+        title = slice(start, start + len(before) - 1 if before.endswith(":") else start)
+        done = slice(*match.span("done" if match["done"] else "its"))
+        total = slice(*match.span("total")) if match["total"] else None
+        status, is_nested = slice(*match.span("status")), bool(match["nested"])
+        is_other_work = bool(_OTHER_WORK.search(text[title].strip()))
+        places.append((title, done, total, status, is_nested, *match.span(), is_other_work))
+        end = match.end()
+    return places
 
 
 def decode(data: bytes) -> str:

@@ -1,13 +1,17 @@
 """The things that a log reader can find in a line.
 
-The line `step 10/50 | loss 0.86` gives one `Tick` (10 of 50 steps are done) and one `Reading`
-(train/loss is 0.86 at step 10). Ticks are used to time the training, and readings become series.
+The line `step 10/50 | loss 0.86 | lr 0.1` gives one `Tick` (10 of 50 steps are done) and one
+`Readings` (train/loss is 0.86 and train/lr is 0.1 at step 10). Ticks are used to time the training,
+and readings become series.
 
 A `time` is when the text arrived in the log. It is None for a log that mltrace did not record.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+_Value = TypeVar("_Value")
 
 # The step of a value whose line names none. It gets the latest step that the log has shown.
 NO_STEP = -1
@@ -17,7 +21,7 @@ REPEATED = "repeated/"
 
 
 class Reading(NamedTuple):
-    """One value of a series, at its training step."""
+    """One value of a series, as it is saved in a row of a CSV file."""
 
     key: str
     value: float
@@ -25,7 +29,21 @@ class Reading(NamedTuple):
     time: float | None
 
 
-class Tick(NamedTuple):
+# A log can have millions of these and of ticks. Classes with slots are faster than named tuples.
+@dataclass(slots=True)
+class Readings:
+    """The values of one or more series at one training step, by their metric keys."""
+
+    values: dict[str, float]
+    step: int
+    time: float | None
+
+    def rows(self) -> list[Reading]:
+        return [Reading(key, value, self.step, self.time) for key, value in self.values.items()]
+
+
+@dataclass(slots=True)
+class Tick:
     """Evidence that `step` steps were complete at `time`."""
 
     # The name of the counter. A log can have several, such as a progress bar and printed lines.
@@ -57,9 +75,17 @@ class ProfileLine(NamedTuple):
     text: str
 
 
-Observation = Reading | Tick | Evaluation | ProfileLine
+Observation = Readings | Tick | Evaluation | ProfileLine
 
 
-def readings(values: Mapping[str, float], step: int, time: float | None) -> list[Reading]:
-    """Return a reading for each metric key in `values`."""
-    return [Reading(key, value, step, time) for key, value in values.items()]
+def readings(values: dict[str, float], step: int, time: float | None) -> list[Readings]:
+    """Return the values as one observation, or as none if there are no values."""
+    return [Readings(values, step, time)] if values else []
+
+
+def first_values(pairs: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:
+    """Return the first value of each key, because a series has only one value at a step."""
+    values: dict[str, _Value] = {}
+    for key, value in pairs:
+        values.setdefault(key, value)
+    return values

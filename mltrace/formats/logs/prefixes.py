@@ -7,7 +7,8 @@ the writer matters because all ranks share one log, and their lines are mixed.
 """
 
 import re
-from typing import NamedTuple
+
+from mltrace.formats.logs.line_shapes import by_shape
 
 TRACEBACK = "Traceback (most recent call last)"
 
@@ -57,13 +58,9 @@ _MAX_LEARNED = 16
 _MAX_LEARNED_CHARS = 200
 
 
-class Stripped(NamedTuple):
-    """A line without its prefixes."""
-
-    text: str
-    # This tells apart the processes that share a log. It is empty if no prefix names one.
-    writer: str
-    rank: int | None
+# A line's text without its prefixes, its writer and its rank. The writer tells apart the processes
+# that share a log. It is empty if no prefix names one.
+Stripped = tuple[str, str, int | None]
 
 
 class Prefixes:
@@ -71,15 +68,16 @@ class Prefixes:
 
     def __init__(self) -> None:
         self._patterns = [_PREFIX]
+        self._places = by_shape(self._find_places)
         # If the previous line began a traceback, this is the text before the word "Traceback".
         self._candidate = ""
 
     def strip(self, text: str) -> Stripped:
         """Remove the prefixes of the next line. Call it for the lines in their order."""
         stripped = self._strip(text)
-        candidate = self._candidate
-        self._candidate = stripped.text[: max(stripped.text.find(TRACEBACK), 0)]
-        if candidate.strip() and self._learn(candidate, stripped.text):
+        candidate, rest = self._candidate, stripped[0]
+        self._candidate = rest.partition(TRACEBACK)[0] if TRACEBACK in rest else ""
+        if candidate.strip() and self._learn(candidate, rest):
             return self._strip(text)
         return stripped
 
@@ -94,7 +92,12 @@ class Prefixes:
         return self._strip(text[start:]) if start else None
 
     def _strip(self, text: str) -> Stripped:
-        position, writer, rank = 0, "", None
+        position, writer, rank = self._places(text)
+        return text[position:], text[writer] if writer else "", int(text[rank]) if rank else None
+
+    def _find_places(self, text: str) -> tuple[int, slice | None, slice | None]:
+        """Return where the prefixes end, and where they name the writer and the rank."""
+        position, writer, rank = 0, None, None
         for _ in range(_MAX_PREFIXES):
             for pattern in self._patterns:
                 if match := pattern.match(text, position):
@@ -104,9 +107,9 @@ class Prefixes:
             position = match.end()
             if match.lastgroup:
                 # The innermost name is the most exact: one task of srun can hold several ranks.
-                writer = match[match.lastgroup]
-                rank = int(writer) if match.lastgroup in _RANK_GROUPS else rank
-        return Stripped(text[position:], writer, rank)
+                writer = slice(*match.span(match.lastgroup))
+                rank = writer if match.lastgroup in _RANK_GROUPS else rank
+        return position, writer, rank
 
     def _learn(self, candidate: str, text: str) -> bool:
         """Add the candidate as a prefix if it also stands before the traceback's first frame."""
@@ -119,4 +122,5 @@ class Prefixes:
         if match is None or not text.startswith(_TRACEBACK_FRAME, match.end()):
             return False
         self._patterns.append(pattern)
+        self._places = by_shape(self._find_places)  # This forgets the cached places.
         return True

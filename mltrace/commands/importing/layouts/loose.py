@@ -16,7 +16,7 @@ from mltrace.commands.inspection import Format, detect_format
 from mltrace.formats.attention import read_attention
 from mltrace.formats.detect import InputFile, open_monitor_file
 from mltrace.formats.gpu.monitor_file import MAX_GPUS
-from mltrace.formats.logs.observations import Reading
+from mltrace.formats.logs.observations import Readings
 from mltrace.formats.logs.readers import server
 from mltrace.formats.serving import TABLE_TITLE, is_perf_dump, is_summary, read_records
 from mltrace.formats.text import FormatError, open_text, read_pieces, read_start, table_lines
@@ -54,8 +54,9 @@ def _from_log(path: Path) -> OldRun:
         raise _NotARun("the console of a whole series; its arms are imported from their own logs")
     training = Training(Hints(), Redactor())
     observations = training.read((piece.encode(), None) for piece in read_pieces(path))
+    keys = (key for one in observations if isinstance(one, Readings) for key in one.values)
     # The first value shows what kind of log it is. Without any, the log is read to its end.
-    first_key = next((one.key for one in observations if isinstance(one, Reading)), "")
+    first_key = next(keys, "")
     if first_key.startswith(server.PREFIX):
         run = OldRun(_run_name(path), "serve", path, log=path, is_server_log=True)
     elif first_key or training.log.reported:

@@ -11,7 +11,7 @@ To add a format, write a subclass of `Reader` and add it to the list `_readers` 
             if match := re.match(r"acme> ([0-9]{1,15}) ([0-9]+[.][0-9]+)", line.text):
                 step = int(match[1])
                 yield Tick("acme", step, line.time, has_values=True)
-                yield Reading(LOSS, float(match[2]), step, line.time)
+                yield Readings({LOSS: float(match[2])}, step, line.time)
 
 A reader need not handle colours, prefixes, other ranks' copies, epochs that restart the count, or
 errors. `TrainLog` does that for all readers.
@@ -40,7 +40,7 @@ class Context:
 
 
 class Reader:
-    # `read` gets only the lines that hold one of these strings.
+    # `read` gets only the lines that hold one of these strings. They must have no digits.
     MARKERS: tuple[str, ...] = ()
     # The sources of the reader's ticks that always count training steps.
     STEP_SOURCES: tuple[str, ...] = ()

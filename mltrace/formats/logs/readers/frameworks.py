@@ -9,16 +9,17 @@ import math
 import re
 from collections.abc import Iterator
 
-from mltrace.formats.logs.fields import VALUE, metric_key, to_numbers
+from mltrace.formats.logs.fields import VALUE, by_metric_key, places_of_numbers, to_numbers
+from mltrace.formats.logs.line_shapes import Places, by_shape, number_reader
 from mltrace.formats.logs.lines import Line
-from mltrace.formats.logs.observations import Evaluation, Observation, Reading, Tick
-from mltrace.formats.logs.readers.base import Reader
+from mltrace.formats.logs.observations import Evaluation, Observation, Tick, readings
+from mltrace.formats.logs.readers.base import Context, Reader
 
 # step: 10  loss: 9.25  memory: 41.50GiB(52.40%)  tps: 6,120  mfu: 41.20%
 # An evaluation's line has `validate ` before this.
-_TITAN = re.compile(r"\bstep: +(\d{1,15}) +(?=loss: .*? [tw]ps: )")
+_TITAN = re.compile(r"\bstep: +(?P<step>\d{1,15}) +(?=loss: .*? [tw]ps: )")
 # memory: 41.50GiB
-_TITAN_FIELD = re.compile(rf"(?<!\w)(\w+): +({VALUE})(GiB|%|s)?(?![\w.]|,\d)")
+_TITAN_FIELD = re.compile(rf"(?<!\w)(\w+): +(?P<value>{VALUE})(?P<unit>GiB|%|s|)(?![\w.]|,\d)")
 _TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s", "": ""}
 # Trainer is initialized with local batch size 2, global batch size 16
 _TITAN_BATCH = re.compile(r"local batch size \d+, global batch size (\d{1,9})")
@@ -27,7 +28,7 @@ _TITAN_BATCH = re.compile(r"local batch size \d+, global batch size (\d{1,9})")
 _TITAN_TOKENS = re.compile(r"(\d{1,15}) tokens per train step, .*context length ([1-9]\d{0,9})")
 
 # iteration  10/  50 | elapsed time per iteration (ms): 812.4 | lm loss: 1.025E+01 |
-_MEGATRON = re.compile(r"iteration +(\d{1,15})/ *\d+ \|")
+_MEGATRON = re.compile(r"iteration +(?P<step>\d{1,15})/ *\d+ \|")
 # validation loss at iteration 20 | lm loss value: 8.75E+00 |
 # The final evaluation "on test set" is not matched, because it would be taken for a validation.
 _MEGATRON_EVAL = re.compile(
@@ -35,7 +36,10 @@ _MEGATRON_EVAL = re.compile(
     r"(?: on validation set)?(?: \[(?P<label>[\w\-]+)\])? *\|"
 )
 # lm loss: 1.025E+01        Some forks add the mean:    elapsed time per iteration (ms): 812.4/640.1
-_MEGATRON_FIELD = re.compile(rf" *([A-Za-z][^:]{{0,80}}): +({VALUE})(?:/[\d.]+)? *")
+# Each field ends with `|`, so a field that was cut short is left out.
+_MEGATRON_FIELD = re.compile(
+    rf"(?<![^|]) *([A-Za-z][^:|]{{0,80}}): +(?P<value>{VALUE})(?:/[\d.]+)? *\|"
+)
 _MEGATRON_NAMES = {
     "lm_loss": "loss",
     "lm_loss_value": "loss",
@@ -50,9 +54,25 @@ _NANOGPT = re.compile(
     rf"(?:, mfu (?P<mfu_pct>{VALUE})%)?"
 )
 # step 20: train loss 2.7500, val loss 2.8750
-_NANOGPT_EVAL = re.compile(rf"(?<!\w)step (\d{{1,15}}): train loss ({VALUE}), val loss ({VALUE})")
+_NANOGPT_EVAL = re.compile(
+    rf"(?<!\w)step (?P<step>\d{{1,15}}): train loss (?P<train_loss>{VALUE}), "
+    rf"val loss (?P<loss>{VALUE})"
+)
 # The last lines of torchtitan and of Megatron.
 _ENDS = ("Training completed", "[after training is done]")
+
+
+@by_shape
+def _find_step_line(text: str) -> re.Match[str] | None:
+    """Return the first pattern's match. Only its places count, as it is the shape's match."""
+    patterns = (_TITAN, _MEGATRON, _MEGATRON_EVAL, _NANOGPT, _NANOGPT_EVAL)
+    return next(filter(None, (pattern.search(text) for pattern in patterns)), None)
+
+
+@number_reader
+def _titan_numbers(text: str) -> Places:
+    fields = _TITAN_FIELD.finditer(text)
+    return places_of_numbers((field[1] + _TITAN_UNITS[field["unit"]], field) for field in fields)
 
 
 class FrameworkReader(Reader):
@@ -64,34 +84,18 @@ class FrameworkReader(Reader):
     # nanoGPT has its own source, because it counts differently: from 0 to max_iters inclusive.
     NANOGPT_SOURCE = "nanogpt"
     STEP_SOURCES = (SOURCE, NANOGPT_SOURCE)
-    _has_steps = False
-    _batch_is_ramped = False
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._has_steps = self._batch_is_ramped = False
+        self._megatron_numbers = number_reader(self._megatron_places)
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
-        if match := _TITAN.search(text):
-            values = self._titan_values(text[match.end() :])
-            source = None if text.endswith("validate ", 0, match.start()) else self.SOURCE
-            yield from self._observations(source, int(match[1]), values, line)
-        elif match := _MEGATRON.search(text):
-            values = self._megatron_values(text[match.end() :])
-            self._record_batch(values.get("global_batch_size", 0))
-            yield from self._observations(self.SOURCE, int(match[1]), values, line)
-        elif match := _MEGATRON_EVAL.search(text):
-            values = self._megatron_values(text[match.end() :])
-            data_set = self.context.redact(match["set"] or match["label"] or "")
-            if data_set:
-                values = {f"{data_set}/{name}": value for name, value in values.items()}
-            yield from self._observations(None, int(match["step"]), values, line)
-        elif match := _NANOGPT.search(text):
-            values = to_numbers(match.groupdict("").items())
-            del values["step"]
-            if not values.get("mfu_pct", 0) > 0:
-                values.pop("mfu_pct", None)  # -100% stands for "not estimated yet".
-            yield from self._observations(self.NANOGPT_SOURCE, int(match["step"]), values, line)
-        elif match := _NANOGPT_EVAL.search(text):
-            values = to_numbers([("train_loss", match[2]), ("loss", match[3])])
-            yield from self._observations(None, int(match[1]), values, line)
+        found = _find_step_line(text)
+        match = found and found.re.match(text, found.start())
+        if match:
+            yield from self._read_step_line(match, line)
         elif match := _TITAN_BATCH.search(text):
             self._record_batch(int(match[1]))
         elif match := _TITAN_TOKENS.search(text):
@@ -99,21 +103,53 @@ class FrameworkReader(Reader):
         elif self._has_steps and any(end in text for end in _ENDS):
             self.end_training(line)
 
+    def _read_step_line(self, match: re.Match[str], line: Line) -> list[Observation]:
+        step, rest = int(match["step"]), line.text[match.end() :]
+        # It stays None for an evaluation.
+        source = None
+        if match.re is _TITAN:
+            values = self._titan_values(rest)
+            source = None if line.text.endswith("validate ", 0, match.start()) else self.SOURCE
+        elif match.re is _MEGATRON:
+            values, source = self._megatron_values(rest), self.SOURCE
+            self._record_batch(values.get("global_batch_size", 0))
+        elif match.re is _MEGATRON_EVAL:
+            values = self._megatron_values(rest)
+            data_set = self.context.redact(match["set"] or match["label"] or "")
+            if data_set:
+                values = {f"{data_set}/{name}": value for name, value in values.items()}
+        else:
+            values = to_numbers(match.groupdict("").items())
+            del values["step"]
+            if not values.get("mfu_pct", 0) > 0:
+                values.pop("mfu_pct", None)  # -100% stands for "not estimated yet".
+            source = self.NANOGPT_SOURCE if match.re is _NANOGPT else None
+        if source is None:
+            return [
+                Evaluation(line.time),
+                *readings(by_metric_key("eval", values), step, line.time),
+            ]
+        self._has_steps = True
+        self.context.attempts.progress(source, step, line.end)
+        tick = Tick(source, step, line.time, has_values=True, may_restart=False)
+        return [tick, *readings(by_metric_key("train", values), step, line.time)]
+
     def _titan_values(self, text: str) -> dict[str, float]:
-        found = _TITAN_FIELD.findall(self.context.redact(text))
-        values = to_numbers((name + _TITAN_UNITS[unit], value) for name, value, unit in found)
+        values = _titan_numbers(self.context.redact(text))
         # The stages of a pipeline that have no loss print -1.
         if values.get("loss") == -1:
             del values["loss"]
         return values
 
-    def _megatron_values(self, text: str) -> dict[str, float]:
-        texts = []
-        # Each field ends with `|`, so a field that was cut short is left out.
-        for field in filter(None, map(_MEGATRON_FIELD.fullmatch, text.split("|")[:-1])):
+    def _megatron_places(self, text: str) -> Places:
+        fields = []
+        for field in _MEGATRON_FIELD.finditer(text):
             name = re.sub(r"\W+", "_", self.context.redact(field[1]).lower()).strip("_")
-            texts.append((_MEGATRON_NAMES.get(name, name), field[2]))
-        values = to_numbers(texts)
+            fields.append((_MEGATRON_NAMES.get(name, name), field))
+        return places_of_numbers(fields)
+
+    def _megatron_values(self, text: str) -> dict[str, float]:
+        values = self._megatron_numbers(text)
         seconds = values.pop("elapsed_time_per_iteration_s", None)
         if seconds:
             values["step_ms"] = 1000 * seconds
@@ -127,16 +163,3 @@ class FrameworkReader(Reader):
         if 0 < size < math.inf:
             self._batch_is_ramped |= self.global_batch not in (None, size)
             self.global_batch = None if self._batch_is_ramped else size
-
-    def _observations(
-        self, source: str | None, step: int, values: dict[str, float], line: Line
-    ) -> Iterator[Observation]:
-        """Yield a training step of `source` with its values, or an evaluation if that is None."""
-        if source:
-            self._has_steps = True
-            self.context.attempts.progress(source, step, line.end)
-            yield Tick(source, step, line.time, has_values=True, may_restart=False)
-        else:
-            yield Evaluation(line.time)
-        for name, value in values.items():
-            yield Reading(metric_key("train" if source else "eval", name), value, step, line.time)

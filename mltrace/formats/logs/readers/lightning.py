@@ -9,10 +9,11 @@ taken from its last frame, which is known only when the next step's first frame 
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from mltrace.formats.logs.fields import MAX_STEP, VALUE, metric_key, to_numbers
 from mltrace.formats.logs.lines import MAX_LINE_BYTES, Line
-from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Reading, Tick
+from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Tick, readings
 from mltrace.formats.logs.readers.base import SEVERAL_TRAININGS, Context, Reader
 
 #  50%|#####     | 2/4 [        |          | 2/? [        2it [
@@ -41,6 +42,7 @@ _WRAP_INDENT = " " * 20
 _END = "`Trainer.fit` stopped"
 
 
+@lru_cache(maxsize=1024)
 def _key_for(name: str) -> str:
     """Return the metric key: `train_loss_step` gives train/loss, and `val/acc` gives eval/acc."""
     if name == "reduced_train_loss":  # NeMo's name for the loss.
@@ -133,10 +135,12 @@ class LightningReader(Reader):
             # Version 1 shows a running `loss` of its own, before the program's `train_loss`.
             shown[metric_key("train", name) if key in shown else key] = text
         shown.pop("train/v_num", None)
+        values = {}
         for key, value in to_numbers(shown.items()).items():
             # The bar goes on showing old values, which are not new measurements.
             is_new_score = self._has_validated and key.startswith("eval/")
             if is_new_score or self._previous_values.get(key) != shown[key]:
-                yield Reading(key, value, self._step, self._time)
+                values[key] = value
+        yield from readings(values, self._step, self._time)
         self._previous_values = shown or self._previous_values
         self._has_validated = False

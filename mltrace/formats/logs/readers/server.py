@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from mltrace.formats.logs.fields import NUMBER, to_number
 from mltrace.formats.logs.lines import Line
-from mltrace.formats.logs.observations import Observation, Reading
+from mltrace.formats.logs.observations import Observation, Readings, first_values, readings
 from mltrace.formats.logs.readers.base import Context, Reader
 from mltrace.record.catalogue import key_part
 
@@ -68,10 +68,12 @@ class ServerReader(Reader):
         self.lines[kind] += 1
         if _NONZERO_DP_RANK.search(text, 0, batch.start()):
             self.add_note("Each server/ value is from one data-parallel rank, and is not a total.")
+        names, values = _NAMES[kind], []
         for name, number in _FIELD.findall(text[batch.end() :]):
             value = to_number(number)
-            if name in _NAMES[kind] and value is not None:
-                yield Reading(PREFIX + _NAMES[kind][name], value, self.lines[kind], line.time)
+            if name in names and value is not None:
+                values.append((PREFIX + names[name], value))
+        yield from readings(first_values(values), self.lines[kind], line.time)
 
     def _read_stage(self, text: str, time: float | None) -> Iterator[Observation]:
         stage = _STAGE.search(text)
@@ -86,4 +88,4 @@ class ServerReader(Reader):
             if key in self.lines or len(self.lines) < _MAX_STAGES:
                 self.lines[key] += 1
                 seconds = value / 1000 if stage["unit"] == "ms" else value
-                yield Reading(key, seconds, self.lines[key], time)
+                yield Readings({key: seconds}, self.lines[key], time)

@@ -11,9 +11,12 @@ layout that is printed most often is taken to count the steps.
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 from mltrace.formats.logs import fields
-from mltrace.formats.logs.fields import NamedNumber, to_step
+from mltrace.formats.logs.fields import to_step
+from mltrace.formats.logs.line_shapes import by_shape
 from mltrace.formats.logs.lines import Line
 from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Tick, readings
 from mltrace.formats.logs.readers.base import Context
@@ -33,6 +36,43 @@ _REWRITES = {
 _MAX_LAYOUTS = 20
 
 
+class _Layout(NamedTuple):
+    """What the names of a line's numbers mean."""
+
+    title: str
+    counter: str
+    epoch: str | None
+    has_only_evaluation_losses: bool
+    counts_evaluation: bool
+
+
+@lru_cache(maxsize=256)
+def _layout_of(names: tuple[str, ...]) -> _Layout | None:
+    """Return the layout of a line with these names, or None if it lacks a step or a loss."""
+    counters = fields.step_names(names)
+    losses = list(filter(fields.names_loss, names))
+    if not (counters and losses):
+        return None
+    return _Layout(
+        title=f"lines of {counters[0]} and {losses[0]}",
+        counter=counters[0],
+        epoch=next((name for name in names if "epoch" in fields.words_of(name)[-2:]), None),
+        has_only_evaluation_losses=all(map(fields.names_evaluation, losses)),
+        counts_evaluation=fields.names_evaluation(counters[0]),
+    )
+
+
+@by_shape
+def _rewrites_for(text: str) -> list[re.Pattern[str]]:
+    """Return the patterns of `_REWRITES` that change the text."""
+    needed = []
+    for pattern, replacement in _REWRITES.items():
+        text, count = pattern.subn(replacement, text, count=1)
+        if count:
+            needed.append(pattern)
+    return needed
+
+
 class StepLineReader:
     MARKERS = ("loss", "Loss", "LOSS")
 
@@ -41,65 +81,62 @@ class StepLineReader:
         self.source: str | None = None
         self._context = context
         self._lines_by_layout: Counter[str] = Counter()
-        # The counter in the latest line of that layout.
-        self._training_counter: NamedNumber | None = None
+        # The step and the total in the latest line of that layout.
+        self._training_count: tuple[int, int | None] | None = None
         self._last_scores: dict[str, float] = {}
         self._in_evaluation_loop = False
 
     def read(self, line: Line) -> Iterator[Observation]:
         """Read the line, or only what follows its progress bars if it has any."""
         text = line.text[line.frames[-1].end :] if line.frames else line.text
-        if not any(marker in text for marker in self.MARKERS):
+        if not any(map(text.__contains__, self.MARKERS)):
             return
-        for pattern, replacement in _REWRITES.items():
-            text = pattern.sub(replacement, text, count=1)
+        for pattern in _rewrites_for(text):
+            text = pattern.sub(_REWRITES[pattern], text, count=1)
         numbers = fields.named_numbers(text)
-        counters = [numbers[name] for name in fields.step_names(numbers)]
-        losses = [name for name in numbers if fields.names_loss(name)]
-        step = to_step(counters[0].value) if counters else None
-        if step is None or not losses:
+        layout = _layout_of(tuple(numbers.values))
+        step = to_step(numbers.values[layout.counter]) if layout else None
+        if layout is None or step is None:
             return
-        counter = counters[0]
-        is_evaluation = fields.mentions_evaluation(text) or fields.names_evaluation(counter.name)
+        total = numbers.totals.get(layout.counter)
+        is_evaluation = layout.counts_evaluation or fields.mentions_evaluation(text)
         values = fields.metric_values(numbers, self._context.redact, is_evaluation)
         scores = {key: value for key, value in values.items() if key.startswith("eval/")}
-        if is_evaluation or all(map(fields.names_evaluation, losses)):
+        if is_evaluation or layout.has_only_evaluation_losses:
             yield Evaluation(line.time)
-            self._in_evaluation_loop |= not self._is_training_step(counter)
+            self._in_evaluation_loop |= not self._is_training_step(layout, step, total)
             if not self._in_evaluation_loop:
                 yield from readings(scores, step, line.time)
             return
 
-        layout = f"lines of {counter.name} and {losses[0]}"
-        if layout not in self._lines_by_layout and len(self._lines_by_layout) >= _MAX_LAYOUTS:
+        if layout.title not in self._lines_by_layout and len(self._lines_by_layout) >= _MAX_LAYOUTS:
             return
-        self._count_layout(layout, counter, line)
-        if layout != self.source:
+        self._count_layout(layout, step, total, line)
+        if layout.title != self.source:
             values.pop(LOSS, None)
         if scores and scores != self._last_scores:
             self._last_scores = scores
             yield Evaluation(line.time)
-        else:
+        elif scores:
             # Some scripts repeat the last evaluation's scores on every line.
             values = {key: value for key, value in values.items() if key not in scores}
-        epochs = [name for name in numbers if "epoch" in fields.words_of(name)[-2:]]
-        epoch = to_step(numbers[epochs[0]].value) if epochs else None
-        yield Tick(layout, step, line.time, has_values=True, total=counter.total, epoch=epoch)
+        epoch = to_step(numbers.values[layout.epoch]) if layout.epoch else None
+        yield Tick(layout.title, step, line.time, has_values=True, total=total, epoch=epoch)
         yield from readings(values, step, line.time)
 
-    def _count_layout(self, layout: str, counter: NamedNumber, line: Line) -> None:
+    def _count_layout(self, layout: _Layout, step: int, total: int | None, line: Line) -> None:
         """Count a training line. If its layout is the most frequent, let it count the steps."""
-        self._lines_by_layout[layout] += 1
-        if self._lines_by_layout[layout] >= self._lines_by_layout[self.source or ""]:
-            self.source = layout
-            self._training_counter = counter
+        self._lines_by_layout[layout.title] += 1
+        if self._lines_by_layout[layout.title] >= self._lines_by_layout[self.source or ""]:
+            self.source = layout.title
+            self._training_count = step, total
             self._in_evaluation_loop = False
-            may_restart = not fields.is_global_step(counter.name)
-            self._context.attempts.progress(layout, counter.value, line.end, may_restart)
+            may_restart = not fields.is_global_step(layout.counter)
+            self._context.attempts.progress(layout.title, step, line.end, may_restart)
 
-    def _is_training_step(self, counter: NamedNumber) -> bool:
+    def _is_training_step(self, layout: _Layout, step: int, total: int | None) -> bool:
         """Return whether an evaluation's line gives the training's step, not a batch of its own."""
-        training = self._training_counter
-        if training is None:
-            return counter.value == 0 and "step" in counter.name.lower()
-        return counter.total in (None, training.total) and counter.value >= training.value
+        if self._training_count is None:
+            return step == 0 and "step" in layout.counter.lower()
+        training_step, training_total = self._training_count
+        return total in (None, training_total) and step >= training_step

@@ -19,8 +19,10 @@ from mltrace.formats.logs.observations import (
     Evaluation,
     Observation,
     ProfileLine,
-    Reading,
+    Readings,
     Tick,
+    first_values,
+    readings,
 )
 from mltrace.formats.logs.readers.base import Context, Reader
 
@@ -131,8 +133,11 @@ class TaggedReader(Reader):
                 self.context.attempts.progress(tag, step, line.end, may_restart=True)
             epoch = _EPOCH.search(text)
             yield Tick(tag, step, line.time, bool(pairs), total, int(epoch[1]) if epoch else None)
-        for name, value in pairs:
-            yield Reading(f"{tag}/{name}", value, NO_STEP if step is None else step, line.time)
+        values = [(f"{tag}/{name}", value) for name, value in pairs]
+        if step is None:
+            yield from (Readings({key: value}, NO_STEP, line.time) for key, value in values)
+        else:
+            yield from readings(first_values(values), step, line.time)
 
     def _read_report_line(self, text: str) -> None:
         if any(pattern.search(text) for pattern in _CLOSING_FIGURES.values()):

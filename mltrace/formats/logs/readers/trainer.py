@@ -19,11 +19,19 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from mltrace.formats.logs import fields
 from mltrace.formats.logs.fields import metric_key, to_step
 from mltrace.formats.logs.lines import Frame, Line
-from mltrace.formats.logs.observations import Evaluation, Observation, Reading, Tick
+from mltrace.formats.logs.observations import (
+    Evaluation,
+    Observation,
+    Readings,
+    Tick,
+    first_values,
+    readings,
+)
 from mltrace.formats.logs.readers import trainer_steps
 from mltrace.formats.logs.readers.bars import BAR_PREFIX
 from mltrace.formats.logs.readers.base import SEVERAL_TRAININGS, Context, Reader
@@ -156,7 +164,7 @@ class TrainerReader(Reader):
         if is_evaluation:
             yield Evaluation(line.time)
 
-        counters = fields.step_names(items)
+        counters = fields.step_names(tuple(items))
         # ms-swift writes the step as '10/400'.
         step_text, _, total_text = (items[counters[0]]["value"] if counters else "").partition("/")
         step = to_step(step_text)
@@ -203,7 +211,7 @@ class TrainerReader(Reader):
             if key in entry.values:
                 self._unplaced_counts[key] += 1
                 number = self._unplaced_counts[key]
-                yield Reading(f"by_line/{key}", entry.values[key], number, entry.time)
+                yield Readings({f"by_line/{key}": entry.values[key]}, number, entry.time)
 
     def close(self) -> Iterator[Observation]:
         """Yield the values of the postponed entries, at the steps that their epochs give."""
@@ -259,9 +267,17 @@ def _ends_blank(text: str) -> bool:
     return bool(_BLANKED.search(text[-40:]))
 
 
-def _readings(entry: Entry, step: int) -> Iterator[Reading]:
-    for key, value in entry.values.items():
-        if key.startswith("eval_"):
-            yield Reading(metric_key("eval", key.removeprefix("eval_")), value, step, entry.time)
-        elif entry.is_training:
-            yield Reading(metric_key("train", key.removeprefix("train_")), value, step, entry.time)
+def _readings(entry: Entry, step: int) -> list[Readings]:
+    names = _names_by_key(tuple(entry.values))
+    return readings({key: entry.values[name] for key, name in names.items()}, step, entry.time)
+
+
+@lru_cache(maxsize=256)
+def _names_by_key(names: tuple[str, ...]) -> dict[str, str]:
+    keys = []
+    for name in names:
+        if name.startswith("eval_"):
+            keys.append((metric_key("eval", name.removeprefix("eval_")), name))
+        elif "loss" in names:
+            keys.append((metric_key("train", name.removeprefix("train_")), name))
+    return first_values(keys)

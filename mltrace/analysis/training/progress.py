@@ -55,11 +55,8 @@ _RICH_BAR = (
     "Trainer a TQDMProgressBar."
 )
 # The series of the time spent waiting for input:    profile/data_ms    profile/dataloader_s
-_INPUT_WAITS = {
-    f"profile/{name}_{unit}"
-    for name in "data dataload dataloader dataloading data_load data_loading data_time data_wait".split()
-    for unit in ("ms", "s")
-}
+_INPUT_NAMES = "data dataload dataloader dataloading data_load data_loading data_time data_wait"
+_INPUT_WAITS = {f"profile/{name}_{unit}" for name in _INPUT_NAMES.split() for unit in ("ms", "s")}
 
 
 class _Source:

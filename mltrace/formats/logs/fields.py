@@ -117,10 +117,15 @@ def places_of_numbers(matches: Iterable[tuple[str, re.Match[str]]]) -> Places:
     }
 
 
+def numbers_at(places: Places, text: str) -> dict[str, float]:
+    """Return the numbers at the places that `places_of_numbers` has found."""
+    return {name: float(text[place].replace(",", "")) for name, place in places.items()}
+
+
 def named_numbers(text: str) -> NamedNumbers:
     """Return each number that follows a name. Of two with the same name, the first is kept."""
     values, units, totals = {}, [], {}
-    for name, before, value, total_place, unit in _number_places(text):
+    for name, unit, before, value, total_place in _number_places(text):
         if "0" in name:
             name = _name_before(text[before])  # The shape does not tell `top1` from `top5`.
         if name not in values:
@@ -133,8 +138,8 @@ def named_numbers(text: str) -> NamedNumbers:
 
 
 @by_shape
-def _number_places(text: str) -> list[tuple[str, slice, slice, slice | None, str | None]]:
-    """Return each number's name, the places of the text before it, of it and of its total, and its unit."""
+def _number_places(text: str) -> list[tuple[str, str | None, slice, slice, slice | None]]:
+    """Return each number's name, its unit, and the places that `named_numbers` reads."""
     places = []
     start = 0
     for match in _LONE_NUMBER.finditer(text):
@@ -142,7 +147,7 @@ def _number_places(text: str) -> list[tuple[str, slice, slice, slice | None, str
         name = _name_before(text[before])
         if name and to_number(match["value"]) is not None:
             total = slice(*match.span("total")) if match["total"] else None
-            places.append((name, before, slice(*match.span("value")), total, match["unit"]))
+            places.append((name, match["unit"], before, slice(*match.span("value")), total))
     return places
 
 

@@ -248,8 +248,7 @@ class TrainLog:
             if not isinstance(one, Readings):
                 accepted.append(one)
                 if isinstance(one, Tick) and self._counts_steps(one):
-                    if self._highest_step is None or one.step > self._highest_step:
-                        self._highest_step = one.step
+                    self._highest_step = max(one.step, self._highest_step or 0)
             elif one.step != NO_STEP:
                 accepted += self._new_values(one)
             else:
@@ -262,7 +261,7 @@ class TrainLog:
         return accepted
 
     def _new_values(self, found: Readings) -> list[Readings]:
-        """Return the readings without other ranks' copies, and without the series past the limit."""
+        """Return the readings without other ranks' copies and without too many series."""
         last_steps, step = self._last_step_by_key, found.step
         dropped = []
         for key in found.values:

@@ -7,12 +7,13 @@ A regular expression that treats all digits alike matches at the same places in 
 shape. A log of millions of lines has few shapes, so most of the searching can be saved.
 """
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
-# Where each number is in a line, by the number's name.
+# Where each value is in a text, by the value's name.
 Places = dict[str, slice]
 
 _TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
@@ -30,17 +31,27 @@ def by_shape(function: Callable[[str], _Result]) -> Callable[[str], _Result]:
     return lambda text: cached(text.encode().translate(_TO_ZEROS))
 
 
-def number_reader(find_places: Callable[[str], Places]) -> Callable[[str], dict[str, float]]:
-    """Turn a function that finds the places of named numbers into one that returns the numbers."""
+def places_by_shape(find_places: Callable[[str], Places]) -> Callable[[str], Places]:
+    """Like `by_shape`, but a text is searched itself if one of its names has a digit."""
 
     @by_shape
-    def usual_places(shape: str) -> Places | None:
+    def in_shape(shape: str) -> Places | None:
         places = find_places(shape)
         # The shape does not tell `top1` from `top5`.
         return None if any("0" in name for name in places) else places
 
-    def read_numbers(text: str) -> dict[str, float]:
-        places = usual_places(text) or find_places(text)
-        return {name: float(text[place].replace(",", "")) for name, place in places.items()}
+    return lambda text: in_shape(text) or find_places(text)
 
-    return read_numbers
+
+def searcher(*patterns: re.Pattern[str]) -> Callable[[str], re.Match[str] | None]:
+    """Return a function that gives the match of the first pattern that is found in a text."""
+
+    @by_shape
+    def in_shape(shape: str) -> re.Match[str] | None:
+        return next(filter(None, (pattern.search(shape) for pattern in patterns)), None)
+
+    def search(text: str) -> re.Match[str] | None:
+        found = in_shape(text)
+        return found and found.re.match(text, found.start())
+
+    return search

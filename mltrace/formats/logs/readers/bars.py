@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mltrace.formats.logs import fields
+from mltrace.formats.logs.line_shapes import by_shape
 from mltrace.formats.logs.lines import Frame, Line
 from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Tick, readings
 from mltrace.formats.logs.readers.base import Context
@@ -26,6 +27,9 @@ _EPOCH = re.compile(r"\bepochs?\b(?:\W{0,3}(\d{1,9}))?", re.IGNORECASE)
 # The numbers in a title:    Epoch 2, loss 8.6e-1
 _NUMBERS = re.compile(r" *(?:[-+]?\d[\d.]*(?:e[-+]?\d+)?|\bnan\b|\binf\b)")
 _MAX_LOOPS = 50
+
+_without_numbers = by_shape(lambda title: _NUMBERS.sub("", title))
+_mentions_epochs = by_shape(lambda text: bool(_EPOCH.search(text)))
 
 
 @dataclass
@@ -54,7 +58,7 @@ class _Loop:
     def advance(self, frame: Frame, epoch: int | None) -> None:
         if epoch is None or self.epoch is None:
             # The word stands in the title or the rate (`2.1s/epoch`), before any value's name.
-            self.counts_epochs |= bool(_EPOCH.search(f"{frame.title} {frame.status.split('=')[0]}"))
+            self.counts_epochs |= _mentions_epochs(f"{frame.title} {frame.status.split('=')[0]}")
         elif epoch > self.epoch and frame.done >= self.done:
             # A bar over the epochs gets a new title each time that it advances.
             self.counts_epochs = abs(frame.done - epoch) <= 1
@@ -139,7 +143,7 @@ class BarReader:
 
     def _loop_of(self, frame: Frame, epoch: int | None, shows_loss: bool) -> _Loop | None:
         """Return the frame's loop with its signs updated, or None if it never showed a sign."""
-        key = _NUMBERS.sub("", frame.title) or frame.total
+        key = _without_numbers(frame.title) or frame.total
         has_expected_length = frame.total is not None and frame.total == self._context.hints.steps
         if key not in self._loops:
             if not (has_expected_length or shows_loss or epoch is not None):

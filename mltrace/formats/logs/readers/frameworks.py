@@ -9,8 +9,14 @@ import math
 import re
 from collections.abc import Iterator
 
-from mltrace.formats.logs.fields import VALUE, by_metric_key, places_of_numbers, to_numbers
-from mltrace.formats.logs.line_shapes import Places, by_shape, number_reader
+from mltrace.formats.logs.fields import (
+    VALUE,
+    by_metric_key,
+    numbers_at,
+    places_of_numbers,
+    to_numbers,
+)
+from mltrace.formats.logs.line_shapes import Places, places_by_shape, searcher
 from mltrace.formats.logs.lines import Line
 from mltrace.formats.logs.observations import Evaluation, Observation, Tick, readings
 from mltrace.formats.logs.readers.base import Context, Reader
@@ -60,17 +66,11 @@ _NANOGPT_EVAL = re.compile(
 )
 # The last lines of torchtitan and of Megatron.
 _ENDS = ("Training completed", "[after training is done]")
+_find_step_line = searcher(_TITAN, _MEGATRON, _MEGATRON_EVAL, _NANOGPT, _NANOGPT_EVAL)
 
 
-@by_shape
-def _find_step_line(text: str) -> re.Match[str] | None:
-    """Return the first pattern's match. Only its places count, as it is the shape's match."""
-    patterns = (_TITAN, _MEGATRON, _MEGATRON_EVAL, _NANOGPT, _NANOGPT_EVAL)
-    return next(filter(None, (pattern.search(text) for pattern in patterns)), None)
-
-
-@number_reader
-def _titan_numbers(text: str) -> Places:
+@places_by_shape
+def _titan_places(text: str) -> Places:
     fields = _TITAN_FIELD.finditer(text)
     return places_of_numbers((field[1] + _TITAN_UNITS[field["unit"]], field) for field in fields)
 
@@ -88,13 +88,11 @@ class FrameworkReader(Reader):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._has_steps = self._batch_is_ramped = False
-        self._megatron_numbers = number_reader(self._megatron_places)
+        self._megatron_places = places_by_shape(self._find_megatron_places)
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
-        found = _find_step_line(text)
-        match = found and found.re.match(text, found.start())
-        if match:
+        if match := _find_step_line(text):
             yield from self._read_step_line(match, line)
         elif match := _TITAN_BATCH.search(text):
             self._record_batch(int(match[1]))
@@ -135,13 +133,14 @@ class FrameworkReader(Reader):
         return [tick, *readings(by_metric_key("train", values), step, line.time)]
 
     def _titan_values(self, text: str) -> dict[str, float]:
-        values = _titan_numbers(self.context.redact(text))
+        text = self.context.redact(text)
+        values = numbers_at(_titan_places(text), text)
         # The stages of a pipeline that have no loss print -1.
         if values.get("loss") == -1:
             del values["loss"]
         return values
 
-    def _megatron_places(self, text: str) -> Places:
+    def _find_megatron_places(self, text: str) -> Places:
         fields = []
         for field in _MEGATRON_FIELD.finditer(text):
             name = re.sub(r"\W+", "_", self.context.redact(field[1]).lower()).strip("_")
@@ -149,7 +148,7 @@ class FrameworkReader(Reader):
         return places_of_numbers(fields)
 
     def _megatron_values(self, text: str) -> dict[str, float]:
-        values = self._megatron_numbers(text)
+        values = numbers_at(self._megatron_places(text), text)
         seconds = values.pop("elapsed_time_per_iteration_s", None)
         if seconds:
             values["step_ms"] = 1000 * seconds

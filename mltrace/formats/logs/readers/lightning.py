@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from mltrace.formats.logs.fields import MAX_STEP, VALUE, metric_key, to_numbers
+from mltrace.formats.logs.line_shapes import by_shape
 from mltrace.formats.logs.lines import MAX_LINE_BYTES, Line
 from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Tick, readings
 from mltrace.formats.logs.readers.base import SEVERAL_TRAININGS, Context, Reader
@@ -50,6 +51,13 @@ def _key_for(name: str) -> str:
     phase = _PHASE.match(name)
     rest = name[phase.end() if phase else 0 :].removesuffix("_step")
     return metric_key("eval" if phase and phase["eval"] else "train", rest)
+
+
+@by_shape
+def _value_places(text: str) -> list[tuple[slice, slice]]:
+    """Return the places of each value's name and of the value."""
+    matches = _NAMED_VALUE.finditer(text)
+    return [(slice(*match.span(1 if match[1] else 2)), slice(*match.span(3))) for match in matches]
 
 
 class LightningReader(Reader):
@@ -129,8 +137,8 @@ class LightningReader(Reader):
         """Yield the values of the current step, now that no more of its frames will follow."""
         shown: dict[str, str] = {}
         values_text = self.context.redact(self._values_text)
-        for tqdm_name, rich_name, text in _NAMED_VALUE.findall(values_text):
-            name = tqdm_name or rich_name
+        for name_place, value_place in _value_places(values_text):
+            name, text = values_text[name_place], values_text[value_place]
             key = _key_for(name)
             # Version 1 shows a running `loss` of its own, before the program's `train_loss`.
             shown[metric_key("train", name) if key in shown else key] = text

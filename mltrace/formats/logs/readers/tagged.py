@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from mltrace.formats.logs import fields
 from mltrace.formats.logs.fields import NUMBER, VALUE, Redact, to_number, to_step
+from mltrace.formats.logs.line_shapes import by_shape, searcher
 from mltrace.formats.logs.lines import Line
 from mltrace.formats.logs.observations import (
     NO_STEP,
@@ -54,6 +55,10 @@ _REPORT = "[PROFILING REPORT]"
 # Nothing marks the report's end, so at most this many lines are taken as part of it.
 _REPORT_LINES = 20
 
+_find_step = searcher(_STEP, _STEP_AFTER_WORD)
+_find_epoch = searcher(_EPOCH)
+_find_closing_figure = searcher(*_CLOSING_FIGURES.values())
+
 
 def read_pairs(
     text: str, need_unit: bool = False, redact: Redact = str
@@ -62,19 +67,27 @@ def read_pairs(
 
     After a label, as in `data: mean=3ms p95=9ms`, each name begins with the label.
     """
+    label, pairs = _pair_places(text)
+    for before, value, unit in pairs:
+        name = fields.name_at_end(text[before])
+        key = fields.name_with_unit(redact(f"{text[label]} {name}" if label else name), unit)
+        if not need_unit or unit or fields.ends_in_unit(key):
+            yield key, float(text[value].replace(",", ""))
+
+
+@by_shape
+def _pair_places(text: str) -> tuple[slice | None, list[tuple[slice, slice, str | None]]]:
+    """Return the label's place, and for each pair the places of name and value, and the unit."""
     label = _LABEL.match(text)
     if label and _PAIR_VALUE.match(text, text.index(":")):
         label = None  # The word after the colon is a value, as in `loss: nan`.
     start = label.end() if label else 0
+    pairs = []
     for pair in _PAIR_VALUE.finditer(text, start):
-        name = fields.name_at_end(text[start : pair.start()])
-        value = to_number(pair["value"])
-        start = pair.end()
-        if not name or value is None:
-            continue
-        key = fields.name_with_unit(redact(f"{label[1]} {name}" if label else name), pair["unit"])
-        if not need_unit or pair["unit"] or fields.ends_in_unit(key):
-            yield key, value
+        before, start = slice(start, pair.start()), pair.end()
+        if fields.name_at_end(text[before]) and to_number(pair["value"]) is not None:
+            pairs.append((before, slice(*pair.span("value")), pair["unit"]))
+    return slice(*label.span(1)) if label else None, pairs
 
 
 class TaggedReader(Reader):
@@ -90,12 +103,8 @@ class TaggedReader(Reader):
 
     def read(self, line: Line) -> Iterator[Observation]:
         text = line.text
-        for key, pattern in _CLOSING_FIGURES.items():
-            match = pattern.search(text)
-            value = to_number(match[1]) if match else None
-            if value is not None:
-                self.reported[key] = value
-                self.context.attempts.extend_ending(line.end)
+        if _find_closing_figure(text):
+            self._read_closing_figures(line)
         tag = _TAG.search(text)
         if tag:
             if tag[1] == "profile":
@@ -116,10 +125,18 @@ class TaggedReader(Reader):
                 self._read_report_line(text)
         self.wants_every_line = self._report_lines_left > 0
 
+    def _read_closing_figures(self, line: Line) -> None:
+        for key, pattern in _CLOSING_FIGURES.items():
+            match = pattern.search(line.text)
+            value = to_number(match[1]) if match else None
+            if value is not None:
+                self.reported[key] = value
+                self.context.attempts.extend_ending(line.end)
+
     def _read_tagged(self, tag: str, text: str, line: Line) -> Iterator[Observation]:
         """Read the text after a tag. Only a profile line may lack a step."""
         step = total = None
-        match = _STEP.search(text) or _STEP_AFTER_WORD.search(text)
+        match = _find_step(text)
         if match:
             step, total = to_step(match[1]), to_step(match[2])
             text = text[: match.start()] + text[match.end() :]
@@ -131,7 +148,7 @@ class TaggedReader(Reader):
         elif step is not None:
             if tag == "train":
                 self.context.attempts.progress(tag, step, line.end, may_restart=True)
-            epoch = _EPOCH.search(text)
+            epoch = _find_epoch(text)
             yield Tick(tag, step, line.time, bool(pairs), total, int(epoch[1]) if epoch else None)
         values = [(f"{tag}/{name}", value) for name, value in pairs]
         if step is None:
@@ -140,7 +157,7 @@ class TaggedReader(Reader):
             yield from readings(first_values(values), step, line.time)
 
     def _read_report_line(self, text: str) -> None:
-        if any(pattern.search(text) for pattern in _CLOSING_FIGURES.values()):
+        if _find_closing_figure(text):
             return
         for name, value in read_pairs(text, need_unit=True, redact=self.context.redact):
             key = f"reported/profile/{name}"

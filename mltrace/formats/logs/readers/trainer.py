@@ -23,6 +23,7 @@ from functools import lru_cache
 
 from mltrace.formats.logs import fields
 from mltrace.formats.logs.fields import metric_key, to_step
+from mltrace.formats.logs.line_shapes import Places, by_shape, places_by_shape
 from mltrace.formats.logs.lines import Frame, Line
 from mltrace.formats.logs.observations import (
     Evaluation,
@@ -106,7 +107,8 @@ class TrainerReader(Reader):
     def read(self, line: Line) -> Iterator[Observation]:
         self._line_has_entry = False
         parts: dict[int, Frame | str] = {frame.start: frame for frame in line.frames}
-        parts |= {match.start(): match[0] for match in _DICT.finditer(line.text)}
+        for place in _dict_places(line.text):
+            parts[place.start] = line.text[place]
         for start, part in sorted(parts.items()):
             if isinstance(part, str):
                 self._bar_is_blanked |= _ends_blank(line.text[:start])
@@ -149,10 +151,11 @@ class TrainerReader(Reader):
         return self._bars[total]
 
     def _read_dict(self, text: str, line: Line) -> Iterator[Observation]:
-        items = {item["key"]: item for item in _ITEM.finditer(text)}
-        values = fields.to_numbers((key, item["value"]) for key, item in items.items())
-        entry = Entry(values, any(items[key]["quote"] for key in values), line.time)
-        is_evaluation = any(key.startswith("eval_") for key in values)
+        items = _item_places(text)
+        values = fields.to_numbers((key, text[place]) for key, place in items.items())
+        is_quoted = any(text[items[key].start - 1] in "'\"" for key in values)
+        entry = Entry(values, is_quoted, line.time)
+        is_evaluation = "eval_" in text and any(key.startswith("eval_") for key in values)
         is_closing = "train_loss" in values and "train_runtime" in values
         if not (entry.is_training or is_evaluation or is_closing):
             return
@@ -166,8 +169,8 @@ class TrainerReader(Reader):
 
         counters = fields.step_names(tuple(items))
         # ms-swift writes the step as '10/400'.
-        step_text, _, total_text = (items[counters[0]]["value"] if counters else "").partition("/")
-        step = to_step(step_text)
+        step_text, _, total_text = (text[items[counters[0]]] if counters else "").partition("/")
+        step = to_step(step_text) if counters else None
         if is_closing:
             self.end_training(line)
             if self._closing:
@@ -182,8 +185,9 @@ class TrainerReader(Reader):
         for name in counters:
             values.pop(name, None)
 
-        yield from self._postpone(self._awaiting_frame)
-        self._awaiting_frame = None
+        if self._awaiting_frame:
+            yield from self._postpone(self._awaiting_frame)
+            self._awaiting_frame = None
         if step is not None and not is_closing:
             yield from _readings(entry, step)
             if entry.is_training:
@@ -204,7 +208,7 @@ class TrainerReader(Reader):
             return
         if self._closing is None and len(self._unplaced) < MAX_UNPLACED:
             self._unplaced.append(entry)
-        elif self._closing is None:
+        elif self._closing is None and not self.overflowed:
             self.overflowed = True
             self.add_note(f"Only the first {MAX_UNPLACED:,} Trainer logs without a bar get a step.")
         for key in ("loss", "eval_loss"):
@@ -261,6 +265,16 @@ class TrainerReader(Reader):
         # With gradient accumulation, version 4 can plan one step too few for each epoch.
         unplanned_steps = 0 if self._closing.quoted else int(last_epoch.high)
         return Range(steps.low, steps.high + unplanned_steps), last_epoch
+
+
+@by_shape
+def _dict_places(text: str) -> list[slice]:
+    return [slice(*match.span()) for match in _DICT.finditer(text)]
+
+
+@places_by_shape
+def _item_places(text: str) -> Places:
+    return {item["key"]: slice(*item.span("value")) for item in _ITEM.finditer(text)}
 
 
 def _ends_blank(text: str) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise, starmap
 from statistics import median
 
 from mltrace.analysis.training import phases
@@ -147,13 +147,11 @@ class Training:
 
     def read(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
         """Read a whole log, given as pieces with their arrival times, and yield what it shows."""
-        yield from self.read_more(pieces)
-        yield from map(self._record, self.log.close())
+        return chain(self.read_more(pieces), map(self._record, self.log.close()))
 
     def read_more(self, pieces: Iterable[tuple[bytes, float | None]]) -> Iterator[Observation]:
         """Read the next pieces of a log that is still growing."""
-        for data, time in pieces:
-            yield from map(self._record, self.log.feed(data, time))
+        return map(self._record, chain.from_iterable(starmap(self.log.feed, pieces)))
 
     def _record(self, observation: Observation) -> Observation:
         if isinstance(observation, Readings):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from mltrace.formats.logs.line_shapes import Places, by_shape
+from mltrace.formats.logs.line_shapes import Places, by_shape, place_of
 from mltrace.formats.logs.observations import first_values
 from mltrace.record.catalogue import key_part
 
@@ -111,7 +111,7 @@ def to_numbers(texts: Iterable[tuple[str, str]]) -> dict[str, float]:
 def places_of_numbers(matches: Iterable[tuple[str, re.Match[str]]]) -> Places:
     """Return the place of the group `value` in each (name, match) pair, if it is a number."""
     return {
-        name: slice(*match.span("value"))
+        name: place_of(match, "value")
         for name, match in matches
         if to_number(match["value"]) is not None
     }
@@ -146,8 +146,8 @@ def _number_places(text: str) -> list[tuple[str, str | None, slice, slice, slice
         before, start = slice(start, match.start()), match.end()
         name = _name_before(text[before])
         if name and to_number(match["value"]) is not None:
-            total = slice(*match.span("total")) if match["total"] else None
-            places.append((name, match["unit"], before, slice(*match.span("value")), total))
+            total = place_of(match, "total") if match["total"] else None
+            places.append((name, match["unit"], before, place_of(match, "value"), total))
     return places
 
 

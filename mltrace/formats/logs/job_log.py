@@ -14,7 +14,7 @@ holds the job more than once. To add a format, see `readers/base.py`.
 A log can have millions of step lines. `line_shapes.py` keeps the work for each of them small.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -70,9 +70,14 @@ class TrainLog:
         # The last line that shows any text.
         self.last_line = ""
 
-        self._with_markers = (*self._readers, self.bars, self._step_lines, self.failures)
-        self._skimmer = Skimmer({marker for one in self._with_markers for marker in one.MARKERS})
-        self._marked_for = by_shape(self._find_markers)
+        self._markers: dict[object, Sequence[str]] = {
+            **{reader: reader.MARKERS for reader in self._readers},
+            self.bars: BarReader.MARKERS,
+            self._step_lines: StepLineReader.MARKERS,
+            self.failures: FailureReader.MARKERS,
+        }
+        self._skimmer = Skimmer(set().union(*self._markers.values()))
+        self._marked_readers = by_shape(self._find_marked_readers)
         self._known_sources = [source for reader in self._readers for source in reader.STEP_SOURCES]
         self._splitter = LineSplitter()
         self._prefixes = Prefixes()
@@ -160,16 +165,18 @@ class TrainLog:
     def _wants_every_line(self) -> bool:
         return self.failures.wants_every_line or any(one.wants_every_line for one in self._readers)
 
-    def _find_markers(self, text: str) -> set[object]:
+    def _find_marked_readers(self, text: str) -> set[object]:
         """Return the readers that have a marker in the text."""
-        return {one for one in self._with_markers if any(map(text.__contains__, one.MARKERS))}
+        return {
+            one for one, markers in self._markers.items() if any(map(text.__contains__, markers))
+        }
 
     def _read(self, line: Line) -> list[Observation]:
         """Pass one line through the readers, the step counters and the failure reader."""
         text = line.with_prefixes = line.text
         if not text.isspace():
             self.last_line = text
-        marked = self._marked_for(text)
+        marked = self._marked_readers(text)
         if not (marked or self._wants_every_line()):
             return []
         line.text, line.writer, line.rank = self._prefixes.strip(text)
@@ -202,10 +209,8 @@ class TrainLog:
                     self.failures.training_ended()
                 if not self._format_is_known:
                     is_recognised |= reader.recognised_line(found)
-                    has_loss = any(
-                        isinstance(one, Readings) and LOSS in one.values for one in found
-                    )
-                    self._format_is_known = has_loss or self.trainer.loss_count > 0
+                    keys = [key for one in found if isinstance(one, Readings) for key in one.values]
+                    self._format_is_known = LOSS in keys or self.trainer.loss_count > 0
         if line.frames and not (self.lightning.recognised or self.trainer.bar_is_certain):
             with_values = not (self._format_is_known or self._step_lines.source)
             for frame in line.frames:
@@ -241,34 +246,33 @@ class TrainLog:
         if ending is not None:
             self.attempts.failed(ending, line.end)
 
-    def _accept(self, observations: Iterable[Observation]) -> list[Observation]:
+    def _accept(self, observations: Iterable[Observation]) -> Iterator[Observation]:
         """Give a step to readings that have none, and keep one value of a series per step."""
-        accepted: list[Observation] = []
         for one in observations:
             if not isinstance(one, Readings):
-                accepted.append(one)
                 if isinstance(one, Tick) and self._counts_steps(one):
                     self._highest_step = max(one.step, self._highest_step or 0)
+                yield one
             elif one.step != NO_STEP:
-                accepted += self._new_values(one)
+                yield from self._new_values(one)
             else:
                 for key, value in one.values.items():
                     step = self._highest_step
                     if step is None:
                         # In a log without any steps, the values of a series are numbered from 1.
                         step = self._last_step_by_key.get(key, 0) + 1
-                    accepted += self._new_values(Readings({key: value}, step, one.time))
-        return accepted
+                    yield from self._new_values(Readings({key: value}, step, one.time))
 
     def _new_values(self, found: Readings) -> list[Readings]:
-        """Return the readings without other ranks' copies and without too many series."""
+        """Return the readings without other ranks' copies, and without series over the limit."""
         last_steps, step = self._last_step_by_key, found.step
         dropped = []
         for key in found.values:
-            if key not in last_steps and len(last_steps) >= MAX_SERIES:
+            last_step = last_steps.get(key)
+            if last_step is None and len(last_steps) >= MAX_SERIES:
                 self._too_many_series = True
                 dropped.append(key)
-            elif step > last_steps.get(key, NO_STEP):
+            elif last_step is None or step > last_step:
                 last_steps[key] = step
             else:
                 dropped.append(key)

@@ -17,7 +17,13 @@ _Result = TypeVar("_Result")
 Places = dict[str, slice]
 
 _TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+# These limits bound the memory. A longer text seldom has the shape of another.
 _MAX_SHAPES = 256
+_MAX_CHARS = 1000
+
+
+def place_of(match: re.Match[str], group: int | str = 0) -> slice:
+    return slice(*match.span(group))
 
 
 def by_shape(function: Callable[[str], _Result]) -> Callable[[str], _Result]:
@@ -27,8 +33,14 @@ def by_shape(function: Callable[[str], _Result]) -> Callable[[str], _Result]:
     text that may have digits. The caller must not change the result.
     """
     cached = lru_cache(_MAX_SHAPES)(lambda shape: function(shape.decode()))
-    # Bytes are translated several times faster than strings.
-    return lambda text: cached(text.encode().translate(_TO_ZEROS))
+
+    def look_up(text: str) -> _Result:
+        if len(text) > _MAX_CHARS:
+            return function(text)
+        # Bytes are translated several times faster than strings.
+        return cached(text.encode().translate(_TO_ZEROS))
+
+    return look_up
 
 
 def places_by_shape(find_places: Callable[[str], Places]) -> Callable[[str], Places]:
@@ -44,7 +56,10 @@ def places_by_shape(find_places: Callable[[str], Places]) -> Callable[[str], Pla
 
 
 def searcher(*patterns: re.Pattern[str]) -> Callable[[str], re.Match[str] | None]:
-    """Return a function that gives the match of the first pattern that is found in a text."""
+    """Return a function that searches a text for each pattern in turn, and gives the first match.
+
+    The patterns must treat all digits alike.
+    """
 
     @by_shape
     def in_shape(shape: str) -> re.Match[str] | None:

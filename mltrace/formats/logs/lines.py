@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mltrace.formats.logs.line_shapes import by_shape
+from mltrace.formats.logs.line_shapes import by_shape, place_of
 
 # Only the start of a longer line is read, which bounds memory. The log itself keeps all of it.
 MAX_LINE_BYTES = 16384
@@ -58,6 +58,20 @@ class Frame:
 
 
 @dataclass(slots=True)
+class _FramePlace:
+    """A frame in a line's shape. It has the places of the frame's texts and numbers."""
+
+    title: slice
+    done: slice
+    total: slice | None
+    status: slice
+    is_nested: bool
+    start: int
+    end: int
+    is_other_work: bool
+
+
+@dataclass(slots=True)
 class Line:
     """The text between two line ends or carriage returns, without colours."""
 
@@ -79,31 +93,34 @@ def find_frames(text: str) -> list[Frame]:
     """Return the tqdm frames in a line, from left to right."""
     if "%|" not in text and "it [" not in text:
         return []
-    frames = []
-    for title, done, total, status, *rest in _frame_places(text):
-        length = int(text[total]) if total else None
-        frames.append(Frame(text[title].strip(), int(text[done]), length, text[status], *rest))
-    return frames
+    return [
+        Frame(
+            text[place.title].strip(),
+            int(text[place.done]),
+            int(text[place.total]) if place.total else None,
+            text[place.status],
+            place.is_nested,
+            place.start,
+            place.end,
+            place.is_other_work,
+        )
+        for place in _frame_places(text)
+    ]
 
 
 @by_shape
-def _frame_places(
-    text: str,
-) -> list[tuple[slice, slice, slice | None, slice, bool, int, int, bool]]:
-    """Return the fields of each `Frame`, with places instead of its texts and numbers."""
-    places = []
-    end = 0
+def _frame_places(text: str) -> list[_FramePlace]:
+    places: list[_FramePlace] = []
     for match in _FRAME.finditer(text):
-        start = max(end, match.start() - _MAX_TITLE_CHARS)
+        start = max(places[-1].end if places else 0, match.start() - _MAX_TITLE_CHARS)
         # The match starts at the last digit of the percentage.
         before = text[start : match.start()].rstrip("0123456789").rstrip()
         title = slice(start, start + len(before) - 1 if before.endswith(":") else start)
-        done = slice(*match.span("done" if match["done"] else "its"))
-        total = slice(*match.span("total")) if match["total"] else None
-        status, is_nested = slice(*match.span("status")), bool(match["nested"])
-        is_other_work = bool(_OTHER_WORK.search(text[title].strip()))
-        places.append((title, done, total, status, is_nested, *match.span(), is_other_work))
-        end = match.end()
+        done = place_of(match, "done" if match["done"] else "its")
+        total = place_of(match, "total") if match["total"] else None
+        status, is_nested = place_of(match, "status"), bool(match["nested"])
+        is_other = bool(_OTHER_WORK.search(text[title].strip()))
+        places.append(_FramePlace(title, done, total, status, is_nested, *match.span(), is_other))
     return places
 
 
@@ -188,7 +205,7 @@ class Skimmer:
         yield 0, position
         tail = data.rfind(b"\n", position, max(position, len(data) - _TAIL_BYTES)) + 1
         tail_lines = data[tail : data.rfind(b"\n")].splitlines() if tail else []
-        if any(decode(line).strip() for line in tail_lines):
+        if any(decode(line).strip() for line in tail_lines) and not self._mostly_marked(tail_lines):
             for start, end in [*self._marked_lines(data, position, tail), (tail, tail)]:
                 while position < start and wants_every_line():
                     stop = data.find(b"\n", min(position + _STRIDE_BYTES, start - 1)) + 1
@@ -197,6 +214,11 @@ class Skimmer:
                 yield start, end
                 position = end
         yield position, len(data)
+
+    def _mostly_marked(self, lines: list[bytes]) -> bool:
+        """Return whether most of these lines have a marker. Then there is little to skip."""
+        marked = sum(any(marker in line for marker in self._markers) for line in lines)
+        return 2 * marked > len(lines)
 
     def _marked_lines(self, data: bytes, start: int, end: int) -> list[tuple[int, int]]:
         """Return the start and end of each line in `data[start:end]` that has a marker."""

@@ -8,7 +8,7 @@ the writer matters because all ranks share one log, and their lines are mixed.
 
 import re
 
-from mltrace.formats.logs.line_shapes import by_shape
+from mltrace.formats.logs.line_shapes import by_shape, place_of
 
 TRACEBACK = "Traceback (most recent call last)"
 
@@ -107,7 +107,7 @@ class Prefixes:
             position = match.end()
             if match.lastgroup:
                 # The innermost name is the most exact: one task of srun can hold several ranks.
-                writer = slice(*match.span(match.lastgroup))
+                writer = place_of(match, match.lastgroup)
                 rank = writer if match.lastgroup in _RANK_GROUPS else rank
         return position, writer, rank
 

@@ -17,7 +17,7 @@ A reader need not handle colours, prefixes, other ranks' copies, epochs that res
 errors. `TrainLog` does that for all readers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mltrace.formats.logs.attempts import Attempts
@@ -56,8 +56,8 @@ class Reader:
         self.ended = False
         self.notes: list[str] = []
 
-    def read(self, line: Line) -> Iterator[Observation]:
-        """Yield what the line shows."""
+    def read(self, line: Line) -> Iterable[Observation]:
+        """Yield or return what the line shows."""
         raise NotImplementedError
 
     def close(self) -> Iterator[Observation]:

@@ -7,7 +7,7 @@ the same key in all three, such as `train/step_ms`.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from mltrace.formats.logs.fields import (
     VALUE,
@@ -23,7 +23,7 @@ from mltrace.formats.logs.readers.base import Context, Reader
 
 # step: 10  loss: 9.25  memory: 41.50GiB(52.40%)  tps: 6,120  mfu: 41.20%
 # An evaluation's line has `validate ` before this.
-_TITAN = re.compile(r"\bstep: +(?P<step>\d{1,15}) +(?=loss: .*? [tw]ps: )")
+_TITAN = re.compile(r"\bstep: +(?P<step>\d{1,15}) +(?=loss: .* [tw]ps: )")
 # memory: 41.50GiB
 _TITAN_FIELD = re.compile(rf"(?<!\w)(\w+): +(?P<value>{VALUE})(?P<unit>GiB|%|s|)(?![\w.]|,\d)")
 _TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s", "": ""}
@@ -90,16 +90,17 @@ class FrameworkReader(Reader):
         self._has_steps = self._batch_is_ramped = False
         self._megatron_places = places_by_shape(self._find_megatron_places)
 
-    def read(self, line: Line) -> Iterator[Observation]:
+    def read(self, line: Line) -> Iterable[Observation]:
         text = line.text
         if match := _find_step_line(text):
-            yield from self._read_step_line(match, line)
-        elif match := _TITAN_BATCH.search(text):
+            return self._read_step_line(match, line)
+        if match := _TITAN_BATCH.search(text):
             self._record_batch(int(match[1]))
         elif match := _TITAN_TOKENS.search(text):
             self._record_batch(int(match[1]) / int(match[2]))
         elif self._has_steps and any(end in text for end in _ENDS):
             self.end_training(line)
+        return []
 
     def _read_step_line(self, match: re.Match[str], line: Line) -> list[Observation]:
         step, rest = int(match["step"]), line.text[match.end() :]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from mltrace.formats.logs.fields import MAX_STEP, VALUE, metric_key, to_numbers
-from mltrace.formats.logs.line_shapes import by_shape
+from mltrace.formats.logs.line_shapes import by_shape, place_of
 from mltrace.formats.logs.lines import MAX_LINE_BYTES, Line
 from mltrace.formats.logs.observations import LOSS, Evaluation, Observation, Tick, readings
 from mltrace.formats.logs.readers.base import SEVERAL_TRAININGS, Context, Reader
@@ -57,7 +57,7 @@ def _key_for(name: str) -> str:
 def _value_places(text: str) -> list[tuple[slice, slice]]:
     """Return the places of each value's name and of the value."""
     matches = _NAMED_VALUE.finditer(text)
-    return [(slice(*match.span(1 if match[1] else 2)), slice(*match.span(3))) for match in matches]
+    return [(place_of(match, 1 if match[1] else 2), place_of(match, 3)) for match in matches]
 
 
 class LightningReader(Reader):

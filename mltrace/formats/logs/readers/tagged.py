@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from mltrace.formats.logs import fields
 from mltrace.formats.logs.fields import NUMBER, VALUE, Redact, to_number, to_step
-from mltrace.formats.logs.line_shapes import by_shape, searcher
+from mltrace.formats.logs.line_shapes import by_shape, place_of, searcher
 from mltrace.formats.logs.lines import Line
 from mltrace.formats.logs.observations import (
     NO_STEP,
@@ -86,8 +86,8 @@ def _pair_places(text: str) -> tuple[slice | None, list[tuple[slice, slice, str 
     for pair in _PAIR_VALUE.finditer(text, start):
         before, start = slice(start, pair.start()), pair.end()
         if fields.name_at_end(text[before]) and to_number(pair["value"]) is not None:
-            pairs.append((before, slice(*pair.span("value")), pair["unit"]))
-    return slice(*label.span(1)) if label else None, pairs
+            pairs.append((before, place_of(pair, "value"), pair["unit"]))
+    return place_of(label, 1) if label else None, pairs
 
 
 class TaggedReader(Reader):

@@ -23,7 +23,7 @@ from functools import lru_cache
 
 from mltrace.formats.logs import fields
 from mltrace.formats.logs.fields import metric_key, to_step
-from mltrace.formats.logs.line_shapes import Places, by_shape, places_by_shape
+from mltrace.formats.logs.line_shapes import Places, by_shape, place_of, places_by_shape
 from mltrace.formats.logs.lines import Frame, Line
 from mltrace.formats.logs.observations import (
     Evaluation,
@@ -269,12 +269,12 @@ class TrainerReader(Reader):
 
 @by_shape
 def _dict_places(text: str) -> list[slice]:
-    return [slice(*match.span()) for match in _DICT.finditer(text)]
+    return [place_of(match) for match in _DICT.finditer(text)]
 
 
 @places_by_shape
 def _item_places(text: str) -> Places:
-    return {item["key"]: slice(*item.span("value")) for item in _ITEM.finditer(text)}
+    return {item["key"]: place_of(item, "value") for item in _ITEM.finditer(text)}
 
 
 def _ends_blank(text: str) -> bool:

@@ -18,7 +18,7 @@ Places = dict[str, slice]
 
 _TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 # These limits bound the memory. A longer text seldom has the shape of another.
-_MAX_SHAPES = 256
+_MAX_SHAPES = 1024
 _MAX_CHARS = 1000
 
 

@@ -52,9 +52,8 @@ def monitor_processes(pid):
         process = todo.pop()
         with suppress(psutil.Error):
             words = " ".join(process.cmdline())
-            role = next(
-                (r for r in ("keeper", "sync_process", "finalize") if f".{r}" in words), None
-            )
+            roles = ("keeper", "sync_process", "preview", "finalize")
+            role = next((role for role in roles if f".{role}" in words), None)
             found["main" if process.pid == pid else role or f"child {process.pid}"] = process
             if role != "keeper":
                 todo += process.children()

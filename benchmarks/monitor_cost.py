@@ -1,19 +1,32 @@
-"""CPU and memory of mltrace and of its peers, each watching one training on a GPU at 10 Hz.
+"""CPU and memory of mltrace and of its peers, each watching one training at 10 Hz.
 
-    python benchmarks/monitor_cost.py [PEER...]
+    python benchmarks/monitor_cost.py [--uri URI] [PEER...]
 
-All of a monitor's processes count, and none of the job's. Monitors take turns, and each is measured
-once it has settled. W&B must be installed to be measured; it runs offline.
+All of a monitor's processes count, also those that live for a moment, and none of the job's. The
+observer is on, but it runs in the job: observer_cost.py measures it. Monitors take turns, and each
+is measured once it has settled. With the default peers this takes a little over 3 minutes.
+
+Without a GPU, every monitor reads the recording of an H100 in tests/standins/nvml, and the job is a
+small training that mostly sleeps. The figures then lack the driver's own CPU time and memory.
+W&B must be installed to be measured; it runs offline.
 """
 
+import argparse
+import os
 import sys
 import time
+from collections import defaultdict
+from contextlib import suppress
+from statistics import fmean
 
 import harness
+import psutil
+
+from mltrace.probes import nvml
 
 MLFLOW = """
-import mlflow, time
-mlflow.set_tracking_uri("sqlite:///mlflow.db")
+import mlflow, sys, time
+mlflow.set_tracking_uri(sys.argv[1])
 mlflow.set_system_metrics_sampling_interval(0.1)
 mlflow.set_system_metrics_samples_before_logging({})
 with mlflow.start_run(log_system_metrics=True): time.sleep(600)
@@ -40,45 +53,98 @@ for tick in itertools.count():
     time.sleep(0.1)
 """,
 }
-# Seconds to settle, and to measure. mltrace's window must hold several uploads.
-WINDOWS = {"mltrace": (60, 45), "nvml": (1, 8)}
-PEER_WINDOW = (8, 12)
-TRAIN = [*harness.MLTRACE, "train", "experiment=lm_large", "steps=100000"]
+SLEEPY_TRAINING = """
+import itertools, time, torch
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=1e-4)
+for step in itertools.count(1):
+    loss = weight.square().sum(); loss.backward(); optimizer.step(); optimizer.zero_grad()
+    if step % 10 == 0: print(f"[train] step={step} loss={loss.item():.4f}", flush=True)
+    time.sleep(0.1)
+"""
+# Seconds to settle, and to measure. mltrace's window holds several uploads and one preview.
+WINDOWS = {"mltrace": (60, 90), "nvml": (1, 8)}
+PEER_WINDOW = (15, 12)
+SAMPLE_EVERY_S = 0.05
+
+
+def watch_memory(process, window_s):
+    """Return samples of the resident MiB of a monitor's processes, each by role."""
+    samples, end = [], time.monotonic() + window_s
+    while time.monotonic() < end:
+        with suppress(psutil.NoSuchProcess):
+            parts = harness.monitor_processes(process.pid)
+            samples.append({role: p.memory_info().rss / 2**20 for role, p in parts.items()})
+        time.sleep(SAMPLE_EVERY_S)
+    return samples
+
+
+def cpu_by_role(process):
+    """Return CPU seconds by role. Processes that have ended count under their parent's name."""
+    seconds = defaultdict(float)
+    for role, part in harness.monitor_processes(process.pid).items():
+        times = part.cpu_times()
+        ended_s = times.children_user + times.children_system
+        seconds[role] += harness.cpu_s(part) - ended_s
+        # The keeper's children are the job.
+        if role != "keeper":
+            seconds["preview" if role == "sync_process" else role] += ended_s
+    return seconds
 
 
 def measure(name, process):
+    """Print a monitor's figures, and return its share of a core and its mean and peak memory."""
     settle_s, window_s = WINDOWS.get(name, PEER_WINDOW)
     time.sleep(settle_s)
-    parts = harness.monitor_processes(process.pid)
-    before = {role: (harness.cpu_s(p), p.memory_info().rss) for role, p in parts.items()}
-    time.sleep(window_s)
-    total = 0
-    for role, part in parts.items():
-        share = (harness.cpu_s(part) - before[role][0]) / window_s
-        total += share
-        memory = f"{before[role][1] / 2**20:.1f} -> {part.memory_info().rss / 2**20:.1f} MiB"
-        print(f"  {name} {role}: {share:.2%} of a core, {memory}")
-    print(f"{name}: {total:.2%} of a core", flush=True)
+    before = cpu_by_role(process)
+    samples = watch_memory(process, window_s)
+    shares = {role: (s - before[role]) / window_s for role, s in cpu_by_role(process).items()}
+    for role, share in shares.items():
+        mib = [sample.get(role, 0) for sample in samples]
+        print(f"  {role}: {share:.2%} of a core, mean {fmean(mib):.1f} MiB, peak {max(mib):.1f}")
+    totals = [sum(sample.values()) for sample in samples]
+    share, mean, peak = sum(shares.values()), fmean(totals), max(totals)
+    print(f"{name}: {share:.2%} of a core, mean {mean:.1f} MiB, peak {peak:.1f}", flush=True)
+    return share, mean, peak
+
+
+def measure_peer(name, uri, own):
+    peer = harness.quietly([sys.executable, "-c", PEERS[name], uri], harness.folder())
+    try:
+        cpu, mean, peak = (
+            ours / theirs for ours, theirs in zip(own, measure(name, peer), strict=True)
+        )
+        print(f"mltrace / {name}: CPU {cpu:.3f}, mean memory {mean:.2f}, peak memory {peak:.2f}")
+        for process in harness.monitor_processes(peer.pid).values():
+            process.kill()
+    except (psutil.Error, ZeroDivisionError):
+        print(f"{name}: did not run")
+    peer.wait()
 
 
 def main():
-    names = sys.argv[1:] or list(PEERS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", nargs="*", default=["mlflow", "nvml"], help=", ".join(PEERS))
+    parser.add_argument("--uri", default="sqlite:///mlflow.db", help="the store to upload to")
+    args = parser.parse_args()
+    settings = ["observe=true", "telemetry.hz=10", f"tracking.uri={args.uri}"]
+    job = ["train", *settings, "experiment=lm_large", "steps=100000"]
+    if not nvml.inventory().cards:
+        print("There is no GPU, so NVML is replayed.")
+        paths = [str(harness.ROOT / "tests/standins/nvml"), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        job = ["run", *settings, "--", sys.executable, "-c", SLEEPY_TRAINING]
     # The peers watch the training that mltrace has started, and mltrace is paused meanwhile.
-    trainer = harness.quietly(TRAIN, harness.folder())
-    measure("mltrace", trainer)
-    paused = [p for role, p in harness.monitor_processes(trainer.pid).items() if role != "keeper"]
-    for process in paused:
-        process.suspend()
+    trainer = harness.quietly([*harness.MLTRACE, *job], harness.folder())
+    paused = []
     try:
-        for name in PEERS.keys() & names:
-            peer = harness.quietly([sys.executable, "-c", PEERS[name]], harness.folder())
-            try:
-                measure(name, peer)
-                for process in harness.monitor_processes(peer.pid).values():
-                    process.kill()
-            except harness.psutil.Error:
-                print(f"{name}: did not run")
-            peer.wait()
+        own = measure("mltrace", trainer)
+        parts = harness.monitor_processes(trainer.pid)
+        paused = [parts["main"], parts["sync_process"]]
+        for process in paused:
+            process.suspend()
+        for name in args.peers:
+            measure_peer(name, args.uri, own)
     finally:
         for process in paused:
             process.resume()

@@ -15,7 +15,6 @@ It talks to mltrace over a socket:
 If the socket closes, mltrace has died, perhaps by SIGKILL. The keeper then stops the job.
 """
 
-import ctypes
 import json
 import os
 import select
@@ -34,8 +33,6 @@ from mltrace.process import tree
 from mltrace.process.spool import Spool
 from mltrace.record import clock
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
 # How long to keep sending SIGKILL. A process that is stuck in a driver does not die even of that.
 _KILL_TIMEOUT_S = 10.0
@@ -46,14 +43,10 @@ _LINGER_S = 0.5
 _EVIDENCE_S = 20.0
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
 def _prepare_job() -> None:
     """Set up the job's process, between fork and exec."""
     # If the keeper itself is killed, a launcher gets SIGTERM and can still stop its workers.
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    tree.signal_when_parent_dies(signal.SIGTERM)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, tree.USER_SIGNALS)
 
 
@@ -107,7 +100,7 @@ class Keeper:
     def run(self) -> None:
         """Start the job, wait for it, stop whatever is left of it, and report to mltrace."""
         spec = self._spec
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        tree.adopt_orphans()
         started = self._unix_time()
         try:
             spool = Spool(Path(spec["log"]), Path(spec["arrivals"]), spec["clock_offset_s"])

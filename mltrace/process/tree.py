@@ -3,6 +3,7 @@
 Any process can end at any moment, so one that has gone is skipped and is not an error.
 """
 
+import ctypes
 import re
 import signal
 from collections.abc import Callable, Iterable
@@ -18,9 +19,21 @@ TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 # Suspending gives up after this many rounds. A process that cannot be stopped, such as one of
 # another user, may keep starting new ones.
 _MAX_ROUNDS = 20
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 ProcessTest = Callable[[Process], bool]
+
+
+def signal_when_parent_dies(number: int) -> None:
+    """Have the kernel send this process a signal when its parent dies."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of every descendant whose own parent dies."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def send_signal(processes: Iterable[Process], number: int) -> None:

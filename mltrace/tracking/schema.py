@@ -5,8 +5,11 @@ MLflow which made the database cannot open it. So every database is inspected he
 """
 
 import functools
+import os
 import shlex
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
 
@@ -64,6 +67,25 @@ def read_only_connection(database: Path) -> sqlite3.Connection:
         # A writer was killed in a transaction. Nobody can read until that has been rolled back.
         return sqlite3.connect(database, timeout=_BUSY_TIMEOUT_S)
     return connection
+
+
+@contextmanager
+def unsynced_writes(scratch: Path) -> Iterator[None]:
+    """Wait for the disk once, after the block, and not after each of MLflow's many migrations.
+
+    The block must open no database other than the SQLite file `scratch`.
+    """
+
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        connection.executescript("PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY")
+
+    sqlalchemy.event.listen(sqlalchemy.Pool, "connect", configure)
+    try:
+        yield
+    finally:
+        sqlalchemy.event.remove(sqlalchemy.Pool, "connect", configure)
+    with scratch.open("rb") as file:
+        os.fsync(file)
 
 
 def _classify(connection: sqlalchemy.Connection) -> Schema:

@@ -4,6 +4,7 @@ MLflow takes seconds to import, so it is imported only inside the functions that
 """
 
 import functools
+import gc
 import logging
 import os
 import re
@@ -58,6 +59,9 @@ def client_environment() -> Iterator[None]:
     # The user cannot override this one: asynchronous logging confirms data that is not yet stored.
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
     logging.disable(logging.ERROR)
+    # With Python's own threshold, looking for garbage takes a quarter of the time to import MLflow.
+    original_thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
     try:
         yield
     finally:
@@ -66,6 +70,7 @@ def client_environment() -> Iterator[None]:
             del os.environ[name]
         os.environ.update(original)
         logging.disable(original_log_level)
+        gc.set_threshold(*original_thresholds)
 
 
 def _create_database(database: Path) -> None:
@@ -75,12 +80,15 @@ def _create_database(database: Path) -> None:
     """
     from mlflow import MlflowClient
 
+    from mltrace.tracking import schema
+
     prefix = f".{database.name}.new-"
     for stale in database.parent.iterdir():
         if stale.name.startswith(prefix):
             stale.unlink()
     scratch = database.with_name(prefix + uuid.uuid4().hex)
-    MlflowClient(f"sqlite:///{scratch}").get_experiment("0")
+    with schema.unsynced_writes(scratch):
+        MlflowClient(f"sqlite:///{scratch}").get_experiment("0")
     if not address.has_content(database):
         scratch.replace(database)
     scratch.unlink(missing_ok=True)

@@ -17,7 +17,6 @@ If standard input closes, mltrace has died, and this process exits too. On stand
 import json
 import os
 import queue
-import shutil
 import sys
 import threading
 import time
@@ -29,20 +28,19 @@ from typing import Any
 from filelock import Timeout
 
 from mltrace.errors import describe
-from mltrace.finalize import preview, repair
+from mltrace.finalize import repair
 from mltrace.record.rundir import RunDir
+from mltrace.tracking import light_import
 from mltrace.tracking.faults import SYNC, StoreError, classify
 from mltrace.tracking.store import Store, client_environment
 from mltrace.tracking.sync import Shipment, close_as_lost
-from mltrace.upload.uploader import NORMAL_PRIORITY
+from mltrace.upload.previews import Preview
+from mltrace.upload.uploader import FULL_IMPORT, NORMAL_PRIORITY
 
 # The pause between two rounds of uploads. A round costs CPU however little it sends, so the pause
 # grows with the age of the newest run.
 _MIN_PAUSE_S = 2.0
 _MAX_PAUSE_S = 15.0
-_PREVIEW_EVERY_S = 20.0
-# Previews become rarer if they would take more than this share of a core.
-_PREVIEW_CPU_SHARE = 0.001
 _NICE = 10
 # When finishing: the pauses after rounds without progress. After the last, the process gives up.
 _FINISH_PAUSES_S = (0.5, 1.0, 2.0, 3.0)
@@ -53,11 +51,11 @@ class _Task:
     """A run that is not fully uploaded yet."""
 
     run: RunDir
+    preview: Preview
     uri: str
     # With these the MLflow run can be found and closed after its run directory was deleted.
     experiment: str
     experiment_id: str | None = None
-    preview_due: float = 0.0
 
 
 def _as_problem(error: Exception, run: RunDir) -> StoreError:
@@ -123,7 +121,8 @@ class _SyncLoop:
             while True:
                 if "run" in message:
                     run = RunDir(Path(message["run"]))
-                    self._tasks.append(_Task(run, message["store"], message["experiment"]))
+                    task = _Task(run, Preview(run), message["store"], message["experiment"])
+                    self._tasks.append(task)
                     self._last_run_added = time.monotonic()
                 self._finishing |= "finish" in message
                 message = self._messages.get_nowait()
@@ -177,7 +176,6 @@ class _SyncLoop:
                 task.experiment_id = shipment.cursor.experiment_id or task.experiment_id
         if shipment.cursor.done:
             self._finish_task(task, "MLflow has all of it.")
-            shutil.rmtree(run.preview.root, ignore_errors=True)
 
     def _close_deleted(self, task: _Task, store: Store) -> None:
         """Close the MLflow run of a run directory that was deleted."""
@@ -189,24 +187,18 @@ class _SyncLoop:
         self._finish_task(task, f"{fate} For a complete record, run the job again.")
 
     def _finish_task(self, task: _Task, fate: str) -> None:
+        task.preview.remove()
         self._tasks.remove(task)
         self._reply(run=str(task.run.path), fate=fate)
 
     def _refresh_preview(self, task: _Task) -> None:
         """Renew the files that stand in for a running job's artifacts, if that is due."""
-        if self._finishing or time.monotonic() < task.preview_due:
-            return
-        age_s = time.time() - task.run.header.created
-        if age_s < _MIN_PAUSE_S:
-            return
-        cpu_before_s = time.process_time()
-        # The run may be finalized at any moment. A failed preview is not worth a message.
-        with suppress(Exception):
-            preview.refresh(task.run)
-        cost_s = time.process_time() - cpu_before_s
-        pause_s = max(_PREVIEW_EVERY_S, cost_s / _PREVIEW_CPU_SHARE)
-        # A young run changes quickly, so the pause is never longer than the run's age.
-        task.preview_due = time.monotonic() + min(pause_s, age_s)
+        # One preview process at a time limits the memory, however many jobs run in parallel.
+        may_start_process = not any(other.preview.is_writing() for other in self._tasks)
+        if not self._finishing:
+            # The run may be finalized at any moment. A failed preview is not worth a message.
+            with suppress(Exception):
+                task.preview.refresh(may_start_process)
 
 
 def _lower_priority() -> None:
@@ -224,5 +216,7 @@ if __name__ == "__main__":
     with client_environment():
         loop = _SyncLoop()
         threading.Thread(target=loop.listen, daemon=True).start()
+        if FULL_IMPORT not in sys.argv:
+            light_import.import_for_uploads()
         loop.work()
         os._exit(0)

@@ -27,6 +27,8 @@ _MAX_STARTS = 5
 _LOCAL_WAIT_FACTOR = 6
 # This argument tells the sync process not to lower its priority, because no job is running.
 NORMAL_PRIORITY = "--normal-priority"
+# This one tells it to import all of MLflow. A future MLflow may fail with the light import.
+FULL_IMPORT = "--full-import"
 # While mltrace waits, it measures this often what share of a core the sync process gets.
 _CPU_SAMPLE_EVERY_S = 2.0
 _STARVED_BELOW_SHARE = 0.3
@@ -135,6 +137,7 @@ class Uploader:
 
     def _supervise(self) -> None:
         """Run the sync process and handle its replies. Start it again if it dies."""
+        has_crashed = False
         for _ in range(_MAX_STARTS):
             with self._lock:
                 if self._closed:
@@ -142,7 +145,8 @@ class Uploader:
                 self._has_low_priority = not self._finishing
                 self._has_loaded_mlflow = False
                 self._meter = None
-                options = [] if self._has_low_priority else [NORMAL_PRIORITY]
+                options = [FULL_IMPORT] if has_crashed else []
+                options += [] if self._has_low_priority else [NORMAL_PRIORITY]
                 process = self._process = subprocess.Popen(
                     [*helper_command("upload.sync_process"), *options],
                     bufsize=0,
@@ -160,6 +164,7 @@ class Uploader:
                     self._handle_reply(json.loads(line))
             if process.returncode == 0 or self._closed:
                 return
+            has_crashed |= process.returncode > 0
         self.problem = "the sync process keeps dying"
 
     def _handle_reply(self, reply: dict[str, str]) -> None:

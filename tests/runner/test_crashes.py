@@ -34,7 +34,7 @@ def start(ws, *settings, steps=0):
 
 def kill_with_helpers(process):
     """Kills mltrace's own processes. The keeper is left to stop the job."""
-    helpers = [child_running(process, f"runner.{name}") for name in ("sync_process", "finalize")]
+    helpers = [child_running(process, name) for name in ("upload.sync_process", "finalize.steps")]
     for member in (process, *filter(None, helpers)):
         with suppress(psutil.NoSuchProcess):
             member.kill()

@@ -1,0 +1,31 @@
+"""Import MLflow without the libraries that only its models and data sets use.
+
+That takes half the memory, and less time. MLflow supports running without them: the package
+mlflow-skinny has the same code, and requires none of them.
+"""
+
+import importlib.metadata
+import sys
+
+_UNUSED = ("numpy", "pandas", "pyarrow", "scipy")
+
+
+def _has_plugins() -> bool:
+    entry_points = (
+        e for package in importlib.metadata.distributions() for e in package.entry_points
+    )
+    return any(
+        e.group.startswith("mlflow.") and not e.module.startswith("mlflow.") for e in entry_points
+    )
+
+
+def import_for_uploads() -> None:
+    """Import MLflow for a process that only uploads runs. Its models and data sets may not work."""
+    # MLflow loads its plugins on import, and leaves out one that misses a library.
+    hidden = [] if _has_plugins() else [name for name in _UNUSED if name not in sys.modules]
+    # Python treats a module that is None here as not installed.
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    import mlflow  # noqa: F401
+
+    for name in hidden:
+        del sys.modules[name]

@@ -59,7 +59,8 @@ weight = torch.ones(1, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=1e-4)
 for step in itertools.count(1):
     loss = weight.square().sum(); loss.backward(); optimizer.step(); optimizer.zero_grad()
-    if step % 10 == 0: print(f"[train] step={step} loss={loss.item():.4f}", flush=True)
+    ending = f" loss={loss.item():.4f}\\n" if step % 10 == 0 else "\\r"
+    print(f"[train] step={step}{ending}", end="", flush=True)
     time.sleep(0.1)
 """
 # Seconds to settle, and to measure. mltrace's window holds several uploads and one preview.

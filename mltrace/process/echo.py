@@ -13,7 +13,8 @@ from pathlib import Path
 
 from mltrace.record.clock import Latch
 
-_POLL_S = 0.2
+# Each look at the log costs CPU time. Only a person at a terminal needs it this often.
+_TERMINAL_POLL_S, _POLL_S = 0.2, 1.0
 _CHUNK_BYTES = 1 << 16
 _STDOUT = 1
 
@@ -24,6 +25,7 @@ class Echo:
     def __init__(self, log: Path, write: Callable[[bytes], None] | None = None) -> None:
         self._write = write or _write_to_stdout
         self._log = log
+        self._poll_s = _TERMINAL_POLL_S if os.isatty(_STDOUT) else _POLL_S
         self._log_complete = Latch()
         self._abandoned = False
         self._thread = threading.Thread(target=self._loop, name="echo", daemon=True)
@@ -53,7 +55,7 @@ class Echo:
                 if len(data) < _CHUNK_BYTES:
                     if is_last_read:
                         break
-                    self._log_complete.sleep(_POLL_S)
+                    self._log_complete.sleep(self._poll_s)
             # mltrace's next message must start on a line of its own.
             if ends_mid_line:
                 self._write(b"\n")

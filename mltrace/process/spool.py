@@ -132,6 +132,8 @@ class Spool:
     def _loop(self) -> None:
         while True:
             select.select([self._read_end], [], [])
+            previous = self._arrived
             count = self.drain()
-            if count < _PIPE_BYTES:
+            # Waking from a pause costs CPU time too, so occasional output gets no pause.
+            if count < _PIPE_BYTES and self._arrived - previous < 2 * _PAUSE_S:
                 time.sleep(_FLOOD_PAUSE_S if count > _FLOOD_BYTES else _PAUSE_S)

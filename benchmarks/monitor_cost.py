@@ -65,7 +65,7 @@ for step in itertools.count(1):
 """
 # Seconds to settle, and to measure. mltrace's window holds several uploads and one preview.
 WINDOWS = {"mltrace": (60, 90), "nvml": (1, 8)}
-PEER_WINDOW = (15, 12)
+PEER_WINDOW = (20, 12)
 SAMPLE_EVERY_S = 0.05
 
 
@@ -106,6 +106,11 @@ def measure(name, process):
     totals = [sum(sample.values()) for sample in samples]
     share, mean, peak = sum(shares.values()), fmean(totals), max(totals)
     print(f"{name}: {share:.2%} of a core, mean {mean:.1f} MiB, peak {peak:.1f}", flush=True)
+    if shares.get("preview"):
+        print(
+            f"  Without its {shares['preview'] * window_s:.2f} s of previews that is "
+            f"{share - shares['preview']:.2%}. After 10 minutes they are limited to 0.1%."
+        )
     return share, mean, peak
 
 

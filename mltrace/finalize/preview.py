@@ -8,7 +8,7 @@ from mltrace.analysis.part import presentable
 from mltrace.analysis.training.progress import Training
 from mltrace.finalize.collectors import Stage, collect
 from mltrace.finalize.evidence import Evidence
-from mltrace.process.supervised import lighten_helper
+from mltrace.imports import lean_analysis
 from mltrace.record import clock
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import write_json
@@ -41,5 +41,5 @@ def refresh(run: RunDir) -> None:
 
 
 if __name__ == "__main__":
-    lighten_helper()
-    refresh(RunDir(Path(sys.argv[1])))
+    with lean_analysis():
+        refresh(RunDir(Path(sys.argv[1])))

@@ -21,7 +21,7 @@ from mltrace.finalize.collectors import Stage, collect
 from mltrace.finalize.evidence import Evidence
 from mltrace.finalize.nodes import OtherNodes, publish_log
 from mltrace.formats.logs.observations import Observation, ProfileLine, Reading
-from mltrace.process.supervised import lighten_helper
+from mltrace.imports import lean_analysis
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.files import replacing, write_json
@@ -134,8 +134,8 @@ def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator
 
 
 if __name__ == "__main__":
-    lighten_helper()
     try:
-        finalize(RunDir(Path(sys.argv[1])))
+        with lean_analysis():
+            finalize(RunDir(Path(sys.argv[1])))
     except (OSError, UsageError) as failure:
         sys.exit(describe(failure))

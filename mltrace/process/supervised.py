@@ -4,8 +4,6 @@ This is mltrace's side of the protocol that keeper.py describes. The functions a
 after a keeper, or an mltrace, that was killed.
 """
 
-import atexit
-import gc
 import json
 import os
 import select
@@ -49,15 +47,6 @@ def helper_environment() -> dict[str, str]:
             filter(None, [str(package_parent), env.get("PYTHONPATH")])
         )
     return env
-
-
-def lighten_helper() -> None:
-    """Spare a short-lived helper the work that Python and Arrow would do for nothing."""
-    # Arrow imports pandas as soon as it converts an array. None makes it look not installed.
-    sys.modules["pandas"] = None  # type: ignore[assignment]
-    # Nearly all objects belong to imported libraries. Look for garbage rarely, and not at exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
 
 
 def run_helper(name: str, *arguments: str, **options: Any) -> str | None:

@@ -5,9 +5,9 @@ mlflow-skinny has the same code, and requires none of them.
 """
 
 import importlib.metadata
-import sys
+from contextlib import nullcontext
 
-_UNUSED = ("numpy", "pandas", "pyarrow", "scipy")
+from mltrace.imports import hidden
 
 
 def _has_plugins() -> bool:
@@ -22,10 +22,5 @@ def _has_plugins() -> bool:
 def import_for_uploads() -> None:
     """Import MLflow for a process that only uploads runs. Its models and data sets may not work."""
     # MLflow loads its plugins on import, and leaves out one that misses a library.
-    hidden = [] if _has_plugins() else [name for name in _UNUSED if name not in sys.modules]
-    # Python treats a module that is None here as not installed.
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    import mlflow  # noqa: F401
-
-    for name in hidden:
-        del sys.modules[name]
+    with nullcontext() if _has_plugins() else hidden("numpy", "pandas", "pyarrow", "scipy"):
+        import mlflow  # noqa: F401

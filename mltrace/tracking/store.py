@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
+from mltrace.imports import GC_THRESHOLD
 from mltrace.record import tag_names
 from mltrace.tracking import address
 from mltrace.tracking.faults import ReplacedError, StoreError, as_store_error
@@ -59,9 +60,8 @@ def client_environment() -> Iterator[None]:
     # The user cannot override this one: asynchronous logging confirms data that is not yet stored.
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
     logging.disable(logging.ERROR)
-    # With Python's own threshold, looking for garbage takes a quarter of the time to import MLflow.
     original_thresholds = gc.get_threshold()
-    gc.set_threshold(50_000)
+    gc.set_threshold(GC_THRESHOLD)
     try:
         yield
     finally:

@@ -32,7 +32,7 @@ def _write_log_tail(run: RunDir) -> None:
         tail = redactor.data(file.read(_LOG_TAIL_BYTES))
     tail = tail[: max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1]
     if start:
-        line_ends = [end for end in (tail.find(b"\n"), tail.find(b"\r")) if end >= 0]
+        line_ends = [end + 1 for end in (tail.find(b"\n"), tail.find(b"\r")) if end >= 0]
         tail = b"[earlier output follows when the job ends]\n" + tail[min(line_ends, default=0) :]
     text = with_line_breaks(tail).decode(errors="surrogateescape")
     write_text(run.preview.log(run.header.kind), text)

@@ -93,6 +93,8 @@ def test_a_job_lands_in_the_store_of_a_plugin(ws, store):
     ws.write(
         "site/local.py",
         f"""
+        import numpy
+
         def open_store(store_uri, artifact_uri):
             from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
             return SqlAlchemyStore("{store.tracking_uri}", "{ws.path / "files"}")

@@ -1,6 +1,6 @@
 """Import MLflow without the libraries that only its models and data sets use.
 
-That takes half the memory, and less time. MLflow supports running without them: the package
+That saves about 85 MiB, and some time. MLflow supports running without them: the package
 mlflow-skinny has the same code, and requires none of them.
 """
 
@@ -11,11 +11,10 @@ from mltrace.imports import hidden
 
 
 def _has_plugins() -> bool:
-    entry_points = (
-        e for package in importlib.metadata.distributions() for e in package.entry_points
-    )
     return any(
-        e.group.startswith("mlflow.") and not e.module.startswith("mlflow.") for e in entry_points
+        entry.group.startswith("mlflow.") and not entry.module.startswith("mlflow.")
+        for package in importlib.metadata.distributions()
+        for entry in package.entry_points
     )
 
 

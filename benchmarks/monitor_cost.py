@@ -4,7 +4,7 @@
 
 All of a monitor's processes count, also those that live for a moment, and none of the job's. The
 observer is on, but it runs in the job: observer_cost.py measures it. Monitors take turns, and each
-is measured once it has settled. With the default peers this takes a little over 3 minutes.
+is measured once it has settled. With the default peers this takes about 3.5 minutes.
 
 Without a GPU, every monitor reads the recording of an H100 in tests/standins/nvml, and the job is a
 small training that mostly sleeps. The figures then lack the driver's own CPU time and memory.
@@ -63,9 +63,9 @@ for step in itertools.count(1):
     print(f"[train] step={step}{ending}", end="", flush=True)
     time.sleep(0.1)
 """
-# Seconds to settle, and to measure. mltrace's window holds several uploads and one preview.
-WINDOWS = {"mltrace": (60, 90), "nvml": (1, 8)}
-PEER_WINDOW = (20, 12)
+# Seconds to settle, and to measure. mltrace's window holds several uploads and a preview.
+WINDOWS = {"mltrace": (40, 105), "nvml": (1, 8)}
+PEER_WINDOW = (12, 12)
 SAMPLE_EVERY_S = 0.05
 
 
@@ -81,22 +81,34 @@ def watch_memory(process, window_s):
 
 
 def cpu_by_role(process):
-    """Return CPU seconds by role. Processes that have ended count under their parent's name."""
+    """Return the CPU seconds that a monitor's processes have used, by role."""
     seconds = defaultdict(float)
     for role, part in harness.monitor_processes(process.pid).items():
         times = part.cpu_times()
-        ended_s = times.children_user + times.children_system
-        seconds[role] += harness.cpu_s(part) - ended_s
-        # The keeper's children are the job.
-        if role != "keeper":
-            seconds["preview" if role == "sync_process" else role] += ended_s
+        reaped_s = times.children_user + times.children_system
+        if role == "sync_process":
+            unreaped_s = sum(sum(child.cpu_times()[:2]) for child in part.children())
+            seconds["preview"] = reaped_s + unreaped_s
+        if role != "preview":
+            # The keeper's children are the job, and those of the sync process are counted above.
+            not_own_s = reaped_s if role in ("keeper", "sync_process") else 0
+            seconds[role] = harness.cpu_s(part) - not_own_s
     return seconds
+
+
+def settle(process, seconds):
+    """Wait that long, and then until the monitor's memory has stopped growing."""
+    time.sleep(seconds)
+    while True:
+        totals = [sum(sample.values()) for sample in watch_memory(process, 3)]
+        if max(totals) - min(totals) < 0.5:
+            return
 
 
 def measure(name, process):
     """Print a monitor's figures, and return its share of a core and its mean and peak memory."""
     settle_s, window_s = WINDOWS.get(name, PEER_WINDOW)
-    time.sleep(settle_s)
+    settle(process, settle_s)
     before = cpu_by_role(process)
     samples = watch_memory(process, window_s)
     shares = {role: (s - before[role]) / window_s for role, s in cpu_by_role(process).items()}
@@ -106,10 +118,12 @@ def measure(name, process):
     totals = [sum(sample.values()) for sample in samples]
     share, mean, peak = sum(shares.values()), fmean(totals), max(totals)
     print(f"{name}: {share:.2%} of a core, mean {mean:.1f} MiB, peak {peak:.1f}", flush=True)
-    if shares.get("preview"):
+    if name == "mltrace" and not any("preview" in sample for sample in samples):
+        print("  No preview was written in the window, so the true peak is higher.")
+    elif name == "mltrace":
         print(
             f"  Without its {shares['preview'] * window_s:.2f} s of previews that is "
-            f"{share - shares['preview']:.2%}. After 10 minutes they are limited to 0.1%."
+            f"{share - shares['preview']:.2%}. In a long run they are limited to 0.1%."
         )
     return share, mean, peak
 

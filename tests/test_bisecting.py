@@ -97,6 +97,10 @@ def test_an_interrupted_search_is_resumed_and_finds_the_commit_and_leaves_no_tra
     (sweep,) = repo.runs(sweeps=True)
     assert sweep.result().outcome == "ok"
     assert sweep.artifacts.comparison.read_text().strip().endswith(answer["answer"])
+    # Nothing is left to run, but the table still has all the runs, and then the answer.
+    again = repo.mltrace(*words, "resume=true", *command).stderr
+    assert answer["answer"] in again
+    assert all(f"\n{name[:8]} " in again for name in (good, slow, bad))
 
 
 def viewed(run):

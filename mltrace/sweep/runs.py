@@ -75,6 +75,8 @@ class RunRegistry:
         # The number of each arm of the sweep, by the identity of its points.
         self._arm_numbers: dict[str, int] = {}
         self._results: list[PointResult] = []
+        # The points that a resumed sweep had before.
+        self._earlier: list[RunDir] = []
 
     @property
     def sweep_id(self) -> str | None:
@@ -93,7 +95,8 @@ class RunRegistry:
         # The sweep's journal begins again, so its upload must begin again too.
         for cursor in Cursor.all_of(sweep):
             replace(cursor, done=False, journal_offset=0, reopened=True).save(sweep)
-        for run in (sweep, *sweep.points()):
+        self._earlier = sweep.points()
+        for run in (sweep, *self._earlier):
             self.upload(run, first)
             if tag_names.POINT in run.header.tags:
                 self._color_tag(run.header.tags[tag_names.POINT])
@@ -194,6 +197,10 @@ class RunRegistry:
     def results(self) -> list[PointResult]:
         """The results so far, in the order of their ids, in which SWEEP.1000 follows SWEEP.999."""
         return sorted(self._results, key=lambda result: (len(result.point.id), result.point.id))
+
+    def all_runs(self) -> list[Run]:
+        """Return the runs so far, with those that a resumed sweep had before."""
+        return [Run.of(run, run.result()) for run in self._earlier] + recorded_runs(self.results)
 
     def finalize(self, run: RunDir, ended: Ended | None = None) -> Result | None:
         """Derive a run's result in another process, and return it unless that fails.

@@ -24,7 +24,7 @@ from mltrace.runner.signals import Interrupts
 from mltrace.sweep import summaries
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.points import Point, PointGroup, points_in
-from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
+from mltrace.sweep.runs import PointResult, RunRegistry
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor, whereabouts
 from mltrace.upload.uploader import report_rejected
@@ -32,6 +32,7 @@ from mltrace.upload.uploader import report_rejected
 # Runs groups, and records their results in the RunRegistry. After an interruption it starts no
 # more of them.
 Runner = Callable[[list[PointGroup]], None]
+_Table = Callable[[list[Run]], str]
 
 
 def sweep_header(points: Sequence[Point]) -> Header:
@@ -79,10 +80,6 @@ class Search:
         """Return what the search found, if that is more than a comparison of its runs shows."""
         return None
 
-    def conclude(self, interrupted: bool) -> bool:
-        """Say what the search found, after the table of results. Return False if it failed."""
-        return True
-
 
 class Grid(Search):
     """Points that are all known in advance. A single job is a grid without a sweep run."""
@@ -117,7 +114,7 @@ class SweepSession:
         self._search = search
         self._first = search.first
 
-    def run(self, runner: Runner, table: Callable[[list[Run]], str] | None = None) -> int:
+    def run(self, runner: Runner, table: _Table | None = None) -> int:
         """Run the search to its end, and return the exit status.
 
         `table` formats the results in place of the usual comparison.
@@ -131,11 +128,9 @@ class SweepSession:
                 answer = self._search.answer()
                 self._close_sweep(answer)
                 if not self._first.plan.node_rank:
-                    self._show_results(table)
+                    self._show_results(table, answer)
             self._finish_upload()
-        succeeded = self._search.conclude(interrupted=bool(self.interrupts.first))
-        has_failed = not succeeded or (answer and not answer.succeeded)
-        return self._exit_status() or (1 if has_failed else 0)
+        return self._exit_status() or (1 if answer and not answer.succeeded else 0)
 
     def _run_proposals(self, runner: Runner) -> None:
         runs = self.runs
@@ -166,14 +161,19 @@ class SweepSession:
                 if not sweep.is_gone:
                     summaries.write(sweep)
 
-    def _show_results(self, table: Callable[[list[Run]], str] | None) -> None:
+    def _show_results(self, table: _Table | None, answer: Answer | None) -> None:
         """Show the table, and say where the HTML report is."""
-        sweep = self.runs.sweep
+        sweep, sentences = self.runs.sweep, answer.sentences if answer else []
         if not table and sweep and sweep.artifacts.comparison.exists():
             show("\n" + sweep.artifacts.comparison.read_text(errors="surrogateescape").rstrip())
-        elif runs := recorded_runs(self.runs.results):
-            text = table(runs) if table else forms.as_text(as_configured(runs, self._first.hints))
-            show(f"\n{text}")
+        elif not (runs := self.runs.all_runs()):
+            for sentence in sentences:
+                say(sentence)
+        elif table:
+            show(f"\n{table(runs)}")
+        else:
+            comparison = replace(as_configured(runs, self._first.hints), search_answer=sentences)
+            show(f"\n{forms.as_text(comparison)}")
         main_run = sweep or next((item.run for item in self.runs.results), None)
         if main_run and main_run.artifacts.report.exists():
             name = main_run.artifacts.report.name

@@ -8,11 +8,11 @@ from tests.helpers import PYTHON
 SEARCH = """
     import sys
     from mltrace.config import arguments, compose
+    from mltrace.record.model import Answer
     from mltrace.sweep.parallel import ParallelRunner
     from mltrace.sweep.points import plan_drafts
-    from mltrace.sweep.session import Search
     from mltrace.sweep.serial import SerialRunner
-    from mltrace.sweep.session import SweepSession
+    from mltrace.sweep.session import Search, SweepSession
 
     class Bisection(Search):
         def __init__(self, composer):
@@ -29,9 +29,8 @@ SEARCH = """
             high = min((size for size in fits if not fits[size]), default=4)
             return self.plan((self.low + high) // 2) if high - self.low > 1 else []
 
-        def conclude(self, interrupted):
-            print("The largest size is", self.low)
-            return True
+        def answer(self):
+            return Answer([f"The largest size is {self.low}."], {}, succeeded=True)
 
     settings = ["tracking.uri=offline", "gpus=0", "allow=failed"]
     parsed = arguments.parse("run", [*settings, "command=test ${vars.size} -le 2"])

@@ -4,12 +4,10 @@ import os
 
 import pandas as pd
 
+from mltrace.commands.finding.listing import FIELDS
 from mltrace.commands.finding.selection import selected
 from mltrace.errors import UsageError
 from mltrace.record.run import NAMES
-
-# The attributes of a run that become the first columns.
-_RUN_COLUMNS = ("id", "name", "kind", "sweep", "created", "outcome", "cause")
 
 
 def load_runs(
@@ -24,7 +22,7 @@ def load_runs(
     condition = "" if filter is None and not runs else filter
     with selected([os.fspath(run) for run in runs], condition, uri) as (groups, _):
         rows = [
-            {key: getattr(run, key) for key in _RUN_COLUMNS}
+            {key: getattr(run, key) for key in FIELDS}
             | {"excluded": run.is_excluded}
             | dict(run.metrics)
             | {f"params.{key}": value for key, value in run.params.items()}
@@ -32,7 +30,7 @@ def load_runs(
             for run in group
             if not run.deleted
         ]
-    frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*_RUN_COLUMNS, "excluded"])
+    frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*FIELDS, "excluded"])
     return frame.assign(created=pd.to_datetime(frame["created"], unit="s", utc=True))
 
 

@@ -167,7 +167,9 @@ def _next_step(errors: list[Exception], arguments: list[str]) -> str:
     return f"Remove the cause, then run `{command}`."
 
 
-def sync(folder: str | Path | None, uri: str | None, again: bool, dead: bool = False) -> int:
+def sync(
+    folder: str | Path | None, uri: str | None, again: bool = False, dead: bool = False
+) -> int:
     """Sync the runs in a folder, and return the exit status: 1 if any of them failed."""
     if uri == address.OFFLINE:
         raise UsageError(

@@ -15,8 +15,7 @@ from mltrace.analysis.comparison.verdict import AUTO, LOOKS
 from mltrace.config.overrides import check_run_count
 from mltrace.config.usage_errors import as_usage_errors, keys_of, unknown_key
 from mltrace.errors import UsageError
-from mltrace.jobs.attention import has_gpu
-from mltrace.jobs.common import JobConfig, words
+from mltrace.jobs.common import JobConfig, has_gpu, words
 from mltrace.jobs.kinds import KINDS
 from mltrace.probes import visible
 

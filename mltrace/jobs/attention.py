@@ -5,9 +5,7 @@ of Frontier, a simulator of LLM inference, which runs from the user's checkout.
 """
 
 import functools
-import os
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from mltrace.jobs import attention_models, common, programs
 from mltrace.jobs.attention_grid import GridConfig, build_grid
 from mltrace.jobs.attention_models import ModelShape
 from mltrace.jobs.common import JobConfig, require_choice, text_of
-from mltrace.probes import nvml, visible
+from mltrace.probes import visible
 from mltrace.record.model import Attention, AttentionGrid, Hints
 from mltrace.record.rundir import OUT
 from mltrace.runner.plan import Plan
@@ -52,13 +50,6 @@ class AttentionConfig(JobConfig):
 
     def without_gpus(self) -> JobConfig:
         return replace(self, gpus=0, backend=None)
-
-
-def has_gpu(gpus: object, env: Mapping[str, object]) -> bool:
-    """Return whether a job with these values of `gpus` and `env` gets a GPU on this machine."""
-    job_env = {name: text_of(value) for name, value in env.items() if value is not None}
-    all_visible = visible.select(nvml.inventory(), {**os.environ, **job_env}, None)
-    return bool(all_visible.gpus) and gpus not in (0, [])
 
 
 def _shape(config: AttentionConfig, model: ModelShape, grid: AttentionGrid) -> dict[str, int]:

@@ -351,6 +351,13 @@ def choose_gpus(config: JobConfig) -> Selection:
     return visible.select(nvml.inventory(), environment(config), wanted)
 
 
+def has_gpu(gpus: object, env: Mapping[str, object]) -> bool:
+    """Return whether a job with these values of `gpus` and `env` gets a GPU on this machine."""
+    job_env = {name: text_of(value) for name, value in env.items() if value is not None}
+    all_visible = visible.select(nvml.inventory(), {**os.environ, **job_env}, None)
+    return bool(all_visible.gpus) and gpus not in (0, [])
+
+
 def _stop_signals(config: JobConfig) -> tuple[int, ...] | None:
     names = [f"SIG{name.upper().removeprefix('SIG')}" for name in _texts(config.stop.signals)]
     for name in names:

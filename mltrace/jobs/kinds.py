@@ -12,8 +12,6 @@ from mltrace.jobs import attention, common, profilers, run, serve, train
 from mltrace.jobs.common import JobConfig
 from mltrace.runner.plan import Plan
 
-_ABOUT_TRAIN = "Run a training script under torchrun; without script=, a small language model."
-
 
 @dataclass(frozen=True)
 class Kind:
@@ -41,7 +39,7 @@ KINDS = {
         train.TrainConfig,
         train.plan,
         summary="run a training script under torchrun, or sweep it with -m",
-        description=_ABOUT_TRAIN,
+        description="Run a script under torchrun; without script=, train a small language model.",
         complete_stored_config=train.complete_stored_config,
     ),
     "serve": Kind(
@@ -71,13 +69,16 @@ KINDS = {
 def plan_here(job: str, config: JobConfig) -> Plan:
     """Check the config, and plan the job for this machine."""
     common.check(config)
-    plan = KINDS[job].plan(config)
-    plan = replace(plan, memory_lines=config.memory_lines)
-    allowed = common.allowed_outcomes(config)
     plan = replace(
-        plan, kind=job, telemetry_hz=config.telemetry.hz, allow=allowed, observe=config.observe
+        KINDS[job].plan(config),
+        kind=job,
+        telemetry_hz=config.telemetry.hz,
+        allow=common.allowed_outcomes(config),
+        observe=config.observe,
+        memory_lines=config.memory_lines,
+        stall_s=config.stall_s,
     )
-    return profilers.attach(replace(plan, stall_s=config.stall_s), config)
+    return profilers.attach(plan, config)
 
 
 def plan_for_elsewhere(job: str, config: JobConfig) -> Plan:

@@ -142,10 +142,8 @@ def _client_command(config: ServeConfig, url: str, gpus: Selection, has_stages: 
     if argv:
         argv = programs.resolve(config, argv)[0] + common.flags(client.args)
     else:
-        argv, args = (
-            [programs.interpreter(config), str(_BUILT_IN_CLIENT)],
-            _driver_args(config, url),
-        )
+        argv = [programs.interpreter(config), str(_BUILT_IN_CLIENT)]
+        args = _driver_args(config, url)
         if has_stages:
             stages = load.settings(
                 config, config.load, config.slo, argv, args, config.server.metrics

@@ -101,11 +101,8 @@ def _report(search: CommitSearch, checkouts: Checkouts, runs: list[Run]) -> str:
         entry.why = entry.clues = None
         # Only the culprit is explained, and against its parent.
         if confirmed and entry.arm.name == confirmed.arm.name:
-            entry.against, entry.why, entry.clues = (
-                confirmed.against,
-                confirmed.why,
-                confirmed.clues,
-            )
+            entry.against = confirmed.against
+            entry.why, entry.clues = confirmed.why, confirmed.clues
     warnings = [*checkouts.warnings, *comparison.warnings]
     return forms.as_text(
         replace(comparison, warnings=warnings, search_answer=search.answer().sentences)

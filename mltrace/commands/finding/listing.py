@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mltrace.errors import UsageError
-from mltrace.record import owner
+from mltrace.record import annotations, owner
 from mltrace.record.model import FORMAT_VERSION, SWEEP_KIND
 from mltrace.record.run import UNFINISHED, Run
 from mltrace.record.rundir import ANNOTATIONS, HEADER, JOINED, RESULT, RunDir
@@ -20,6 +20,8 @@ from mltrace.record.rundir import ANNOTATIONS, HEADER, JOINED, RESULT, RunDir
 # Two states that are shown in place of an outcome.
 RUNNING = "running"
 DAMAGED = "damaged"
+# The attributes that describe a run in JSON and in data frames. Both Row and Run have them.
+FIELDS = ("id", "name", "kind", "sweep", "created", "outcome", "cause")
 
 
 class Row(NamedTuple):
@@ -56,6 +58,15 @@ class Row(NamedTuple):
         return self.tags.get(key) == value
 
 
+def as_document(run: Row | Run) -> dict[str, Any]:
+    """Return the JSON fields that `ls` and `show` share."""
+    return {name: getattr(run, name) for name in FIELDS} | {
+        "metrics": run.metrics,
+        "excluded": annotations.is_excluded(run.tags),
+        "notes": annotations.notes_in(run.tags),
+    }
+
+
 def is_running(run: RunDir) -> bool:
     """Return whether a run without a result is alive, or may be alive on another host."""
     return run.is_locked("owner") or not owner.read(run.owner).is_here
@@ -77,10 +88,8 @@ def _row(folder: str, files: list[str]) -> Row:
     if header["format"] > FORMAT_VERSION:
         raise ValueError("it has a later format")
     what = (str(header["id"]), str(header["name"]), str(header["kind"]))
-    sweep, cause = (
-        header["sweep"] and str(header["sweep"]),
-        result["cause"] and str(result["cause"]),
-    )
+    sweep = header["sweep"] and str(header["sweep"])
+    cause = result["cause"] and str(result["cause"])
     ending = (str(result["outcome"]), cause, {**result["metrics"]})
     return Row(*what, sweep, float(header["created"]), *ending, header["tags"] | added, folder)
 
@@ -97,6 +106,10 @@ def _damaged_row(folder: str) -> Row:
         return Row(name, "", "", sweep, run.path.stat().st_mtime, *ending, {}, {}, folder)
     what = (header.id, header.name, header.kind, header.sweep, header.created)
     return Row(*what, *ending, {}, header.tags, folder)
+
+
+def newest_first(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (row.created, row.id), reverse=True)
 
 
 def rows_in(outputs: Path) -> list[Row]:
@@ -120,4 +133,4 @@ def rows_in(outputs: Path) -> list[Row]:
             except (OSError, ValueError, TypeError, LookupError, RecursionError):
                 with suppress(FileNotFoundError):
                     rows.append(_damaged_row(folder))
-    return sorted(rows, key=lambda row: (row.created, row.id), reverse=True)
+    return newest_first(rows)

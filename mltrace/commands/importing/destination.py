@@ -106,5 +106,5 @@ class Destination:
                 with suppress(StoreError), self._store.session() as client:
                     client.update_run(str(stored.cursor.run_id), "RUNNING")
         for run in pending:
-            if not self._is_usable or sync(run.path, self.uri, False) != 0:
+            if not self._is_usable or sync(run.path, self.uri) != 0:
                 self.has_failed_uploads = True

@@ -23,7 +23,6 @@ from mltrace.sweep import summaries
 
 _ROWS_ON_A_TERMINAL = 30
 _MAX_REMARK = 80
-_JSON_FIELDS = ("id", "name", "kind", "sweep", "created", "outcome", "cause", "metrics")
 _METRIC_COLUMNS = {"samples/s": "samples_per_s", "step time s": "step_time_s", "wall s": "wall_s"}
 
 
@@ -54,9 +53,7 @@ def _with_summarised_points(rows: list[Row]) -> list[Row]:
     complete = {row.sweep for row in rows if not row.is_sweep}
     alone = [row.folder for row in rows if row.is_sweep and row.id not in complete]
     points = [run for path in alone if path for run in summaries.read(RunDir(Path(path)))]
-    return sorted(
-        [*rows, *map(Row.of_stored, points)], key=lambda row: (row.created, row.id), reverse=True
-    )
+    return listing.newest_first([*rows, *map(Row.of_stored, points)])
 
 
 def _all_rows(args: argparse.Namespace, finder: Finder) -> tuple[Iterable[Row], str]:
@@ -94,13 +91,6 @@ def _matching(rows: Iterable[Row], args: argparse.Namespace, sweep: str | None) 
         has_outcome = not args.outcome or row.outcome in args.outcome
         if is_listed and is_in_sweep and has_outcome and all(row.has_tag(*tag) for tag in tags):
             yield row
-
-
-def _as_json(row: Row) -> str:
-    fields = {name: getattr(row, name) for name in _JSON_FIELDS}
-    fields["excluded"] = annotations.is_excluded(row.tags)
-    fields["notes"] = annotations.notes_in(row.tags)
-    return json.dumps(fields)
 
 
 def _remark(row: Row) -> str:
@@ -141,7 +131,7 @@ def run(args: argparse.Namespace) -> int:
         rows = list(islice(matching, limit or None))
         is_cut = args.limit is None and next(matching, None)
     if args.json:
-        show("[" + ",\n ".join(map(_as_json, rows)) + "]")
+        show("[" + ",\n ".join(json.dumps(listing.as_document(row)) for row in rows) + "]")
     elif rows:
         show(_table(rows))
     else:

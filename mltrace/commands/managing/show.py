@@ -12,7 +12,7 @@ from mltrace.analysis.comparison.compare import as_configured, with_sweeps
 from mltrace.commands.finding import names
 from mltrace.commands.finding.finder import Found, finding
 from mltrace.commands.finding.left_out import StoreCheck
-from mltrace.commands.finding.listing import RUNNING, is_running
+from mltrace.commands.finding.listing import RUNNING, as_document, is_running
 from mltrace.commands.managing.text import aligned, local_time, one_line
 from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
@@ -65,11 +65,8 @@ def _up_to_date(run: Run, folder: RunDir | None) -> Run:
 
 
 def _document(run: Run) -> dict[str, Any]:
-    attributes = ("id", "name", "kind", "sweep", "created", "outcome", "cause", "metrics")
-    return {name: getattr(run, name) for name in attributes} | {
-        "excluded": run.is_excluded,
+    return as_document(run) | {
         "deleted": run.deleted,
-        "notes": annotations.notes_in(run.tags),
         "findings": run.findings,
         "tags": run.tags,
         "params": run.params,

@@ -34,7 +34,7 @@ def require_observer(plan: Plan, job: JobConfig, setting: str) -> None:
 
 
 def _ranks(value: object) -> tuple[int, ...]:
-    """Return the ranks to trace. None at all stands for every rank."""
+    """Return the ranks to trace. An empty tuple stands for every rank."""
     if value == "all":
         return ()
     names = text_of(value).strip("[]").split(",")

@@ -95,9 +95,10 @@ class Trials:
             if entry.difference:
                 ratio = entry.ratio if comparison.better == "higher" else 1 / entry.ratio
                 ratios[value_of[entry.arm.runs[0].id]].append(ratio)
-        for value in self.ran.keys() - ratios.keys():
+        unranked = self.ran.keys() - ratios.keys()
+        if unranked:
             raise UsageError(
-                f"{self._key}={value} gave no {comparison.metric or 'steady speed'}. Let the job "
-                "take more steps, or set compare.metric to a metric that it has."
+                f"{self._key}={min(unranked)} gave no {comparison.metric or 'steady speed'}. Let "
+                "the job take more steps, or set compare.metric to a metric that it has."
             )
         return {value: fmean(ratios[value]) for value in ratios}

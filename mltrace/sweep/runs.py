@@ -77,6 +77,7 @@ class RunRegistry:
         self._results: list[PointResult] = []
         # The points that a resumed sweep had before.
         self._earlier: list[RunDir] = []
+        self._notes_said: set[tuple[str, str]] = set()
 
     @property
     def sweep_id(self) -> str | None:
@@ -153,6 +154,14 @@ class RunRegistry:
         of_total = "" if point.config.is_adaptive else f"/{self.total}"
         progress = f"[{self.started}{of_total}] " if self.sweep else ""
         say(f"{progress}{point.name} -> {OUTPUTS}/{point.id}")
+
+    def say_notes(self, point: Point, result: Result) -> None:
+        """Say a run's notes, unless a repeat or another trial of a key's search had them too."""
+        subject = point.config.search.key or point.name
+        for note in result.notes:
+            if (subject, note) not in self._notes_said:
+                self._notes_said.add((subject, note))
+                say(f"{point.name}: {note}")
 
     def open_group(self, group: PointGroup, resources: ExitStack) -> list[tuple[Point, RunDir]]:
         """Return the points that can start, with their new directories. Refuse the others."""

@@ -24,7 +24,7 @@ _TAIL_LINES = 30
 
 
 def show_details(point: Point, run: RunDir, ended: Ended, result: Result) -> None:
-    """Show a finished run's notes, its survey of kernels, and the log of a server that failed."""
+    """Show a finished run's survey of kernels, and the log of a server that failed."""
     failures = (Outcome.FAILED, Outcome.OOM, Outcome.TIMEOUT, Outcome.HUNG)
     if point.plan.service and result.outcome in failures:
         # These logs were not copied to the terminal, where those of several replicas would mix.
@@ -35,8 +35,6 @@ def show_details(point: Point, run: RunDir, ended: Ended, result: Result) -> Non
     capture = point.plan.hints.capture
     if capture and capture.survey and run.artifacts.ncu_shapes.exists():
         show(f"\n{point.name}:\n{run.artifacts.ncu_shapes.read_text()}")
-    for note in result.notes:
-        say(f"{point.name}: {note}")
 
 
 def run_group(
@@ -69,6 +67,7 @@ def run_group(
             row.close(finished.outcome)
         if finished.result:
             show_details(point, run, ended, finished.result)
+            runs.say_notes(point, finished.result)
         runs.add_result(finished)
 
     with ThreadPoolExecutor(len(members) or 1) as threads:

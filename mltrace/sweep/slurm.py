@@ -294,4 +294,5 @@ class SlurmRunner:
             say(f"{point.name}: {result.outcome}{cause}")
             if ended:
                 show_details(point, run, ended, result)
+            self._runs.say_notes(point, result)
         self._runs.add_result(PointResult(point, ended, result, run))

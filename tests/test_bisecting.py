@@ -84,6 +84,7 @@ def test_an_interrupted_search_is_resumed_and_finds_the_commit_and_leaves_no_tra
     stopped = repo.finish(process, status=130)
     assert (stopped.stdout, state()) == ("", before)
     assert "Add resume=true" in stopped.stderr
+    assert f"[2] {bad[:8]} ->" in stopped.stderr
 
     done = repo.mltrace(*words, "resume=true", *command)
     answer = json.loads(done.stdout)

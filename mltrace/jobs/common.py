@@ -238,8 +238,10 @@ def _require_seconds(key: str, seconds: float) -> None:
 
 def _check_search(config: JobConfig) -> None:
     search = config.search
-    if search.key is None and (search.goal or search.max is not None):
+    if not search.key and search != SearchConfig(None, None, None):
         raise UsageError("A search needs the key to vary. Add it, as in search.key=bs.")
+    if search.key in ("repeats", "search.max"):
+        raise UsageError(f"{search.key} does not change the job. Search another key.")
     require_choice("search.goal", search.goal or "largest", ("largest", "best"))
     if search.key is not None and config.repeats == AUTO:
         raise UsageError("A search runs each value equally often. Give repeats as a count.")

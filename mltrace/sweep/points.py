@@ -47,6 +47,11 @@ class Point:
         return self.tags[tag_names.POINT]
 
     @property
+    def is_trial(self) -> bool:
+        """Whether the search for a key's value, or for a commit, has chosen it."""
+        return self.config.search.key is not None or tag_names.BISECTS in self.tags
+
+    @property
     def public_config(self) -> dict[str, Any]:
         """The resolved config, with its secrets masked."""
         return dict(self.redactor.tree(asdict(self.config) | self.plan.settled))

@@ -151,13 +151,13 @@ class RunRegistry:
     def announce(self, point: Point) -> None:
         """Count the point as started, and say where its run directory is."""
         self.started += 1
-        of_total = "" if point.config.is_adaptive else f"/{self.total}"
+        of_total = "" if point.is_trial or point.config.is_adaptive else f"/{self.total}"
         progress = f"[{self.started}{of_total}] " if self.sweep else ""
         say(f"{progress}{point.name} -> {OUTPUTS}/{point.id}")
 
     def say_notes(self, point: Point, result: Result) -> None:
-        """Say a run's notes, unless a repeat or another trial of a key's search had them too."""
-        subject = point.config.search.key or point.name
+        """Say a run's notes, unless a repeat or another trial of a search had them too."""
+        subject = "" if point.is_trial else point.name
         for note in result.notes:
             if (subject, note) not in self._notes_said:
                 self._notes_said.add((subject, note))

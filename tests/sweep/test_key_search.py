@@ -95,6 +95,8 @@ def test_a_search_in_which_nothing_runs_fails(ws):
     ("settings", "message"),
     [
         ("search.goal=best", "needs the key to vary"),
+        ("search.key=", "needs the key to vary"),
+        ("search.key=repeats", "does not change the job"),
         ("search.key=bs search.goal=fastest", "Choose from largest, best"),
         ("search.key=batch", "search.key=batch is not set"),
         ("search.key=lr", "starts from a whole number"),

@@ -137,6 +137,10 @@ class _ArmSearch:
         close = [str(v) for v in sorted(others) if others[v] * (1 + self._effect) >= scores[best]]
         if close:
             self.answer.append(f"Within {100 * self._effect:g}% of it: {listing(close)}.")
+        if best == self._start > 1:
+            self.answer.append(
+                f"No smaller value was tried. To try some, start from a lower {key}."
+            )
         if others:
             rivals = f"{key}={best_of(others)},{best}"
             self.answer.append(f"For a verdict, sweep -m {rivals} repeats=auto.")

@@ -9,6 +9,7 @@ from mltrace.analysis.kernels.ncu import listing
 from mltrace.config.compose import Composer
 from mltrace.config.drafts import Draft
 from mltrace.config.unused_vars import is_used
+from mltrace.config.usage_errors import unknown_key
 from mltrace.errors import UsageError
 from mltrace.jobs.common import SteppedConfig, flatten
 from mltrace.record.catalogue import SEARCH_VALUE, key_part
@@ -31,6 +32,8 @@ def _starting_value(point: Point, key: str) -> int:
     if key in dict(point.draft.swept):
         raise UsageError(f"{key} is both swept and searched. Give it one value to start from.")
     text = dict(flatten(asdict(point.config))).get(key)
+    if text is None and "." not in key:
+        raise UsageError(f"search.key: {unknown_key(key, point.draft.job)}")
     if text is None:
         raise UsageError(f"search.key={key} is not set. Check it, or add a start such as {key}=1.")
     if not text.isdecimal():
@@ -137,7 +140,7 @@ class _ArmSearch:
         close = [str(v) for v in sorted(others) if others[v] * (1 + self._effect) >= scores[best]]
         if close:
             self.answer.append(f"Within {100 * self._effect:g}% of it: {listing(close)}.")
-        if best == self._start > 1:
+        if best == min(scores) > 1:
             self.answer.append(
                 f"No smaller value was tried. To try some, start from a lower {key}."
             )

@@ -75,6 +75,7 @@ def test_the_best_value_is_not_the_largest(ws):
     metric = "compare.metric=reported/fit_per_s"
     text = search(ws, OFFLINE, "search.goal=best", "vars.bs=2", "vars.fits=7", metric).stdout
     assert "The best vars.bs is 4, with a reported/fit_per_s of 100" in text
+    assert "No smaller value" not in text
     assert (tried(ws), found(ws)) == ([2, 4, 8, 6, 5, 3], {"search/value": 4})
 
 

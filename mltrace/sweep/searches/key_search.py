@@ -141,9 +141,7 @@ class _ArmSearch:
         if close:
             self.answer.append(f"Within {100 * self._effect:g}% of it: {listing(close)}.")
         if best == min(scores) > 1:
-            self.answer.append(
-                f"No smaller value was tried. To try some, start from a lower {key}."
-            )
+            self.answer.append(f"No smaller value was tried. Start from a lower {key} for that.")
         if others:
             rivals = f"{key}={best_of(others)},{best}"
             self.answer.append(f"For a verdict, sweep -m {rivals} repeats=auto.")

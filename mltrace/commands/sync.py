@@ -3,8 +3,10 @@
 import argparse
 import functools
 import shlex
+import subprocess
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mltrace.commands.finding import names
@@ -12,6 +14,7 @@ from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError, describe
 from mltrace.finalize import nodes, repair
 from mltrace.finalize.steps import finalize
+from mltrace.process.supervised import helper_command, helper_environment
 from mltrace.record import annotations
 from mltrace.record.journal import append_events
 from mltrace.record.model import Place
@@ -29,6 +32,8 @@ from mltrace.upload.uploader import may_write, report_rejected
 # After this many transient failures in a row, a store is not tried again. Each further run would
 # only wait for the same time-out.
 _MAX_FAILURES = 2
+# A run with this many bytes of samples takes longer to finalize than a process takes to start.
+_LONG_RUN_BYTES = 16 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,6 +105,7 @@ class _Syncer:
             ended = liveness.slurm_ending(run)
             if ended:
                 append_events(run.journal, [ended])
+            self._upload_while_finalizing(run)
             result = finalize(run)
             if run.header.is_sweep:
                 summaries.write(run)
@@ -107,6 +113,29 @@ class _Syncer:
             if run.damaged_journal.exists():
                 for note in result.notes:
                     say(f"{run.header.id}: {note}")
+
+    def _upload_while_finalizing(self, run: RunDir) -> None:
+        """Finalize a long run in another process, and upload its series as they are derived.
+
+        This only saves time. If either part fails, the usual steps repeat it and report the error.
+        """
+        uri = store_of(run, self._uri)
+        size = sum(path.stat().st_size for path in run.sample_files() if path.exists())
+        if size < _LONG_RUN_BYTES or self._again or not may_write(uri):
+            return
+        repair.repair_open_journal(run)
+        command = [*helper_command("finalize.steps"), str(run.path)]
+        with (
+            subprocess.Popen(
+                command, env=helper_environment(), stderr=subprocess.DEVNULL
+            ) as process,
+            suppress(StoreError),
+            self._using(uri) as store,
+        ):
+            while process.poll() is None:
+                with run.lock("sync"):
+                    Shipment(run, store, on_progress=lambda: None).ship_series()
+                time.sleep(0.5)
 
     @contextmanager
     def _using(self, uri: str) -> Iterator[Store]:

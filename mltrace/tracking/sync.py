@@ -99,9 +99,8 @@ class Shipment:
                 self._stored_run()
             raise
 
-    def _ship(self) -> None:
-        # Read the result first: if there is one, the journal and the artifacts no longer change.
-        result = self._run.result()
+    def ship_series(self) -> None:
+        """Send the params, and the points and tags that the journal has so far."""
         if self.cursor.run_id is None:
             self._find_or_create_run()
         if self.cursor.done:
@@ -111,6 +110,13 @@ class Shipment:
             self.cursor.described = True
             self._save_progress()
         self._ship_journal()
+
+    def _ship(self) -> None:
+        # Read the result first: if there is one, the journal and the artifacts no longer change.
+        result = self._run.result()
+        self.ship_series()
+        if self.cursor.done:
+            return
         if result is None:
             artifacts = self._run.artifacts.files()
             self._ship_files(self._run.preview.files() | artifacts)

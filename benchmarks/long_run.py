@@ -3,10 +3,12 @@
     python benchmarks/long_run.py
 
 This is the worst case: mltrace died and derived nothing live, so all is done now. The samples are
-random numbers, which compress worse than real ones.
+random numbers, which compress worse than real ones. The peer is MLflow's client, which only logs
+the same points into a new database.
 """
 
-import os
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -24,6 +26,15 @@ from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 
 GPUS, HZ, CHEAP_FIELDS, T0 = 8, 10, 7, 1.8e9
+PEER = """
+import mlflow, pathlib, sys
+from mltrace.record.journal import Points, read_events
+events = [event for event, _ in read_events(pathlib.Path(sys.argv[1])) if isinstance(event, Points)]
+points = [mlflow.entities.Metric(*point) for event in events for point in event.points]
+client = mlflow.MlflowClient("sqlite:///peer.db")
+client.log_batch(client.create_run("0").info.run_id, points)
+print(len(points))
+"""
 
 
 def write_gpu_samples(run, seconds):
@@ -61,16 +72,20 @@ def main():
     for hours in (2.4, 24):
         cwd, peaks = harness.folder(), {}
         run = simulate(cwd, round(hours * 3600))
-        began, cpu_before = time.perf_counter(), sum(os.times()[2:4])
+        began = time.perf_counter()
         process = harness.quietly([*harness.MLTRACE, "sync"], cwd)
         harness.track_peaks(process, peaks)
         seconds = time.perf_counter() - began
-        cpu = f"{sum(os.times()[2:4]) - cpu_before:.0f} s of CPU"
         assert process.returncode == 0
         assert run.result().metrics["step_time_s"] == 0.5
         sizes = (run.gpu_samples, run.artifacts.telemetry, cwd / "mlflow.db")
         megabytes = ", ".join(f"{path.name} {path.stat().st_size / 1e6:.0f} MB" for path in sizes)
-        print(f"{hours} h: {seconds:.0f} s, {cpu}, peak {peaks['main']} MiB, {megabytes}")
+        print(f"{hours} h: {seconds:.0f} s, peak MiB {peaks}, {megabytes}")
+        began = time.perf_counter()
+        points = subprocess.check_output([sys.executable, "-c", PEER, run.journal], cwd=cwd)
+        print(
+            f"  MLflow alone, for its {int(points):,} points: {time.perf_counter() - began:.0f} s"
+        )
 
 
 if __name__ == "__main__":

@@ -157,25 +157,20 @@ class Device:
         # A card's power and activity include other people's jobs, so a slice is not given them.
         if not gpu.is_mig:
             self._fast.append([self._instant_power, self._mean_power])
-            self._slow.append([self._activity])
-        self._counters: list[list[Callable[[], GpuReadings]]] = (
-            [] if gpu.is_mig else [[self._energy]]
-        )
+            self._slow += [[self._energy], [self._activity]]
 
     def fast_fields(self) -> GpuReadings:
         """Read the fields that take about 0.1 ms each."""
         return self._read(self._fast)
 
-    def slow_fields(
-        self, time: float, job_pids: Collection[int] = (), with_energy: bool = True
-    ) -> GpuReadings:
+    def slow_fields(self, time: float, job_pids: Collection[int] = ()) -> GpuReadings:
         """Read the fields that are slow to read. The energy counter alone takes 3 ms.
 
         `time` is the current time. `job_pids` tells the job's processes from others on the GPU.
         """
         self._time = time
         self._job_pids = job_pids
-        return self._read(self._slow + self._counters if with_energy else self._slow)
+        return self._read(self._slow)
 
     def close(self) -> None:
         """Free GPM's sample buffers."""

@@ -15,10 +15,6 @@ from mltrace.record.rundir import RunDir
 # How often to take a full sample, which adds the host and the GPU fields that are slow to read.
 _FULL_SAMPLE_EVERY_S = 1.0
 _FLUSH_EVERY_S = 0.5
-# The energy counter is the slowest field by far, and a run needs only its first and last values.
-# If the last is missing, as in a killed run, the power is integrated instead. That is within 0.5%
-# at 10 Hz, so from that rate on the counter is read only this often.
-_ENERGY_EVERY_S, _ACCURATE_POWER_HZ = 5.0, 10
 # A call into a faulty driver can hang forever, and the run must still end.
 _STOP_TIMEOUT_S = 5.0
 
@@ -97,7 +93,6 @@ class Sampler:
         self._devices = devices
         self._processes = _ProcessProbe(keeper_pid)
         self._period_s = 1 / hz if devices else _FULL_SAMPLE_EVERY_S
-        self._energy_every_s = _ENERGY_EVERY_S if hz >= _ACCURATE_POWER_HZ else 0.0
         self._on_fault = on_fault
         self._host_file = SampleFile(run.host_samples, HOST_FIELDS)
         self._gpu_file = SampleFile(run.gpu_samples, GPU_FIELDS) if devices else None
@@ -114,7 +109,7 @@ class Sampler:
     def _loop(self) -> None:
         # Without this slack, a task that is due just after a tick would be a whole period late.
         slack_s = self._period_s / 2
-        next_tick = next_full = next_energy = next_flush = clock.now()
+        next_tick = next_full = next_flush = clock.now()
         while True:
             is_last = self._stopping.is_set
             time = clock.now()
@@ -122,10 +117,7 @@ class Sampler:
             if is_full:
                 next_full = time + _FULL_SAMPLE_EVERY_S
                 self._guarded("sampling the job's processes", self._sample_host)
-            with_energy = is_last or (is_full and time >= next_energy - slack_s)
-            if with_energy:
-                next_energy = time + self._energy_every_s
-            self._guarded("sampling the GPUs", self._sample_gpus, is_full, with_energy)
+            self._guarded("sampling the GPUs", self._sample_gpus, is_full)
             if is_last or time >= next_flush - slack_s:
                 next_flush = time + _FLUSH_EVERY_S
                 self._guarded("writing samples", self._flush)
@@ -150,11 +142,11 @@ class Sampler:
         if sample:
             self._host_file.write([(time, "host", sample)])
 
-    def _sample_gpus(self, is_full: bool, with_energy: bool) -> None:
+    def _sample_gpus(self, is_full: bool) -> None:
         for number, device in enumerate(self._devices):
             sample = device.fast_fields()
             if is_full:
-                sample.update(device.slow_fields(clock.now(), self._processes.members, with_energy))
+                sample.update(device.slow_fields(clock.now(), self._processes.members))
             if sample:
                 self._unwritten.append((clock.now(), f"gpu{number}", sample))
 

@@ -11,7 +11,8 @@ from mltrace.commands.finding.finder import finding
 from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
 from mltrace.record import manifest, tag_names
-from mltrace.record.rundir import MANIFEST, Artifacts, RunDir
+from mltrace.record.artifacts import MANIFEST, Artifacts
+from mltrace.record.rundir import RunDir
 from mltrace.report.console import show
 from mltrace.tracking import address
 from mltrace.tracking.cursor import store_for_name

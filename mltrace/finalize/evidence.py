@@ -11,9 +11,10 @@ from mltrace.analysis.training.intervals import Interval
 from mltrace.analysis.training.progress import Training
 from mltrace.formats.observer import Process, ProcessReader
 from mltrace.record import tag_names
+from mltrace.record.artifacts import Artifacts
 from mltrace.record.journal import History, MetricPoint, Started
 from mltrace.record.model import Header
-from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 
 

@@ -3,9 +3,8 @@
 from mltrace.analysis.part import Part
 from mltrace.finalize.evidence import Evidence
 from mltrace.record import tag_names
-from mltrace.record.files import checked
+from mltrace.record.files import checked, read_json
 from mltrace.record.model import Answer
-from mltrace.record.rundir import read_json
 
 
 def collect(evidence: Evidence) -> Part:

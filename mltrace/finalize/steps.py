@@ -25,10 +25,11 @@ from mltrace.formats.logs.observations import Observation, ProfileLine, Reading,
 from mltrace.imports import lean_analysis
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
+from mltrace.record.artifacts import Artifacts
 from mltrace.record.files import replacing, write_json
 from mltrace.record.journal import History, Journal, Started, read_history
 from mltrace.record.model import Place, Result
-from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 
 

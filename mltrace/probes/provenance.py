@@ -15,9 +15,10 @@ from typing import NotRequired, TypedDict, cast
 
 from mltrace.probes import code, inputs, nvml
 from mltrace.record import clock, tag_names
+from mltrace.record.artifacts import Artifacts
 from mltrace.record.files import write_json, write_text
 from mltrace.record.model import Header
-from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.names import SecretNames
 from mltrace.record.secrets.redact import MASK, Redactor
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 
 from mltrace.record import tag_names
-from mltrace.record.files import checked, write_json
-from mltrace.record.rundir import RunDir, read_json
+from mltrace.record.files import checked, read_json, write_json
+from mltrace.record.rundir import RunDir
 
 
 @dataclass

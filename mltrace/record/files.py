@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
 
+from mltrace.errors import UsageError
 from mltrace.record.catalogue import Field
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 PARTIAL_SUFFIX = ".partial"
 _Record = TypeVar("_Record", bound="DataclassInstance")
+_Parsed = TypeVar("_Parsed")
 
 
 @contextmanager
@@ -136,3 +138,12 @@ def checked(record: _Record) -> _Record:
         if not _has_type(getattr(record, field.name), field.type):
             raise TypeError(f"'{field.name}' has the wrong type")
     return record
+
+
+def read_json(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
+    """Parse a JSON file. If it is damaged, raise a UsageError that ends with `advice`."""
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise UsageError(f"{path} is damaged ({reason}). {advice}") from error

@@ -7,8 +7,8 @@ import hashlib
 import re
 from pathlib import Path
 
+from mltrace.record.artifacts import MANIFEST, Artifacts
 from mltrace.record.files import write_text
-from mltrace.record.rundir import MANIFEST, Artifacts
 
 
 def digest(path: Path) -> str:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from mltrace.errors import DamageWarning, UsageError
 from mltrace.record import annotations, manifest, tag_names
+from mltrace.record.artifacts import Artifacts
 from mltrace.record.journal import Event, Points, Tags, parse_event, read_events
 from mltrace.record.model import Result
-from mltrace.record.rundir import ATTENTION_TABLES, Artifacts, RunDir
+from mltrace.record.rundir import ATTENTION_TABLES, RunDir
 
 # The outcome of a run that has none yet.
 UNFINISHED = "no result"

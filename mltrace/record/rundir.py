@@ -1,4 +1,4 @@
-"""The run directory. Every path in it is defined here; docs/run-directory.md describes the files.
+"""The run directory and its paths. docs/run-directory.md describes the files.
 
 A run is "final" once it has a result. From then on its journal and artifacts no longer change.
 """
@@ -6,28 +6,27 @@ A run is "final" once it has a result. From then on its journal and artifacts no
 import fcntl
 import glob
 import gzip
-import json
 import secrets
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
 from mltrace.errors import DamageWarning, UsageError
 from mltrace.record import owner
-from mltrace.record.files import PARTIAL_SUFFIX, checked, replacing, write_json
+from mltrace.record.artifacts import Artifacts
+from mltrace.record.files import checked, read_json, replacing, write_json
 from mltrace.record.journal import read_history
 from mltrace.record.model import FORMAT_VERSION, Header, Hints, Outcome, Result
 from mltrace.record.secrets.redact import Redactor
 
 OUTPUTS = "outputs"
-MANIFEST = "SHA256SUMS"
 # In a command, this stands for the folder of the files that the job writes for mltrace.
 OUT = "@OUT@"
 NCU_EXPORT = f"{OUT}/report"
@@ -38,10 +37,7 @@ HEADER = "mltrace.json"
 RESULT = "result.json"
 ANNOTATIONS = "annotations.json"
 JOINED = "joined"
-# The stored name of the log, for the kinds of job where it is not job.log.
-_LOG_NAMES = {"serve": "server.log"}
 _RESERVE_BYTES = 16384
-_Parsed = TypeVar("_Parsed")
 
 
 def new_id() -> str:
@@ -58,15 +54,6 @@ def _parse_secrets(content: object) -> list[str]:
     return content
 
 
-def read_json(path: Path, parse: Callable[[Any], _Parsed], advice: str) -> _Parsed:
-    """Parse a JSON file. If it is damaged, raise a UsageError that ends with `advice`."""
-    try:
-        return parse(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise UsageError(f"{path} is damaged ({reason}). {advice}") from error
-
-
 def readable(runs: Iterable["RunDir"]) -> list["RunDir"]:
     """Return the runs whose header and result can be read. Each other run draws a warning."""
     kept = []
@@ -77,73 +64,6 @@ def readable(runs: Iterable["RunDir"]) -> list["RunDir"]:
         else:
             kept.append(run)
     return kept
-
-
-class Artifacts:
-    """A folder of files to upload. Secrets are masked in everything that is written to it."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.client_log = root / "client.log"
-        self.results = root / "results"
-        # The figures of each stage of load, and the record of every request in them.
-        self.stages = root / "load" / "stages.json"
-        self.requests = root / "load" / "requests.jsonl"
-        # The files that an imported run was made from.
-        self.imported = root / "imported"
-        self.ncu_report = root / "ncu" / "report.ncu-rep"
-        self.ncu_raw = root / "ncu" / "raw.csv"
-        self.ncu_details = root / "ncu" / "details.csv"
-        self.ncu_metrics = root / "ncu" / "metrics.csv"
-        self.ncu_shapes = root / "ncu" / "shapes.txt"
-        self.ncu_advice = root / "ncu" / "advice.txt"
-        self.ncu_top = root / "ncu" / "top.csv"
-        # The files of torch.profiler, and what one step consists of according to them.
-        self.traces = root / "traces"
-        self.kernel_table = self.traces / "kernels.csv"
-        self.operator_table = self.traces / "operators.csv"
-        self.step_profile = self.traces / "step.json"
-        self.attention = root / "attention"
-        self.coverage = self.attention / "coverage.json"
-        # The evidence of why a job hung or died. The report opens with its .txt files.
-        self.postmortem = root / "postmortem"
-        self.stacks = self.postmortem / "stacks.txt"
-        self.stacks_json = self.postmortem / "stacks.json"
-        self.command = root / "command.txt"
-        self.config = root / "config.yaml"
-        self.telemetry = root / "telemetry.parquet"
-        self.series = root / "series.csv"
-        # Every value that the script sent to its own loggers.
-        self.logged = root / "logged.csv"
-        self.profile = root / "profile.txt"
-        self.summary = root / "summary.json"
-        self.snapshots = root / "gpu_snapshots.json"
-        self.comparison = root / "comparison.txt"
-        # The run's overview: a picture of it, second by second.
-        self.timeline = root / "timeline.json"
-        self.report = root / "report.html"
-        self.manifest = root / MANIFEST
-        self.provenance = root / "provenance" / "provenance.json"
-        self.diff = root / "provenance" / "uncommitted.diff.txt"
-        self.packages = root / "provenance" / "packages.txt"
-        self.topology = root / "provenance" / "topology.txt"
-        self.script_copies = root / "provenance" / "script"
-        self.untracked = root / "provenance" / "untracked"
-
-    def of_node(self, rank: int) -> "Artifacts":
-        """Return the subfolder for the artifacts of another node of the same job."""
-        return Artifacts(self.root / f"node{rank}")
-
-    def log(self, kind: str) -> Path:
-        return self.root / _LOG_NAMES.get(kind, "job.log")
-
-    def files(self) -> dict[str, Path]:
-        """Return every completely written file, by its name in MLflow."""
-        return {
-            path.relative_to(self.root).as_posix(): path
-            for path in sorted(self.root.rglob("*"))
-            if path.suffix != PARTIAL_SUFFIX and path.is_file()
-        }
 
 
 class LoadFiles:

@@ -7,9 +7,9 @@ from dataclasses import fields
 from typing import Any
 
 from mltrace.errors import damage_warnings
-from mltrace.record.files import checked, write_json
+from mltrace.record.files import checked, read_json, write_json
 from mltrace.record.run import Run
-from mltrace.record.rundir import RunDir, read_json
+from mltrace.record.rundir import RunDir
 
 
 def write(sweep: RunDir) -> None:

@@ -18,9 +18,10 @@ from mltrace.commands.options import add_store_option
 from mltrace.errors import UsageError
 from mltrace.finalize import preview
 from mltrace.record import annotations, tag_names
+from mltrace.record.artifacts import Artifacts
 from mltrace.record.model import MIN_EFFECT_PCT, Hints
 from mltrace.record.run import NAMES, UNFINISHED, Run
-from mltrace.record.rundir import Artifacts, RunDir
+from mltrace.record.rundir import RunDir
 from mltrace.report import forms
 from mltrace.report.console import show
 from mltrace.report.layout import cell

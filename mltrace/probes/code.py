@@ -21,7 +21,7 @@ _MAX_UNTRACKED_BYTES = 1 << 20
 _CODE_FILES = ("*.py", "*.sh", "*.cu", "*.cuh", "*.cpp", "*.c", "*.h")
 _PRIVATE_NAME = re.compile(r"secret|cred|passw", re.IGNORECASE)
 _LIST_UNTRACKED = (
-    *("ls-files", "-z", "--others", "--exclude-standard", "--full-name"),
+    *("ls-files", "--others", "--exclude-standard", "--full-name"),
     *(f"--exclude={name}" for name in (OUTPUTS, "mlruns", "mlflow.db*", ".mlflow.db*")),
 )
 
@@ -77,29 +77,35 @@ def git_output(folder: Path, *args: str) -> str | None:
     return command_output(["git", "--no-optional-locks", *args], folder, os.environ)
 
 
+def _git_paths(folder: Path, command: str, *args: str) -> list[str]:
+    """Return the paths that a git command lists, or [] if it fails."""
+    return (git_output(folder, command, "-z", *args) or "").split("\0")[:-1]
+
+
+def _are_hashes(*commits: str) -> bool:
+    """Check commits that were read from stored runs, so that git takes none for an option."""
+    return all(re.fullmatch("[0-9a-f]+", commit) for commit in commits)
+
+
 def commits_between(repository: Path, first: str, last: str) -> list[str]:
     """Return the hash and subject of each commit that `last` has and `first` lacks."""
-    if not all(re.fullmatch("[0-9a-f]+", commit) for commit in (first, last)):
+    if not _are_hashes(first, last):
         return []
-    return (
-        git_output(repository, "log", '--format=%h "%s"', f"{first}..{last}") or ""
-    ).splitlines()
+    log = git_output(repository, "log", '--format=%h "%s"', f"{first}..{last}")
+    return (log or "").splitlines()
 
 
 def files_between(root: Path, first: str, second: str) -> list[str]:
     """Return the files that differ between two commits, or [] if the repository is not here."""
-    if not re.fullmatch(r"[0-9a-f]+ [0-9a-f]+", f"{first} {second}"):
+    if not _are_hashes(first, second):
         return []
-    listed = git_output(root, "diff-tree", "-r", "-z", "--name-only", first, second) or ""
-    return listed.split("\0")[:-1]
+    return _git_paths(root, "diff-tree", "-r", "--name-only", first, second)
 
 
 def ignored_paths(root: Path) -> list[str]:
     """Return what git ignores in a repository. A whole folder is one name that ends in a slash."""
-    listed = git_output(
-        root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
-    )
-    return (listed or "").split("\0")[:-1][:_MAX_UNTRACKED]
+    options = ("--others", "--ignored", "--exclude-standard", "--directory")
+    return _git_paths(root, "ls-files", *options)[:_MAX_UNTRACKED]
 
 
 def _read_text(path: Path) -> str:
@@ -118,9 +124,9 @@ def _store_masked(run: RunDir, artifact: Path, text: str, names: SecretNames) ->
 def _untracked_code(root: Path) -> dict[str, str]:
     """Return the text of each untracked file of code, by its name."""
     skipped = ("--exclude=site-packages", "--exclude=__pycache__")
-    listed = git_output(root, *_LIST_UNTRACKED, *skipped, "--", *_CODE_FILES) or ""
+    listed = _git_paths(root, *_LIST_UNTRACKED, *skipped, "--", *_CODE_FILES)
     texts = {}
-    for name in listed.split("\0")[:_MAX_UNTRACKED]:
+    for name in listed[:_MAX_UNTRACKED]:
         path = root / name
         if path.is_file() and not path.is_symlink() and path.stat().st_size <= _MAX_UNTRACKED_BYTES:
             texts[name] = _read_text(path)
@@ -179,9 +185,7 @@ def record_repository(
             masked.append(name)
     if diff and len(diff) <= _MAX_TEXT_BYTES and _store_masked(run, artifacts.diff, diff, names):
         masked.append("the uncommitted diff")
-    untracked = (git_output(folder, *_LIST_UNTRACKED, "--directory", "--", ":/") or "").split("\0")[
-        :-1
-    ]
+    untracked = _git_paths(folder, *_LIST_UNTRACKED, "--directory", "--", ":/")
     remote = (git_output(folder, "remote", "get-url", "origin") or "").strip()
     # Code that is not stored still counts in the hash that tells versions of the code apart.
     unused = {name: text for name, text in code.items() if name not in used}

@@ -3,15 +3,15 @@
 import errno
 import http.client
 import socket
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 from mltrace.errors import UsageError
 
 # A server that listens on all interfaces is reached through the loopback address.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_HEALTH_TIMEOUT_S = 5
+_TIMEOUT_S = 5
 
 
 def url(host: str, port: int) -> str:
@@ -54,7 +54,7 @@ def connection_problem(address: str) -> str | None:
     parts = urlsplit(address)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     try:
-        socket.create_connection((parts.hostname, port), _HEALTH_TIMEOUT_S).close()
+        socket.create_connection((parts.hostname, port), _TIMEOUT_S).close()
     except OSError as error:
         return error.strerror or str(error)
     return None
@@ -67,14 +67,27 @@ def require_listening(address: str) -> list[str]:
     return []
 
 
-def read_page(address: str, api_key: str | None) -> str:
-    """GET a page without a proxy. Raises OSError or HTTPException if the server gives none."""
+@contextmanager
+def _request(
+    address: str, api_key: str | None, body: str | None, timeout_s: float
+) -> Iterator[http.client.HTTPResponse]:
+    """Send a POST if there is a JSON body, and otherwise a GET. No proxy is used."""
     parts = urlsplit(address)
+    path = parts._replace(scheme="", netloc="").geturl()
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    with closing(kind(parts.netloc, timeout=_HEALTH_TIMEOUT_S)) as connection:
-        connection.request("GET", parts.path, headers=headers)
-        response = connection.getresponse()
+    with closing(kind(parts.netloc, timeout=timeout_s)) as connection:
+        if body is None:
+            connection.request("GET", path, headers=headers)
+        else:
+            headers["Content-Type"] = "application/json"
+            connection.request("POST", path, body.encode(), headers)
+        yield connection.getresponse()
+
+
+def read_page(address: str, api_key: str | None) -> str:
+    """GET a page. Raises OSError or HTTPException if the server gives none."""
+    with _request(address, api_key, None, _TIMEOUT_S) as response:
         # sglang redirects /metrics to /metrics/.
         if response.status == 307 and not address.endswith("/"):
             return read_page(f"{address}/", api_key)
@@ -83,21 +96,12 @@ def read_page(address: str, api_key: str | None) -> str:
         return response.read().decode(errors="replace")
 
 
-def health_problem(health_url: str) -> str | None:
-    """Return why the server is not ready, or None if it is."""
-    return request_problem("GET", health_url, None, {}, _HEALTH_TIMEOUT_S)
-
-
 def request_problem(
-    method: str, address: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
+    address: str, api_key: str | None = None, body: str | None = None, timeout_s: float = _TIMEOUT_S
 ) -> str | None:
-    """Send a request without a proxy. Return why it failed, or None."""
-    parts = urlsplit(address)
+    """Send a GET, or a POST of a JSON body. Return why it failed, or None."""
     try:
-        connection = http.client.HTTPConnection(parts.netloc, timeout=timeout_s)
-        with closing(connection):
-            connection.request(method, parts._replace(scheme="", netloc="").geturl(), body, headers)
-            status = connection.getresponse().status
+        with _request(address, api_key, body, timeout_s) as response:
+            return None if 200 <= response.status < 300 else f"HTTP {response.status}"
     except (OSError, http.client.HTTPException) as error:
         return getattr(error, "strerror", None) or str(error)
-    return None if 200 <= status < 300 else f"HTTP {status}"

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,7 +32,7 @@ _DUMP_S = 1.0
 # A process's use of the CPU is measured for at least this long.
 _CPU_S = 0.2
 _PAUSE_S = 0.02
-_MAX_THREADS = 256
+_MAX_THREADS, _MAX_PY_SPIES = 256, 8
 # The number of the system call that signals one thread. Older C libraries have no function for it.
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 
@@ -47,7 +48,7 @@ class Effort(Enum):
     FINAL = auto()
 
 
-def _ask_thread(state: ProcessState, run_name: str, deadline: float) -> None:
+def _ask_thread(run_name: str, state: ProcessState, deadline: float) -> None:
     answer = b""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
@@ -69,7 +70,7 @@ def _ask_thread(state: ProcessState, run_name: str, deadline: float) -> None:
     state.add_answer(answer, time.time())
 
 
-def _ask_py_spy(state: ProcessState, program: str, deadline: float) -> None:
+def _ask_py_spy(program: str, state: ProcessState, deadline: float) -> None:
     # py-spy pauses a process to read its frames in C, and cannot pause one that is stopped already.
     mode = "--nonblocking" if state.status == psutil.STATUS_STOPPED else "--native"
     command = [program, "dump", "--json", mode, "--pid", str(state.pid)]
@@ -118,8 +119,9 @@ def _ask_faulthandler(state: ProcessState, deadline: float) -> None:
 def _may_signal(state: ProcessState, effort: Effort) -> bool:
     """Return whether to use faulthandler on a process.
 
-    It can crash on a stack that is changing, which a process that waits or never releases the GIL
-    does not have. And a process that somebody has stopped would have to be continued.
+    It can crash on a stack that is changing. So while the job is meant to go on, it is used only
+    on a process that sleeps or never releases the GIL. A stopped process is left alone then too,
+    because it would have to be continued.
     """
     if effort == Effort.FINAL:
         return True
@@ -175,14 +177,12 @@ def collect(
         with suppress(psutil.Error):
             state.cpu_pct = process.cpu_percent()
     states = sorted(processes.values(), key=lambda state: (state.rank is None, state.rank))
-    _for_each(states, lambda state, deadline: _ask_thread(state, run_name, deadline), _ANSWER_S)
+    _for_each(states, partial(_ask_thread, run_name), _ANSWER_S)
     py_spy = shutil.which("py-spy")
     if py_spy and effort != Effort.LIGHT:
-        # If time runs out, those that gave no answer have had their turn.
-        in_turn = sorted(states, key=lambda state: not state.is_silent)
-        _for_each(
-            in_turn, lambda state, deadline: _ask_py_spy(state, py_spy, deadline), _PY_SPY_S, 8
-        )
+        # The processes that gave no answer come first, in case time runs out.
+        silent_first = sorted(states, key=lambda state: not state.is_silent)
+        _for_each(silent_first, partial(_ask_py_spy, py_spy), _PY_SPY_S, _MAX_PY_SPIES)
     # This is last, because the ranks that wait for a stopped process go on once that is continued.
     left = [state for state in states if not state.threads and _may_signal(state, effort)]
     _for_each(left, _ask_faulthandler, _DUMP_S)

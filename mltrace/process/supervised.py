@@ -164,6 +164,10 @@ class Supervised:
     def suspended_s(self) -> float:
         return sum(end - start for start, end in self.suspensions)
 
+    def running_s(self) -> float:
+        """Return the seconds since the command started, without its suspensions."""
+        return clock.now() - self.started - self.suspended_s
+
     def _request(self, number: int) -> None:
         # The keeper may have ended already.
         with suppress(OSError):

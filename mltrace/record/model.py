@@ -166,9 +166,6 @@ class Result:
     notes: list[str] = field(default_factory=list)
 
 
-_PLACE_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
-
-
 @dataclass(frozen=True)
 class Answer:
     """What a search found."""
@@ -177,6 +174,9 @@ class Answer:
     sentences: list[str]
     metrics: dict[str, float]
     succeeded: bool
+
+
+_PLACE_TAGS = (tag_names.NODES, tag_names.NODE_RANK, tag_names.RENDEZVOUS)
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,8 @@ class ServerProfile:
         say(f"{self.run_dir.header.name} is warm. Its client runs again, under the profiler.")
         with recorder.guard("profiling the server"):
             out = json.dumps(str(self.run_dir.out))[1:-1]
-            problem = self._post(
-                "start_profile", (self.service.profile_request or "").replace(OUT, out)
-            )
+            request = (self.service.profile_request or "").replace(OUT, out)
+            problem = self._post("start_profile", request)
             if problem:
                 recorder.note(
                     f"The server was not profiled: POST /start_profile failed ({problem}). Check "
@@ -55,16 +54,11 @@ class ServerProfile:
 
     def _post(self, route: str, body: str) -> str | None:
         """Send a request, while the server's watchers keep running. Return why it failed."""
-        url, headers = (
-            urljoin(self.service.health_url, f"/{route}"),
-            {"Content-Type": "application/json"},
-        )
-        if self.service.api_key:
-            headers["Authorization"] = f"Bearer {self.service.api_key}"
+        url = urljoin(self.service.health_url, f"/{route}")
         answers: list[str | None] = []
 
         def send() -> None:
-            answers.append(ports.request_problem("POST", url, body.encode(), headers, _TIMEOUT_S))
+            answers.append(ports.request_problem(url, self.service.api_key, body, _TIMEOUT_S))
 
         threading.Thread(target=send, name=route, daemon=True).start()
         while not answers:

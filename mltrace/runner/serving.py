@@ -110,7 +110,7 @@ class Serving:
 
     def _collect_stacks(self) -> None:
         """Have the server's watchers find out where it is, as it was too slow."""
-        with self.server.recorder.guard("collecting the job's stacks"):
+        with self.server.recorder.guard(exchange.ACTIVITY):
             exchange.request(self.run_dir, Occasion.TIMEOUT)
         self.server.poll(0)
 
@@ -121,8 +121,8 @@ class Serving:
     def _await_ready(self) -> Ended | None:
         url, limit_s = self.service.health_url, self.service.start_timeout_s
         while (ended := _poll_server(self.server, _POLL_S, "before it was ready")) is None:
-            problem = ports.health_problem(url)
-            waited_s = clock.now() - self.server.job.started - self.server.job.suspended_s
+            problem = ports.request_problem(url)
+            waited_s = self.server.job.running_s()
             if problem is None:
                 self._record_phase(Phase.READY)
                 say(f"{self.run_dir.header.name} is ready after {waited_s:.1f} s")

@@ -30,7 +30,7 @@ _LIVE_EVERY_S = 1.0
 
 
 class Watcher:
-    """The base class of watchers. A subclass overrides one of the two methods, or both."""
+    """The base class of watchers. A subclass overrides `check`, `explain` or both."""
 
     # The longest pause between two checks that the watcher can accept.
     poll_s = math.inf

@@ -63,7 +63,7 @@ def _as_problem(error: Exception, run: RunDir) -> StoreError:
         return error
     if isinstance(error, OSError):
         return classify(error, str(run.path))
-    return StoreError(f"{run.path.name} cannot be read: {describe(error)}", transient=False)
+    return StoreError(f"{run.path.name} cannot be read: {describe(error)}")
 
 
 def _urgency(problem: StoreError) -> tuple[bool, bool]:

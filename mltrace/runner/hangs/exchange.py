@@ -16,6 +16,8 @@ from mltrace.record.files import write_text
 from mltrace.record.journal import read_history
 from mltrace.record.rundir import RunDir
 
+# How the report of a fault names this work.
+ACTIVITY = "collecting the job's stacks"
 # A node looks for requests every 2 s, and needs up to 6 s for a snapshot.
 _ANSWER_S = 9.0
 _POLL_S = 0.1

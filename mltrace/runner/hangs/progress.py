@@ -68,7 +68,7 @@ class Progress:
 
     @property
     def is_stalled(self) -> bool:
-        """Return whether the current pause stands out. It may be far too short for an alarm."""
+        """Return whether the current pause is unusually long, even if it is far below stall_s."""
         return self.idle_s >= max(_SHORTEST_STALL_S, _STALL_FACTOR * self.longest_pause_s)
 
     @property

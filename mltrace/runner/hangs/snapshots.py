@@ -29,7 +29,7 @@ def gpu_states(run: RunDir, gpus: Sequence[Gpu]) -> list[GpuState]:
     header, header_end = next(read_lines(run.gpu_samples), (b"", 0))
     start = max(run.gpu_samples.stat().st_size - _SAMPLES_TAIL_BYTES, header_end - 1, 0)
     names = header.decode().strip().split(",")
-    # The first line is only the end of one.
+    # Reading starts in the middle of a line, so the first is incomplete.
     lines = [line.decode().strip() for line, _ in read_lines(run.gpu_samples, start)][1:]
     rows = [dict(zip(names, line.split(","), strict=False)) for line in lines]
     recent = [row for row in rows if float(row["time"]) >= clock.now() - _GPU_SECONDS]

@@ -7,7 +7,7 @@ from mltrace.analysis.hangs import diagnosis
 from mltrace.formats.stacks import Occasion, Snapshot
 from mltrace.process.stacks import Effort
 from mltrace.process.supervised import Supervised
-from mltrace.record import clock, tag_names
+from mltrace.record import tag_names
 from mltrace.record.journal import Ended, StopReason, Tags
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
@@ -46,7 +46,7 @@ class Hangs(Watcher):
     ) -> None:
         """`records` holds the job's log and the observer's files, if those are not in `run`."""
         self._plan, self._run, self._job, self._recorder = plan, run, job, recorder
-        self._progress = Progress(records or run, self._job_clock)
+        self._progress = Progress(records or run, job.running_s)
         self._taker = SnapshotTaker(run, job.keeper_pid, plan.place, plan.gpus.gpus, redactor)
         self._has_warned = self._is_hung = False
         self._precautions = Precautions(self._taker, self._progress)
@@ -58,22 +58,19 @@ class Hangs(Watcher):
         shortest_s = min(self._plan.stall_s or math.inf, self._progress.collective_timeout_s)
         self.poll_s = max(shortest_s / 10, _SHORTEST_POLL_S)
 
-    def _job_clock(self) -> float:
-        return clock.now() - self._job.started - self._job.suspended_s
-
     def check(self) -> tuple[StopReason, str] | None:
         if self._is_hung or self._job.is_stopping:
             return None
         if self._progress.update() and self._plan.place:
             with self._recorder.guard("telling the other nodes of the job's progress"):
                 exchange.publish_progress(self._run)
-        with self._recorder.guard("collecting the job's stacks"):
+        with self._recorder.guard(exchange.ACTIVITY):
             self._answer_requests()
             if self._job.is_overdue:
                 self._gather(Occasion.TIMEOUT)
                 return None
             if not self._plan.service:
-                self._precautions.check(self._job_clock())
+                self._precautions.check(self._job.running_s())
         self._look_for_stall()
         self._set_poll()
         # Another node may have been the one to notice.
@@ -117,36 +114,42 @@ class Hangs(Watcher):
 
     def _look_for_stall(self) -> None:
         limit_s = self._limit_s()
-        if not limit_s or self._progress.idle_s < limit_s or self._job_clock() < self._next_check:
+        if (
+            not limit_s
+            or self._progress.idle_s < limit_s
+            or self._job.running_s() < self._next_check
+        ):
             return
         nodes = exchange.running_nodes(self._run)
         idle_s = min([self._progress.idle_s, *map(exchange.idle_s, nodes[1:])])
-        self._next_check = self._job_clock() + limit_s - idle_s
+        self._next_check = self._job.running_s() + limit_s - idle_s
         if idle_s < limit_s:
             return
-        self._next_check = self._job_clock() + limit_s
+        self._next_check = self._job.running_s() + limit_s
         if idle_s < _SLOW_WORK_FACTOR * limit_s and self._does_slow_work(nodes):
             return
         if self._progress.update():
             return
         # stall_s holds even if there is no evidence to be had, as on a full disk.
         self._is_hung = bool(self._plan.stall_s)
-        with self._recorder.guard("collecting the job's stacks"):
+        with self._recorder.guard(exchange.ACTIVITY):
             self._gather(Occasion.HUNG if self._is_hung else Occasion.WARNING)
 
     def _does_slow_work(self, nodes: list[RunDir]) -> bool:
         name = exchange.new_name(Occasion.CHECK)
-        with self._recorder.guard("collecting the job's stacks"):
+        with self._recorder.guard(exchange.ACTIVITY):
             snapshots = exchange.gather(nodes, name, self._answer_requests)
             exchange.discard(nodes, name)
             start_up_s = _SLOW_WORK_FACTOR * (self._plan.stall_s or 0)
-            may_be_starting = self._progress.awaits_first_step and self._job_clock() < start_up_s
+            may_be_starting = (
+                self._progress.awaits_first_step and self._job.running_s() < start_up_s
+            )
             is_starting = may_be_starting and diagnosis.is_starting(snapshots)
             return is_starting or diagnosis.does_slow_work(snapshots)
         return False
 
     def _report_hang(self) -> None:
-        with self._recorder.guard("collecting the job's stacks"):
+        with self._recorder.guard(exchange.ACTIVITY):
             # No node may be stopped before all have taken their snapshots.
             summary = stacks.summary(self._gather(Occasion.HUNG), is_stalled=True)
             say(f"{self._run.header.name} has hung, and is being stopped. {summary}")

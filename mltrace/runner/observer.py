@@ -35,7 +35,7 @@ class LiveSteps(Watcher):
     """Shows the observer's count of steps in the job's line on the terminal."""
 
     def __init__(self, run: RunDir, row: ProgressLine) -> None:
-        self._reader = ProcessReader(run.observer)
+        self._reader = ProcessReader(run.observer, only_latest=True)
         self._row = row
 
     def check(self) -> None:

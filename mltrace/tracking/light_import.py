@@ -8,6 +8,7 @@ import importlib.metadata
 from contextlib import nullcontext
 
 from mltrace.imports import hidden
+from mltrace.tracking.faults import causes_of
 
 
 def _has_plugins() -> bool:
@@ -23,3 +24,11 @@ def import_for_uploads() -> None:
     # MLflow loads its plugins on import, and leaves out one that misses a library.
     with nullcontext() if _has_plugins() else hidden("numpy", "pandas", "pyarrow", "scipy"):
         import mlflow  # noqa: F401
+
+
+def may_have_caused(error: Exception) -> bool:
+    """Return whether an upload may have failed because a library was hidden from MLflow.
+
+    Its HDFS store, for example, ignores a failed import of Arrow, and later misses Arrow's names.
+    """
+    return any(isinstance(cause, NameError) for cause in causes_of(error))

@@ -148,6 +148,8 @@ class _SyncLoop:
             except Timeout:
                 continue  # `mltrace sync` holds the run's lock, and is uploading it.
             except Exception as error:
+                if FULL_IMPORT not in sys.argv and light_import.may_have_caused(error):
+                    os._exit(1)  # The process that replaces this one imports all of MLflow.
                 if task.run.is_gone and not isinstance(error, StoreError):
                     continue  # It was deleted during this round. The next round closes it.
                 problem = _as_problem(error, task.run)

@@ -27,7 +27,7 @@ _MAX_STARTS = 5
 _LOCAL_WAIT_FACTOR = 6
 # This argument tells the sync process not to lower its priority, because no job is running.
 NORMAL_PRIORITY = "--normal-priority"
-# This one tells it to import all of MLflow. A future MLflow may fail with the light import.
+# This one tells it to import all of MLflow, because it has failed with the light import.
 FULL_IMPORT = "--full-import"
 # While mltrace waits, it measures this often what share of a core the sync process gets.
 _CPU_SAMPLE_EVERY_S = 2.0

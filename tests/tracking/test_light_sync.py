@@ -10,6 +10,10 @@ import pytest
 
 from mltrace.record.journal import Started, append_events
 from mltrace.record.secrets.redact import Redactor
+from mltrace.tracking import light_import
+from mltrace.tracking.faults import StoreError
+from mltrace.tracking.store import Store
+from mltrace.tracking.sync import Shipment
 from mltrace.upload.previews import Preview
 from mltrace.upload.uploader import Uploader
 from tests.helpers import assert_landed, child_running, stored_runs, wait_for
@@ -63,6 +67,17 @@ def test_an_mlflow_that_needs_pandas_still_gets_the_run(ws, store, monkeypatch):
     uploader.add(run, store.tracking_uri)
     uploader.finish(20, lambda: False)
     assert_landed(store, run)
+
+
+def test_an_artifact_store_that_misses_arrow_asks_for_the_full_import(ws, store, monkeypatch):
+    # This is how the light import leaves the module.
+    monkeypatch.delattr("mlflow.store.artifact.hdfs_artifact_repo.HadoopFileSystem")
+    store.create_experiment("mltrace", "hdfs://127.0.0.1/runs")
+    shipment = Shipment(record_run(ws.path, "one"), Store(store.tracking_uri), lambda: None)
+    with pytest.raises(StoreError) as raised:
+        shipment.ship()
+    assert light_import.may_have_caused(raised.value)
+    assert not light_import.may_have_caused(StoreError("the disk is full"))
 
 
 def test_the_previewed_log_has_only_whole_masked_lines(ws, monkeypatch):

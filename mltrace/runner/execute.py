@@ -23,7 +23,7 @@ from mltrace.runner.host_memory import HostMemory
 from mltrace.runner.observer import LiveSteps, with_observer
 from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
-from mltrace.runner.serving import Lineup, Serving
+from mltrace.runner.serving import ClientSuspension, Lineup, Serving
 from mltrace.runner.signals import Interrupts
 from mltrace.runner.until import Until
 from mltrace.runner.watchers import LiveSeries, Signals, SlurmSignal, TimeLimit, Watch, Watcher
@@ -112,6 +112,8 @@ class Execution:
             watchers.append(live)
             if self.row:
                 watchers.append(LiveSteps(self.run_dir, self.row))
+        if self.plan.is_client:
+            watchers.append(ClientSuspension(job))
         if self.plan.until:
             watchers.append(Until(self.run_dir, started.time, self.redactor, self._recorder))
         return watchers

@@ -105,6 +105,11 @@ class Plan:
         return [self.command, self.service.client] if self.service else [self.command]
 
     @property
+    def is_client(self) -> bool:
+        """Return whether the command is the client of a server that mltrace does not start."""
+        return self.kind == "serve" and self.service is None
+
+    @property
     def node_rank(self) -> int:
         return self.place.rank if self.place else 0
 

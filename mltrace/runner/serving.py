@@ -62,6 +62,19 @@ class ServerDeath(Watcher):
 
 
 @dataclass
+class ClientSuspension(Watcher):
+    """Makes the run invalid if its client was suspended, as the client's clock ran on."""
+
+    client: Supervised
+
+    def explain(self, ended: Ended) -> Ended:
+        if self.client.suspensions and ended.exit_code == 0 and not ended.stopped:
+            why = "the job was suspended while its client ran, so its latencies and rates are wrong"
+            return replace(ended, stopped=StopReason.INVALID, detail=why)
+        return ended
+
+
+@dataclass
 class StageProgress(Watcher):
     """Shows the line that the client prints after each stage."""
 
@@ -153,7 +166,7 @@ class Serving:
             return Ended(clock.now(), None, StopReason.ERROR, f"the client did not start: {error}")
         self._record_phase(Phase.CLIENT_STARTED)
         time_limit = TimeLimit("the client was stopped at client.timeout_s", command.timeout_s)
-        watchers = [time_limit, ServerDeath(self.server)]
+        watchers = [time_limit, ClientSuspension(client), ServerDeath(self.server)]
         if self.service.has_stages:
             watchers.append(StageProgress(run))
         watch = Watch(client, watchers, recorder, interrupts)
@@ -162,7 +175,4 @@ class Serving:
         self._record_phase(Phase.CLIENT_ENDED)
         for note in client.notes:
             recorder.note(f"The client: {note}")
-        if client.suspensions and ended.exit_code == 0 and not ended.stopped:
-            why = "the job was suspended while its client ran, so its latencies and rates are wrong"
-            ended = replace(ended, stopped=StopReason.INVALID, detail=why)
         return watch.explain(ended)

@@ -7,11 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from mltrace.probes.visible import Selection
 from mltrace.process.command import Command
 from mltrace.process.supervised import Supervised
 from mltrace.record.journal import Journal, StopReason, read_history
+from mltrace.record.model import Header, Hints
 from mltrace.record.rundir import RunDir
+from mltrace.record.secrets.redact import Redactor
+from mltrace.runner.execute import Execution
+from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
+from mltrace.runner.serving import Lineup
 from mltrace.runner.signals import Interrupts
 from mltrace.runner.watchers import Signals, TimeLimit, Watch, Watcher
 
@@ -56,3 +62,23 @@ def test_the_time_limit_holds_beside_a_watcher_that_fails(run):
     assert (ended.stopped, ended.detail) == ("timeout", "stopped at timeout_s=2")
     (note,) = read_history(run.journal).notes
     assert note.startswith("A fault in watching the job (ZeroDivisionError")
+
+
+@pytest.mark.parametrize(("kind", "stopped"), [("serve", "invalid"), ("run", None)])
+def test_a_suspension_spoils_only_the_client_of_a_running_server(tmp_path, kind, stopped):
+    run, gpus = RunDir(tmp_path / "run"), Selection((), "", "gpus=0")
+    run.create(Header("run", kind, "job", 0, "test", None), Redactor()).release()
+    command = Command(("sh", "-c", "until [ -e go ]; do sleep 0.01; done"), tmp_path)
+    plan = Plan("job", command, gpus, Hints(), None, None, tmp_path, kind=kind)
+
+    def suspend_and_resume():
+        (job,) = (job for job in Supervised.running() if job not in earlier)
+        job.suspend()
+        job.resume()
+        (tmp_path / "go").touch()
+
+    earlier = Supervised.running()
+    execution = Execution(plan, run, Redactor(), Interrupts(), Lineup(1))
+    ended = execution.run(suspend_and_resume)
+    execution.drain_output()
+    assert (ended.exit_code, ended.stopped) == (0, stopped)

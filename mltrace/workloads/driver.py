@@ -68,7 +68,12 @@ def events(response: HTTPResponse) -> Iterator[Record]:
 
 
 def http_error_text(error: urllib.error.HTTPError) -> str:
-    return f"HTTP {error.code}: {error.read(300).decode(errors='replace')}"
+    try:
+        text = error.read(300).decode(errors="replace")
+    except (OSError, HTTPException):
+        # An overloaded server may drop the connection before it has sent its explanation.
+        text = error.reason
+    return f"HTTP {error.code}: {text}"
 
 
 class Driver:

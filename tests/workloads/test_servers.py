@@ -1,10 +1,13 @@
 """The built-in driver against real servers."""
 
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from mltrace.workloads import driver
 from tests.helpers import OFFLINE, PYTHON, ROOT, assert_landed, free_ports
 
 TINY_MODEL = """
@@ -30,6 +33,17 @@ def test_the_entrypoint_runs_out_of_the_box(ws, store):
     assert 0 < data.metrics["client/mean_compute_ms"] < data.metrics["client/mean_latency_ms"]
     assert data.metrics["startup_s"] + data.metrics["client_s"] < data.metrics["wall_s"]
     assert "Traceback" not in ws.run.log.read_text()
+
+
+def test_a_refusal_whose_body_is_cut_off_is_only_a_failed_request():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        url = f"--url=http://127.0.0.1:{server.getsockname()[1]}"
+        args = driver.argument_parser().parse_args([url, "--api=chat", "--model=m", "--out=."])
+        record = pool.submit(driver.Driver(args).request, "request_0")
+        with server.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.1 503 Busy\r\nTransfer-Encoding: chunked\r\n\r\n9\r\nto")
+            connection.shutdown(socket.SHUT_WR)
+            assert record.result()["error"] == "HTTP 503: Busy"
 
 
 @pytest.mark.e2e

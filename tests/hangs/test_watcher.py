@@ -116,6 +116,20 @@ def test_only_a_real_stall_draws_a_warning_and_the_job_goes_on(run, start, monke
     assert capfd.readouterr().err.count("job may have hung") == 1
 
 
+@pytest.mark.parametrize(("slow_until_s", "stopped_at_s"), [(0, 10), (29, 40), (1000, 100)])
+def test_the_step_after_slow_work_gets_the_whole_limit(run, slow_until_s, stopped_at_s):
+    job = SimpleNamespace(keeper_pid=0, is_stopping=False, is_overdue=False, seconds=0)
+    job.running_s = lambda: job.seconds
+    plan = Plan("job", None, SimpleNamespace(gpus=()), Hints(), None, None, run.path, stall_s=10)
+    with closing(Recorder(Journal(run.journal))) as recorder:
+        hangs = watcher.Hangs(plan, run, job, Redactor(), recorder)
+        hangs._does_slow_work = lambda _: job.seconds < slow_until_s
+        hangs._gather = lambda _: []
+        while not hangs.check():
+            job.seconds += 1
+    assert job.seconds == stopped_at_s
+
+
 def test_output_is_progress_without_steps_and_a_busy_loop_is_found(run, start):
     code = """
         import time

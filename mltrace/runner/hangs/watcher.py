@@ -52,6 +52,8 @@ class Hangs(Watcher):
         self._precautions = Precautions(self._taker, self._progress)
         # The time, by the job's clock, before which a pause is not looked into again.
         self._next_check = 0.0
+        # Whether the last look into the current pause found slow work.
+        self._saw_slow_work = False
         self._set_poll()
 
     def _set_poll(self) -> None:
@@ -114,11 +116,10 @@ class Hangs(Watcher):
 
     def _look_for_stall(self) -> None:
         limit_s = self._limit_s()
-        if (
-            not limit_s
-            or self._progress.idle_s < limit_s
-            or self._job.running_s() < self._next_check
-        ):
+        if not limit_s or self._progress.idle_s < limit_s:
+            self._saw_slow_work = False
+            return
+        if self._job.running_s() < self._next_check:
             return
         nodes = exchange.running_nodes(self._run)
         idle_s = min([self._progress.idle_s, *map(exchange.idle_s, nodes[1:])])
@@ -126,9 +127,14 @@ class Hangs(Watcher):
         if idle_s < limit_s:
             return
         self._next_check = self._job.running_s() + limit_s
-        if idle_s < _SLOW_WORK_FACTOR * limit_s and self._does_slow_work(nodes):
-            return
-        if self._progress.update():
+        if idle_s < _SLOW_WORK_FACTOR * limit_s:
+            # Slow work may have ended only just now, so the step after it gets the whole limit.
+            saw_it_before, self._saw_slow_work = self._saw_slow_work, self._does_slow_work(nodes)
+            if self._saw_slow_work or saw_it_before:
+                return
+        # The job may have gone on while its stacks were read.
+        self._progress.update()
+        if self._progress.idle_s < limit_s:
             return
         # stall_s holds even if there is no evidence to be had, as on a full disk.
         self._is_hung = bool(self._plan.stall_s)

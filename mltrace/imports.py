@@ -15,7 +15,7 @@ class _Hider(MetaPathFinder):
     def __init__(self, packages: tuple[str, ...]) -> None:
         self._packages = packages
 
-    def find_spec(self, name: str, *_: object) -> None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> None:
         if name in self._packages:
             raise ModuleNotFoundError(f"No module named '{name}'", name=name)
 

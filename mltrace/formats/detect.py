@@ -21,6 +21,7 @@ from mltrace.formats.logs.observations import Readings
 from mltrace.formats.ncu import report, table
 from mltrace.formats.serving import JSON_START
 from mltrace.formats.text import PIECE_CHARS, FormatError, open_text, read_pieces, table_lines
+from mltrace.imports import hidden
 from mltrace.record.model import Hints
 
 if TYPE_CHECKING:
@@ -175,4 +176,7 @@ def open_monitor_file(
     # If the file is neither, nvidia-smi's reader explains what is wrong with it.
     read = InputFile(path, columns).monitor_reader or smi.read
     with open_text(path) as file:
-        yield MonitorFile(read(table_lines(file), columns), interval_s)
+        # Arrow looks for pandas when it makes its first array, and importing that is slow too.
+        with hidden("pandas"):
+            monitor_file = MonitorFile(read(table_lines(file), columns), interval_s)
+        yield monitor_file

@@ -171,6 +171,12 @@ def test_dmon(inspect):
     assert inspect(rows, "date,time,gpu,fb,bar1,sm,mem,pwr").metrics == summary.metrics
 
 
+def test_the_digits_of_any_script_are_read(inspect):
+    text = "timestamp, memory.used\n1780000000, 5 MiB\n1780000002, 7 MiB\n"
+    summary = inspect(re.sub(r"\d", lambda digit: chr(0x660 + int(digit[0])), text))
+    assert (summary.metrics["gpu/peak_memory_mib"], summary.extra["duration_s"]) == (7, 2)
+
+
 def test_times_of_day_pass_midnight(path):
     path.write_text("#Time gpu pwr\n23:59:59 0 70\n00:00:01 0 80\n")
     with open_monitor_file(path) as samples:

@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
-_CLOCK_PARTS = r"^(?P<minute>[^:]*:\d\d:)(?P<seconds>\d\d(?:[.,]\d{1,9})?)(?P<zone>[^\d.,].*)?$"
+_CLOCK_PARTS = r"^(?P<minute>[^:]*:\d\d:)(?P<seconds>\d\d(?:[.,]\d{1,9})?)(?P<zone>[-+ ZU].*)?$"
 
 
 def _convert(cells: pa.Array, function: Callable[[str], float | None]) -> Floats:
@@ -41,7 +41,8 @@ def sample_times(cells: pa.Array) -> Floats:
 
 
 def _has_no_digit(cells: pa.Array) -> Flags:
-    return ~np.asarray(pc.match_substring_regex(cells, r"\d"))
+    # In Arrow's patterns, \d would match only ASCII digits.
+    return ~np.asarray(pc.match_substring_regex(cells, r"\p{Nd}"))
 
 
 class Table:

@@ -1,1 +1,1 @@
-"""Turn a run directory into its result and its artifacts."""
+"""Turn a run directory into its result and its artifacts. Start with `steps.py`."""

@@ -4,7 +4,7 @@ import pytest
 
 from mltrace.analysis.comparison.compare import compare
 from mltrace.commands import inspection
-from mltrace.finalize.attention import examine
+from mltrace.finalize.collectors.attention import examine
 from mltrace.record.model import Attention
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor

@@ -6,7 +6,7 @@ import pyarrow
 import pytest
 
 from mltrace.commands import inspection
-from mltrace.finalize.ncu import examine
+from mltrace.finalize.collectors.ncu import examine
 from mltrace.formats.ncu.launch import short_name
 from mltrace.record.model import Capture
 from mltrace.record.rundir import RunDir

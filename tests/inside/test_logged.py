@@ -3,7 +3,7 @@
 import json
 from types import SimpleNamespace
 
-from mltrace.finalize.observer import logged
+from mltrace.finalize.collectors.observer import logged
 from mltrace.record.journal import History
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor

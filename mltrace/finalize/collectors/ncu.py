@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.analysis.part import Part
-from mltrace.finalize import top_kernels
+from mltrace.finalize.collectors import top_kernels
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
 from mltrace.formats.ncu import compressed

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from mltrace.analysis.part import Part
 from mltrace.errors import UsageError
-from mltrace.finalize import (
+from mltrace.finalize.collectors import (
     attention,
     hangs,
     load,

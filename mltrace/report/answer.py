@@ -6,7 +6,7 @@ from collections import Counter
 from mltrace.analysis.comparison.arms import code_change_remarks
 from mltrace.analysis.comparison.caveats import why_no_value
 from mltrace.analysis.comparison.compare import BY_SHAPE, Comparison, Entry
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.record import tag_names
 from mltrace.record.run import TRACE_KIND
 from mltrace.report.layout import cell

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Sequence
 
 from mltrace.analysis.comparison.arms import Arm
-from mltrace.analysis.comparison.wording import once
-from mltrace.analysis.kernels.ncu import LaunchGroup, listing
+from mltrace.analysis.kernels.ncu import LaunchGroup
+from mltrace.analysis.wording import listing, once
 from mltrace.formats.ncu.launch import Launch, grid_text, short_name
 from mltrace.record import tag_names
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX

@@ -7,8 +7,7 @@ from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.comparison.caveats import DISTURBANCES
 from mltrace.analysis.comparison.compare import BY_SHAPE, Change, Comparison
 from mltrace.analysis.comparison.tradeoffs import ROOM_TO_GROW, Tradeoff, batch_sizes_differ
-from mltrace.analysis.comparison.wording import AMOUNT, once, without_figures
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import AMOUNT, listing, once, without_figures
 from mltrace.record.model import Outcome
 from mltrace.record.run import UNFINISHED, Run
 from mltrace.report import stages, why

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mltrace.analysis.comparison.compare import SPEEDS, Comparison, Entry
 from mltrace.analysis.comparison.why import KERNELS, OPERATORS, Cause
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.record import tag_names
 from mltrace.report.layout import cell
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from statistics import fmean
 
 from mltrace.analysis.comparison import code_changes
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.record import tag_names
 from mltrace.record.model import CPU_MODEL_SHAPE, Outcome
 from mltrace.record.run import Run

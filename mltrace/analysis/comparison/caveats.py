@@ -11,7 +11,7 @@ from mltrace.analysis.comparison.arms import (
     labelled_tags,
     shorten_hash,
 )
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.record import tag_names
 from mltrace.record.model import Outcome
 from mltrace.record.run import NAMES, Run

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mltrace.analysis.comparison.arms import Arm, shorten_hash
 from mltrace.analysis.comparison.caveats import package_changes
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.probes.code import commits_between
 from mltrace.record import tag_names
 from mltrace.record.run import NAMES

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.probes import code, provenance
 from mltrace.record import manifest, tag_names
 from mltrace.record.run import NAMES, Run

@@ -9,10 +9,10 @@ from mltrace.analysis.comparison import caveats, clues, shapes, tradeoffs
 from mltrace.analysis.comparison.arms import Arm, group, left_out_remarks
 from mltrace.analysis.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference
 from mltrace.analysis.comparison.why import Why, explain
-from mltrace.analysis.comparison.wording import once
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
-from mltrace.analysis.kernels.ncu import DURATION, listing
+from mltrace.analysis.kernels.ncu import DURATION
 from mltrace.analysis.load.capacity import CAPACITY, STAGE_COUNT
+from mltrace.analysis.wording import listing, once
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
 from mltrace.record.catalogue import better_direction

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.kernels.attention import latencies_us, stored_rows
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.record.model import Outcome
 from mltrace.record.run import NAMES, Run
 

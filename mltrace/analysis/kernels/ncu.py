@@ -3,9 +3,10 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from mltrace.analysis.wording import listing
 from mltrace.formats.ncu.launch import Launch, LaunchGrid, grid_text, short_name
 from mltrace.record.catalogue import KERNEL, STALL_PREFIX, key_part
 
@@ -18,7 +19,6 @@ _NOT_STALLS = ("selected", "not_selected")
 _MAX_STALLS = 5
 # The thresholds of ncu's own bottleneck rule.
 _LATENCY_BELOW_PCT, _BALANCED_WITHIN_PCT = 60, 10
-_MAX_LISTED = 6
 
 
 class LaunchGroup(NamedTuple):
@@ -76,13 +76,6 @@ def shapes(launches: Sequence[Launch]) -> list[LaunchGroup]:
 def select(groups: Sequence[LaunchGroup], grid: LaunchGrid | None) -> LaunchGroup | None:
     """Return the first group that has this grid. If `grid` is None, any grid will do."""
     return next((group for group in groups if grid in (None, group.typical.grid)), None)
-
-
-def listing(names: Iterable[str]) -> str:
-    """Join the distinct names with commas. A long list ends in "and 3 more"."""
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - _MAX_LISTED} more" if len(distinct) > _MAX_LISTED else ""
-    return ", ".join(distinct[:_MAX_LISTED]) + more
 
 
 def wrong_grid(groups: Sequence[LaunchGroup], grid: LaunchGrid | None) -> str:

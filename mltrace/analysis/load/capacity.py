@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mltrace.analysis.kernels.ncu import listing
 from mltrace.analysis.load.stage import LATENCIES, Stage, Targets
+from mltrace.analysis.wording import listing
 from mltrace.record.run import NAMES, Run
 
 CAPACITY = "capacity/requests_per_s"

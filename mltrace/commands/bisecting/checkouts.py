@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.commands.bisecting.repository import Repository
 from mltrace.commands.reproducing import ignored, relocate
 from mltrace.commands.reproducing.checkout import Checkout

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.commands.reproducing.stored import OriginalRun
 from mltrace.errors import UsageError
 from mltrace.probes import inputs

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from mltrace.analysis.comparison.compare import compare
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.commands.finding import names
 from mltrace.commands.finding.selection import selected
 from mltrace.commands.job import preflight

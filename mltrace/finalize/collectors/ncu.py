@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.analysis.part import Part
+from mltrace.analysis.wording import listing
 from mltrace.finalize.collectors import top_kernels
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.lines import file_lines
@@ -46,7 +47,7 @@ def _why_no_report(messages: Messages, capture: Capture) -> str:
         return "the captured step launched none of the kernels that the first pass had found"
     if messages.available:
         launched = [short_name(name) for name in messages.available]
-        names = kernels.listing(_closest_first(launched, capture.kernel))
+        names = listing(_closest_first(launched, capture.kernel))
         return f"ncu captured no launch of '{capture.kernel}'; the job launched: {names}"
     if messages.no_kernels:
         return f"ncu captured no launch of '{capture.kernel}'; list them with profiler.survey=true"

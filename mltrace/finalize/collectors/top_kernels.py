@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.analysis.part import Part
 from mltrace.analysis.traces.top import TopKernel, launch_of
+from mltrace.analysis.wording import listing
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.record import tag_names
 from mltrace.record.files import write_text
@@ -55,7 +56,5 @@ def describe(
     missing = [kernel_label(k.name) for k, one in zip(chosen, captured, strict=True) if not one]
     invalid = None
     if missing:
-        invalid = (
-            f"the captured step had no launch of {kernels.listing(missing)} with the traced grid"
-        )
+        invalid = f"the captured step had no launch of {listing(missing)} with the traced grid"
     return Part(metrics, tags, invalid=invalid), captured[0]

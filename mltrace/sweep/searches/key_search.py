@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from statistics import fmean
 
 from mltrace.analysis.comparison.compare import SPEEDS
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.config.compose import Composer
 from mltrace.config.drafts import Draft
 from mltrace.config.unused_vars import is_used

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mltrace.analysis.comparison.compare import Comparison, Entry, as_configured
 from mltrace.analysis.comparison.verdict import AUTO, LOOKS
-from mltrace.analysis.kernels.ncu import listing
+from mltrace.analysis.wording import listing
 from mltrace.record import tag_names
 from mltrace.report.console import say
 from mltrace.sweep.points import PointGroup

@@ -1,16 +1,22 @@
-"""Say a thing once, although it holds for several arms."""
+"""Keep sentences short: shorten long lists, and say once what holds for several arms."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-
-from mltrace.analysis.kernels.ncu import listing
 
 ANY_FIGURE = re.compile(r"\b\d[\d,.]*")
 # In a cause of failure, a whole number such as an exit status or a rank is not just a figure.
 AMOUNT = re.compile(r"\b\d[\d,]*\.\d+( [KMG]iB)?")
 # A long text may have been cut short, at a place that depends on the length of its figures.
 _COMPARED_LENGTH = 150
+_MAX_LISTED = 6
+
+
+def listing(names: Iterable[str]) -> str:
+    """Join the distinct names with commas. A long list ends in "and 3 more"."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _MAX_LISTED} more" if len(distinct) > _MAX_LISTED else ""
+    return ", ".join(distinct[:_MAX_LISTED]) + more
 
 
 def without_figures(text: str, figure: re.Pattern[str]) -> str:

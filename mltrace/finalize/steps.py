@@ -21,7 +21,7 @@ from mltrace.finalize import repair, reports
 from mltrace.finalize.collectors import Stage, collect
 from mltrace.finalize.evidence import Evidence
 from mltrace.finalize.nodes import OtherNodes, publish_log
-from mltrace.formats.logs.observations import Observation, ProfileLine, Reading, Readings
+from mltrace.formats.logs.observations import CSV_COLUMNS, Observation, ProfileLine, Readings
 from mltrace.imports import lean_analysis
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
@@ -120,7 +120,7 @@ def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator
         profile_path.open("w", encoding="utf-8") as profile,
     ):
         rows = csv.writer(series)
-        rows.writerow(Reading._fields)
+        rows.writerow(CSV_COLUMNS)
         for observation in log:
             types_found.add(type(observation))
             if isinstance(observation, Readings):

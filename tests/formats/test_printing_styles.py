@@ -74,13 +74,14 @@ def test_bursts_give_no_figure_and_say_why():
 
 def test_the_losses_of_all_epochs_get_a_running_step():
     readings = run_style("epochs")[1]
-    assert [(one.key, one.step) for one in readings] == [
+    assert [(key, step) for key, _, step, _ in readings] == [
         ("train/loss", step) for step in range(5, 121, 5)
     ]
 
 
 def test_the_losses_of_steps_that_are_done_again_are_kept_apart():
-    repeated = [one.step for one in run_style("rollback")[1] if one.key == "repeated/train/loss"]
+    rows = run_style("rollback")[1]
+    repeated = [step for key, _, step, _ in rows if key == "repeated/train/loss"]
     assert repeated == list(range(65, 101, 5))
 
 

@@ -9,7 +9,7 @@ from mltrace.analysis.part import Part
 from mltrace.analysis.series import StepSeries
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.job_log import MAX_SERIES
-from mltrace.formats.logs.observations import Reading, Readings
+from mltrace.formats.logs.observations import CSV_COLUMNS, Readings
 from mltrace.formats.observer import read_scalars
 from mltrace.record.files import replacing
 from mltrace.record.journal import MetricPoint
@@ -81,7 +81,7 @@ def logged(evidence: Evidence) -> Part:
         scratch.open("w", newline="", encoding="utf-8") as file,
     ):
         rows = csv.writer(file)
-        rows.writerow(Reading._fields)
+        rows.writerow(CSV_COLUMNS)
         for reading in chain([first], readings):
             rows.writerows(reading.rows())
             points += series.points([reading])

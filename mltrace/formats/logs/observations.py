@@ -18,15 +18,8 @@ NO_STEP = -1
 LOSS = "train/loss"
 # The prefix for the values of steps that a job does again after it went back to a checkpoint.
 REPEATED = "repeated/"
-
-
-class Reading(NamedTuple):
-    """One value of a series, as it is saved in a row of a CSV file."""
-
-    key: str
-    value: float
-    step: int
-    time: float | None
+# The header of a CSV file that has a row for each value.
+CSV_COLUMNS = ("key", "value", "step", "time")
 
 
 # A log can have millions of these and of ticks. Classes with slots are faster than named tuples.
@@ -38,8 +31,9 @@ class Readings:
     step: int
     time: float | None
 
-    def rows(self) -> list[Reading]:
-        return [Reading(key, value, self.step, self.time) for key, value in self.values.items()]
+    def rows(self) -> list[tuple[str, float, int, float | None]]:
+        """Return a row with the CSV_COLUMNS for each value."""
+        return [(key, value, self.step, self.time) for key, value in self.values.items()]
 
 
 @dataclass(slots=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from mltrace.analysis import outcome
 from mltrace.analysis.gpu import monitor_files
 from mltrace.analysis.gpu.telemetry import DeviceStats
 from mltrace.analysis.part import Part, without
@@ -88,7 +87,7 @@ def _missed_by_samples(metrics: Mapping[str, float], result: Result) -> tuple[li
 
 def _ended_well(result: Result, training: Training) -> bool:
     """Return whether the job ran to its end. One whose loss diverged may still have done so."""
-    finished = outcome.shows_end(training) and not training.log.failures.explain(None, "")
+    finished = training.log.shows_end and not training.log.failures.explain()
     return result.outcome == Outcome.OK or (result.outcome == Outcome.DIVERGED and finished)
 
 

@@ -14,23 +14,17 @@ Judgement = tuple[Outcome, str | None]
 _UNKNOWN_END = "its files do not say how the job ended"
 
 
-def shows_end(training: Training) -> bool:
-    """Return whether the log has the totals that a trainer prints when it finishes."""
-    # A line such as `Steps: 100` may as well be a setting that is printed before the first step.
-    return bool(training.log.reported.keys() - {"reported/steps"})
-
-
 def notes_on_log(training: Training) -> list[str]:
     """Say why a log that shows the training's end has no outcome."""
-    failure = training.log.failures.explain(None, "")
-    if failure and training.log.failures.has_only_a_status and shows_end(training):
+    failure = training.log.failures.explain()
+    if failure and training.log.failures.has_only_a_status and training.log.shows_end:
         return [f"The training finished and the log shows no error, but then {failure.cause}."]
     return []
 
 
 def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
     """Judge a log on its own. The outcome is None if the log shows neither a failure nor an end."""
-    failure = training.log.failures.explain(None, "")
+    failure = training.log.failures.explain()
     divergence = training.divergence()
     if failure and failure.oom:
         return Outcome.OOM, failure.cause
@@ -40,7 +34,7 @@ def judge_log(training: Training) -> tuple[Outcome | None, str | None]:
         return None, None
     if failure:
         return failure.outcome, failure.cause
-    return (Outcome.OK if shows_end(training) else None), None
+    return (Outcome.OK if training.log.shows_end else None), None
 
 
 def _read_client_log(run: RunDir) -> TrainLog:
@@ -71,7 +65,7 @@ def _judge_imported_server(run: RunDir, imported: Imported, training: Training) 
     logged, cause = judge_log(training)
     if logged == Outcome.OOM:
         return logged, f"server: {cause}"
-    if run.client_log.exists() and (failure := _read_client_log(run).failures.explain(None, "")):
+    if run.client_log.exists() and (failure := _read_client_log(run).failures.explain()):
         return Outcome.FAILED, f"the client failed: {failure.cause}"
     if logged in (Outcome.OK, Outcome.INTERRUPTED) and not imported.outcome:
         return Outcome.LOST, imported.cause or _UNKNOWN_END
@@ -107,7 +101,7 @@ def judge(run: RunDir, ended: Ended | None, training: Training) -> Judgement:
     if ended.stopped:
         outcome = Outcome.FAILED if ended.stopped == StopReason.ERROR else Outcome(ended.stopped)
         # One rank's OOM often leaves the others hanging until somebody stops them.
-        failure = training.log.failures.explain(None, "")
+        failure = training.log.failures.explain()
         earlier = failure.cause if failure and failure.oom else divergence
         return outcome, (f"{ended.detail}; before that, {earlier}" if earlier else ended.detail)
     if ended.part:
@@ -141,11 +135,11 @@ def notes_on_status(ended: Ended | None, training: Training) -> list[str]:
     """Say where an exit status of 0 and the log disagree."""
     if ended is None or ended.exit_code != 0 or ended.stopped or ended.part:
         return []
-    if training.log.failures.explain(0, ""):
+    if training.log.failures.explain(exit_code=0):
         return [
             "The command exited with status 0, but its log ends with a fatal error. A shell hides "
             "the status of a command before a pipe, unless it has `set -o pipefail`."
         ]
-    if error := training.log.failures.explain(None, ""):
+    if error := training.log.failures.explain():
         return [f"The command exited with status 0, but its log holds an error: {error.cause}"]
     return []

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, median
 
+from mltrace.analysis.load.stage import percentile
 from mltrace.analysis.part import Part
 from mltrace.formats import serving
 from mltrace.formats.serving import Record
@@ -85,7 +86,7 @@ def _request_metrics(records: Sequence[Record]) -> dict[str, float]:
         if key not in _IDENTIFIERS and key not in _STATUS_KEYS:
             metrics |= {f"client/mean_{key}": fmean(values), f"client/median_{key}": median(values)}
             if len(values) >= _MIN_FOR_P99:
-                metrics[f"client/p99_{key}"] = sorted(values)[-1 - len(values) // 100]
+                metrics[f"client/p99_{key}"] = percentile(values, 99)
     return metrics
 
 

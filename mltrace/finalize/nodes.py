@@ -24,7 +24,7 @@ from mltrace.record.journal import Ended, History, read_history
 from mltrace.record.model import Outcome, Place, Result
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
-from mltrace.report.log_text import LogWriter
+from mltrace.report.log_text import publish_log
 
 _WAIT_S = 120.0
 _WAIT_WHEN_STOPPED_S = 15.0
@@ -78,13 +78,6 @@ def await_others(run: RunDir, stopped: Callable[[], bool]) -> None:
         if time.monotonic() - began > (_WAIT_WHEN_STOPPED_S if stopped() else _WAIT_S):
             return
         time.sleep(0.2)
-
-
-def publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
-    """Copy a log, if it exists, to an artifact with its secrets masked."""
-    if log.exists():
-        with replacing(artifact) as scratch, log.open("rb") as source, LogWriter(scratch) as target:
-            redactor.copy(source, target)
 
 
 def _copy_samples(source: Path, target: Path, rank: int) -> None:

@@ -20,7 +20,7 @@ from mltrace.errors import UsageError, describe
 from mltrace.finalize import repair, reports
 from mltrace.finalize.collectors import Stage, collect
 from mltrace.finalize.evidence import Evidence
-from mltrace.finalize.nodes import OtherNodes, publish_log
+from mltrace.finalize.nodes import OtherNodes
 from mltrace.formats.logs.observations import CSV_COLUMNS, Observation, ProfileLine, Readings
 from mltrace.imports import lean_analysis
 from mltrace.record import manifest
@@ -30,6 +30,7 @@ from mltrace.record.journal import History, Journal, Started, read_history
 from mltrace.record.model import Place, Result
 from mltrace.record.rundir import Artifacts, RunDir
 from mltrace.record.secrets.redact import Redactor
+from mltrace.report.log_text import publish_log
 
 
 def finalize(run: RunDir) -> Result:

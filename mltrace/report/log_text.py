@@ -9,6 +9,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mltrace.record.files import replacing
+from mltrace.record.secrets.redact import Redactor
+
 # Blanks, or one drawing of a tqdm bar, that the next carriage return overwrites:
 #     Epoch 0:  40%|####      | 20/50 [00:02<00:03, 9.80it/s]
 # A drawing with the script's own values, such as "loss=0.86", does not match, and so is kept.
@@ -25,7 +28,7 @@ def with_line_breaks(log: bytes) -> bytes:
     return re.sub(rb"\r*\n\r*|\r+", b"\n", _OVERWRITTEN.sub(b"", log))
 
 
-class LogWriter(io.BufferedWriter):
+class _Writer(io.BufferedWriter):
     """A new file that takes a log `with_line_breaks`. A bar that spans two writes is kept."""
 
     def __init__(self, path: Path) -> None:
@@ -33,3 +36,10 @@ class LogWriter(io.BufferedWriter):
 
     def write(self, data: Any, /) -> int:
         return super().write(with_line_breaks(data))
+
+
+def publish_log(log: Path, artifact: Path, redactor: Redactor) -> None:
+    """Copy a log, if it exists, to an artifact with its secrets masked."""
+    if log.exists():
+        with replacing(artifact) as scratch, log.open("rb") as source, _Writer(scratch) as target:
+            redactor.copy(source, target)

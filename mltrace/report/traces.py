@@ -2,20 +2,26 @@
 
 from collections.abc import Iterable
 
-from mltrace.analysis.traces.profile import Profile, Row, by_class, by_kernel, by_operator
+from mltrace.analysis.traces.profile import (
+    NO_OPERATOR,
+    Profile,
+    Row,
+    by_class,
+    by_kernel,
+    by_operator,
+)
 from mltrace.formats.ncu.launch import short_name
 from mltrace.report.layout import cell, columns, csv_text
 
 _SHOWN = 8
 _MAX_NAME_LENGTH = 70
-_NO_OPERATOR = "(no operator)"
 
 
 def _csv(profile: Profile, title: str, rows: Iterable[Row]) -> str:
     unit = "_per_step" if profile.steps else ""
     table: list[Iterable[object]] = [[title, "class", f"calls{unit}", f"seconds{unit}"]]
     for row in rows:
-        name = row.kernel or row.operator or _NO_OPERATOR
+        name = row.kernel or row.operator or NO_OPERATOR
         table.append([name, row.work_class, round(row.calls, 3), round(row.seconds, 9)])
     return csv_text(table, line_end="\n")
 
@@ -42,7 +48,7 @@ def as_text(profile: Profile) -> str:
     titles = ["calls a step", "ms a step"] if profile.steps else ["calls", "ms"]
     classes = [[row.work_class, *_figures(row)] for row in by_class(profile.rows)]
     operators = [
-        [row.operator[:_MAX_NAME_LENGTH] or _NO_OPERATOR, row.work_class, *_figures(row)]
+        [row.operator[:_MAX_NAME_LENGTH] or NO_OPERATOR, row.work_class, *_figures(row)]
         for row in by_operator(profile.rows)[:_SHOWN]
     ]
     tables = [columns(["class", *titles], classes, left=1)]

@@ -8,7 +8,7 @@ from statistics import fmean
 from mltrace.analysis.comparison.arms import Arm
 from mltrace.analysis.comparison.verdict import difference
 from mltrace.analysis.traces.findings import LAUNCH_S, commonest_sync
-from mltrace.analysis.traces.profile import Profile
+from mltrace.analysis.traces.profile import NO_OPERATOR, Profile
 from mltrace.record.run import NAMES
 
 KERNELS, OPERATORS = "kernels", "operators"
@@ -138,7 +138,7 @@ def _work_cause(
 ) -> Cause:
     """Return the change of one class of work, with the operators that make most of it."""
     delta_s = sum(deltas.values())
-    named = {operator or "(no operator)": seconds for operator, seconds in deltas.items()}
+    named = {operator or NO_OPERATOR: seconds for operator, seconds in deltas.items()}
     operators = _largest_first(named) if by_operator else {}
     main = [name for name, s in operators.items() if s * delta_s >= _NAMED_SHARE * delta_s**2]
     names = f" ({', '.join(main[:_NAMED_OPERATORS])})" if main else ""
@@ -179,7 +179,7 @@ def _is_real(
     before: Sequence[float], after: Sequence[float], does_other_work: bool, min_effect: float
 ) -> bool:
     """Return whether two arms' times differ by more than noise, and by enough to matter."""
-    change = difference(before, after, "lower", min_effect, 1)
+    change = difference(before, after, "lower", min_effect)
     if change.verdict in ("better", "worse", "same"):
         return change.verdict != "same"
     if does_other_work:

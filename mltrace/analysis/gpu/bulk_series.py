@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from mltrace.analysis.gpu import telemetry
 from mltrace.analysis.series import TimeSeries
+from mltrace.formats.gpu.table import Floats, Integers
 from mltrace.record.journal import Points
 
 
@@ -23,7 +24,7 @@ class BulkTimeSeries(TimeSeries):
         # If a block is damaged, this still merges its rows up to the damaged one.
         yield from super().advance()
 
-    def _add_table(self, table: pa.Table, row_ends: telemetry.Integers) -> Iterator[Points]:
+    def _add_table(self, table: pa.Table, row_ends: Integers) -> Iterator[Points]:
         # A row whose time goes back belongs to the bucket that is open.
         elapsed = np.maximum.accumulate(table["time"].to_numpy() - self._origin)
         devices = table["device"].combine_chunks().dictionary_encode()
@@ -41,7 +42,7 @@ class BulkTimeSeries(TimeSeries):
             self._offset = int(row_ends[stop - 1])
             start = stop
 
-    def _add_values(self, device: str, name: str, cells: telemetry.Floats) -> None:
+    def _add_values(self, device: str, name: str, cells: Floats) -> None:
         values = cells[~np.isnan(cells)]
         if not len(values):
             return

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from statistics import median
 
 from mltrace.analysis.comparison.tradeoffs import ROOM_TO_GROW
+from mltrace.analysis.gpu.resources import steady_means
 from mltrace.analysis.gpu.telemetry import DeviceStats
 
 # A GPU is starved below this utilization. Input is the cause if it takes this share of a step.
@@ -28,18 +29,9 @@ _FEED = "Add loader workers, or prepare the data ahead."
 Gpus = Mapping[str, DeviceStats]
 
 
-def _steady_means(gpus: Gpus, field: str) -> dict[str, float]:
-    """Return each GPU's mean in the steady phase, or nothing if any GPU has too few samples."""
-    means = {}
-    for name, gpu in gpus.items():
-        if field in gpu.fields and gpu.fields[field].steady_count >= _MIN_STEADY_SAMPLES:
-            means[name] = gpu.fields[field].steady_mean
-    return means if len(means) == len(gpus) else {}
-
-
 def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
     """Report GPUs that are all often idle, and what they wait for if that is known."""
-    busy = max(_steady_means(gpus, "util_pct").values(), default=100)
+    busy = max(steady_means(gpus, "util_pct", _MIN_STEADY_SAMPLES).values(), default=100)
     if busy >= _STARVED_BELOW_PCT:
         return {}
     evidence = f"it is busy for {busy:.0f}% of the steady phase"
@@ -103,7 +95,7 @@ def _lagging(gpus: Gpus) -> dict[str, str]:
         ("util_pct", "% busy", "Check that rank's loader, its share of data and its CPU cores."),
         ("sm_clock_mhz", " MHz", "Check that card's cooling and power limit."),
     ):
-        values = _steady_means(gpus, field)
+        values = steady_means(gpus, field, _MIN_STEADY_SAMPLES)
         if len(values) > 1:
             name = min(values, key=values.__getitem__)
             others = median(value for other, value in values.items() if other != name)

@@ -30,6 +30,16 @@ def own_gpus(
     return used, [f"The job used only {', '.join(used)}; the gpu/ figures leave out the others."]
 
 
+def steady_means(gpus: Mapping[str, DeviceStats], field: str, min_samples: int) -> dict[str, float]:
+    """Return each GPU's mean in the steady phase, or nothing if any GPU has too few samples."""
+    means = {
+        name: gpu.fields[field].steady_mean
+        for name, gpu in gpus.items()
+        if field in gpu.fields and gpu.fields[field].steady_count >= min_samples
+    }
+    return means if len(means) == len(gpus) else {}
+
+
 def _is_covered(gpu: DeviceStats, name: str) -> bool:
     """Return whether a field was read in nearly all of the run.
 
@@ -91,7 +101,7 @@ def _field_of_all(gpus: Sequence[DeviceStats], name: str) -> list[Stats]:
 def _field_metrics(gpus: Sequence[DeviceStats], samples_per_s: float | None) -> dict[str, float]:
     """Return the gpu/ metrics that come from a single field."""
     metrics = {}
-    steady_means = {}
+    steady = {}
     for name in _AVERAGED:
         stats = _field_of_all(gpus, name)
         if stats:
@@ -99,11 +109,11 @@ def _field_metrics(gpus: Sequence[DeviceStats], samples_per_s: float | None) -> 
         if stats and all(_is_covered(gpu, name) for gpu in gpus):
             metrics[f"gpu/mean_{name}"] = fmean(s.mean for s in stats)
             if all(s.steady_count for s in stats):
-                steady_means[name] = [s.steady_mean for s in stats]
-    if "util_pct" in steady_means:
-        metrics["gpu/steady_util_pct"] = fmean(steady_means["util_pct"])
-    if "power_w" in steady_means and samples_per_s:
-        metrics["gpu/joules_per_sample"] = sum(steady_means["power_w"]) / samples_per_s
+                steady[name] = [s.steady_mean for s in stats]
+    if "util_pct" in steady:
+        metrics["gpu/steady_util_pct"] = fmean(steady["util_pct"])
+    if "power_w" in steady and samples_per_s:
+        metrics["gpu/joules_per_sample"] = sum(steady["power_w"]) / samples_per_s
     clocks = _field_of_all(gpus, "sm_clock_mhz")
     if clocks and all(s.steady_count for s in clocks):
         metrics["gpu/steady_sm_clock_mhz"] = fmean(s.steady_mean for s in clocks)

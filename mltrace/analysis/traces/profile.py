@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from mltrace.analysis.traces.classes import COMMUNICATION, COPY
 
+# How tables name the operator of a kernel that none launched.
+NO_OPERATOR = "(no operator)"
 # A trace whose kernels take this many times an untraced step did not catch typical steps.
 _MAX_BUSY_SHARE = 1.15
 

@@ -197,8 +197,7 @@ class Training:
         sources = filter(None, map(self._sources.get, self.log.step_sources))
         has_steps = any(source.steps for source in sources)
         has_values = any(key.startswith(("train/", "by_line/")) for key in self._keys)
-        # `Steps: 100` alone may be a setting that is printed before the training.
-        return has_steps or has_values or bool(self.log.reported.keys() - {"reported/steps"})
+        return has_steps or has_values or self.log.shows_end
 
     def divergence(self) -> str | None:
         """Return the evidence, if the training ended without a finite loss or gradient."""

@@ -1,7 +1,6 @@
 """The collector of a serve job's stages: their figures, their requests, and the capacity."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -38,11 +37,9 @@ def steady_windows(evidence: Evidence) -> Part:
     return Part()
 
 
-def _steady_means(gpus: Sequence[DeviceStats], name: str, min_samples: int) -> list[float]:
-    """Return a field's mean in the window for each GPU, or nothing if any has too few samples."""
-    stats = [gpu.fields.get(name) for gpu in gpus]
-    means = [one.steady_mean for one in stats if one and one.steady_count >= min_samples]
-    return means if len(means) == len(gpus) else []
+def _was_idle(gpu: DeviceStats) -> bool:
+    util = gpu.fields.get("util_pct")
+    return bool(util and util.steady_count and util.steady_mean == 0)
 
 
 def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], list[str]]:
@@ -55,13 +52,15 @@ def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], li
     if len(own) > 1 and not (assigned or any(map(resources.shows_the_job, own.values()))):
         return {}, [_UNKNOWN_GPUS]
     # In a sweep over the tensor-parallel size, a server uses only some of the GPUs that it has.
-    gpus = [gpu for gpu in own.values() if _steady_means([gpu], "util_pct", 1) != [0]]
+    gpus = {name: gpu for name, gpu in own.items() if not _was_idle(gpu)}
     if own and not gpus:
         return {}, [_IDLE_GPUS]
     figures: dict[str, float] = {}
-    if util_pct := _steady_means(gpus, "util_pct", 1):
+    util_pct = resources.steady_means(gpus, "util_pct", 1).values()
+    if util_pct:
         figures |= {"gpus": len(gpus), "gpu_util_pct": fmean(util_pct)}
-    if power_w := _steady_means(gpus, "power_w", resources.MIN_POWER_SAMPLES):
+    power_w = resources.steady_means(gpus, "power_w", resources.MIN_POWER_SAMPLES).values()
+    if power_w:
         figures["power_w"] = sum(power_w)
         if f"{tag_names.FINDING_PREFIX}shared" in evidence.result.tags:
             return figures, [_SHARED_GPU]

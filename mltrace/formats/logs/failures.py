@@ -199,7 +199,7 @@ class FailureReader:
         """Return the best evidence, even of an error after which the job kept running."""
         return self._choose(self._clues)
 
-    def explain(self, exit_code: int | None, last_line: str) -> Failure | None:
+    def explain(self, exit_code: int | None = None, last_line: str = "") -> Failure | None:
         """Return why the job failed, or None if it did not. `exit_code` is None if unknown."""
         unhandled = self._choose([clue for clue in self._clues if not clue.was_handled])
         if exit_code == 0:

@@ -100,6 +100,12 @@ class TrainLog:
         return figures
 
     @property
+    def shows_end(self) -> bool:
+        """Whether the log has the totals that a trainer prints when it finishes."""
+        # A line such as `Steps: 100` may also be a setting that is printed before the first step.
+        return bool(self.reported.keys() - {"reported/steps"})
+
+    @property
     def global_batch(self) -> float | None:
         """The number of samples in a step, if the log states it."""
         return next((reader.global_batch for reader in self._readers if reader.global_batch), None)

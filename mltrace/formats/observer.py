@@ -148,9 +148,8 @@ class Process:
                 self.collective_timeout_s = min(self.collective_timeout_s, timeout_s)
             case "routine":
                 # What looked like pauses has proved to be part of the steps.
-                for span in takewhile(
-                    lambda s: s.step > record["after_step"], reversed(self.spans)
-                ):
+                after_step = record["after_step"]
+                for span in takewhile(lambda s: s.step > after_step, reversed(self.spans)):
                     span.pauses.pop(record["cause"], None)
             case "optimizer":
                 self.has_optimizer = True

@@ -202,11 +202,10 @@ class _Reader:
                 continue
             work.launched = self._launch_times[correlation]
             index = indexes.get(external_id or 0)
+            if index is None:
+                continue
             # Some versions give work without an operator an id that an operator has too.
-            if (
-                index is not None
-                and operators.starts[index] <= work.launched <= operators.ends[index]
-            ):
+            if operators.starts[index] <= work.launched <= operators.ends[index]:
                 work.operator = operators.names[index]
 
 

@@ -23,10 +23,8 @@ def as_text(comparison: Comparison) -> str:
         parts.append(kernels.side_by_side(captured))
     for heading, stage_table in stages.tables(comparison).items():
         parts.append(f"{heading}\n{columns(*stage_table, left=2)}")
-    for heading, lines in (
-        sections.after_table(comparison) | sections.problems(comparison)
-    ).items():
-        parts.append("\n- ".join([heading, *lines]))
+    lists = sections.after_table(comparison) | sections.problems(comparison)
+    parts += ["\n- ".join([heading, *lines]) for heading, lines in lists.items()]
     return "\n\n".join(filter(None, [*parts, answer.answer(comparison)]))
 
 

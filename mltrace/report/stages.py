@@ -50,8 +50,10 @@ def _row(test: LoadTest, stage: Stage) -> dict[str, str]:
 
 def tables(comparison: Comparison) -> dict[str, Table]:
     """Return a table of the stages of one run of each arm, by its heading."""
+    if len(comparison.arms) > _MAX_TABLES:
+        return {}
     found = {}
-    for arm in comparison.arms if len(comparison.arms) <= _MAX_TABLES else ():
+    for arm in comparison.arms:
         test = LoadTest.of(arm.representative)
         if test is None:
             continue
@@ -73,7 +75,7 @@ def _leader(arms: Sequence[Arm], metric: str, min_effect: float) -> str:
     lead = difference(second.values(metric), first.values(metric), "higher", min_effect)
     if lead.verdict is None:
         return f"{text} Add repeats for a verdict."
-    return f"{text} {f'{first.name} wins' if lead.verdict == 'better' else 'Neither wins'}."
+    return f"{text} {first.name} wins." if lead.verdict == "better" else f"{text} Neither wins."
 
 
 def _lines(comparison: Comparison) -> Iterator[str]:
@@ -81,7 +83,9 @@ def _lines(comparison: Comparison) -> Iterator[str]:
     if len(comparison.arms) == 1 and len(comparison.arms[0].runs) == 1:
         test = LoadTest.of(comparison.arms[0].representative)
         if test and test.best:
-            rate = f"{'At least ' * (not test.limiting)}{cell(test.best.figures['requests_per_s'])}"
+            rate = cell(test.best.figures["requests_per_s"])
+            if not test.limiting:
+                rate = f"At least {rate}"
             yield f"{rate} requests/s, at {test.best.name}. The targets are: {test.targets}."
     for arm in arms:
         count = len(arm.values(CAPACITY))

@@ -104,9 +104,9 @@ def first_cause(entry: Entry, metric: str | None) -> list[str]:
         unit, causes = "a sample", entry.why.per_sample
     total_s = sum(cause.delta_s for cause in causes)
     cause = next((cause for cause in causes if cause.delta_s * total_s > 0), None)
-    return (
-        [f"The main cause, at {signed_ms(cause.delta_s)} {unit}, is {cause.what}."] if cause else []
-    )
+    if cause is None:
+        return []
+    return [f"The main cause, at {signed_ms(cause.delta_s)} {unit}, is {cause.what}."]
 
 
 def _json_of(causes: Sequence[Cause]) -> list[dict[str, object]]:

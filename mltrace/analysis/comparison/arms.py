@@ -24,14 +24,9 @@ _INCIDENTAL_KEY = re.compile(
 )
 # The keys that older runs lack, with their defaults. A key at its default counts as absent, so that
 # older runs have the same config as newer ones, and older sweeps can be resumed.
-_ADDED_DEFAULTS = {"observe": "true", "until": "null", "arg_style": "space"}
-_ADDED_DEFAULTS |= {
-    "memory_lines": "false",
-    "profiler.top": "null",
-    "profiler.after_warmup": "null",
-    "stall_s": "null",
-}
-_ADDED_DEFAULTS |= {
+_ADDED_DEFAULTS = {
+    **{"observe": "true", "arg_style": "space", "memory_lines": "false"},
+    **dict.fromkeys(("until", "stall_s", "profiler.top", "profiler.after_warmup"), "null"),
     **dict.fromkeys(("server.url", "slo.ttft_ms", "slo.itl_ms", "slo.latency_ms"), "null"),
     **dict.fromkeys(("load.concurrency", "load.rate", "load.dataset", "load.tokenizer"), "null"),
     **{"server.metrics": "/metrics", "slo.percentile": "99.0", "slo.error_pct": "1.0"},

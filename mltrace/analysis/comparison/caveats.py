@@ -110,7 +110,9 @@ def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
 
 def disturbance_warnings(arms: Sequence[Arm]) -> Iterator[str]:
     """Yield a warning for each kind of disturbance, with the finding of one run as evidence."""
-    for finding, words in DISTURBANCES.items() if len(arms) > 1 else ():
+    if len(arms) < 2:
+        return
+    for finding, words in DISTURBANCES.items():
         texts = {a.name: r.findings[finding] for a in arms for r in a.runs if finding in r.findings}
         if texts:
             name, text = next(iter(texts.items()))

@@ -25,11 +25,11 @@ _NOTABLE_WAIT = 0.02
 def _data_wait(baseline: Arm, arm: Arm) -> Iterator[str]:
     if not all({"input_wait_pct", "step_time_s"} <= a.metrics.keys() for a in (baseline, arm)):
         return
-    before, after = (
-        10 * a.metrics["input_wait_pct"] * a.metrics["step_time_s"] for a in (baseline, arm)
+    before_s, after_s = (
+        a.metrics["input_wait_pct"] / 100 * a.metrics["step_time_s"] for a in (baseline, arm)
     )
-    if abs(after - before) >= _NOTABLE_WAIT * 1000 * baseline.metrics["step_time_s"]:
-        yield f"A step waits {after:,.1f} ms for data, against {before:,.1f}."
+    if abs(after_s - before_s) >= _NOTABLE_WAIT * baseline.metrics["step_time_s"]:
+        yield f"A step waits {1000 * after_s:,.1f} ms for data, against {1000 * before_s:,.1f}."
 
 
 def _figures(baseline: Arm, arm: Arm) -> Iterator[str]:
@@ -59,9 +59,8 @@ def _commits(baseline: Arm, arm: Arm) -> Iterator[str]:
     if not (before and after) or before == after or tag_names.BISECTS in arm.tags:
         return
     repository = _repository(arm)
-    added, lacking = (
-        commits_between(repository, *ends) for ends in ((before, after), (after, before))
-    )
+    added = commits_between(repository, before, after)
+    lacking = commits_between(repository, after, before)
     if added:
         yield f"It adds these commits: {listing(added)}."
     if lacking:

@@ -144,8 +144,10 @@ def _measure_shapes(times: shapes.Times) -> dict[Arm, _Measurement]:
     Ratios that were taken over different shapes could not be ranked.
     """
     common = shapes.common_shapes(times)
+    if not common:
+        return {}
     measurements = {}
-    for arm, repeats in times.items() if common else ():
+    for arm, repeats in times.items():
         values = [geometric_mean(run[shape] for shape in common) for run in repeats]
         details = {shape: fmean(run[shape] for run in repeats) for shape in common}
         measurements[arm] = _Measurement(values, details)
@@ -286,9 +288,8 @@ def with_sweeps(comparison: Comparison, sweeps: Sequence[Run], with_answer: bool
     answer = sweeps[0].tags.get(tag_names.SEARCH, "") if with_answer and sweeps else ""
     if answer:
         # The values of a search are meant to differ, so there is no cause to look for.
-        comparison = replace(
-            comparison, entries=[replace(e, clues=None) for e in comparison.entries]
-        )
+        entries = [replace(entry, clues=None) for entry in comparison.entries]
+        comparison = replace(comparison, entries=entries)
     return replace(comparison, not_started=not_started, search_answer=answer.splitlines())
 
 

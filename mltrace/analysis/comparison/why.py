@@ -104,9 +104,14 @@ class Breakdown:
         return opaque_s <= _MAX_OPAQUE_SHARE * self.profile.compute_s
 
 
+def _makes_up(part: float, share: float, whole: float) -> bool:
+    """Return whether a change has the sign of the whole change, and at least this share of it."""
+    return part * whole >= share * whole**2
+
+
 def _idle_text(before: Breakdown, after: Breakdown, delta_s: float) -> str:
     """Name idle time, with the change on the host that can account for it, if there is one."""
-    if (before.profile.busy_s - after.profile.busy_s) * delta_s >= delta_s**2 / 2:
+    if _makes_up(before.profile.busy_s - after.profile.busy_s, 0.5, delta_s):
         # Longer kernels have filled the idle time, or shorter ones have left it.
         return IDLE
     worse, better = (after, before) if delta_s > 0 else (before, after)
@@ -140,7 +145,7 @@ def _work_cause(
     delta_s = sum(deltas.values())
     named = {operator or NO_OPERATOR: seconds for operator, seconds in deltas.items()}
     operators = _largest_first(named) if by_operator else {}
-    main = [name for name, s in operators.items() if s * delta_s >= _NAMED_SHARE * delta_s**2]
+    main = [name for name, s in operators.items() if _makes_up(s, _NAMED_SHARE, delta_s)]
     names = f" ({', '.join(main[:_NAMED_OPERATORS])})" if main else ""
     return Cause(f"{work_class} {group}{names}", delta_s, group, work_class, operators)
 

@@ -87,9 +87,8 @@ def _diagnose(error: OutOfMemory, parts: dict[str, int], growth: Growth | None) 
     if parts[_UNUSED] >= max(notable / 2, error.requested):
         reason = f"{share(parts[_UNUSED])} are reserved, but in pieces that are too small"
         return reason, "Set env.PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-    if model >= _MODEL_BOUND * error.total or (
-        error.phase == "optimizer" and model >= parts[_TENSORS]
-    ):
+    update_is_too_large = error.phase == "optimizer" and model >= parts[_TENSORS]
+    if model >= _MODEL_BOUND * error.total or update_is_too_large:
         reason = f"parameters, gradients and optimizer state hold {share(model)}"
         return reason, "Shard the model over more GPUs, or store it in fewer bits."
     reason = f"activations and other tensors hold {share(parts[_TENSORS])}"

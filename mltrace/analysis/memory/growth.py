@@ -10,7 +10,7 @@ _PARTS = 4
 _MIN_STEPS = 8
 # Each part must grow by this share of the mean growth. Otherwise it is a jump, or levels off.
 _EVEN_SHARE = 0.4
-# Less growth than this is not told from a cache, or from the allocators' own behaviour.
+# Less growth than this may only be a cache, or the allocators' own behaviour.
 _MIN_MIB = {"gpu_mib": 16, "host_mib": 64}
 _ADVICE = {
     "gpu_mib": "Look for tensors that are kept, such as losses or outputs in a list: keep "
@@ -73,11 +73,8 @@ def finding(processes: Sequence[Process], key: str, left_mib: float | None) -> s
     text = f"{where}{whose} grows by {growth}."
     if left_mib is not None:
         # The processes share the host's memory, but each has a GPU of its own.
-        rate = (
-            sum(each.mib_per_step for each, _ in found)
-            if key == "host_mib"
-            else growth.mib_per_step
-        )
+        rates = [each.mib_per_step for each, _ in found]
+        rate = sum(rates) if key == "host_mib" else max(rates)
         step = growth.last_step + max(left_mib, 0) / rate
         text += f" At that rate it runs out near step {step:,.0f}."
     return f"{text} {_ADVICE[key]}"

@@ -49,8 +49,10 @@ def choose(trace: Trace, profile: Profile, count: int) -> list[TopKernel]:
 
 
 def _without_parameters(name: str) -> str:
+    if not name.endswith(")"):
+        return name
     depth = 0
-    for index in reversed(range(len(name)) if name.endswith(")") else ()):
+    for index in reversed(range(len(name))):
         depth += {")": 1, "(": -1}.get(name[index], 0)
         if depth == 0:
             return name[:index]
@@ -78,12 +80,9 @@ def launch_of(kernel: TopKernel, launches: Sequence[Launch]) -> Launch | None:
     # A trace leaves very long names mangled. Then only the grid can tell.
     expression = re.compile("" if kernel.name.startswith("_Z") else pattern(kernel.name))
     tokens = _tokens(kernel.name)
+    with_grid = (launch for launch in launches if list(launch.grid or ()) == kernel.grid)
     return max(
-        (
-            one
-            for one in launches
-            if list(one.grid or ()) == kernel.grid and expression.search(one.name)
-        ),
+        (launch for launch in with_grid if expression.search(launch.name)),
         key=lambda launch: SequenceMatcher(None, tokens, _tokens(launch.name)).ratio(),
         default=None,
     )

@@ -32,10 +32,9 @@ def _others_bytes(run: RunDir, uuid: str) -> float:
     for device, before, after in zip(*moments, strict=False):
         is_meant = device["uuid"].endswith(uuid) if uuid else len(snapshots["gpus"]) == 1
         if is_meant:
-            after_mib = after.get("memory_mib", 0)
-            mib = (
-                after_mib if after.get("processes") else min(after_mib, before.get("memory_mib", 0))
-            )
+            mib = after.get("memory_mib", 0)
+            if not after.get("processes"):
+                mib = min(mib, before.get("memory_mib", 0))
             return float(mib * 2**20)
     return 0.0
 
@@ -50,20 +49,16 @@ def _gpu_text(error: OutOfMemory, headline: str, found: gpu.Explanation) -> str:
     if error.lines:
         lines = f"The lines that allocated most of it:\n{_table(error.lines, error.total)}"
     viewer = "To see every block, open memory_snapshot.pickle at https://pytorch.org/memory_viz."
-    return (
-        f"{headline} It asked for {gpu.gib(error.requested)}.\n\n{table}\n\n{lines}\n\n{viewer}\n"
-    )
+    opening = f"{headline} It asked for {gpu.gib(error.requested)}."
+    return "\n\n".join([opening, table, lines, viewer]) + "\n"
 
 
 def _explain_gpu(evidence: Evidence, process: Process, error: OutOfMemory) -> Part:
     run, redactor, folder = evidence.run, evidence.redactor, evidence.artifacts.postmortem
     others = _others_bytes(run, error.uuid)
     found = gpu.explain(error, process.has_optimizer, others, growth.growth_of(process, "gpu_mib"))
-    rank = (
-        f"rank {error.rank}: "
-        if any(p.identity.world_size > 1 for p in evidence.processes) or error.rank
-        else ""
-    )
+    has_ranks = error.rank or any(p.identity.world_size > 1 for p in evidence.processes)
+    rank = f"rank {error.rank}: " if has_ranks else ""
     headline = f"{rank}CUDA out of memory {found.moment}."
     write_text(folder / "memory.txt", redactor.text(_gpu_text(error, headline, found)))
     snapshot = run.observer / Path(error.snapshot).name
@@ -103,19 +98,15 @@ def _resident_mib(evidence: Evidence) -> list[tuple[float, float]]:
             for r in rows
             if r["rss_mib"]
         ]
-    return (
-        samples[: samples.index(max(samples, key=lambda sample: sample[1])) + 1] if samples else []
-    )
+    highest = max(range(len(samples)), key=lambda index: samples[index][1], default=0)
+    return samples[: highest + 1]
 
 
 def host_out_of_memory(evidence: Evidence) -> Part:
     """Explain a SIGKILL, if the kernel killed a process of this cgroup while the job ran."""
     state, result = _host_state(evidence.run), evidence.result
-    if not (
-        state.get("kills")
-        and result.outcome == Outcome.FAILED
-        and _KILLED.search(result.cause or "")
-    ):
+    was_killed = result.outcome == Outcome.FAILED and _KILLED.search(result.cause or "")
+    if not (was_killed and state.get("kills")):
         return Part()
     figures = f"{state['available_mib']:,.0f} MiB were available"
     samples = _resident_mib(evidence)
@@ -127,10 +118,10 @@ def host_out_of_memory(evidence: Evidence) -> Part:
         f"out of host memory: the kernel killed a process. {figures}. Use fewer DataLoader "
         "workers, load less at once, or ask for more memory."
     )
-    shown = samples[:: -(len(samples) // _SHOWN_SAMPLES + 1)][::-1]
-    table = columns(
-        ["seconds", "resident MiB"], ([f"{s:,.0f}", f"{m:,.0f}"] for s, m in shown), left=0
-    )
+    # The samples are thinned from the end, so that the highest is shown.
+    stride = len(samples) // _SHOWN_SAMPLES + 1
+    rows = [[f"{seconds:,.0f}", f"{mib:,.0f}"] for seconds, mib in reversed(samples[::-stride])]
+    table = columns(["seconds", "resident MiB"], rows, left=0)
     text = f"{result.cause}\n\nThe memory of the job's processes before that:\n\n{table}\n"
     write_text(evidence.artifacts.postmortem / "host_memory.txt", evidence.redactor.text(text))
     return Part(cause=cause)

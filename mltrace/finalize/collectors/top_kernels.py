@@ -46,12 +46,10 @@ def describe(
             figures["step_pct"] = kernel.step_pct
         metrics |= {f"top/{rank}/{name}": value for name, value in figures.items()}
         bound = kernels.bound(counters)
-        tags[f"{tag_names.FINDING_PREFIX}top_{rank:02}"] = redactor.text(
-            _sentence(rank, kernel, bound)
-        )
-        rows.append(
-            [kernel.name, kernel.operator, grid_text(tuple(kernel.grid)), *kernel[3:], bound]
-        )
+        sentence = _sentence(rank, kernel, bound)
+        tags[f"{tag_names.FINDING_PREFIX}top_{rank:02}"] = redactor.text(sentence)
+        names = [kernel.name, kernel.operator, grid_text(tuple(kernel.grid))]
+        rows.append([*names, kernel.calls, kernel.seconds, kernel.step_pct, kernel.busy_pct, bound])
     write_text(run.artifacts.ncu_top, redactor.text(csv_text(rows, line_end="\n")))
     missing = [kernel_label(k.name) for k, one in zip(chosen, captured, strict=True) if not one]
     invalid = None

@@ -50,14 +50,12 @@ def _masked_metadata(metadata: dict[str, Any], redactor: Redactor) -> dict[str, 
 def _publish(source: Path, target: Path, redactor: Redactor) -> None:
     """Write a gzipped copy without secrets. Only strings are masked, so that it stays JSON."""
     metadata = traces.read_metadata(source)
-    redactor = Redactor(
-        [*redactor.values, *find_secrets(metadata, "", redactor.names)], redactor.names
-    )
+    own_secrets = find_secrets(metadata, "", redactor.names)
+    redactor = Redactor([*redactor.values, *own_secrets], redactor.names)
+    without_events = _json(_masked_metadata(metadata, redactor) | {traces.EVENTS_KEY: []})
     events = traces.read_events(source)
     with replacing(target) as scratch, gzip.open(scratch, "wt", 6, "utf-8", "replace") as file:
-        file.write(
-            _json(_masked_metadata(metadata, redactor) | {traces.EVENTS_KEY: []}).removesuffix("]}")
-        )
+        file.write(without_events.removesuffix("]}"))
         separator = "\n"
         while batch := list(islice(events, _EVENTS_AT_ONCE)):
             text = _json(batch)

@@ -159,7 +159,7 @@ def charts(_: Comparison, arms: Sequence[PlottedArm]) -> Iterator[Chart]:
         yield from _all(Chart, stored_rows(run), stored_gaps(run)).values()
 
 
-def figures(rows: Sequence[AttentionRow], gaps: Iterable[str] = ()) -> dict[str, Figure]:
+def figures(rows: Sequence[AttentionRow], gaps: Iterable[str]) -> dict[str, Figure]:
     """Return the same charts as figures to save, by name."""
     drawn = _all(_Picture, rows, gaps)
     return {name: chart.finished() for name, chart in drawn.items() if isinstance(chart, _Picture)}

@@ -204,7 +204,7 @@ class MonitorFile:
         columns = [table.column(position) for position in positions if position is not None]
         keys = pc.binary_join_element_wise(pa.array(turns).cast(pa.string()), *columns, "\n")
         lines = np.flatnonzero(table.is_good)
-        codes = np.asarray(keys.take(lines).dictionary_encode().indices)
+        codes = np.asarray(keys.take(lines).dictionary_encode().indices, np.int64)
         firsts = lines[np.unique(codes, return_index=True)[1]]
         numbers = [self._gpu_of(block.row(line), int(turns[line])) for line in firsts]
         return np.array(numbers, np.int64)[codes]

@@ -25,7 +25,7 @@ def _convert(cells: pa.Array, function: Callable[[str], float | None]) -> Floats
     """Return a number for each cell, with NaN for None. Equal cells are converted only once."""
     encoded = cells.dictionary_encode()
     numbers = np.array(list(map(function, encoded.dictionary.to_pylist())), np.float64)
-    return numbers[np.asarray(encoded.indices)]
+    return numbers[np.asarray(encoded.indices, np.int64)]
 
 
 def sample_times(cells: pa.Array) -> Floats:

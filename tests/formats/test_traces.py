@@ -90,6 +90,19 @@ def test_without_a_gpu_an_operator_has_its_own_time(inspect):
     assert list(summary["metrics"]) == ["timeline/span_s"]
 
 
+def test_without_a_gpu_a_collective_is_explained_as_communication(command, tmp_path):
+    for name, wait_us in (("fast", 100), ("slow", 900)):
+        events = [
+            event("user_annotation", "ProfilerStep#1", 0, 1000 + wait_us),
+            event("cpu_op", "aten::mm", 0, 1000),
+            event("cpu_op", "c10d::allreduce_", 1000, wait_us),
+        ]
+        (tmp_path / name).write_text(json.dumps({"traceEvents": events}))
+    [cause] = json.loads(command("compare", "--json", "fast", "slow").out)["arms"][1]["why"]
+    assert cause["what"] == "communication operators (c10d::allreduce_)"
+    assert cause["delta_s"] == pytest.approx(800e-6)
+
+
 WHOLE = json.dumps({"traceEvents": SMALL}).encode()
 
 

@@ -50,7 +50,8 @@ def _by_name(name: str) -> str:
 @lru_cache(maxsize=1 << 14)
 def classify(kernel: str, operator: str) -> str:
     """Return the class of a kernel that an operator launched. One of the two names may be empty."""
-    if _COMMUNICATES.search(kernel):
+    # Without a GPU, a collective is an operator such as c10d::allreduce_, and has no kernel.
+    if _COMMUNICATES.search(kernel) or (operator.startswith("c10d::") and not kernel):
         return COMMUNICATION
     of_kernel, of_operator = _by_name(kernel), _by_name(operator)
     # An operator's class also holds for its helpers, such as the FFTs of a convolution. But only

@@ -69,6 +69,9 @@ class Profile:
 
     @property
     def compute_rows(self) -> list[Row]:
+        """Return the rows that count in compute_s. Without a GPU, every operator does."""
+        if not self.on_gpu:
+            return self.rows
         return [row for row in self.rows if row.work_class not in (COMMUNICATION, COPY)]
 
     def metrics(self) -> dict[str, float]:

@@ -98,7 +98,7 @@ def test_without_a_gpu_a_collective_is_explained_as_communication(command, tmp_p
             event("cpu_op", "c10d::allreduce_", 1000, wait_us),
         ]
         (tmp_path / name).write_text(json.dumps({"traceEvents": events}))
-    [cause] = json.loads(command("compare", "--json", "fast", "slow").out)["arms"][1]["why"]
+    [cause] = json.loads(command("compare", "--json", "fast", "slow"))["arms"][1]["why"]
     assert cause["what"] == "communication operators (c10d::allreduce_)"
     assert cause["delta_s"] == pytest.approx(800e-6)
 

@@ -20,8 +20,8 @@ from mltrace.errors import UsageError, describe
 from mltrace.finalize import repair, reports
 from mltrace.finalize.collectors import Stage, collect
 from mltrace.finalize.evidence import Evidence
-from mltrace.finalize.nodes import OtherNodes, publish_log
-from mltrace.formats.logs.observations import Observation, ProfileLine, Reading, Readings
+from mltrace.finalize.nodes import OtherNodes
+from mltrace.formats.logs.observations import CSV_COLUMNS, Observation, ProfileLine, Readings
 from mltrace.imports import lean_analysis
 from mltrace.record import manifest
 from mltrace.record.arrivals import TimedLog
@@ -31,6 +31,7 @@ from mltrace.record.journal import History, Journal, Started, read_history
 from mltrace.record.model import Place, Result
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
+from mltrace.report.log_text import publish_log
 
 
 def finalize(run: RunDir) -> Result:
@@ -121,7 +122,7 @@ def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator
         profile_path.open("w", encoding="utf-8") as profile,
     ):
         rows = csv.writer(series)
-        rows.writerow(Reading._fields)
+        rows.writerow(CSV_COLUMNS)
         for observation in log:
             types_found.add(type(observation))
             if isinstance(observation, Readings):

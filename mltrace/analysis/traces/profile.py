@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from mltrace.analysis.traces.classes import COMMUNICATION, COPY
 
+# How tables name the operator of a kernel that none launched.
+NO_OPERATOR = "(no operator)"
 # A trace whose kernels take this many times an untraced step did not catch typical steps.
 _MAX_BUSY_SHARE = 1.15
 
@@ -67,6 +69,9 @@ class Profile:
 
     @property
     def compute_rows(self) -> list[Row]:
+        """Return the rows that count in compute_s. Without a GPU, every operator does."""
+        if not self.on_gpu:
+            return self.rows
         return [row for row in self.rows if row.work_class not in (COMMUNICATION, COPY)]
 
     def metrics(self) -> dict[str, float]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from mltrace.analysis.kernels import ncu as kernels
 from mltrace.analysis.part import Part
 from mltrace.analysis.traces.top import TopKernel, launch_of
+from mltrace.analysis.wording import listing
 from mltrace.formats.ncu.launch import Launch, grid_text
 from mltrace.record import tag_names
 from mltrace.record.files import write_text
@@ -45,17 +46,13 @@ def describe(
             figures["step_pct"] = kernel.step_pct
         metrics |= {f"top/{rank}/{name}": value for name, value in figures.items()}
         bound = kernels.bound(counters)
-        tags[f"{tag_names.FINDING_PREFIX}top_{rank:02}"] = redactor.text(
-            _sentence(rank, kernel, bound)
-        )
-        rows.append(
-            [kernel.name, kernel.operator, grid_text(tuple(kernel.grid)), *kernel[3:], bound]
-        )
+        sentence = _sentence(rank, kernel, bound)
+        tags[f"{tag_names.FINDING_PREFIX}top_{rank:02}"] = redactor.text(sentence)
+        names = [kernel.name, kernel.operator, grid_text(tuple(kernel.grid))]
+        rows.append([*names, kernel.calls, kernel.seconds, kernel.step_pct, kernel.busy_pct, bound])
     write_text(run.artifacts.ncu_top, redactor.text(csv_text(rows, line_end="\n")))
     missing = [kernel_label(k.name) for k, one in zip(chosen, captured, strict=True) if not one]
     invalid = None
     if missing:
-        invalid = (
-            f"the captured step had no launch of {kernels.listing(missing)} with the traced grid"
-        )
+        invalid = f"the captured step had no launch of {listing(missing)} with the traced grid"
     return Part(metrics, tags, invalid=invalid), captured[0]

@@ -176,7 +176,7 @@ class ProcessReader:
     """Reads a folder of records, which may still be growing."""
 
     def __init__(self, folder: Path, only_latest: bool = False) -> None:
-        """With `only_latest`, earlier spans are forgotten, so that memory use does not grow."""
+        """With `only_latest`, earlier records are forgotten, so that memory use does not grow."""
         self._folder = folder
         self._only_latest = only_latest
         self._processes: dict[Path, Process] = {}
@@ -198,6 +198,7 @@ class ProcessReader:
                 del process.spans[:-1]
                 process.gpu_seconds.clear()
                 process.forward_seconds.clear()
+                process.memory.clear()
         return list(self._processes.values())
 
 

@@ -100,6 +100,11 @@ def test_other_remedies(changes, remedy):
     assert remedy in gpu.explain(process.out_of_memory._replace(**changes), True, 0, None).remedy
 
 
+def test_a_live_reader_keeps_no_history():
+    (process,) = ProcessReader(OOMS / "slow_growth", only_latest=True).read()
+    assert (len(process.spans), process.memory) == (1, {})
+
+
 def test_growth_gives_the_step_at_which_memory_runs_out():
     processes = ProcessReader(OOMS / "slow_growth").read()
     assert "64 MiB a step" in growth.finding(processes, "gpu_mib", None)

@@ -217,7 +217,7 @@ def test_recipes_of_the_users_own(ws, folder, flags):
         ("compare absent", "There is no"),
         ("compare conf", "conf holds no run"),
         ("inspect absent", "No such file"),
-        ("inspect conf/experiment/broken.yaml", "it is no GPU trace, ncu report"),
+        ("inspect conf/experiment/broken.yaml", "it is no monitor file, trace, ncu report"),
         ("run", "There is no command"),
         ("run -- absent-program", "'absent-program' is not an executable"),
         ("sync absent", "absent is not a folder"),

@@ -14,7 +14,7 @@ from mltrace.finalize.steps import finalize
 from mltrace.formats.prometheus import read_server_metrics
 from mltrace.record.catalogue import GPU_FIELDS
 from mltrace.record.files import SampleFile
-from mltrace.record.journal import Ended, Started, append_events
+from mltrace.record.journal import Ended, Started, StopReason, append_events
 from mltrace.record.model import Header, Hints
 from mltrace.record.run import Run
 from mltrace.record.rundir import LoadFiles, RunDir
@@ -149,7 +149,7 @@ def test_findings(figures, name, words):
     assert capacity.metrics(test) == {}
 
 
-def record(folder, name, stages, busy_gpus=1, assigned=True, processes=0, **params):
+def record(folder, name, stages, busy_gpus=1, assigned=True, processes=0, stopped=None, **params):
     """Write and finalize a run on two GPUs. Each stage is its rate and its time to first token."""
     run, hints = RunDir(folder / name), Hints(gpus_assigned=assigned)
     header = Header(
@@ -174,7 +174,7 @@ def record(folder, name, stages, busy_gpus=1, assigned=True, processes=0, **para
                 samples.write(
                     [(STARTED + tick / 10, f"gpu{gpu}", fields | {"processes": processes})]
                 )
-    append_events(run.journal, [Started(STARTED), Ended(STARTED + 80, 0)])
+    append_events(run.journal, [Started(STARTED), Ended(STARTED + 80, 0, stopped)])
     finalize(run)
     return Run.of(run, run.result())
 
@@ -196,6 +196,13 @@ def test_a_sweep_names_the_winner_in_total_and_for_each_gpu(tmp_path):
     assert "| 2 | capacity | 20.0 |" in forms.as_markdown(comparison)
     html = page.render("sweep", comparison)
     assert all(f'id="ttft_ms-{part}"' in html for part in (0, 1, "target"))
+
+
+@pytest.mark.usefixtures("command")
+def test_a_suspended_run_has_no_capacity(tmp_path):
+    run = record(tmp_path, "one", [(10, 100)], stopped=StopReason.INVALID)
+    assert run.outcome == "invalid"
+    assert not [key for key in run.metrics if key.startswith("capacity/")]
 
 
 @pytest.mark.usefixtures("command")

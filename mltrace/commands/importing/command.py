@@ -184,7 +184,8 @@ def run(args: argparse.Namespace) -> int:
     importer.list_skipped()
     if not (importer.added or importer.already_there):
         raise UsageError(
-            f"Nothing in {args.folder} could be imported. Run `mltrace inspect FILE` to see why."
+            f"Nothing in {args.folder} could be imported. "
+            "`mltrace inspect FILE` reads a single file, or says why it cannot."
         )
     store = importer.store
     if not args.dry_run:

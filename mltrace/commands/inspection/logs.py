@@ -107,8 +107,8 @@ def summarise_log(file: InputFile) -> Summary:
             notes.append(serving.note_on_several_results(contents.table_count))
     if not (metrics or outcome):
         raise FormatError(
-            "it is no GPU trace, ncu report, attention CSV, serving result or known log; if it "
-            "holds GPU samples, name its columns with --columns"
+            "it is no monitor file, trace, ncu report, attention CSV, serving result or known log; "
+            "if it holds GPU samples, name its columns with --columns"
         )
     if speed.metrics and "steps" not in speed.metrics:
         # The last note says why the steps could not be counted.

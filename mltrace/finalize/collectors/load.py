@@ -15,9 +15,11 @@ from mltrace.finalize.evidence import Evidence
 from mltrace.formats.serving import Record, read_records
 from mltrace.record import tag_names
 from mltrace.record.files import replacing, write_json
+from mltrace.record.model import Outcome
 from mltrace.record.rundir import LoadFiles
 
 _UNKNOWN_GPUS = "The stages have no GPU figures, as the server's GPUs are not known. Set gpus."
+_INVALID = "The stages have no figures, as their times cannot be trusted. Run the job again."
 _IDLE_GPUS = "A stage has no GPU figures, as the GPUs that were watched did no work in it."
 _SHARED_GPU = "The stages have no joules per token, as another process used the server's GPU."
 
@@ -74,6 +76,8 @@ def collect(evidence: Evidence) -> Part:
     files, redactor = LoadFiles(evidence.run.out), evidence.redactor
     if not files.complete_stages():
         return Part()
+    if evidence.result.outcome == Outcome.INVALID:
+        return Part(notes=[_INVALID])
     settings = json.loads(files.settings.read_bytes())
     targets, readings = Targets(**settings["targets"]), _records(files.server_metrics)
     stages, notes = [], []

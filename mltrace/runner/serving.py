@@ -62,6 +62,19 @@ class ServerDeath(Watcher):
 
 
 @dataclass
+class ClientSuspension(Watcher):
+    """Makes the run invalid if its client was suspended, as the client's clock ran on."""
+
+    client: Supervised
+
+    def explain(self, ended: Ended) -> Ended:
+        if self.client.suspensions and ended.exit_code == 0 and not ended.stopped:
+            why = "the job was suspended while its client ran, so its latencies and rates are wrong"
+            return replace(ended, stopped=StopReason.INVALID, detail=why)
+        return ended
+
+
+@dataclass
 class StageProgress(Watcher):
     """Shows the line that the client prints after each stage."""
 
@@ -110,7 +123,7 @@ class Serving:
 
     def _collect_stacks(self) -> None:
         """Have the server's watchers find out where it is, as it was too slow."""
-        with self.server.recorder.guard("collecting the job's stacks"):
+        with self.server.recorder.guard(exchange.ACTIVITY):
             exchange.request(self.run_dir, Occasion.TIMEOUT)
         self.server.poll(0)
 
@@ -121,8 +134,8 @@ class Serving:
     def _await_ready(self) -> Ended | None:
         url, limit_s = self.service.health_url, self.service.start_timeout_s
         while (ended := _poll_server(self.server, _POLL_S, "before it was ready")) is None:
-            problem = ports.health_problem(url)
-            waited_s = clock.now() - self.server.job.started - self.server.job.suspended_s
+            problem = ports.request_problem(url)
+            waited_s = self.server.job.running_s()
             if problem is None:
                 self._record_phase(Phase.READY)
                 say(f"{self.run_dir.header.name} is ready after {waited_s:.1f} s")
@@ -153,7 +166,7 @@ class Serving:
             return Ended(clock.now(), None, StopReason.ERROR, f"the client did not start: {error}")
         self._record_phase(Phase.CLIENT_STARTED)
         time_limit = TimeLimit("the client was stopped at client.timeout_s", command.timeout_s)
-        watchers = [time_limit, ServerDeath(self.server)]
+        watchers = [time_limit, ClientSuspension(client), ServerDeath(self.server)]
         if self.service.has_stages:
             watchers.append(StageProgress(run))
         watch = Watch(client, watchers, recorder, interrupts)
@@ -162,7 +175,4 @@ class Serving:
         self._record_phase(Phase.CLIENT_ENDED)
         for note in client.notes:
             recorder.note(f"The client: {note}")
-        if client.suspensions and ended.exit_code == 0 and not ended.stopped:
-            why = "the job was suspended while its client ran, so its latencies and rates are wrong"
-            ended = replace(ended, stopped=StopReason.INVALID, detail=why)
         return watch.explain(ended)

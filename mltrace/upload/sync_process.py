@@ -63,7 +63,7 @@ def _as_problem(error: Exception, run: RunDir) -> StoreError:
         return error
     if isinstance(error, OSError):
         return classify(error, str(run.path))
-    return StoreError(f"{run.path.name} cannot be read: {describe(error)}", transient=False)
+    return StoreError(f"{run.path.name} cannot be read: {describe(error)}")
 
 
 def _urgency(problem: StoreError) -> tuple[bool, bool]:
@@ -148,6 +148,8 @@ class _SyncLoop:
             except Timeout:
                 continue  # `mltrace sync` holds the run's lock, and is uploading it.
             except Exception as error:
+                if FULL_IMPORT not in sys.argv and light_import.may_have_caused(error):
+                    os._exit(1)  # The process that replaces this one imports all of MLflow.
                 if task.run.is_gone and not isinstance(error, StoreError):
                     continue  # It was deleted during this round. The next round closes it.
                 problem = _as_problem(error, task.run)

@@ -9,10 +9,10 @@ from mltrace.analysis.comparison import caveats, clues, shapes, tradeoffs
 from mltrace.analysis.comparison.arms import Arm, group, left_out_remarks
 from mltrace.analysis.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference
 from mltrace.analysis.comparison.why import Why, explain
-from mltrace.analysis.comparison.wording import once
 from mltrace.analysis.kernels.attention import SHAPE_COUNT
-from mltrace.analysis.kernels.ncu import DURATION, listing
+from mltrace.analysis.kernels.ncu import DURATION
 from mltrace.analysis.load.capacity import CAPACITY, STAGE_COUNT
+from mltrace.analysis.wording import listing, once
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
 from mltrace.record.catalogue import better_direction
@@ -144,8 +144,10 @@ def _measure_shapes(times: shapes.Times) -> dict[Arm, _Measurement]:
     Ratios that were taken over different shapes could not be ranked.
     """
     common = shapes.common_shapes(times)
+    if not common:
+        return {}
     measurements = {}
-    for arm, repeats in times.items() if common else ():
+    for arm, repeats in times.items():
         values = [geometric_mean(run[shape] for shape in common) for run in repeats]
         details = {shape: fmean(run[shape] for run in repeats) for shape in common}
         measurements[arm] = _Measurement(values, details)
@@ -286,9 +288,8 @@ def with_sweeps(comparison: Comparison, sweeps: Sequence[Run], with_answer: bool
     answer = sweeps[0].tags.get(tag_names.SEARCH, "") if with_answer and sweeps else ""
     if answer:
         # The values of a search are meant to differ, so there is no cause to look for.
-        comparison = replace(
-            comparison, entries=[replace(e, clues=None) for e in comparison.entries]
-        )
+        entries = [replace(entry, clues=None) for entry in comparison.entries]
+        comparison = replace(comparison, entries=entries)
     return replace(comparison, not_started=not_started, search_answer=answer.splitlines())
 
 

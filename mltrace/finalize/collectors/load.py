@@ -1,7 +1,6 @@
 """The collector of a serve job's stages: their figures, their requests, and the capacity."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +15,11 @@ from mltrace.finalize.evidence import Evidence
 from mltrace.formats.serving import Record, read_records
 from mltrace.record import tag_names
 from mltrace.record.files import replacing, write_json
+from mltrace.record.model import Outcome
 from mltrace.record.rundir import LoadFiles
 
 _UNKNOWN_GPUS = "The stages have no GPU figures, as the server's GPUs are not known. Set gpus."
+_INVALID = "The stages have no figures, as their times cannot be trusted. Run the job again."
 _IDLE_GPUS = "A stage has no GPU figures, as the GPUs that were watched did no work in it."
 _SHARED_GPU = "The stages have no joules per token, as another process used the server's GPU."
 
@@ -38,11 +39,9 @@ def steady_windows(evidence: Evidence) -> Part:
     return Part()
 
 
-def _steady_means(gpus: Sequence[DeviceStats], name: str, min_samples: int) -> list[float]:
-    """Return a field's mean in the window for each GPU, or nothing if any has too few samples."""
-    stats = [gpu.fields.get(name) for gpu in gpus]
-    means = [one.steady_mean for one in stats if one and one.steady_count >= min_samples]
-    return means if len(means) == len(gpus) else []
+def _was_idle(gpu: DeviceStats) -> bool:
+    util = gpu.fields.get("util_pct")
+    return bool(util and util.steady_count and util.steady_mean == 0)
 
 
 def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], list[str]]:
@@ -55,13 +54,15 @@ def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], li
     if len(own) > 1 and not (assigned or any(map(resources.shows_the_job, own.values()))):
         return {}, [_UNKNOWN_GPUS]
     # In a sweep over the tensor-parallel size, a server uses only some of the GPUs that it has.
-    gpus = [gpu for gpu in own.values() if _steady_means([gpu], "util_pct", 1) != [0]]
+    gpus = {name: gpu for name, gpu in own.items() if not _was_idle(gpu)}
     if own and not gpus:
         return {}, [_IDLE_GPUS]
     figures: dict[str, float] = {}
-    if util_pct := _steady_means(gpus, "util_pct", 1):
+    util_pct = resources.steady_means(gpus, "util_pct", 1).values()
+    if util_pct:
         figures |= {"gpus": len(gpus), "gpu_util_pct": fmean(util_pct)}
-    if power_w := _steady_means(gpus, "power_w", resources.MIN_POWER_SAMPLES):
+    power_w = resources.steady_means(gpus, "power_w", resources.MIN_POWER_SAMPLES).values()
+    if power_w:
         figures["power_w"] = sum(power_w)
         if f"{tag_names.FINDING_PREFIX}shared" in evidence.result.tags:
             return figures, [_SHARED_GPU]
@@ -75,6 +76,8 @@ def collect(evidence: Evidence) -> Part:
     files, redactor = LoadFiles(evidence.run.out), evidence.redactor
     if not files.complete_stages():
         return Part()
+    if evidence.result.outcome == Outcome.INVALID:
+        return Part(notes=[_INVALID])
     settings = json.loads(files.settings.read_bytes())
     targets, readings = Targets(**settings["targets"]), _records(files.server_metrics)
     stages, notes = [], []

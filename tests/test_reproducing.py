@@ -125,7 +125,8 @@ def test_the_job_reads_the_old_code_and_inputs_and_cannot_write_to_the_users_fil
         ws.write(name, "mine")
     old = ws.run
     output = ws.mltrace("reproduce", old.path).stdout
-    assert "Drift:\n- input: ckpt has changed\nold\nold\ndata\n" in output
+    assert "Drift:\n- input: ckpt has changed\nThe checkout lacks" in output
+    assert "add `--link made.txt`.\nold\nold\ndata\n" in output
     assert {(ws.path / name).read_text() for name in ("ckpt/model", "made.txt")} == {"mine"}
     ws.write("data/train/x", "other")
     assert "input: data has changed" in ws.mltrace("reproduce", old.path, "--dry-run").stdout

@@ -37,7 +37,9 @@ def _is_missing(path: Path, checkout: Checkout) -> bool:
 def advice(checkout: Checkout) -> str | None:
     """Return a sentence with the flags to add, or None if the checkout lacks no such data."""
     ignored = map(Path, code.ignored_paths(checkout.root))
-    missing = [path for path in ignored if may_be_data(path) and _is_missing(path, checkout)]
+    # A pattern such as *.txt also matches files in outputs/, so each part of a path is checked.
+    data = [path for path in ignored if all(may_be_data(Path(part)) for part in path.parts)]
+    missing = [path for path in data if _is_missing(path, checkout)]
     # Several files in one folder, such as the shards of a data set, take one flag.
     counts = Counter(path.parent for path in missing if path.parent != Path())
     names = dict.fromkeys(path.parent if counts[path.parent] > 1 else path for path in missing)

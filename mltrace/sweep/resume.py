@@ -97,6 +97,9 @@ class Resumed(Search):
     def answer(self) -> Answer | None:
         return self._search.answer()
 
+    def conclude(self, interrupted: bool) -> bool:
+        return self._search.conclude(interrupted)
+
     def preview(self, outputs: Path) -> list[PointGroup]:
         """Return the groups that would run, and change nothing. This is for a dry run."""
         sweep = self._find_sweep(outputs)

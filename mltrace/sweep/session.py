@@ -80,6 +80,10 @@ class Search:
         """Return what the search found, if that is more than a comparison of its runs shows."""
         return None
 
+    def conclude(self, interrupted: bool) -> bool:
+        """Say what the search found, after the table of results. Return False if it failed."""
+        return True
+
 
 class Grid(Search):
     """Points that are all known in advance. A single job is a grid without a sweep run."""
@@ -130,7 +134,9 @@ class SweepSession:
                 if not self._first.plan.node_rank:
                     self._show_results(table, answer)
             self._finish_upload()
-        return self._exit_status() or (1 if answer and not answer.succeeded else 0)
+        succeeded = self._search.conclude(interrupted=bool(self.interrupts.first))
+        has_failed = not succeeded or (answer and not answer.succeeded)
+        return self._exit_status() or (1 if has_failed else 0)
 
     def _run_proposals(self, runner: Runner) -> None:
         runs = self.runs

@@ -22,9 +22,8 @@ def test_a_study_goes_on_after_running_out_of_memory(ws):
     assert len(runs) == 6
     assert "ok" in outcomes[outcomes.index("oom") :]
     best = min(runs, key=lambda run: run.result().metrics.get(PACE, 1e9))
-    assert f"The best trial: {best.header.name}," in done.stdout
+    assert f"The best trial: {best.header.name}," in done.stderr
     (sweep,) = ws.runs(sweeps=True)
-    assert "The best trial" in sweep.artifacts.report.read_text()
     assert sweep.header.params["args.size"] == "range(10,80,10)"
     assert f"size: {best.header.params['args.size']}" in (
         (sweep.raw / "optimization_results.yaml").read_text()

@@ -25,7 +25,7 @@ from mltrace.config.compose import Composer
 from mltrace.config.overrides import MAX_RUNS, check_run_count
 from mltrace.errors import UsageError
 from mltrace.record.catalogue import better_direction
-from mltrace.record.model import Answer, Outcome
+from mltrace.record.model import Outcome
 from mltrace.report.console import say
 from mltrace.sweep.points import PointGroup, plan_drafts, points_in
 from mltrace.sweep.runs import PointResult, RunRegistry, recorded_runs
@@ -72,8 +72,7 @@ class Study(Search):
         self._maximise = better_direction(metric) == "higher"
         # The metric's values in the trials that ended well, by the name of the run.
         self._values: dict[str, list[float]] = {}
-        self._has_ended = False
-        self._sweeper_error: str | None = None
+        self._sweeper_failed = False
         self._proposals: SimpleQueue[list[PointGroup]] = SimpleQueue()
         self._results: SimpleQueue[Sequence[PointResult]] = SimpleQueue()
 
@@ -121,17 +120,16 @@ class Study(Search):
             self._results.put(results)
         return self._proposals.get()
 
-    def answer(self) -> Answer:
-        if self._sweeper_error:
-            return Answer([f"The sweeper gave up: {self._sweeper_error}"], {}, succeeded=False)
-        sentences = [] if self._has_ended else ["The study was interrupted."]
+    def conclude(self, interrupted: bool) -> bool:
+        if self._sweeper_failed:
+            return False
         if self._values:
             means = {name: fmean(values) for name, values in self._values.items()}
             best = (max if self._maximise else min)(means, key=lambda name: means[name])
-            sentences.append(f"The best trial: {best}, with a {self._metric} of {means[best]:.6g}.")
-        elif self._has_ended:
-            sentences.append(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
-        return Answer(sentences, {}, succeeded=bool(self._values))
+            say(f"The best trial: {best}, with a {self._metric} of {means[best]:.6g}.")
+        elif not interrupted:
+            say(f"No trial gave a {self._metric}. Check compare.metric, and the logs.")
+        return bool(self._values)
 
     def _run_sweeper(self) -> None:
         """Run the sweeper's loop to its end, and then end the search."""
@@ -148,9 +146,9 @@ class Study(Search):
             sweeper.sweeper.launcher = self  # type: ignore[attr-defined]
             sweeper.sweep([str(override.input_line) for override in self._space.values()])
         except Exception as error:
-            self._sweeper_error = self.first.redactor.text(f"{type(error).__name__}: {error}")
+            say(f"The sweeper gave up: {type(error).__name__}: {error}")
+            self._sweeper_failed = True
         finally:
-            self._has_ended = True
             self._proposals.put([])
 
     def launch(self, trials: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:

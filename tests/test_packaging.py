@@ -26,6 +26,10 @@ def test_installed(ws, store, source, origin):
     subprocess.run([home / "bin" / "python", *pip, requirement], check=True)
     shutil.rmtree(source)
 
-    ws.mltrace("train", "-m", "bs=16,32", "steps=10", program=[home / "bin" / "mltrace"])
-    assert [assert_landed(store, run).info.status for run in ws.runs()] == ["FINISHED"] * 2
-    assert str(site / "mltrace" / "workloads") in ws.runs()[0].artifacts.command.read_text()
+    settings = ("bs=4", "steps=60", "profiler=timeline", "profiler.start=15")
+    ws.mltrace("train", *settings, program=[home / "bin" / "mltrace"])
+    stored = assert_landed(store, ws.run)
+    assert stored.info.status == "FINISHED"
+    assert stored.data.tags["mltrace.step_time_from"] == "optimizer"
+    assert stored.data.metrics["step/operators_s"] > 0
+    assert str(site / "mltrace" / "workloads") in ws.run.artifacts.command.read_text()

@@ -10,9 +10,12 @@ from mltrace.analysis.comparison import tradeoffs
 from mltrace.analysis.comparison.arms import group
 from mltrace.analysis.comparison.compare import compare
 from mltrace.finalize.steps import finalize
+from mltrace.record.model import Hints
 from mltrace.record.run import Run
 from mltrace.record.rundir import RunDir
 from mltrace.report.answer import answer
+from mltrace.sweep.searches.next_value import next_for_largest
+from mltrace.sweep.searches.trials import Trials
 from tests.helpers import FIXTURES, made_run
 
 
@@ -44,6 +47,13 @@ def test_a_starved_loader_and_the_same_job_with_workers(recorded):
     assert "starved by input" in profiled
     assert "waiting for data takes 66% of a step" in profiled
     assert list(recorded("fed").findings) == ["memory"]
+
+
+def test_a_search_guesses_from_the_peaks_a_batch_near_the_limit(recorded):
+    trials = Trials("bs", Hints())
+    trials.ran = {16: [recorded("bs16")], 32: [recorded("bs32")]}
+    # On the card, a batch of 240 ran, and one of 261 did not.
+    assert 200 < next_for_largest(trials.memory_shares(), set(), 16, 16384) <= 240
 
 
 def test_an_idle_gpu_whose_data_is_ready_waits_for_the_host(recorded):

@@ -8,6 +8,7 @@ a loop that tries one regular expression on each line, which is what a user woul
 
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -32,7 +33,7 @@ GPUS = 8
 CHATTER = (
     "[2026-03-02 10:00:00,114] [INFO] [rank 3] loader.py:212 read shard {} of the corpus (ok)\n"
 )
-STEP = "[titan] 2026-03-02 10:00:00,114 - INFO - step: {}  loss: {:.4f}  grad_norm: 1.2500  memory: 41.50GiB(52.40%)  tps: 6,120  tflops: 412.50  mfu: 41.20%\n"  # fmt: skip # noqa: E501
+STEP = "[titan] 2026-03-02 10:00:00,114 - INFO - step: {}  loss: {:.4f}  grad_norm: {:.4f}  memory: 41.50GiB(52.40%)  tps: {:,}  tflops: {:.2f}  mfu: {:.2f}%\n"  # fmt: skip # noqa: E501
 
 
 def write_trace(file, rows):
@@ -51,7 +52,9 @@ def write_log(file, size, chatter):
     others, step = "".join(map(CHATTER.format, range(chatter))), 0
     while size > 0:
         step += 1
-        size -= file.write(others + STEP.format(step, 2 + 9 / step))
+        noise = random.random()
+        speeds = (6000 + round(500 * noise), 400 + 30 * noise, 40 + 3 * noise)
+        size -= file.write(others + STEP.format(step, 2 + random.random(), 1 + noise, *speeds))
     return step
 
 

@@ -14,7 +14,7 @@ from mltrace.analysis.traces.profile import Profile, Row
 from mltrace.formats.ncu.table import read_table
 from mltrace.record.run import NAMES, Run
 from mltrace.report import forms, page
-from tests.helpers import FIXTURES, commit_all, git
+from tests.helpers import FIXTURES, commit_all, git, made_run
 
 TRACES = FIXTURES / "traces"
 PLANTED = json.loads(lzma.decompress((TRACES / "planted.json.xz").read_bytes()))
@@ -34,6 +34,8 @@ def make_run(tmp_path):
         if files is None:
             profile = replace(profile_of(recording or name), step_s=metrics["step_time_s"])
             files = {NAMES.step_profile: profile.as_json()}
+        if NAMES.step_profile in files:
+            metrics |= profile_of(recording or name).metrics()
         run_id = str(len(list(tmp_path.iterdir())))
         (tmp_path / run_id).mkdir()
         paths = {key: tmp_path / run_id / key.name for key in files}
@@ -138,6 +140,13 @@ def test_without_traces_compare_says_what_it_knows(make_run, tmp_path_factory):
     assert re.search(r'It adds these commits: \w+ "Decode images in the loop"', text)
     assert "profiler=timeline" in text
     assert "why" not in arms_of(*runs)[1]
+
+
+def test_a_store_is_not_asked_for_the_traces_of_untraced_runs():
+    asked = []
+    runs = [replace(made_run(name, {"step_time_s": 1}), artifact=asked.append) for name in "ab"]
+    assert compare([runs], 0.02).entries[1].why is None
+    assert NAMES.step_profile not in asked
 
 
 def test_the_parts_of_a_step_never_exceed_it():

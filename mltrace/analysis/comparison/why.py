@@ -81,9 +81,9 @@ class Breakdown:
     @classmethod
     def of(cls, arm: Arm) -> "Breakdown | None":
         """Return the arm's breakdown, or None if none of its runs that are ok has a profile."""
-        paths = [
-            run.artifact(NAMES.step_profile) for run in arm.good if "step_time_s" in run.metrics
-        ]
+        # Asking a store for an artifact is slow, so only the runs that were traced are asked.
+        traced = [run for run in arm.good if any(key.startswith("step/") for key in run.metrics)]
+        paths = [run.artifact(NAMES.step_profile) for run in traced]
         profiles = [Profile.read(path) for path in paths if path]
         return cls(arm, profiles) if profiles else None
 

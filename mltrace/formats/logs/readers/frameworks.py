@@ -26,6 +26,7 @@ from mltrace.formats.logs.readers.base import Context, Reader
 _TITAN = re.compile(r"\bstep: +(?P<step>\d{1,15}) +(?=loss: .* [tw]ps: )")
 # memory: 41.50GiB
 _TITAN_FIELD = re.compile(rf"(?<!\w)(\w+): +(?P<value>{VALUE})(?P<unit>GiB|%|s|)(?![\w.]|,\d)")
+_TITAN_NAMES = {"loss", "grad_norm", "memory_gib", "tps", "wps", "tflops", "mfu_pct"}
 _TITAN_UNITS = {"GiB": "_gib", "%": "_pct", "s": "_s", "": ""}
 # Trainer is initialized with local batch size 2, global batch size 16
 _TITAN_BATCH = re.compile(r"local batch size \d+, global batch size (\d{1,9})")
@@ -134,8 +135,12 @@ class FrameworkReader(Reader):
         return [tick, *readings(by_metric_key("train", values), step, line.time)]
 
     def _titan_values(self, text: str) -> dict[str, float]:
-        text = self.context.redact(text)
-        values = numbers_at(_titan_places(text), text)
+        places = _titan_places(text)
+        # Masking is slow, and only a name of the user's own can hold a secret.
+        if not _TITAN_NAMES.issuperset(places):
+            text = self.context.redact(text)
+            places = _titan_places(text)
+        values = numbers_at(places, text)
         # The stages of a pipeline that have no loss print -1.
         if values.get("loss") == -1:
             del values["loss"]

@@ -119,9 +119,11 @@ class _Syncer:
 
         This only saves time. If either part fails, the usual steps repeat it and report the error.
         """
-        uri = store_of(run, self._uri)
         size = sum(path.stat().st_size for path in run.sample_files() if path.exists())
-        if size < _LONG_RUN_BYTES or self._again or not may_write(uri):
+        if size < _LONG_RUN_BYTES or self._again:
+            return
+        uri = store_of(run, self._uri)
+        if not may_write(uri):
             return
         repair.repair_open_journal(run)
         command = [*helper_command("finalize.steps"), str(run.path)]

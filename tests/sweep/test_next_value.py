@@ -2,36 +2,35 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 
 from mltrace.sweep.searches.next_value import best_of, next_for_best, next_for_largest
 
 
-def find_largest(largest, start=16, limit=16384, share=lambda value: None):
-    """Return the value that the search finds, and the values that it tried."""
-    shares, too_large, tried = {}, set(), []
-    while (value := next_for_largest(shares, too_large, start, limit)) is not None:
+def search(next_value, measure, largest, start, limit):
+    """Return what was measured for each value that ran, and the values that were tried."""
+    measured, too_large, tried = {}, set(), []
+    while (value := next_value(measured, too_large, start, limit)) is not None:
         assert value not in tried
         assert value <= limit
         tried.append(value)
         if value > largest:
             too_large.add(value)
         else:
-            shares[value] = share(value)
+            measured[value] = measure(value)
+    return measured, tried
+
+
+def find_largest(largest, start=16, limit=16384, share=lambda value: None):
+    """Return the value that the search finds, and the values that it tried."""
+    shares, tried = search(next_for_largest, share, largest, start, limit)
     return max(shares, default=None), tried
 
 
 def find_best(speed, largest=math.inf, start=16, limit=16384):
-    scores, too_large, tried = {}, set(), []
-    while (value := next_for_best(scores, too_large, start, limit, 0.02)) is not None:
-        assert value not in tried
-        assert value <= limit
-        tried.append(value)
-        if value > largest:
-            too_large.add(value)
-        else:
-            scores[value] = speed(value)
+    scores, tried = search(partial(next_for_best, effect=0.02), speed, largest, start, limit)
     return best_of(scores) if scores else None, tried
 
 

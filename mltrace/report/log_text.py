@@ -25,7 +25,9 @@ def with_line_breaks(log: bytes) -> bytes:
     """Drop the progress bars that were overwritten, and turn carriage returns into line breaks."""
     if b"\r" not in log:
         return log
-    return re.sub(rb"\r*\n\r*|\r+", b"\n", _OVERWRITTEN.sub(b"", log))
+    log = re.sub(rb"\r\r+", b"\r", _OVERWRITTEN.sub(b"", log))
+    # One regular expression for all three would be tried at every byte, which is much slower.
+    return log.replace(b"\r\n", b"\n").replace(b"\n\r", b"\n").replace(b"\r", b"\n")
 
 
 class _Writer(io.BufferedWriter):

@@ -92,3 +92,4 @@ def test_losses_start_their_lines_and_only_overwritten_bars_are_dropped():
     assert sum(b"%|" in line for line in lines) < log.count(b"%|") / 5
     kept = b"\r 1%|#| 1/99 [00:01<00:09, 9it/s, loss=2]\rstep 2\rdone\r\n\r\nend"
     assert with_line_breaks(kept) == kept.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    assert with_line_breaks(b"a\r\r\n\rb\r\rc\n\r\nd") == b"a\nb\nc\n\nd"

@@ -100,22 +100,23 @@ class Execution:
 
     def _make_watchers(self, job: Supervised, started: Started) -> list[Watcher]:
         """Return the watchers of the plan's command. A serving client has its own."""
+        plan, run, is_held_back = self.plan, self.run_dir, self.lineup.holds_back
         watchers = [
-            TimeLimit("stopped at timeout_s", self.plan.command.timeout_s),
-            Hangs(self.plan, self.run_dir, job, self.redactor, self._recorder),
+            TimeLimit("stopped at timeout_s", plan.command.timeout_s),
+            Hangs(plan, run, job, self.redactor, self._recorder, is_held_back=is_held_back),
             Signals(self.interrupts),
             SlurmSignal(self.interrupts),
             self._host_memory,
         ]
         with self._recorder.guard("starting to measure"):
-            live = LiveSeries(self.run_dir, started, self.redactor, self._recorder, self.row)
+            live = LiveSeries(run, started, self.redactor, self._recorder, self.row)
             watchers.append(live)
             if self.row:
-                watchers.append(LiveSteps(self.run_dir, self.row))
-        if self.plan.is_client:
+                watchers.append(LiveSteps(run, self.row))
+        if plan.is_client:
             watchers.append(ClientSuspension(job))
-        if self.plan.until:
-            watchers.append(Until(self.run_dir, started.time, self.redactor, self._recorder))
+        if plan.until:
+            watchers.append(Until(run, started.time, self.redactor, self._recorder))
         return watchers
 
     def _measure(self, job: Supervised, devices: list[Device]) -> Ended:

@@ -33,6 +33,10 @@ class Lineup:
         if len(self._arrived) == self._count:
             self.complete.set()
 
+    def holds_back(self, run: RunDir) -> bool:
+        """Return whether this replica is ready, and is waiting for others."""
+        return run in self._arrived and not self.complete.is_set()
+
 
 def _poll_server(server: Watch, timeout_s: float, when: str) -> Ended | None:
     """Return the server's end, or None while it runs. `when` completes "the server ended ..."."""

@@ -81,6 +81,12 @@ def test_a_taken_port_is_found_before_anything_starts(ws):
     assert not (ws.path / "pids").exists()
 
 
+def test_a_replica_that_waits_for_another_has_not_hung(ws):
+    own = ["replicas.a.stall_s=4", "replicas.b.env.SERVER_FAULT=never_ready"]
+    ws.finish(serve(ws, OFFLINE, "replicas.b.server.start_timeout_s=10", *own), status=1)
+    assert {name: one.outcome for name, one in results(ws).items()} == {"a": "ok", "b": "timeout"}
+
+
 def test_servers_that_die_or_are_never_ready_cost_the_others_nothing(ws):
     faults = {"a": "dies", "b": "never_ready", "c": "dies_serving"}
     own = {name: f"env.SERVER_FAULT={fault}" for name, fault in faults.items()}

@@ -52,6 +52,10 @@ class Progress:
         self.is_observed, self._count, self._progress_time = is_observed, count, now
         return True
 
+    def restart_pause(self) -> None:
+        """Leave the time so far out of the current pause."""
+        self._progress_time = self._clock()
+
     @property
     def idle_s(self) -> float:
         return self._clock() - self._progress_time

@@ -1,6 +1,7 @@
 """The watcher that stops a hung job or warns of it, and that answers requests for snapshots."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from mltrace.analysis.hangs import diagnosis
@@ -43,8 +44,13 @@ class Hangs(Watcher):
         redactor: Redactor,
         recorder: Recorder,
         records: RunDir | None = None,
+        is_held_back: Callable[[RunDir], bool] = lambda _: False,
     ) -> None:
-        """`records` holds the job's log and the observer's files, if those are not in `run`."""
+        """`records` holds the job's log and the observer's files, if those are not in `run`.
+
+        `is_held_back` says whether mltrace itself keeps a run waiting. That is no stall.
+        """
+        self._is_held_back = is_held_back
         self._plan, self._run, self._job, self._recorder = plan, run, job, recorder
         self._progress = Progress(records or run, job.running_s)
         self._taker = SnapshotTaker(run, job.keeper_pid, plan.place, plan.gpus.gpus, redactor)
@@ -63,6 +69,8 @@ class Hangs(Watcher):
     def check(self) -> tuple[StopReason, str] | None:
         if self._is_hung or self._job.is_stopping:
             return None
+        if self._is_held_back(self._run):
+            self._progress.restart_pause()
         if self._progress.update() and self._plan.place:
             with self._recorder.guard("telling the other nodes of the job's progress"):
                 exchange.publish_progress(self._run)

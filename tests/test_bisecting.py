@@ -140,9 +140,9 @@ def test_a_folder_without_a_repository_is_refused(command):
     ("costs", "words"),
     [
         ([1, 1, 1.15, 1.15], "Commit 2 made the job slower. By wall_s, 2 is 1.150 times"),
-        ([1, None, 1.15, 1.15], "the slowdown came with one of 1, 2."),
-        ([1, 1.05, 1.05, 1.2], "only a part of the slowdown, as 3 is 1.200 times as slow as 0"),
-        ([1, 1, 1, 0.8], "BAD is faster than GOOD."),
+        ([1, None, 1.15, 1.15], "the change came with one of 1, 2."),
+        ([1, 1.05, 1.05, 1.2], "only a part of the difference, as 3 is 1.200 times as slow as 0"),
+        ([1, 1, 1, 0.8], "BAD is better than GOOD."),
         ([1, 2, 2, 1.01], "the ends differ by less than 2%."),
         ([1, 1.015, 1.03, 1.045], "no single commit was confirmed."),
     ],
@@ -154,6 +154,23 @@ def test_the_answer_says_what_was_found(costs, words):
         assert words in " ".join(wording.blame(found, "wall_s", 0.02, str))
     else:
         assert words in " ".join(wording.no_candidate(found, "wall_s", 0.02, 4))
+
+
+@pytest.mark.parametrize(
+    ("metric", "worse", "bad"),
+    [
+        ("samples_per_s", "slower", "slow"),
+        ("kernel/duration_ns", "slower", "slow"),
+        ("gpu/peak_memory_mib", "worse", "bad"),
+        ("final/loss", "worse", "bad"),
+    ],
+)
+def test_only_a_time_or_a_rate_is_called_slow(metric, worse, bad):
+    history = SimpleNamespace(line=lambda *_: list("01"), branches=lambda *_: [])
+    found = Bisection(history, lambda at: 1 + int(at), 0.02).find("0", "1")
+    headline, amount = wording.blame(found, metric, 0.02, str)
+    assert headline == f"Commit 1 made the job {worse}."
+    assert amount.startswith(f"By {metric}, 1 is 2.000 times as {bad} as 0 ")
 
 
 @pytest.mark.parametrize("slow", ["branch", "main", "both"])

@@ -1,5 +1,6 @@
 """Put what a bisection found into sentences. The first is the headline."""
 
+import re
 from collections.abc import Callable
 
 from mltrace.analysis.comparison import caveats
@@ -7,11 +8,20 @@ from mltrace.analysis.comparison.arms import group
 from mltrace.record.run import Run
 from mltrace.sweep.searches.bisection import Finding, Slowdown
 
+# The name of a time or a rate has a unit of time in it, as in `wall_s` and `samples_per_s`.
+_TIME_OR_RATE = re.compile(r"_[mun]?s(_|/|$)")
 
-def _amount(slowdown: Slowdown) -> str:
+
+def _words(metric: str) -> tuple[str, str]:
+    """Return the adjective for a poor value of the metric, and its comparative."""
+    return ("slow", "slower") if _TIME_OR_RATE.search(metric) else ("bad", "worse")
+
+
+def _amount(slowdown: Slowdown, metric: str) -> str:
     low, high = slowdown.interval
+    slow, _ = _words(metric)
     return (
-        f"{slowdown.new[:8]} is {slowdown.ratio:.3f} times as slow as {slowdown.old[:8]} "
+        f"{slowdown.new[:8]} is {slowdown.ratio:.3f} times as {slow} as {slowdown.old[:8]} "
         f"(95% interval {low:.3f} to {high:.3f})"
     )
 
@@ -32,17 +42,17 @@ def failure(commit: str, run: Run | None, metric: str) -> list[str]:
 def no_candidate(finding: Finding, metric: str, min_effect: float, rounds: int) -> list[str]:
     """Say why the search has arrived at no commit, although the ends were measured."""
     assert finding.ends
-    measured = f"By {metric}, {_amount(finding.ends)}."
+    measured = f"By {metric}, {_amount(finding.ends, metric)}."
     advice = f"To measure more closely, add repeats={2 * rounds}."
     if finding.step:
         return [
             "No commit is blamed: the ends differ, but no single commit was confirmed.",
             measured,
-            f"Where the search ended, {_amount(finding.step)}.",
-            f"The slowdown may be spread over many commits. {advice}",
+            f"Where the search ended, {_amount(finding.step, metric)}.",
+            f"The difference may be spread over many commits. {advice}",
         ]
     if finding.ends.verdict == "better":
-        return ["No commit is blamed: BAD is faster than GOOD.", measured]
+        return ["No commit is blamed: BAD is better than GOOD.", measured]
     if finding.ends.verdict == "same":
         return [
             f"No commit is blamed: the ends differ by less than {100 * min_effect:g}%.",
@@ -58,16 +68,17 @@ def blame(
     ends, step = finding.ends, finding.step
     assert ends and step
     names = ", ".join(map(describe, finding.candidates))
-    sentences = [f"Commit {names} made the job slower."]
+    _, slower = _words(metric)
+    sentences = [f"Commit {names} made the job {slower}."]
     if not finding.culprit:
         sentences = [
-            f"No commit is blamed: the slowdown came with one of {names}.",
+            f"No commit is blamed: the change came with one of {names}.",
             "Only the last of them runs, so they cannot be told apart.",
         ]
-    sentences.append(f"By {metric}, {_amount(step)}.")
+    sentences.append(f"By {metric}, {_amount(step, metric)}.")
     if step.interval[1] < ends.interval[0] and ends.ratio / step.ratio > 1 + min_effect:
         ranges = [(ends.old, step.old), (step.new, ends.new)]
         others = " and ".join(f"`{old[:8]} {new[:8]}`" for old, new in ranges if old != new)
-        sentences.append(f"That is only a part of the slowdown, as {_amount(ends)}.")
+        sentences.append(f"That is only a part of the difference, as {_amount(ends, metric)}.")
         sentences += [f"To find the rest, bisect {others}."] if others else []
     return sentences

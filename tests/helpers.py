@@ -16,7 +16,7 @@ import psutil
 
 from mltrace.record.journal import Points, read_events
 from mltrace.record.run import Run
-from mltrace.record.rundir import RunDir, new_id
+from mltrace.record.rundir import RunDir, in_order, new_id
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -183,7 +183,7 @@ class Workspace:
         return json.loads(self.mltrace("inspect", path, "--json").stdout)
 
     def runs(self, sweeps=False):
-        runs = RunDir.all_under(self.path / "outputs")
+        runs = in_order(RunDir.all_under(self.path / "outputs"))
         return [run for run in runs if (run.header.kind == "sweep") == sweeps]
 
     @property

@@ -6,6 +6,7 @@ A run is "final" once it has a result. From then on its journal and artifacts no
 import fcntl
 import glob
 import gzip
+import re
 import secrets
 import time
 import warnings
@@ -13,6 +14,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ RESULT = "result.json"
 ANNOTATIONS = "annotations.json"
 JOINED = "joined"
 _RESERVE_BYTES = 16384
+_AFTER_THE_SECOND = re.compile(r"(?<=^\d{8}-\d{6})-.*")
 
 
 def new_id() -> str:
@@ -64,6 +67,21 @@ def readable(runs: Iterable["RunDir"]) -> list["RunDir"]:
         else:
             kept.append(run)
     return kept
+
+
+def in_order(runs: Iterable["RunDir"]) -> list["RunDir"]:
+    """Sort the runs whose ids have the same second by their start, and leave the others in place.
+
+    The random ends of the ids would otherwise decide. A sweep's points stay together.
+    """
+    runs = list(runs)
+    starts: dict[str, float] = {}
+    for run in runs:
+        starts.setdefault(run.header.sweep or run.header.id, run.header.created)
+    ordered = []
+    for _, tied in groupby(runs, key=lambda run: _AFTER_THE_SECOND.sub("", run.path.name)):
+        ordered += sorted(tied, key=lambda run: starts[run.header.sweep or run.header.id])
+    return ordered
 
 
 class LoadFiles:

@@ -63,6 +63,17 @@ def test_a_gate_takes_its_baseline_from_the_store_and_its_run_from_disk(record, 
     assert "add --uri" in command("show", "latest~1", status=2)
 
 
+def test_in_a_folder_the_runs_of_one_second_are_in_the_order_of_their_starts(record, command):
+    second = "20270101-120000"
+    record.run("renamed", name="e")
+    record.run(f"{second}-ffffff", name="a")
+    record.run(f"{second}-888888.000", name="b", sweep=f"{second}-888888")
+    record.run(f"{second}-000000", name="d")
+    record.run(f"{second}-888888.001", name="c", sweep=f"{second}-888888")
+    arms = json.loads(command("compare", "outputs", "--json"))["arms"]
+    assert [arm["name"] for arm in arms] == list("abcde")
+
+
 def test_sync_takes_a_sweep_with_its_points(record, command, store):
     record.sweep("old", {"a": 1})
     record.sweep("new", {"a": 1})

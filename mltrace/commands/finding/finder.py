@@ -15,7 +15,7 @@ from mltrace.commands.finding.listing import Row
 from mltrace.errors import UsageError
 from mltrace.record.model import SWEEP_KIND
 from mltrace.record.run import Run
-from mltrace.record.rundir import OUTPUTS, RunDir, readable
+from mltrace.record.rundir import OUTPUTS, RunDir, in_order, readable
 from mltrace.report.console import say
 from mltrace.sweep import summaries
 from mltrace.tracking import address
@@ -176,7 +176,7 @@ class Finder:
 
 
 def _read_folders(folders: list[RunDir], is_group: bool) -> Found:
-    intact = readable(folders)
+    intact = in_order(readable(folders))
     # A node that was merged into the run of node 0 is not a job of its own.
     jobs = [run for run in intact if not run.header.is_sweep and not run.joined.exists()]
     if len(folders) == len(intact) == 1 and intact[0].joined.exists():

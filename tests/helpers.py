@@ -26,6 +26,13 @@ OFFLINE = "tracking.uri=offline"
 SAVED_VIEWS = tuple(map(int, version("mlflow").split(".")[:2])) >= (3, 18)
 # A limit for what should take seconds. No test asserts a speed.
 PATIENCE_S = 240
+# The last lines of a DDP script. If gloo's threads still run as Python exits, torch now and then
+# aborts. They end when nothing holds the process group, so the script must also import
+# torch.distributed.nn before it creates the group, as workloads/train_lm.py does.
+END_DDP = """
+    del model
+    torch.distributed.destroy_process_group()
+"""
 
 
 def wait_for(condition, what):

@@ -11,6 +11,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# If torch imported this later, its default arguments would hold the process group for ever. gloo's
+# threads would then outlive destroy_process_group, and now and then abort Python as it exits.
+import torch.distributed.nn
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel

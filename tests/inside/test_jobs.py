@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.helpers import OFFLINE, PYTHON, assert_landed, journal_points, stored_points
+from tests.helpers import END_DDP, OFFLINE, PYTHON, assert_landed, journal_points, stored_points
 
 # A loop that prints nothing. Rank 1 is the slow one, and only rank 0 saves checkpoints.
 TWO_RANKS = """
-    import time, torch
+    import time, torch, torch.distributed.nn
     from torch.utils.tensorboard import SummaryWriter
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
@@ -44,7 +44,7 @@ ONLY_PRINTS = """
 
 
 def test_a_silent_loop_on_two_ranks(ws, store):
-    ws.mltrace("train", f"script={ws.write('job.py', TWO_RANKS)}", "nproc=2")
+    ws.mltrace("train", f"script={ws.write('job.py', TWO_RANKS + END_DDP)}", "nproc=2")
     result = ws.run.result()
     assert result.tags["mltrace.step_time_from"] == "optimizer"
     assert (result.metrics["steps"], result.metrics["samples_per_step"]) == (60, 32)

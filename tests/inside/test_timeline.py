@@ -6,11 +6,11 @@ import json
 import pytest
 
 from mltrace.jobs.profilers import servers
-from tests.helpers import OFFLINE, PYTHON, STANDINS, assert_landed, free_port
+from tests.helpers import END_DDP, OFFLINE, PYTHON, STANDINS, assert_landed, free_port
 
 SECRET = "8837120045"
 TWO_RANKS = """
-    import itertools, time, torch
+    import itertools, time, torch, torch.distributed.nn
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -42,7 +42,7 @@ def parts_s(metrics):
 
 
 def test_the_chosen_steps_and_ranks_are_traced_and_count_in_no_timing(ws, store):
-    script = ws.write("job.py", TWO_RANKS)
+    script = ws.write("job.py", TWO_RANKS + END_DDP)
     trace = ("profiler=timeline", "profiler.start=12", "profiler.steps=3", "profiler.ranks=[1]")
     ws.mltrace("train", f"script={script}", "nproc=2", *trace)
     run, result = ws.run, ws.run.result()

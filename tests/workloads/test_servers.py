@@ -1,9 +1,13 @@
 """The built-in driver against real servers."""
 
+import io
+import json
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,6 +50,21 @@ def test_a_refusal_whose_body_is_cut_off_is_only_a_failed_request():
             assert record.result()["error"] == "HTTP 503: Busy"
 
 
+# For 12 tokens, the rate is 4.8% too high with 8 chunks, and would be 6.9% too high with 7.
+@pytest.mark.parametrize(("chunks", "rate"), [(12, 4), (8, 11 / 1.75), (7, None), (1, None)])
+def test_the_token_rate_is_given_only_if_the_chunks_are_small(monkeypatch, chunks, rate):
+    # By this clock, a chunk arrives every quarter of a second.
+    monkeypatch.setattr(driver, "time", SimpleNamespace(perf_counter=count(0, 0.25).__next__))
+    end = {"choices": [{"finish_reason": "length"}], "usage": {"completion_tokens": 12}}
+    events = [{"choices": [{"text": "w"}]}] * chunks + [end]
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    monkeypatch.setattr(driver.Driver, "open", lambda *_: io.BytesIO(body))
+    flags = ["--url=http://127.0.0.1", "--api=completions", "--model=m", "--out=."]
+    record = driver.Driver(driver.argument_parser().parse_args(flags)).completions("request_0")
+    assert (record["ttft_ms"], record["output_tokens"]) == (250, 12)
+    assert record.get("tokens_per_s") == rate
+
+
 @pytest.mark.e2e
 def test_transformers_serve(ws):
     subprocess.run([PYTHON, "-c", TINY_MODEL], cwd=ws.path, check=True, capture_output=True)
@@ -69,6 +88,6 @@ def test_transformers_serve(ws):
             12,
         )
         assert 0 < metrics["client/mean_ttft_ms"] < metrics["client/mean_latency_ms"]
-        assert metrics["client/mean_tokens_per_s"] > 0
+        # This server joins tokens when it falls behind, so client/mean_tokens_per_s may be absent.
         tokens = metrics["reported/output_throughput"] * metrics["reported/duration"]
         assert tokens == pytest.approx(36)

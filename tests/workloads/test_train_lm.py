@@ -10,7 +10,7 @@ import torch.distributed as dist
 from mltrace.jobs import built_in_model
 from mltrace.record.model import CPU_MODEL_SHAPE
 from tests.formats.reading import read
-from tests.helpers import PYTHON, free_port
+from tests.helpers import PYTHON
 
 SCRIPT = runpy.run_path(str(built_in_model.SCRIPT))
 TINY = ["--layers=1", "--width=32", "--seq_len=16", "--max_steps=4", "--log_steps=2"]
@@ -85,12 +85,12 @@ def test_the_job_knows_every_flag():
 @pytest.mark.e2e
 def test_no_thread_of_gloo_is_left_to_abort_python_as_it_exits(ws):
     code = f"""
-        import glob, runpy
+        import functools, glob, runpy, torch.distributed as dist
+        alone = dict(store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group = functools.partial(dist.init_process_group, **alone)
         runpy.run_path({str(built_in_model.SCRIPT)!r}, run_name="__main__")
         print("threads", [open(path).read() for path in glob.glob("/proc/self/task/*/comm")])
     """
-    ws.env |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    ws.env["MASTER_PORT"] = str(free_port())
     printed = ws.mltrace(*TINY, program=(PYTHON, ws.write("job.py", code))).stdout
     threads = printed.splitlines()[-1]
     assert threads.startswith("threads") and "gloo" not in threads

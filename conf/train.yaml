@@ -7,7 +7,7 @@ defaults:
   - arm: null
 
 # experiment=NAME picks a recipe: lm_large, train_smoke, train_series, or your own.
-script: null            # your training script; by default a language model sized for the device
+script: null            # your training script; by default a small language model
 bs: 16                  # --batch_size, per process; null drops this flag and the next three
 samples_per_step: null  # over all processes, with gradient accumulation
 steps: 100              # --max_steps

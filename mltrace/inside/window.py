@@ -10,6 +10,7 @@ from typing import Any
 
 from . import records, torch_internals
 from .sync_lines import SyncLines
+from .trace import Trace
 
 # The fields of runner.plan.Window, and the folder for traces. It is empty if none is asked for.
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("MLTRACE_OBSERVER_WINDOW") or "{}")
@@ -17,39 +18,6 @@ SETTINGS: dict[str, Any] = json.loads(os.environ.get("MLTRACE_OBSERVER_WINDOW") 
 _MIN_STEPS, _MIN_SECONDS, _SPEEDING_UP = 10, 0.25, 0.9
 # After the window, the profiler shuts down and the GPU's queue fills up again.
 _SETTLING_STEPS = 2
-
-
-class _Trace:
-    """torch.profiler, with a mark for each step."""
-
-    def __init__(self, torch: Any, path: str) -> None:
-        self._torch = torch
-        self._path = path
-        self._mark: Any = None
-        activities = [torch.profiler.ProfilerActivity.CPU]
-        if torch.cuda.is_initialized():
-            activities.append(torch.profiler.ProfilerActivity.CUDA)
-            # Otherwise CUPTI stays attached, and slows a host-bound job by 20% until it ends.
-            os.environ.setdefault("TEARDOWN_CUPTI", "1")
-        shapes = SETTINGS["shapes"]
-        self._profiler = torch.profiler.profile(activities=activities, record_shapes=shapes)
-        self._profiler.start()
-
-    def _end_mark(self) -> None:
-        if self._mark:
-            self._mark.__exit__(None, None, None)
-
-    def begin_step(self, step: int) -> None:
-        self._end_mark()
-        self._mark = self._torch.profiler.record_function(f"ProfilerStep#{step}")
-        self._mark.__enter__()
-
-    def stop(self, keep: bool) -> None:
-        self._end_mark()
-        self._profiler.stop()
-        if keep:
-            self._profiler.export_chrome_trace(f"{self._path}.partial")
-            os.replace(f"{self._path}.partial", self._path)
 
 
 class _Capture:
@@ -71,7 +39,7 @@ class Window:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._step = self._first_step = 0
-        self._profiler: _Trace | _Capture | None = None
+        self._profiler: Trace | _Capture | None = None
         self._lines: SyncLines | None = None
         self._is_opening = self._job_profiles = self._was_profiling = False
         self._schedule = self._run()
@@ -162,7 +130,8 @@ class Window:
         self._is_opening = True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._profiler = _Capture(torch) if SETTINGS["for_ncu"] else _Trace(torch, path)
+            for_ncu, shapes = SETTINGS["for_ncu"], SETTINGS["shapes"]
+            self._profiler = _Capture(torch) if for_ncu else Trace(torch, path, shapes)
         self._is_opening = False
         self._first_step, name = self._step + 1, os.path.basename(path)
         records.write("window", state="open", first_step=self._first_step, file=name)

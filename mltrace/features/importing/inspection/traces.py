@@ -2,8 +2,7 @@
 
 from mltrace.features.importing.detect import InputFile
 from mltrace.features.importing.inspection.summaries import Summary
-from mltrace.features.traces import findings, measure, ranges
-from mltrace.features.traces import tables as report
+from mltrace.features.traces import findings, measure, ranges, summary
 from mltrace.features.traces.profile import Row, by_class, by_kernel, by_operator
 from mltrace.features.traces.trace import Trace, read_trace
 
@@ -46,9 +45,5 @@ def summarise_trace(file: InputFile) -> Summary:
         "kernels": _listed(by_kernel(profile.rows)),
         "findings": list(found.values()),
     }
-    headings = {0: "The whole trace, as it shows no steps:", 1: "Its one step:"}
-    heading = headings.get(profile.steps, f"The mean of {profile.steps} steps:")
-    parts = [heading, report.as_text(profile)]
-    if found:
-        parts.append("\n- ".join(["Findings", *found.values()]))
-    return Summary(trace.event_count, measure.totals(trace), extra, "\n\n".join(parts), notes)
+    text = summary.as_text(profile)
+    return Summary(trace.event_count, measure.totals(trace), extra, text, notes)

@@ -88,6 +88,8 @@ FEATURES = {
         doctor_checks="doctor.CHECKS",
     ),
     "traces": Feature(
+        commands={"trace": Command("command", "trace a few steps of a live run, and profile them")},
+        watchers="requests.WATCHERS",
         profilers="profiler.PROFILERS",
         collectors="collector.COLLECTORS",
         views="view.VIEWS",

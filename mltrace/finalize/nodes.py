@@ -155,8 +155,8 @@ class OtherNodes:
             for path in (other.gpu_samples, other.host_samples):
                 if path.exists():
                     _copy_samples(path, self._run.samples_of_node(rank, path), rank)
-            if other.observer.exists():
-                shutil.copytree(other.observer, self._run.observer, dirs_exist_ok=True)
+            for theirs in filter(Path.exists, (other.observer, other.traces)):
+                shutil.copytree(theirs, self._run.raw / theirs.name, dirs_exist_ok=True)
             for path in other.snapshots("*"):
                 write_text(self._run.stacks / path.name, path.read_text())
             _copy_artifacts(self._run, rank, other)

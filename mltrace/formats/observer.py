@@ -67,6 +67,7 @@ class WindowState(NamedTuple):
     """How far the window for a profiler has come in a process."""
 
     # "waiting", "open", "closed", or "own_profiler". It is empty in a process that is not traced.
+    # A period of time can also end as "full", if it was cut short, or as "idle", without a trace.
     state: str = ""
     first_step: int = 0
     last_step: int = 0
@@ -127,6 +128,8 @@ class Process:
     # The latest error. This is None too if the job had so many that the latest was not recorded.
     out_of_memory: OutOfMemory | None = None
     window: WindowState = field(default_factory=WindowState)
+    # The windows that mltrace requested while the job ran, by the request's name.
+    requested: dict[str, WindowState] = field(default_factory=dict)
     pid: int = 0
     # This rises with each span, and about twice a second while batches come without a step.
     progress: int = 0
@@ -203,6 +206,9 @@ class Process:
                 self.memory[step] = record
             case "out_of_memory":
                 self.out_of_memory = OutOfMemory(**record) if record else None
+            case "window" if "request" in record:
+                name = record.pop("request")
+                self.requested[name] = self.requested.get(name, WindowState())._replace(**record)
             case "window":
                 self.window = self.window._replace(**record)
             case "fault":

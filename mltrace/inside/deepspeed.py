@@ -13,6 +13,8 @@ from typing import Any
 from .hooks import Call
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+# These of the observer's settings hold only for this node.
+_LOCAL = ("_GPUS", "_WINDOW", "_MEMORY_LINES")
 
 
 def chosen_gpus(given: list[str], count: int, include: str, exclude: str) -> list[str] | None:
@@ -34,9 +36,9 @@ def chosen_gpus(given: list[str], count: int, include: str, exclude: str) -> lis
 
 def arguments_parsed(call: Call) -> None:
     # The launcher passes variables with these prefixes on to the other nodes.
-    exported = ("DIR", "STEPS", "EMPTY_PATH", "ORIGINALS", "SWEEP_SPAN")
+    settings = (name for name in os.environ if name.startswith("MLTRACE_OBSERVER_"))
     launcher: Any = sys.modules["deepspeed.launcher.runner"]
-    launcher.EXPORT_ENVS += ["MLTRACE_RUN_DIR", *(f"MLTRACE_OBSERVER_{one}" for one in exported)]
+    launcher.EXPORT_ENVS += ["MLTRACE_RUN_DIR", *(n for n in settings if not n.endswith(_LOCAL))]
     flags, given = call.result, os.environ.get("MLTRACE_OBSERVER_GPUS")
     if not given or given != os.environ.get(_VISIBLE) or os.path.isfile(flags.hostfile):
         return

@@ -19,7 +19,7 @@ from .hooks import Call, part
 from .steps import StepCounter
 from .stop import Stop
 from .totals import Totals
-from .window import SETTINGS, Window
+from .window import Window
 
 # Spans start short after a pause, so that frequent pauses still leave some spans without one. They
 # double up to the usual length, which grows slowly in a long job.
@@ -59,7 +59,7 @@ class Loop:
         self.totals = Totals(torch)
         self.counter = StepCounter()
         self.stop = Stop()
-        self.window = Window(torch) if SETTINGS else None
+        self.window = Window(torch)
         self.world_size = 1
         # While a CUDA graph is being captured, this lists the optimizers that step in it.
         self.captured: list[Any] | None = None
@@ -113,7 +113,7 @@ class Loop:
                 self._end_span()
                 self.stop.look_for_request()
             # A profiler must start and stop in the same thread.
-            if self.window and get_ident() == self.thread:
+            if self.window.is_armed and get_ident() == self.thread:
                 WINDOW.run(self._move_window, self.window)
 
     def _move_window(self, window: Window) -> None:
@@ -216,8 +216,7 @@ class Loop:
             self._end_span()
         if self._gpu_clock and self.captured is None:
             GPU_CLOCK.run(self._gpu_clock.write_finished)
-        if self.window:
-            WINDOW.run(self.window.close)
+        WINDOW.run(self.window.close)
 
     def _describe_process(self, optimizer: Any) -> None:
         self._first_step_time = self._last_step_time

@@ -15,6 +15,7 @@ from . import files, hooks, libraries, records, torch_internals
 from .hooks import Call, Handler, Part, part
 from .loop import COMPILER, PAUSES, TOTALS, WINDOW, Loop
 from .memory import OutOfMemory
+from .period import Graphs
 from .responder import Responder
 
 STEPS = part("steps")
@@ -103,7 +104,8 @@ def saves_in_background(call: Call) -> None:
 
 
 def _capture_begins(_: Call) -> None:
-    _loops[-1].captured = []
+    with Graphs.lock:
+        _loops[-1].captured, Graphs.exist = [], True
 
 
 def _capture_ends(call: Call) -> None:
@@ -119,9 +121,9 @@ def _replayed(call: Call) -> None:
         _stepped(optimizer)
 
 
-def _profiler_starts(_: Call) -> None:
+def _profiler_starts(call: Call) -> None:
     loop = _loops[-1]
-    if loop.window and loop.window.give_way():
+    if loop.window.give_way(call.args[0]):
         loop.pause("trace")
 
 
@@ -176,10 +178,9 @@ def patch_torch(torch: Any) -> None:
     attach = partial(MEMORY.run, out_of_memory.attach, MEMORY.run)
     MEMORY.run(torch_internals.once_cuda_is_initialised, torch, attach)
 
-    if _loops[-1].window:
-        _hook(WINDOW, "profiler.profile.start", _profiler_starts, before=True)
-        _hook(WINDOW, "autograd.profiler.profile._prepare_trace", _profiler_starts, before=True)
-        _hook(WINDOW, "autograd.profiler.emit_nvtx.__enter__", _profiler_starts, before=True)
+    _hook(WINDOW, "profiler.profile.start", _profiler_starts, before=True)
+    _hook(WINDOW, "autograd.profiler.profile._prepare_trace", _profiler_starts, before=True)
+    _hook(WINDOW, "autograd.profiler.emit_nvtx.__enter__", _profiler_starts, before=True)
 
 
 def _own_function(path: str) -> Any:

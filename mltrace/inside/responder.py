@@ -1,8 +1,9 @@
-"""Tell mltrace where this process is, when it asks.
+"""Tell mltrace where this process is, or start a profiler, when it asks.
 
 A thread sleeps on a socket until mltrace connects. It reads the stacks while it holds the GIL, so
 no other thread changes them meanwhile. If another thread never releases the GIL, mltrace uses the
 signal that start.py has registered. features/hangs/asking.py is the other end of both.
+A request is one line of JSON. runner/observer.py sends those for a profiler.
 """
 
 from __future__ import annotations
@@ -99,8 +100,26 @@ class Responder:
         _, user, _ = struct.unpack("iII", credentials)
         if user == os.geteuid():
             connection.settimeout(_SEND_TIMEOUT_S)
-            for line in self._lines():
+            with connection.makefile("rb") as file:
+                request = json.loads(file.readline())
+            for line in [self._profile(request).encode()] if request else self._lines():
                 connection.sendall(line + b"\n")
+
+    def _profile(self, request: dict[str, Any]) -> str:
+        """Pass a request on to the window. The answer is empty if it is not for this process."""
+        loop = self.loop
+        if loop is None:
+            return ""
+        if request["action"] == "end":
+            return loop.window.end_period()
+        torch, (rank, _) = sys.modules["torch"], records.rank_and_world_size()
+        if torch.utils.data.get_worker_info() or rank not in (request["ranks"] or [rank]):
+            return ""
+        if request["action"] == "steps":
+            loop.window.request_steps(request)
+        elif torch.cuda.is_initialized() or not request["needs_gpu"]:
+            return loop.window.request_period(request, lambda: loop.captured is not None)
+        return ""
 
     def _lines(self) -> Iterator[bytes]:
         """Yield lines of JSON. The stacks come first, in case torch cannot give the rest."""

@@ -55,6 +55,25 @@ def is_profiling(torch: Any) -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
+def is_unfinished(profiler: Any) -> bool:
+    """Return whether a profiler of autograd's has been prepared, and has yet to stop."""
+    return getattr(profiler, "kineto_results", False) is None
+
+
+def for_all_threads(torch: Any) -> Any:
+    """Return the profiler's option for that. Before 2.7, it sees only other threads' kernels."""
+    try:
+        return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    except TypeError:
+        return None
+
+
+def used_gpus(torch: Any) -> list[int]:
+    """Return the GPUs on which the process has a context. This creates none."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [device for device in range(count) if torch._C._cuda_hasPrimaryContext(device)]
+
+
 def is_in_backward_pass(torch: Any) -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

@@ -1,18 +1,25 @@
-"""Open a window of a few steady steps for a profiler: for torch.profiler, or for ncu's capture."""
+"""Open a window of a few steps for a profiler: for torch.profiler, or for ncu's capture.
+
+One window may be planned from the start. mltrace can request more while the job runs.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 
 from . import records, torch_internals
+from .period import Period, choose_teardown
 from .sync_lines import SyncLines
 from .trace import Trace
 
-# The fields of runner.plan.Window, and the folder for traces. It is empty if none is asked for.
+# The fields of traces.profiler.Window, and the folder for traces. It is empty if none is asked for.
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("MLTRACE_OBSERVER_WINDOW") or "{}")
 # The pace is steady after this many steps and seconds, once it has stopped getting faster.
 _MIN_STEPS, _MIN_SECONDS, _SPEEDING_UP = 10, 0.25, 0.9
@@ -36,35 +43,80 @@ class _Capture:
 
 
 class Window:
+    """Gives the process's one profiler to the job, the planned window and the requests in turn."""
+
     def __init__(self, torch: Any) -> None:
+        # Until this is set, the loop need not call `step_ended`.
+        self.is_armed = bool(SETTINGS)
         self._torch = torch
         self._step = self._first_step = 0
         self._profiler: Trace | _Capture | None = None
+        self._period: Period | None = None
         self._lines: SyncLines | None = None
-        self._is_opening = self._job_profiles = self._was_profiling = False
+        # The requests for steps, the names of all requests so far, and that of the current one.
+        self._requests: deque[dict[str, Any]] = deque()
+        self._names: set[str] = set()
+        self._name = ""
+        # The thread that is opening the window.
+        self._opener = 0
+        self._jobs_profiler: Callable[[], Any] = lambda: None
+        self._job_profiles = self._was_profiling = False
         self._schedule = self._run()
 
     def step_ended(self, step: int) -> bool:
         """Move the window on, and return whether a profiler disturbs the next step."""
         self._step = step
         is_disturbed = next(self._schedule, False)
-        if not self._job_profiles:
+        if not (self._job_profiles and SETTINGS):
             return is_disturbed
         # The job's profiler exports its trace in the step after its last.
         was_profiling = self._was_profiling
         self._was_profiling = torch_internals.is_profiling(self._torch)
         return is_disturbed or was_profiling or self._was_profiling
 
-    def give_way(self) -> bool:
-        """Make room for a profiler that is about to start, and return whether it is the job's."""
-        if self._is_opening:
+    def request_steps(self, request: dict[str, Any]) -> None:
+        """Have the next steps traced. mltrace may repeat a request."""
+        if request["name"] not in self._names:
+            self._names.add(request["name"])
+            self._requests.append(request)
+            self.is_armed = True
+
+    def request_period(self, request: dict[str, Any], is_capturing: Callable[[], bool]) -> str:
+        """Start to profile all threads now, and return the state of the request."""
+        if request["name"] in self._names:
+            return "repeated"
+        if self._opener or self._profiler or self._is_period_open():
+            return "busy"
+        self._names.add(request["name"])
+        if torch_internals.is_unfinished(self._jobs_profiler()):
+            records.write("window", request=request["name"], state="own_profiler")
+            return "own_profiler"
+        self._period = Period(self._torch, request, is_capturing)
+        self._period.begin()
+        return self._period.state
+
+    def end_period(self) -> str:
+        """Wait until the latest period has its trace, and return its state, or "" without one."""
+        if self._period:
+            self._period.end()
+        return self._period.state if self._period else ""
+
+    def _is_period_open(self) -> bool:
+        return bool(self._period and not self._period.has_ended.is_set())
+
+    def give_way(self, profiler: Any) -> bool:
+        """Make room for a profiler that is about to start. Return whether its step is left out."""
+        is_periods = self._period and self._period.thread == get_ident() and self._is_period_open()
+        if is_periods or self._opener == get_ident():
             return False
+        self._jobs_profiler = weakref.ref(profiler)
         self._job_profiles = self._was_profiling = True
         self.close()
-        return True
+        return bool(SETTINGS)
 
     def close(self) -> None:
         """Close the window if it is open, with the steps that it has so far."""
+        self.end_period()
         profiler, self._profiler = self._profiler, None
         if profiler:
             # A trace without a whole step is dropped, so that a later process can be traced.
@@ -73,31 +125,60 @@ class Window:
                 warnings.simplefilter("ignore")
                 profiler.stop(keep=has_step)
             untraced = "own_profiler" if self._job_profiles else "waiting"
-            records.write("window", state="closed" if has_step else untraced, last_step=self._step)
+            self._record(state="closed" if has_step else untraced, last_step=self._step)
         lines, self._lines = self._lines, None
         if lines:
-            records.write("window", sync_lines=lines.close())
+            self._record(sync_lines=lines.close())
+
+    def _record(self, **fields: object) -> None:
+        records.write("window", **({"request": self._name} if self._name else {}), **fields)
 
     def _run(self) -> Iterator[bool]:
         """Yield at the end of each step whether the next one is disturbed."""
+        planned = self._planned() if SETTINGS else iter(())
+        while True:
+            is_disturbed = next(planned, False)
+            while self._requests and not is_disturbed:
+                yield from self._requested(self._requests.popleft())
+                self._name = ""
+            yield is_disturbed
+
+    def _planned(self) -> Iterator[bool]:
         rank, _ = records.rank_and_world_size()
         path = os.path.join(SETTINGS["folder"], f"rank{rank}.json")
         # An earlier process of this rank may have been traced already.
         if (SETTINGS["ranks"] and rank not in SETTINGS["ranks"]) or os.path.exists(path):
             return
-        records.write("window", state="waiting")
+        self._record(state="waiting")
         yield from self._wait_for_start()
         if self._job_profiles or torch_internals.is_profiling(self._torch):
             self._job_profiles = True
-            records.write("window", state="own_profiler")
+            self._record(state="own_profiler")
+        else:
+            yield from self._profile(SETTINGS, path)
+
+    def _requested(self, request: dict[str, Any]) -> Iterator[bool]:
+        # The command takes its request back when it gives up.
+        if not os.path.exists(os.path.join(request["folder"], f"{request['name']}.request")):
             return
-        self._open(path)
-        for _ in range(SETTINGS["steps"]):
+        self._name = request["name"]
+        name = f"{self._name}.rank{records.rank_and_world_size()[0]}.{os.getpid()}.json"
+        is_prepared = torch_internals.is_unfinished(self._jobs_profiler())
+        if is_prepared or torch_internals.is_profiling(self._torch):
+            self._record(state="own_profiler")
+        else:
+            yield from self._profile(request, os.path.join(request["folder"], name))
+
+    def _profile(self, settings: dict[str, Any], path: str) -> Iterator[bool]:
+        while self._is_period_open():
+            yield True
+        self._open(settings, path)
+        for _ in range(settings["steps"]):
             if self._profiler:
                 self._profiler.begin_step(self._step + 1)
             yield True
         self.close()
-        if self._torch.cuda.is_initialized() and not SETTINGS["for_ncu"]:
+        if self._torch.cuda.is_initialized() and not settings["for_ncu"]:
             self._lines = SyncLines(self._torch)
         yield True
         self.close()
@@ -121,17 +202,17 @@ class Window:
                 return
             checked, checked_step, last_pace = time, self._step, pace
 
-    def _open(self, path: str) -> None:
-        torch = self._torch
+    def _open(self, settings: dict[str, Any], path: str) -> None:
+        torch, self._opener = self._torch, get_ident()
         if torch.cuda.is_initialized():
             # The window must not hold the kernels of earlier steps.
             torch.cuda.synchronize()
-        os.makedirs(SETTINGS["folder"], exist_ok=True)
-        self._is_opening = True
+            choose_teardown(torch)
+        os.makedirs(settings["folder"], exist_ok=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for_ncu, shapes = SETTINGS["for_ncu"], SETTINGS["shapes"]
+            for_ncu, shapes = settings["for_ncu"], settings["shapes"]
             self._profiler = _Capture(torch) if for_ncu else Trace(torch, path, shapes)
-        self._is_opening = False
-        self._first_step, name = self._step + 1, os.path.basename(path)
-        records.write("window", state="open", first_step=self._first_step, file=name)
+        self._opener = 0
+        self._first_step = self._step + 1
+        self._record(state="open", first_step=self._first_step, file=os.path.basename(path))

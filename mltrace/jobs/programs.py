@@ -112,6 +112,15 @@ def _python_of(config: JobConfig, program: str) -> str | None:
     return _which("python", config) or _which("python3", config)
 
 
+def may_run_python(plan: Plan) -> bool:
+    """Return False if the command only names native programs, such as `llama-server -m FILE`."""
+    words = [word for argument in plan.command.argv for word in argument.split()]
+    if plan.script or any(_PYTHON.fullmatch(Path(word).name) for word in words):
+        return True
+    path = plan.command.environment(os.environ).get("PATH")
+    return any(_shebang_words(shutil.which(word, path=path) or "") for word in words)
+
+
 def may_use_another_mlflow(plan: Plan) -> bool:
     """Return False only if the job is known not to open ./mlflow.db with another MLflow version.
 

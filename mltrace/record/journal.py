@@ -73,6 +73,7 @@ class Phase:
     CLIENT_STARTED: ClassVar[str] = "client_started"
     CLIENT_ENDED: ClassVar[str] = "client_ended"
     PROFILING: ClassVar[str] = "profiling"
+    NOT_PROFILED: ClassVar[str] = "not_profiled"
 
     name: str
     time: float

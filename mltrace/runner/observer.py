@@ -1,19 +1,29 @@
-"""Put the observer into a job."""
+"""Put the observer into a job, and send it requests."""
 
+import json
 import os
 import re
+import socket
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from mltrace.process.command import Command
 from mltrace.record.rundir import RunDir
+from mltrace.runner.live_job import LiveJob
 from mltrace.runner.plan import Plan
 
 SITE = Path(__file__).parents[1] / "inside" / "site"
 _PREFIX = "MLTRACE_OBSERVER_"
 # If mltrace itself runs within a job, its own job inherits only these of the observer's settings.
-_INHERITED = {f"{_PREFIX}{name}" for name in ("EMPTY_PATH", "ORIGINALS", "SWEEP_SPAN")}
+_INHERITED = {f"{_PREFIX}{name}" for name in ("EMPTY_PATH", "ORIGINALS", "SCRATCH", "SWEEP_SPAN")}
 _MAX_SCRIPT_BYTES = 1 << 20
+# A process answers the end of a period once it has written its trace, which can take minutes.
+_ANSWER_S = 900
+_MAX_THREADS = 256
 # ${PYTHONPATH:-DEFAULT}, and the other ways in which a script gives an empty PYTHONPATH a value.
 _GIVES_DEFAULT = re.compile(r"""\$\{PYTHONPATH:?[-=](?!(""|'')?\})|(?<!! )-z +"?\$\{?PYTHONPATH""")
 # ${PYTHONPATH:+:$PYTHONPATH} and the like, which extend it without leaving an empty entry.
@@ -60,3 +70,32 @@ def with_loads_recorded(command: Command, run: RunDir) -> Command:
     sweep = run.sweep_or_self
     began = run.header.created if sweep.damage() else sweep.header.created
     return command.with_env(MLTRACE_OBSERVER_SWEEP_SPAN=f"{began},{run.header.created}")
+
+
+def socket_address(pid: int, run_name: str) -> str:
+    return f"\0mltrace-{pid}-{run_name}"
+
+
+def send(live: LiveJob, request: Mapping[str, object]) -> list[str]:
+    """Send a request to inside/responder.py in each process. Return the answers that have one."""
+
+    def ask(process: psutil.Process) -> str:
+        # Only a process that has imported torch has the socket.
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_ANSWER_S)
+            connection.connect(socket_address(process.pid, live.run.path.name))
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            return connection.recv(256).decode().strip()
+        return ""
+
+    with suppress(psutil.Error), ThreadPoolExecutor(_MAX_THREADS) as pool:
+        processes = psutil.Process(live.job.keeper_pid).children(recursive=True)
+        return list(filter(None, pool.map(ask, processes)))
+    return []
+
+
+def begin_period(live: LiveJob, request: Mapping[str, object]) -> list[str]:
+    """Have the processes that use a GPU start a profiler, or else all. Return their states."""
+    request = {**request, "action": "period"}
+    states = send(live, request | {"needs_gpu": True})
+    return states if states or request["for_ncu"] else send(live, request | {"needs_gpu": False})

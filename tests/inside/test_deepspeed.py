@@ -48,9 +48,12 @@ def test_the_engine_and_the_launcher(ws):
     ws.write("deepspeed/launcher/runner.py", LAUNCHER)
     variables = {"PYTHONPATH": str(SITE), "MLTRACE_OBSERVER_DIR": str(ws.path)}
     variables |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "MLTRACE_OBSERVER_GPUS"), "4,5")
+    variables["MLTRACE_OBSERVER_SCRATCH"] = str(ws.path)
     output = subprocess.check_output([PYTHON, "-c", JOB], cwd=ws.path, env=os.environ | variables)
     count, visible, exported = json.loads(output)
-    assert (count, visible, "MLTRACE_OBSERVER_DIR" in exported) == (-1, "4", True)
+    assert (count, visible) == (-1, "4")
+    settings = {name.removeprefix("MLTRACE_OBSERVER_") for name in exported}
+    assert settings & {"DIR", "SCRATCH", "GPUS"} == {"DIR", "SCRATCH"}
     (process,) = ProcessReader(ws.path).read()
     assert (process.steps, process.is_countable, process.faults) == (60, True, {})
 

@@ -160,6 +160,10 @@ def test_what_each_server_is_asked(command):
     sglang = (f"server.command={PYTHON} -m sglang.launch_server", "profiler.kernel=gemm")
     assert "--profile-from-start off" in dry_run(*sglang)
     assert "--profile-from-start" not in dry_run(*sglang, "profiler.launch_skip=7")
+    other = (f"server.command={PYTHON} -m minisgl", "profiler.kernel=gemm")
+    assert "--profile-from-start off" in dry_run(*other)
+    assert "--profile-from-start" not in dry_run(*other, "observe=false")
+    assert "--profile-from-start" not in dry_run("server.command=sleep 9", "profiler.kernel=gemm")
     assert servers.offers_capture(
         ["/bin/vllm", "serve", "--profiler-config", '{"profiler": "cuda"}']
     )
@@ -178,13 +182,16 @@ def test_a_diffusion_server_traces_one_video_without_stacks(ws):
     assert "are from job/traces/1-rank-0.trace.json." in " ".join(ws.run.result().notes)
 
 
-def test_a_launch_from_before_the_server_was_ready_is_flagged(ws):
+def test_a_launch_from_before_the_server_was_ready_is_no_result(ws):
     ws.replay_ncu()
     announcement = 'echo ==PROF== Profiling \\"flash_fwd_kernel\\"'
     port = free_port()
     script = ws.write("serve.sh", f"{announcement}\nexec {PYTHON} {STANDINS}/server.py {port}")
     server = (f"server.command=sh {script}", f"ports.http={port}", "profiler.kernel=flash_fwd")
-    ws.mltrace("serve", OFFLINE, *server, "env.NCU_REPLAY=silent")
-    assert (
-        "before the server was ready" in ws.run.result().tags["mltrace.finding.launch_before_ready"]
+    ws.mltrace(
+        "serve", OFFLINE, *server, "env.NCU_REPLAY=silent", "profiler.launch_skip=0", status=1
     )
+    result = ws.run.result()
+    assert (result.outcome, "kernel/duration_ns" in result.metrics) == ("invalid", False)
+    assert "before the server was ready" in str(result.cause)
+    assert "profiler.launch_skip" in result.tags["mltrace.finding.launch_before_ready"]

@@ -24,6 +24,7 @@ from pathlib import Path
 import psutil
 
 from mltrace.features.hangs.stacks import ProcessState, Trigger, read_faulthandler, read_py_spy
+from mltrace.runner.observer import socket_address
 
 _ANSWER_S = 1.5
 _PY_SPY_S = 2.5
@@ -41,7 +42,8 @@ def _ask_thread(run_name: str, state: ProcessState, deadline: float) -> None:
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.settimeout(_ANSWER_S)
-            connection.connect(f"\0mltrace-{state.pid}-{run_name}")
+            connection.connect(socket_address(state.pid, run_name))
+            connection.sendall(b"{}\n")
             state.has_torch = True
             while True:
                 # A process that has begun to answer gets more time, as it may have much to say.

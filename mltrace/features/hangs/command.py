@@ -18,25 +18,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help=names.HELP)
 
 
-def _is_live(job: RunDir) -> bool:
+def is_live(job: RunDir) -> bool:
     return not (job.result() or read_history(job.journal).ended) and is_running(job)
 
 
-def _live_jobs(name: str) -> list[RunDir]:
+def live_jobs(name: str, command: str) -> list[list[RunDir]]:
+    """Return the nodes of each running job that the name stands for. Raises UsageError."""
     with finding(None) as finder:
         found = finder.find(name)
     folders = [found.folders[job.id] for job in found.jobs if job.id in found.folders]
     if found.jobs and not folders:
         raise UsageError(
-            f"{name} has no run directory here. Run `mltrace stacks` in the folder where the job "
-            "was started, or name its run directory."
+            f"{name} has no run directory here. Run `mltrace {command}` in the folder where the "
+            "job was started, or name its run directory."
         )
-    live = list(filter(_is_live, folders))
-    if not live:
+    jobs: list[list[RunDir]] = []
+    for job in filter(is_live, folders):
+        if not any(node.path == job.path for nodes in jobs for node in nodes):
+            jobs.append(exchange.running_nodes(job))
+    if not jobs:
         saved = [job.artifacts.stacks for job in folders if job.artifacts.stacks.exists()]
         advice = f"Its stacks are in {saved[0]}." if saved else "`mltrace ls` shows what is."
         raise UsageError(f"{name} is not running. {advice}")
-    return live
+    return jobs
 
 
 def _view(nodes: list[RunDir]) -> str | None:
@@ -56,15 +60,10 @@ def _view(nodes: list[RunDir]) -> str | None:
 
 
 def run(args: argparse.Namespace) -> int:
-    jobs = _live_jobs(args.run)
-    asked: set[str] = set()
+    jobs = live_jobs(args.run, "stacks")
     status = 0
-    for job in jobs:
-        if job.header.id in asked:
-            continue
-        nodes = exchange.running_nodes(job)
-        asked.update(node.header.id for node in nodes)
-        title = one_line(f"{job.header.id}, {job.header.name}")
+    for nodes in jobs:
+        title = one_line(f"{nodes[0].header.id}, {nodes[0].header.name}")
         view = _view(nodes)
         if view is None:
             say(f"{title}, gave no answer. It may be starting, ending or suspended. Try again.")

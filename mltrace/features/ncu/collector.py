@@ -28,9 +28,16 @@ from mltrace.record.secrets.redact import Redactor
 from mltrace.wording import listing
 
 _BEFORE_READY = (
-    "The captured launch is from before the server was ready, so it is probably a dummy launch of "
-    "its warm-up or of a CUDA graph's capture, and not that of a request. Set "
-    "profiler.after_warmup=true if the server has /start_profile, or else profiler.launch_skip."
+    "ncu captured only launches from before the server was ready, which are dummies of its warm-up "
+    "or of a CUDA graph's capture"
+)
+_FOR_A_REQUEST = (
+    "The launches from before the server was ready give no kernel/ metrics. To capture a request's "
+    "launch, remove profiler.launch_skip and profiler.after_warmup, or skip more launches."
+)
+_NEVER_OPENED = (
+    "ncu's capture was never opened, as the server has neither the observer nor /start_profile; "
+    "set profiler.after_warmup=false"
 )
 
 
@@ -125,16 +132,21 @@ def _read_launches(
         return _read_pages(run, pages, redactor), [note]
 
 
-def _was_before_ready(run: RunDir, launch: Launch) -> bool:
-    """Return whether a server made the launch before it was ready. ncu announces each in order."""
+def _count_before_ready(run: RunDir) -> int:
+    """Return how many launches a server made before it was ready. ncu announces each in order."""
     phases = read_history(run.journal).phases if run.arrivals.exists() else {}
-    if Phase.READY not in phases or Phase.PROFILING in phases:
-        return False
+    if Phase.READY not in phases:
+        return 0
     pieces = takewhile(
         lambda piece: piece[1] < phases[Phase.READY], TimedLog(run.log, run.arrivals).read()
     )
     lines = b"".join(data for data, _ in pieces).decode(errors="replace").splitlines()
-    return launch.id < read_messages(lines).profiled
+    return read_messages(lines).profiled
+
+
+def _was_never_opened(run: RunDir) -> bool:
+    phases = read_history(run.journal).phases
+    return Phase.NOT_PROFILED in phases and not run.ncu_report.exists()
 
 
 def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
@@ -146,8 +158,6 @@ def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
         tag_names.KERNEL_CACHE: capture.cache,
         tag_names.KERNEL_BOUND: kernels.bound(metrics),
     }
-    if _was_before_ready(run, launch):
-        tags[f"{tag_names.FINDING_PREFIX}launch_before_ready"] = _BEFORE_READY
     if launch.advice:
         write_text(run.artifacts.ncu_advice, report.advice(launch))
     return Part(metrics, {name: value for name, value in tags.items() if value})
@@ -169,15 +179,20 @@ def _summarise(
         main = _describe_launch(run, capture, first) if first else Part()
         return replace(part, metrics=main.metrics | part.metrics, tags=main.tags | part.tags)
     grid = tuple(capture.grid) if capture.grid else None
+    if not any(grid in (None, shape.typical.grid) for shape in shapes):
+        return Part(invalid=kernels.wrong_grid(shapes, grid))
+    if capture.survey and not capture.every_launch:
+        return Part()
+    dummies = _count_before_ready(run)
+    shapes = kernels.shapes([launch for launch in launches if launch.id >= dummies])
     shape = next((shape for shape in shapes if grid in (None, shape.typical.grid)), None)
     if shape is None:
-        return Part(invalid=kernels.wrong_grid(shapes, grid))
+        finding = {f"{tag_names.FINDING_PREFIX}launch_before_ready": _FOR_A_REQUEST}
+        return Part(tags=finding, invalid=_BEFORE_READY)
     if capture.every_launch:
         skip = shape.launches[0].id
         note = f"profiler.launch_skip={skip} is the first launch of grid {grid_text(grid)}."
         return Part(tags={tag_names.LAUNCH_SKIP: str(skip)}, notes=[note])
-    if capture.survey:
-        return Part()
     launch = shape.typical
     # An export that was imported on its own has no cache state, and may never have had a duration.
     if shape.duration_ns is None and capture.cache:
@@ -197,7 +212,7 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     try:
         launches, notes = _read_launches(run, capture, messages, redactor)
     except FormatError as error:
-        return Part(tags=tags, invalid=str(error))
+        return Part(tags=tags, invalid=_NEVER_OPENED if _was_never_opened(run) else str(error))
     write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
     part = _summarise(run, capture, launches, messages.profiled, redactor)
     return replace(part, tags=tags | part.tags, notes=part.notes + notes)

@@ -13,7 +13,7 @@ from mltrace.features.ncu.first_pass import run_first_pass
 from mltrace.features.ncu.launch import to_grid
 from mltrace.features.serving import servers
 from mltrace.features.traces.profiler import require_observer
-from mltrace.jobs import common, context, values
+from mltrace.jobs import common, context, programs, values
 from mltrace.jobs.common import JobConfig
 from mltrace.jobs.profilers import Profiler
 from mltrace.jobs.values import text_of
@@ -222,8 +222,8 @@ def _with_first_pass(plan: Plan, job: JobConfig, config: NcuConfig, top: int) ->
 
 def _waits_for_warmup(plan: Plan, config: NcuConfig) -> bool:
     """Return whether the capture opens only after a server's warm-up."""
-    is_server = servers.service_of(plan) is not None
-    if config.after_warmup and not is_server:
+    service = servers.service_of(plan)
+    if config.after_warmup and not service:
         raise UsageError("profiler.after_warmup is for a server. In a training, use profiler.top.")
     if config.after_warmup is not None:
         return config.after_warmup
@@ -231,7 +231,11 @@ def _waits_for_warmup(plan: Plan, config: NcuConfig) -> bool:
     counts_launches = config.launch_skip is not None or (config.survey and config.grid is not None)
     if counts_launches or _FROM_START in {name.lstrip("-") for name in config.args}:
         return False
-    return is_server and servers.offers_capture(plan.command.argv)
+    # The built-in server makes no dummy launch.
+    if service is None or service.default_kernel:
+        return False
+    may_be_observed = plan.observe and programs.may_run_python(plan)
+    return may_be_observed or servers.offers_capture(plan.command.argv)
 
 
 def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:

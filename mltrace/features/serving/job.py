@@ -167,11 +167,9 @@ def _api_key(config: ServeConfig) -> str | None:
     return next((text_of(key) for key in keys if key is not None), None)
 
 
-def _profiled_client_flags(client: ClientConfig) -> tuple[str, ...]:
-    """Ask for one batch of videos, as sglang's diffusion server cannot limit a trace's steps."""
-    if client.command or client.api != "video":
-        return ()
-    return "--warmup=0", f"--requests={text_of(client.args.get('concurrency') or 1)}"
+def _one_batch_flags(client: ClientConfig) -> tuple[str, ...]:
+    requests = text_of(client.args.get("concurrency") or 1)
+    return () if client.command else ("--warmup=0", f"--requests={requests}")
 
 
 def _require_no_profiler(config: ServeConfig, key: str, advice: str) -> None:
@@ -244,7 +242,8 @@ def plan(config: ServeConfig) -> Plan:
         start_timeout_s=server.start_timeout_s,
         has_stages=has_stages,
         default_kernel=_BUILT_IN_KERNEL if is_built_in and not has_stages else None,
-        profiled_client_flags=_profiled_client_flags(config.client),
+        one_batch_flags=_one_batch_flags(config.client),
+        traces_whole_requests=config.client.api == "video",
         api_key=_api_key(config),
     )
     return replace(

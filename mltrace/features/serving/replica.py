@@ -1,14 +1,18 @@
 """Run one replica of a serve job: wait for its server, run its client, and stop the server.
 
-A warm server is profiled by POST /start_profile, a second run of its client, and POST
-/stop_profile. So the run's figures come from the client's first run, which no profiler has slowed.
+A warm server is profiled during a second run of its client. So the run's figures come from the
+client's first run, which no profiler has slowed. Either the observer starts the profiler, or the
+server itself does, between POST /start_profile and POST /stop_profile.
 """
 
 import json
 import signal
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urljoin
 
 from mltrace.console import say
@@ -22,6 +26,7 @@ from mltrace.record.files import read_lines
 from mltrace.record.journal import Ended, Phase, StopReason
 from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import OUT, RunDir
+from mltrace.runner import observer
 from mltrace.runner.execute import Execution
 from mltrace.runner.watchers import TimeLimit, Watch, Watcher
 
@@ -29,6 +34,22 @@ _POLL_S = 0.25
 _TAIL_LINES = 30
 # A server answers /stop_profile once it has written its traces, which can take minutes.
 _PROFILE_TIMEOUT_S = 900
+# The folder for a server's traces, within @OUT@.
+TRACES = "traces"
+# The prompts of each further run of the built-in client are numbered from a multiple of this.
+_PROMPTS_PER_RUN = 1000
+_Answer = TypeVar("_Answer")
+
+
+@dataclass(frozen=True)
+class Profiling:
+    """How a server is profiled after its client has run."""
+
+    # The JSON body of POST /start_profile.
+    body: str
+    # Whether ncu's capture is opened. Otherwise torch.profiler runs.
+    for_ncu: bool = False
+    shapes: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,12 +62,13 @@ class Service:
     has_stages: bool
     # The kernel that a profiler of single kernels captures if the user names none.
     default_kernel: str | None
-    # The flags that the client gets in addition while the server is profiled.
-    profiled_client_flags: tuple[str, ...]
+    # The flags that have the client send one batch of requests, if it is the built-in one.
+    one_batch_flags: tuple[str, ...]
+    # Whether the server's own profiler cannot limit its steps, as that of sglang's diffusion.
+    traces_whole_requests: bool
     # The key that the built-in client would send, for mltrace's own requests.
     api_key: str | None = field(repr=False)
-    # The JSON body of POST /start_profile, if the server is profiled after its client has run.
-    profile_request: str | None = None
+    profiling: Profiling | None = None
 
     def __call__(self, execution: Execution, server: Watch) -> Ended:
         return _Serving(self, execution, server).run()
@@ -125,14 +147,15 @@ class _Serving:
         self.service, self.server, self.recorder = service, server, execution.recorder
         self.run_dir, self.barrier, self.live = execution.run_dir, execution.barrier, execution.live
         (self.client,) = execution.plan.further_commands
+        self._profiled_runs = 0
 
     def run(self) -> Ended:
         """Return the end of whichever process decided the outcome: the server or the client."""
         try:
             # Each of the first two steps returns None if the server is still well.
             ended = self._await_ready() or self._await_other_replicas() or self._run_client()
-            if self.service.profile_request and not (ended.exit_code or ended.stopped):
-                ended = self._profile(self.service.profile_request) or ended
+            if self.service.profiling and not (ended.exit_code or ended.stopped):
+                ended = self._profile(self.service.profiling) or ended
             if ended.stopped == StopReason.TIMEOUT:
                 # The watchers get a last look at the server, as it was too slow.
                 self.server.job.is_overdue = True
@@ -201,45 +224,88 @@ class _Serving:
             self.recorder.note(f"The client: {note}")
         return watch.explain(ended)
 
-    def _profile(self, request: str) -> Ended | None:
+    def _profile(self, how: Profiling) -> Ended | None:
         """Return the server's end if a signal or its time limit stopped it, and otherwise None."""
         say(f"{self.run_dir.header.name} is warm. Its client runs again, under the profiler.")
+        # A server's own trace marks its steps. For ncu both ways make the same call of CUDA, but
+        # only the observer is sure to make it.
+        ways = [self._profile_by_route, self._profile_by_observer]
         with self.recorder.guard("profiling the server"):
-            out = json.dumps(str(self.run_dir.out))[1:-1]
-            if problem := self._post("start_profile", request.replace(OUT, out)):
-                self.recorder.note(
-                    f"The server was not profiled: POST /start_profile failed ({problem}). Check "
-                    "that it has that route, as sglang and vLLM do."
-                )
+            problems = []
+            for way in reversed(ways) if how.for_ncu else ways:
+                if self.server.poll(0) or (problem := way(how)) is None:
+                    break
+                problems.append(problem)
             else:
-                self.recorder.write(Phase(Phase.PROFILING, clock.now()))
-                self._run_client_again()
-                # sglang answers with an error if it has stopped by itself. Its files decide.
-                self._post("stop_profile", "{}")
+                self._record_phase(Phase.NOT_PROFILED)
+                self.recorder.note(f"The server was not profiled: {', and '.join(problems)}.")
         ended = self.server.poll(0)
         if ended and not ended.stopped:
             note = f"The server ended with status {ended.exit_code} while it was profiled."
             self.recorder.note(note)
         return self.server.explain(ended) if ended and ended.stopped else None
 
+    def _profile_by_route(self, how: Profiling) -> str | None:
+        """Return why that failed, or None."""
+        out = self.run_dir.out
+        files_before = set(out.rglob("*.json*"))
+        if problem := self._post(
+            "start_profile", how.body.replace(OUT, json.dumps(str(out))[1:-1])
+        ):
+            return f"POST /start_profile failed ({problem})"
+        self._run_client_again(one_batch=self.service.traces_whole_requests)
+        # sglang answers with an error if it has stopped by itself. Its files decide.
+        self._post("stop_profile", "{}")
+        has_result = how.for_ncu or set(out.rglob("*.json*")) - files_before
+        return None if has_result else "POST /start_profile gave no trace"
+
+    def _profile_by_observer(self, how: Profiling) -> str | None:
+        """Return why that failed, or None."""
+        request = {
+            "name": "server",
+            "folder": str(self.run_dir.out / TRACES),
+            "seconds": None,
+            "shapes": how.shapes,
+            "for_ncu": how.for_ncu,
+            "ranks": [0] if how.for_ncu else [],
+        }
+        states = self._meanwhile(lambda: observer.begin_period(self.live, request)) or []
+        if "open" not in states:
+            if states:
+                return "the observer could not start a profiler in it, or one was running already"
+            uses = "PyTorch on a GPU" if how.for_ncu else "PyTorch"
+            return f"the observer is in none of its processes that use {uses}"
+        self._run_client_again(one_batch=not how.for_ncu)
+        states = self._meanwhile(lambda: observer.send(self.live, {"action": "end"})) or []
+        if "full" in states:
+            self.recorder.note("The trace was cut short for its size, and lacks the last requests.")
+        return None if {"closed", "full"} & set(states) else "the observer's trace shows no work"
+
+    def _meanwhile(self, ask: Callable[[], _Answer]) -> _Answer | None:
+        """Wait for the server's answer, while its watchers keep running. None if it ends."""
+        answers: list[_Answer] = []
+        thread = threading.Thread(target=lambda: answers.append(ask()), daemon=True)
+        thread.start()
+        while thread.is_alive() and not self.server.poll(0):
+            thread.join(_POLL_S)
+        return answers[0] if answers else None
+
     def _post(self, route: str, body: str) -> str | None:
-        """Send a request, while the server's watchers keep running. Return why it failed."""
+        """Send a request, and return why it failed."""
         url, api_key = urljoin(self.service.health_url, f"/{route}"), self.service.api_key
-        answers: list[str | None] = []
+        ask = partial(ports.request_problem, url, api_key, body, _PROFILE_TIMEOUT_S)
+        return self._meanwhile(ask) or ("the server ended" if self.server.poll(0) else None)
 
-        def send() -> None:
-            answers.append(ports.request_problem(url, api_key, body, _PROFILE_TIMEOUT_S))
-
-        threading.Thread(target=send, name=route, daemon=True).start()
-        while not answers:
-            if self.server.poll(_POLL_S):
-                return "the server ended"
-        return answers[0]
-
-    def _run_client_again(self) -> None:
+    def _run_client_again(self, one_batch: bool) -> None:
+        if not self._profiled_runs:
+            self._record_phase(Phase.PROFILING)
         scratch = RunDir(self.run_dir.profiled_client)
         scratch.make_out()
-        argv = (*self.client.argv, *self.service.profiled_client_flags)
+        argv, self._profiled_runs = self.client.argv, self._profiled_runs + 1
+        if flags := self.service.one_batch_flags:
+            # With the same prompts as before, the server's cache would skip their prefill.
+            first_number = f"--first_number={_PROMPTS_PER_RUN * self._profiled_runs}"
+            argv = (*argv, first_number, *(flags if one_batch else ()))
         client = self._start_client(replace(self.client, argv=argv), scratch, scratch.log)
         watch = Watch(client, [ServerDeath(self.server)], self.recorder, self.server.interrupts)
         with watch.interrupts.forwarded(client.stop):

@@ -1,4 +1,4 @@
-"""What sglang and vLLM need in order to be profiled through POST /start_profile."""
+"""Plan how a server is profiled, with what sglang and vLLM need for POST /start_profile."""
 
 import json
 import re
@@ -8,11 +8,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from mltrace.errors import UsageError
-from mltrace.features.serving.replica import Service
+from mltrace.features.serving.replica import TRACES, Profiling, Service
 from mltrace.record.rundir import OUT
 from mltrace.runner.plan import Plan
 
-_TRACES = f"{OUT}/traces"
+_TRACES = f"{OUT}/{TRACES}"
 _VLLM_FLAG = re.compile(r"--profiler[-_]config")
 
 
@@ -29,9 +29,9 @@ def _runs(package: str, argv: Sequence[str]) -> bool:
     return runs_program or any(module.startswith(f"{package}.") for module in modules)
 
 
-def _with_request(plan: Plan, body: dict[str, object]) -> Plan:
+def _with_request(plan: Plan, body: dict[str, object], **how: bool) -> Plan:
     assert isinstance(plan.drive, Service)
-    return replace(plan, drive=replace(plan.drive, profile_request=json.dumps(body)))
+    return replace(plan, drive=replace(plan.drive, profiling=Profiling(json.dumps(body), **how)))
 
 
 def for_trace(plan: Plan, steps: int, shapes: bool) -> Plan:
@@ -44,7 +44,7 @@ def for_trace(plan: Plan, steps: int, shapes: bool) -> Plan:
         # sglang's diffusion server lets the request turn these two on, but not off.
         env = {"SGLANG_PROFILE_WITH_STACK": "0", "SGLANG_PROFILE_RECORD_SHAPES": str(int(shapes))}
         command = replace(plan.command, env={**plan.command.env, **env})
-        return _with_request(replace(plan, command=command), body)
+        return _with_request(replace(plan, command=command), body, shapes=shapes)
     if any(map(_VLLM_FLAG.match, argv)):
         raise UsageError(
             "profiler=timeline sets vLLM's --profiler-config itself. Remove that flag."
@@ -58,7 +58,7 @@ def for_trace(plan: Plan, steps: int, shapes: bool) -> Plan:
         "max_iterations": steps,
     }
     command = replace(plan.command, argv=(*argv, "--profiler-config", json.dumps(settings)))
-    return _with_request(replace(plan, command=command), {})
+    return _with_request(replace(plan, command=command), {}, shapes=shapes)
 
 
 def offers_capture(argv: Sequence[str]) -> bool:
@@ -76,4 +76,4 @@ def offers_capture(argv: Sequence[str]) -> bool:
 def for_capture(plan: Plan) -> Plan:
     """Return the plan of a server that is to open ncu's capture once it has warmed up."""
     is_vllm = _runs("vllm", plan.command.argv)
-    return _with_request(plan, {} if is_vllm else {"activities": ["CUDA_PROFILER"]})
+    return _with_request(plan, {} if is_vllm else {"activities": ["CUDA_PROFILER"]}, for_ncu=True)

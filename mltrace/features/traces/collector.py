@@ -9,7 +9,7 @@ from typing import Any
 
 from mltrace.analysis.part import Part
 from mltrace.features import serving
-from mltrace.features.traces import findings, measure, window
+from mltrace.features.traces import findings, measure, requests, window
 from mltrace.features.traces import tables as report
 from mltrace.features.traces import trace as traces
 from mltrace.features.traces.profile import Profile, by_kernel, by_operator
@@ -159,11 +159,16 @@ def _analyse(evidence: Evidence, path: Path, process: Process | None) -> Part:
 def collect(evidence: Evidence) -> Part:
     """Publish all traces, and analyse the first: the observer's lowest rank, or else the job's."""
     run = evidence.run
-    if not evidence.history.started:
+    requested = requests.traces(run, evidence.processes)
+    is_planned = run.header.tags.get(tag_names.PROFILER) == "timeline"
+    if not evidence.history.started or not (is_planned or requested):
         return Part()
     by_rank = sorted(evidence.processes, key=lambda process: process.identity.rank)
+    recorded: dict[Path, Process | None]
     recorded = {run.traces / p.window.file: p for p in by_rank if p.window.state == "closed"}
-    found = _found_traces(run.out)
+    # The trace of a period of time has no steps of its process.
+    recorded |= {path: p if p.window.first_step else None for path, p in requested.items()}
+    found = _found_traces(run.out) if is_planned else []
     if not (recorded or found):
         return Part(notes=_why_no_trace(evidence))
     notes = []
@@ -184,4 +189,16 @@ def collect(evidence: Evidence) -> Part:
     return replace(part, notes=notes + part.notes) if part else Part(notes=notes)
 
 
-COLLECTORS = [Collector("reading the traces", collect, profiler="timeline")]
+def _distortion(evidence: Evidence) -> Part:
+    """Mark a run that was traced for a period of time, as no step can be left out for that."""
+    requested = requests.traces(evidence.run, evidence.processes)
+    ends = [path.stat().st_mtime for path, p in requested.items() if not p.window.first_step]
+    first_step = min((p.spans[0].time for p in evidence.processes if p.spans), default=0)
+    is_distorted = any(end > first_step for end in ends)
+    return Part(tags={tag_names.TIMED_UNDER: "torch.profiler"} if is_distorted else {})
+
+
+COLLECTORS = [
+    Collector("reading the traces", collect),
+    Collector("marking distorted timings", _distortion),
+]

@@ -14,7 +14,7 @@ from mltrace.record.rundir import RunDir
 from mltrace.runner.plan import Plan
 
 # A step's trace takes about 2 MB for each 500 kernels, and the job holds it in memory.
-_MAX_STEPS = 1000
+MAX_STEPS = 1000
 
 
 @dataclass
@@ -56,21 +56,21 @@ def require_observer(plan: Plan, job: JobConfig, setting: str) -> SteppedConfig:
     return job
 
 
-def _ranks(value: object) -> tuple[int, ...]:
+def parse_ranks(value: object, key: str) -> tuple[int, ...]:
     """Return the ranks to trace. An empty tuple stands for every rank."""
     if value == "all":
         return ()
     names = text_of(value).strip("[]").split(",")
     if not all(name.strip().isdecimal() for name in names):
         raise UsageError(
-            f"profiler.ranks={text_of(value)} is not valid. Give a rank, a list like [0,4], or all."
+            f"{key}={text_of(value)} is not valid. Give a rank, a list like [0,4], or all."
         )
     return tuple(map(int, names))
 
 
 def attach(plan: Plan, job: JobConfig, config: TimelineConfig) -> Plan:
-    require_range("profiler.steps", config.steps, 1, _MAX_STEPS)
-    ranks = _ranks(config.ranks)
+    require_range("profiler.steps", config.steps, 1, MAX_STEPS)
+    ranks = parse_ranks(config.ranks, "profiler.ranks")
     if servers.service_of(plan):
         if config.start is not None or ranks != (0,):
             raise UsageError(

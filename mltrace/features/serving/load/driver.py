@@ -55,6 +55,7 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument("--requests", type=int, default=8)
     parser.add_argument("--concurrency", type=int, default=1)
     parser.add_argument("--seconds", type=float, help="keep sending requests for this long")
+    parser.add_argument("--first_number", type=int, default=1, help="in front of the first prompt")
     parser.add_argument("--body", type=json.loads, default={}, help="JSON to add to each request")
     parser.add_argument("--timeout_s", type=float, default=3600, help="long, for ncu's replays")
     return parser
@@ -81,7 +82,9 @@ class Driver:
         self.api_key = os.environ.get("SERVER_API_KEY")
         self.redactor = Redactor(find_secrets([dict(os.environ), args.body]))
         # A stage must not repeat the prompts of the stages before it.
-        self.numbers = itertools.count(random.randrange(10**8) if args.seconds else 1)
+        self.numbers = itertools.count(
+            random.randrange(10**8) if args.seconds else args.first_number
+        )
         # A proxy would be measured with the server, so any in the environment is ignored.
         handlers: list[urllib.request.BaseHandler] = [urllib.request.ProxyHandler({})]
         if args.url.startswith("https:"):

@@ -144,11 +144,6 @@ def _count_before_ready(run: RunDir) -> int:
     return read_messages(lines).profiled
 
 
-def _was_never_opened(run: RunDir) -> bool:
-    phases = read_history(run.journal).phases
-    return Phase.NOT_PROFILED in phases and not run.ncu_report.exists()
-
-
 def _describe_launch(run: RunDir, capture: Capture, launch: Launch) -> Part:
     """Return the metrics and tags of the launch that stands for the capture."""
     metrics = kernels.headline(launch)
@@ -212,7 +207,8 @@ def examine(run: RunDir, capture: Capture, redactor: Redactor) -> Part:
     try:
         launches, notes = _read_launches(run, capture, messages, redactor)
     except FormatError as error:
-        return Part(tags=tags, invalid=_NEVER_OPENED if _was_never_opened(run) else str(error))
+        is_unopened = messages.no_kernels and Phase.NOT_PROFILED in read_history(run.journal).phases
+        return Part(tags=tags, invalid=_NEVER_OPENED if is_unopened else str(error))
     write_text(run.artifacts.ncu_metrics, redactor.text(report.every_metric(launches)))
     part = _summarise(run, capture, launches, messages.profiled, redactor)
     return replace(part, tags=tags | part.tags, notes=part.notes + notes)

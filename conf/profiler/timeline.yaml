@@ -6,4 +6,4 @@ defaults:
 steps: 5                # steps to trace with torch.profiler
 start: null             # the first of them; by default, as soon as the pace is steady
 ranks: 0                # the ranks to trace: one, a list such as [0,4], or all
-shapes: false           # also record each operator's input shapes, for viewing in Perfetto
+shapes: null            # record the inputs' shapes, which FLOPs need; by default, except in a server

@@ -86,13 +86,15 @@ class NotableTag(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A table that follows the arms' own. Its first two columns are text."""
+    """A table that follows the arms' own."""
 
     heading: str
     titles: list[str]
     rows: list[list[str]]
     # The row that the HTML page highlights.
     best: int | None = None
+    # The first columns are text, and the others figures.
+    text_columns: int = 2
 
 
 class SideBySide(NamedTuple):
@@ -186,6 +188,10 @@ class View:
     def findings(self, comparison: "Comparison") -> dict[str, list[str]]:
         """Return lines that close the list of findings, in place of the runs' own of that name."""
         return {}
+
+    def details(self, run: Run) -> str:
+        """Return what `mltrace show` prints of one run, after its metrics."""
+        return ""
 
     def has_charts(self, run: Run) -> bool:
         """Return whether a run has data for the view's charts, even if it has no series."""

@@ -102,6 +102,14 @@ class OutOfMemory(NamedTuple):
     snapshot: str
 
 
+class AnomalySwitch(NamedTuple):
+    """A line of the job that turned autograd's anomaly detection on or off."""
+
+    time: float
+    is_on: bool
+    line: str
+
+
 class Loaded(NamedTuple):
     """A file that the process read, and that had been modified since its sweep began."""
 
@@ -139,6 +147,7 @@ class Process:
     # Whether it waits in a step for `until` to stop it.
     is_held: bool = False
     loaded: list[Loaded] = field(default_factory=list)
+    anomaly_switches: list[AnomalySwitch] = field(default_factory=list)
     # Whether it may have gone on for a few steps that do not count, until it was stopped.
     was_cut: bool = False
 
@@ -189,6 +198,8 @@ class Process:
                     span.pauses.pop(record["cause"], None)
             case "held":
                 self.is_held = True
+            case "anomaly":
+                self.anomaly_switches.append(AnomalySwitch(**record))
             case "loaded":
                 self.loaded.append(Loaded(**record))
             case "optimizer":

@@ -14,6 +14,15 @@ _TENSORBOARD_HANDLERS = {
 # For each module: the id of the part that an error turns off, and the handler of each of its
 # functions. A handler gets a hooks.Call after each call. A function that is missing is skipped.
 WRAPPED = {
+    "torch.autograd.anomaly_mode": (
+        "anomaly_mode",
+        {
+            "detect_anomaly.__enter__": "anomaly.switched",
+            "detect_anomaly.__exit__": "anomaly.switched",
+            "set_detect_anomaly.__init__": "anomaly.switched",
+            "set_detect_anomaly.__exit__": "anomaly.switched",
+        },
+    ),
     "torch.distributed.distributed_c10d": (
         "stacks",
         {"_new_process_group_helper": "patches.group_created"},

@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
+
+from .lines import outwards
 
 OLDEST_TORCH = (2, 3)
 
@@ -28,6 +31,47 @@ def never_compile(function: Any) -> None:
 def compiler_switch() -> Any:
     """Return the function that sets Dynamo's callback, or None for off, and returns the last."""
     return sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+
+
+def watch_compiler(on_switch: Callable[[bool], None], undo: ExitStack) -> bool:
+    """Call back as a thread enters or leaves compiled code, and return whether that is possible.
+
+    Before torch 2.5 it is not, which matters only if the job has compiled something.
+    """
+    module: Any = sys.modules.get("torch._dynamo.eval_frame")
+    original: Any = getattr(module, "_maybe_set_eval_frame", None)
+    if original is None:
+        return not compile_times()
+    set_callback = compiler_switch()
+
+    def switch(callback: Any) -> Any:
+        prior = set_callback(None)
+        on_switch(callback is not None)
+        original(callback)
+        return prior
+
+    never_compile(switch)
+    module._maybe_set_eval_frame = switch
+    undo.callback(setattr, module, "_maybe_set_eval_frame", original)
+    return True
+
+
+def is_in_compiled_code() -> bool:
+    return any(path.endswith("_dynamo/eval_frame.py") for path, _ in outwards(sys._getframe()))
+
+
+def module_calls(base: Any, modules: list[Any]) -> Iterator[tuple[Any, str, Any]]:
+    """Yield the owner, the name and the value of each function that runs a module's call."""
+    yield base, "_call_impl", base._call_impl
+    for module in modules:
+        # Module.compile() sets this.
+        if compiled := vars(module).get("_compiled_call_impl"):
+            yield module, "_compiled_call_impl", compiled
+
+
+def quick_record_function(torch: Any, name: str) -> Any:
+    """Return a context like record_function's, which takes a tenth of the time."""
+    return torch._C._profiler._RecordFunctionFast(name)
 
 
 def compile_times() -> list[float]:

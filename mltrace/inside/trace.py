@@ -5,9 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from .hooks import part
+from .module_marks import ModuleMarks
+
+_MODULES = part("modules")
+
 
 class Trace:
-    """torch.profiler, with a mark for each step."""
+    """torch.profiler, with a mark for each step and for each call of a module."""
 
     def __init__(self, torch: Any, path: str, shapes: bool) -> None:
         self._torch = torch
@@ -19,7 +24,9 @@ class Trace:
             # Otherwise CUPTI stays attached, and slows a host-bound job by 20% until it ends.
             os.environ.setdefault("TEARDOWN_CUPTI", "1")
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=shapes)
+        self._modules = ModuleMarks(torch)
         self._profiler.start()
+        _MODULES.run(self._modules.start)
 
     def _end_mark(self) -> None:
         if self._mark:
@@ -31,6 +38,7 @@ class Trace:
         self._mark.__enter__()
 
     def stop(self, keep: bool) -> None:
+        self._modules.close()
         self._end_mark()
         self._profiler.stop()
         if keep:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mltrace.comparison.compare import as_configured, with_sweeps
+from mltrace.comparison.view import all_views
 from mltrace.finalize import preview
 from mltrace.finding.finder import Found, finding
 from mltrace.finding.listing import RUNNING, as_document, is_running
@@ -98,6 +99,7 @@ def _results_of_run(run: Run) -> list[str]:
     remarks = [str(note) for note in run.read_json(NAMES.summary).get("notes", ())]
     return [
         aligned([(title, "value"), *rows]) if rows else "",
+        *(view.details(run) for view in all_views()),
         _section("Findings", list(run.findings.values())),
         _section("Remarks", remarks),
     ]

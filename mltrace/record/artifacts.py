@@ -32,6 +32,8 @@ class Artifacts:
         self.traces = root / "traces"
         self.kernel_table = self.traces / "kernels.csv"
         self.operator_table = self.traces / "operators.csv"
+        self.module_table = self.traces / "modules.csv"
+        self.shape_table = self.traces / "shapes.csv"
         self.step_profile = self.traces / "step.json"
         self.attention = root / "attention"
         self.coverage = self.attention / "coverage.json"

@@ -24,7 +24,7 @@ def as_text(comparison: Comparison) -> str:
         rows = [[label, *compress(row, each.has_figures)] for label, row in each.rows.items()]
         parts.append("\n".join([columns(titles, rows, left=1), *each.notes]))
     for more in table.further_tables(comparison):
-        parts.append(f"{more.heading}\n{columns(more.titles, more.rows, left=2)}")
+        parts.append(f"{more.heading}\n{columns(more.titles, more.rows, more.text_columns)}")
     lists = sections.after_table(comparison) | sections.problems(comparison)
     parts += ["\n- ".join([heading, *lines]) for heading, lines in lists.items()]
     return "\n\n".join(filter(None, [*parts, answer.answer(comparison)]))
@@ -48,9 +48,9 @@ def _markdown_sections(lists: Sections) -> Iterator[str]:
         yield f"### {markdown_text(heading)}\n\n{_markdown_list(lines)}"
 
 
-def _markdown_table(titles: list[str], rows: list[list[str]]) -> str:
+def _markdown_table(titles: list[str], rows: list[list[str]], left: int = 2) -> str:
     header, *body = (_markdown_row(map(markdown_text, row)) for row in (titles, *rows))
-    alignment = _markdown_row(["---"] * 2 + ["---:"] * (len(titles) - 2))
+    alignment = _markdown_row(["---"] * left + ["---:"] * (len(titles) - left))
     return "\n".join([header, alignment, *body])
 
 
@@ -61,7 +61,8 @@ def as_markdown(comparison: Comparison) -> str:
         _markdown_table(*table.cells(comparison)),
         _markdown_list(table.remarks(comparison)),
         *(
-            f"{markdown_text(more.heading)}\n\n{_markdown_table(more.titles, more.rows)}"
+            f"{markdown_text(more.heading)}\n\n"
+            + _markdown_table(more.titles, more.rows, more.text_columns)
             for more in table.further_tables(comparison)
         ),
         *_markdown_sections(sections.after_table(comparison)),

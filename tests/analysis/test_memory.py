@@ -8,7 +8,7 @@ import pytest
 
 from mltrace.features.memory import gpu, growth, host_memory
 from mltrace.finalize.steps import finalize
-from mltrace.formats.observer import LATEST_SPANS, Process, ProcessReader
+from mltrace.formats.observer import LATEST_SPANS, Process, ProcessReader, Span
 from mltrace.record.journal import Ended, Started, append_events
 from tests.helpers import FIXTURES
 from tests.recorded import STARTED, record_run
@@ -127,6 +127,14 @@ def test_growth_gives_the_step_at_which_memory_runs_out():
 def test_only_steady_growth_counts(mib_at, grows):
     process = Process(memory={step: {"host_mib": mib_at(step)} for step in range(1, 1000, 7)})
     assert bool(growth.growth_of(process, "host_mib")) == grows
+
+
+@pytest.mark.parametrize("leak_mib", [0, 10])
+def test_a_profilers_memory_is_no_leak_and_hides_none(leak_mib):
+    spans = [Span(step, step, 0, 0, 0, 0, {"trace": 0}) for step in range(5, 17)]
+    memory = {n: {"host_mib": 30 * min(n, 16) + leak_mib * n} for n in range(1, 19 + 3 * leak_mib)}
+    found = growth.growth_of(Process(spans=spans, memory=memory), "host_mib")
+    assert (found.mib_per_step if found else 0) == leak_mib
 
 
 def test_a_real_leak_is_found(ws):

@@ -12,7 +12,7 @@ from mltrace.features.ncu import top
 from mltrace.features.ncu.table import read_table
 from mltrace.features.traces import findings
 from mltrace.features.traces.classes import classify
-from mltrace.features.traces.profile import Profile, Row
+from mltrace.features.traces.profile import Phase, Place, Profile, Row
 from mltrace.record.run import NAMES, Run
 from mltrace.report import forms, page
 from tests.helpers import FIXTURES, commit_all, git, made_run
@@ -233,3 +233,34 @@ def test_without_a_gpu_the_rest_of_a_step_is_put_into_words(make_run):
     assert "a step, is the rest, which is time outside the operators" in forms.as_text(
         compare([runs], 0.02)
     )
+
+
+def test_single_runs_of_the_same_kernels_get_only_a_likely_cause(make_run):
+    comparison = compare([[make_run("none"), make_run("same", slower=1.5)]], 0.02)
+    assert "If that is not noise, the likely cause" in forms.as_text(comparison)
+
+
+def cpu_arms(make_run, before, after, tags=None):
+    """Return two runs with repeats. Each is given as its step's and its trace's milliseconds."""
+    runs = []
+    for name, (step_ms, traced_ms) in {"a": before, "b": after}.items():
+        rows = [Row("elementwise", "aten::div", "", 9, traced_ms / 1000)]
+        places = [Place(Phase.FORWARD, "Net.norm", False, "elementwise", 9, traced_ms / 1000)]
+        traced = Profile(False, 5, 1, 0, rows, traced_ms / 1000, places=places)
+        traced = replace(traced, modules={"Net.norm": "RowNorm"})
+        for step_s in (step_ms / 1000, step_ms / 999, step_ms / 1001):
+            files = {NAMES.step_profile: traced.fitted(step_s, 0).as_json()}
+            own_tags = tags if name == "b" else None
+            runs.append(make_run(name, "none", files=files, tags=own_tags, step_time_s=step_s))
+    return compare([runs], 0.02)
+
+
+def test_without_a_gpu_the_cause_has_its_module_unless_its_time_was_cut_to_fit(make_run):
+    cause = "is elementwise operators (aten::div), most of all in norm (RowNorm)."
+    assert forms.as_text(cpu_arms(make_run, (10, 9), (20, 19))).endswith(cause)
+    assert "cannot tell the main cause" in forms.as_text(cpu_arms(make_run, (10, 9), (20, 40)))
+
+
+def test_anomaly_mode_is_the_cause_of_the_calls_that_it_slows(make_run):
+    comparison = cpu_arms(make_run, (10, 9), (20, 40), {"mltrace.finding.anomaly_mode": "On."})
+    assert "The main cause, at +10.0 ms a step, is anomaly mode" in forms.as_text(comparison)

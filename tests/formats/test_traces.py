@@ -183,3 +183,63 @@ def test_steps_to_which_no_work_can_be_assigned_are_not_called_idle(inspect):
 def test_an_operators_name_cannot_control_the_terminal(inspect):
     (row,) = inspect([event("cpu_op", "my\x1b[2J::op", 0, 5)])["operators"]
     assert row["name"] == "my[2J::op"
+
+
+def steps_of(count, kernel="nvjet", mark="ProfilerStep#{}", category="cuda_runtime", at=1.79e15):
+    events = []
+    for step in range(count):
+        start = at + 1000 * step
+        events += [
+            event("user_annotation", mark.format(step), start, 1000),
+            event(category, "launch", start + 10, 5, correlation=step),
+            event("kernel", kernel, start + 100, 500, correlation=step),
+        ]
+    return events
+
+
+def mean_step(summary):
+    (row,) = summary["classes"]
+    return summary["steps"], row["name"], round(1e6 * row["seconds"])
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        steps_of(3, kernel="Cijk_Alik_Bljk_BBS_BH_MT64x64x32"),
+        steps_of(3, category="xpu_runtime"),
+        steps_of(3, mark="execute_16_context_0(sq0sk0)_generation_{}"),
+        [*steps_of(3), event("user_annotation", "ProfilerStep#3", 1.79e15 + 3000, 45)],
+    ],
+    ids=["ROCm", "XPU", "vLLM", "an empty last step"],
+)
+def test_the_steps_of_other_stacks_are_found(inspect, events):
+    assert mean_step(inspect(events)) == (3, "matmul", 500)
+
+
+@pytest.mark.parametrize("call", ["hipMemcpyWithStream", "urEventWait", "zeEventHostSynchronize"])
+def test_the_waits_of_other_vendors_count(inspect, call):
+    waits = [event("cuda_runtime", name, 1.79e15, 1) for name in (call, "hipMemcpyAsync")]
+    assert inspect(steps_of(1) + waits)["metrics"]["timeline/syncs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("category", "start", "duration"),
+    [
+        ("kernel", 0, 0),
+        ("kernel", 0, 1.79e15),
+        ("kernel", 1.79e15, 1e15),
+        ("gpu_memset", 1.8e19, 1),
+        ("cpu_op", 0, 1),
+        ("kernel", 1.79e15 - 60e6, 1),
+    ],
+)
+def test_an_impossible_time_is_left_out_with_a_note(inspect, category, start, duration):
+    summary = inspect([event(category, "odd", start, duration, correlation=1), *steps_of(3)])
+    assert summary["metrics"] == pytest.approx(inspect(steps_of(3))["metrics"])
+    assert summary["notes"][-1].endswith("1 event with an impossible time: odd.")
+
+
+@pytest.mark.parametrize("name", ['<made for "left" side>', r"C:\code\a.py", "a\tb", r"a \"b\""])
+def test_a_frames_name_need_not_be_escaped(inspect, name):
+    text = json.dumps({"traceEvents": [event("python_function", "NAME", 0, 1), *steps_of(3)]})
+    assert mean_step(inspect(text.replace("NAME", name).encode())) == (3, "matmul", 500)

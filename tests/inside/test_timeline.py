@@ -19,6 +19,23 @@ TWO_RANKS = """
         model(batch).sum().backward()
         optimizer.step()
 """
+THREE_FAULTS = """\
+    import time, torch
+    class RowNorm(torch.nn.Module):
+        def forward(self, x):
+            return torch.stack([row / row.norm() for row in x])
+    def load(rows):
+        time.sleep(0.01)
+        return torch.ones(16, 8)
+    torch.set_num_threads(1)
+    model = torch.nn.Module()
+    model.net = torch.nn.Sequential(torch.nn.Linear(8, 8), RowNorm())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in torch.utils.data.DataLoader(range(70), collate_fn=load):
+        with torch.autograd.set_detect_anomaly(True):
+            model.net(batch).sum().backward()
+        optimizer.step()
+"""
 OWN_PROFILER = f"""
     import sys, time, torch
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
@@ -38,7 +55,8 @@ OWN_PROFILER = f"""
 
 
 def parts_s(metrics):
-    return sum(v for key, v in metrics.items() if key.startswith("step/") and key.endswith("_s"))
+    parts = ("compute", "communication", "copy", "idle", "operators", "data_wait", "other")
+    return sum(metrics.get(f"step/{part}_s", 0) for part in parts)
 
 
 def test_the_chosen_steps_and_ranks_are_traced_and_count_in_no_timing(ws, store):
@@ -47,8 +65,10 @@ def test_the_chosen_steps_and_ranks_are_traced_and_count_in_no_timing(ws, store)
     ws.mltrace("train", f"script={script}", "nproc=2", *trace)
     run, result = ws.run, ws.run.result()
     assert sorted(p.name for p in run.artifacts.traces.iterdir()) == [
+        "modules.csv",
         "operators.csv",
         "rank1.json.gz",
+        "shapes.csv",
         "step.json",
     ]
     events = json.loads(gzip.decompress((run.artifacts.traces / "rank1.json.gz").read_bytes()))[
@@ -62,7 +82,23 @@ def test_the_chosen_steps_and_ranks_are_traced_and_count_in_no_timing(ws, store)
     assert result.metrics["steady_s"] / result.metrics["step_time_s"] < 70 - 7 + 0.5
     assert "paused/trace_s" in result.metrics
     assert "mltrace.timed_under" not in result.tags
+    # The input needs no gradient, so there are two matmuls.
+    assert result.metrics["step/flops"] == 2 * 2 * 8 * 64 * 64
+    assert run.artifacts.module_table.read_text().startswith(
+        "module,class,forward_s,backward_s\n,Linear,"
+    )
     assert_landed(store, run)
+
+
+def test_one_run_names_a_slow_loader_a_layer_that_loops_and_anomaly_mode(ws, command):
+    ws.write("job.py", THREE_FAULTS)
+    printed = ws.mltrace("run", OFFLINE, "profiler=timeline", "--", PYTHON, "job.py").stdout
+    trace = ws.run.artifacts.traces / "rank0.json.gz"
+    for text in (printed, command("show", ws.run.path), ws.run.artifacts.report.read_text()):
+        for words in ("data wait", "net.1", "RowNorm", "aten::div", "job.py:13", str(trace)):
+            assert words in text
+    assert "The modules by time" in ws.run.artifacts.report.read_text()
+    assert "mltrace.finding.anomaly_mode" in ws.run.result().tags
 
 
 def test_a_jobs_own_profiler_is_left_alone_and_its_trace_is_masked(ws):

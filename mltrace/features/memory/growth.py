@@ -1,11 +1,15 @@
 """Find memory that grows from step to step, and say when it would run out."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from mltrace.formats.observer import Process
 
+# The cause of the pause in each step that a profiler disturbs.
+_TRACE = "trace"
 _PARTS = 4
 _MIN_STEPS = 8
 # Each part must grow by this share of the mean growth. Otherwise it is a jump, or levels off.
@@ -39,12 +43,13 @@ def _steady_growth(points: Sequence[tuple[int, float]], min_mib: float) -> Growt
 
     The lowest use ignores what comes and goes, such as an evaluation or a DataLoader's queue.
     """
-    last_step = points[-1][0] if points else 0
-    if last_step < _MIN_STEPS:
+    before = points[0][0] - 1 if points else 0
+    steps = points[-1][0] - before if points else 0
+    if steps < _MIN_STEPS:
         return None
     lowest: dict[int, tuple[float, int]] = {}
     for step, mib in points:
-        part = (_PARTS + 1) * (step - 1) // last_step
+        part = (_PARTS + 1) * (step - 1 - before) // steps
         lowest[part] = min((mib, step), lowest.get(part, (mib, step)))
     floors = [lowest[part] for part in range(1, _PARTS + 1) if part in lowest]
     if len(floors) < _PARTS - 1 or floors[-1][0] - floors[0][0] < min_mib:
@@ -57,8 +62,17 @@ def _steady_growth(points: Sequence[tuple[int, float]], min_mib: float) -> Growt
 
 
 def growth_of(process: Process, key: str) -> Growth | None:
-    """Return the growth of a process's "gpu_mib" or "host_mib", if it grows steadily."""
-    points = [(step, use[key]) for step, use in sorted(process.memory.items()) if key in use]
+    """Return the growth of a process's "gpu_mib" or "host_mib", if it grows steadily.
+
+    A profiler takes memory, and keeps some. So only the longest stretch without one counts.
+    """
+    traced = sorted(span.step for span in process.spans if _TRACE in span.pauses)
+    stretches: dict[int, list[tuple[int, float]]] = defaultdict(list)
+    for step, use in sorted(process.memory.items()):
+        earlier = bisect_right(traced, step)
+        if key in use and not (earlier and traced[earlier - 1] == step):
+            stretches[earlier].append((step, use[key]))
+    points = max(stretches.values(), key=lambda each: each[-1][0] - each[0][0], default=[])
     return _steady_growth(points, _MIN_MIB[key])
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mltrace.comparison.compare import Comparison
-from mltrace.features.traces import view
+from mltrace.features.traces import modules, run_profile, view
 from mltrace.features.traces.why import IDLE, REST, Breakdown
 from mltrace.record.colors import GREY, arm_color
 from mltrace.report.layout import cell
@@ -13,6 +13,8 @@ from mltrace.report.plots.chart import BAR_HEIGHT, INK, Chart
 
 _MAX_BARS = 20
 _MAX_PARTS = 8
+_MAX_MODULES = 30
+_SHOWN_MODULE_SHARE = 0.01
 _SMALLER = "smaller parts"
 _SLOWER, _FASTER = "#e0474c", "#2ca04a"
 
@@ -70,4 +72,25 @@ def waterfalls(comparison: Comparison, arms: Sequence[PlottedArm]) -> Iterator[C
         yield chart
 
 
-CHARTS = [parts, waterfalls]
+def module_tree(comparison: Comparison, _: Sequence[PlottedArm]) -> Iterator[Chart]:
+    """Chart one arm's modules, each with a bar under that of the module which holds it."""
+    profile = run_profile.of_only_arm(comparison.arms)
+    tree = list(modules.tree(profile)) if profile else []
+    longest = sorted((time.seconds for _, time in tree), reverse=True)[:_MAX_MODULES]
+    if not any(longest):
+        return
+    least_s = max(longest[-1], _SHOWN_MODULE_SHARE * longest[0])
+    shown = [(start_s, time) for start_s, time in tree if time.seconds >= least_s][:_MAX_MODULES]
+    chart = Chart("The modules by time", "A bar spans the bars of the modules within it.")
+    chart.legend = {"forward": arm_color(0), "backward": arm_color(1)}
+    panel = chart.bar_panel([f"{time.label}: {cell(1000 * time.seconds)} ms" for _, time in shown])
+    for row, (start_s, time) in enumerate(shown):
+        widths_ms = [1000 * time.forward_s, 1000 * time.backward_s]
+        lefts_ms = [1000 * start_s, 1000 * start_s + widths_ms[0]]
+        panel.barh(row, widths_ms, BAR_HEIGHT, lefts_ms, color=list(chart.legend.values()))
+    panel.set(xlabel="ms a step")
+    panel.set_xlim(left=0)
+    yield chart
+
+
+CHARTS = [parts, module_tree, waterfalls]

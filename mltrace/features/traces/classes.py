@@ -11,16 +11,19 @@ MATMUL = "matmul"
 # These two classes are what a finding can name. Other matmuls and fused attention are not in them.
 FP32_MATMUL = "fp32 matmul"
 UNFUSED_ATTENTION = "unfused attention"
-_OTHER = "other"
+OTHER = "other"
 
 _COMMUNICATES = re.compile(
     r"nccl(Dev|Symk?Dev)?Kernel|cross_device_reduce|multimem_all_reduce|(one|two)_shot_all_reduce"
+    r"|rccl\w*Kernel|mscclKernel|oneccl"
 )
 # The name of a kernel or of an operator has the first class whose pattern it matches.
 _PATTERNS = {
-    "attention": r"attention|attn|flash(?!infer)|fmha|sdpa|kvcachekernel|dot_do_o|convert_dq",
-    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn",
-    MATMUL: r"gemm|gemv|nvjet|matmul|splitkreduce|triton_tem|::(linear|(_\w+_|b|add|baddb)?mm)$",
+    "attention": r"attention|attn|flash(?!infer)|fmha|sdpa|kvcachekernel|dot_do_o|convert_dq"
+    r"|^bwd_kernel_d[kq]",
+    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|igemm_(fwd|bwd|wrw)",
+    MATMUL: r"gemm|gemv|nvjet|matmul|splitkreduce|triton_tem|cijk_|wvsplitk"
+    r"|::(linear|(_\w+_|b|add|baddb)?mm)$",
     OPTIMIZER: r"adam|fusedsgd|fused_sgd|fusedoptimizer|lamb(?!da)",
     "normalization": r"(layer|batch|group|rms|instance)_?norm|gammabeta|bn_[fb]w|softmax",
     "reduction": r"reduce|pool|nll_loss|scan|sort|topk|::(sum|mean|norm|\w*_norm|a?max|a?min)$",
@@ -44,7 +47,7 @@ def _by_name(name: str) -> str:
     if name[:10] in _COMPILED:
         return _COMPILED[name[:10]]
     lower = name.lower()
-    return next((key for key, pattern in _PATTERNS.items() if re.search(pattern, lower)), _OTHER)
+    return next((key for key, pattern in _PATTERNS.items() if re.search(pattern, lower)), OTHER)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -57,7 +60,7 @@ def classify(kernel: str, operator: str) -> str:
     # An operator's class also holds for its helpers, such as the FFTs of a convolution. But only
     # ATen's operators do one thing: a custom one may be a whole layer.
     says_more = operator.startswith("aten::") and of_operator != "elementwise"
-    found = of_operator if says_more or of_kernel == _OTHER else of_kernel
+    found = of_operator if says_more or of_kernel == OTHER else of_kernel
     return FP32_MATMUL if found == MATMUL and _FP32.search(kernel) else found
 
 

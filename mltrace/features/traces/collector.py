@@ -9,15 +9,17 @@ from typing import Any
 
 from mltrace.analysis.part import Part
 from mltrace.features import serving
-from mltrace.features.traces import findings, measure, requests, window
+from mltrace.features.traces import anomaly, findings, measure, requests, window
 from mltrace.features.traces import tables as report
 from mltrace.features.traces import trace as traces
 from mltrace.features.traces.profile import Profile, by_kernel, by_operator
+from mltrace.features.training import speed
 from mltrace.finalize.collector import Collector
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.observer import Process
 from mltrace.formats.text import PIECE_CHARS, FormatError, read_start
 from mltrace.record import tag_names
+from mltrace.record.artifacts import Artifacts
 from mltrace.record.files import replacing, write_text
 from mltrace.record.model import Place
 from mltrace.record.rundir import OUT
@@ -113,7 +115,7 @@ def _fit(
     metrics = evidence.result.metrics
     if evidence.run.header.kind == serving.KIND:
         return profile, []
-    if evidence.result.tags.get(tag_names.STEP_TIME_FROM) != "optimizer":
+    if evidence.result.tags.get(tag_names.STEP_TIME_FROM, speed.LOG) == speed.LOG:
         return profile, ["No step/ metrics: they need the step time of enough untraced steps."]
     if not profile.steps:
         return profile, ["No step/ metrics: the trace marks no step. Call the profiler's step()."]
@@ -131,7 +133,19 @@ def _fit(
     return profile, [note]
 
 
-def _analyse(evidence: Evidence, path: Path, process: Process | None) -> Part:
+def _write_tables(profile: Profile, artifacts: Artifacts) -> None:
+    write_text(artifacts.step_profile, profile.as_json())
+    operators, kernels = by_operator(profile.rows), by_kernel(profile.rows)
+    write_text(artifacts.operator_table, report.as_csv(profile, "operator", operators))
+    if profile.on_gpu:
+        write_text(artifacts.kernel_table, report.as_csv(profile, "kernel", kernels))
+    if modules := report.module_records(profile):
+        write_text(artifacts.module_table, report.records_as_csv(modules))
+    if shapes := report.shape_records(profile):
+        write_text(artifacts.shape_table, report.records_as_csv(shapes))
+
+
+def _analyse(evidence: Evidence, path: Path, name: str, process: Process | None) -> Part:
     """Break the step down by one trace. `process` is given if the observer recorded that trace."""
     trace = traces.read_trace(path)
     profile = window.profile_of(trace, process) if process else measure.profile(trace)
@@ -141,19 +155,14 @@ def _analyse(evidence: Evidence, path: Path, process: Process | None) -> Part:
     if not profile.on_gpu and any(process.gpu_seconds for process in evidence.processes):
         return Part(notes=[_NO_KERNELS])
     profile, notes = _fit(evidence, profile, process)
-    mask, artifacts = evidence.redactor.text, evidence.artifacts
-    rows = [
-        row._replace(operator=mask(row.operator), kernel=mask(row.kernel)) for row in profile.rows
-    ]
-    lines = {mask(line): count for line, count in profile.sync_lines.items()}
-    profile = replace(profile, rows=rows, sync_lines=lines)
-    write_text(artifacts.operator_table, report.as_csv(profile, "operator", by_operator(rows)))
-    if profile.on_gpu:
-        write_text(artifacts.kernel_table, report.as_csv(profile, "kernel", by_kernel(rows)))
-    if profile.is_fitted:
-        write_text(artifacts.step_profile, profile.as_json())
-    tags = {tag_names.FINDING_PREFIX + name: text for name, text in findings.find(profile).items()}
-    return Part(profile.metrics() if profile.is_fitted else measure.totals(trace), tags, notes)
+    profile = replace(profile.with_names(evidence.redactor.text), trace=name)
+    _write_tables(profile, evidence.artifacts)
+    found = findings.find(profile)
+    if f"{tag_names.FINDING_PREFIX}starved" not in evidence.result.tags:
+        found |= findings.of_loader(profile)
+    tags = {tag_names.FINDING_PREFIX + key: text for key, text in found.items()}
+    metrics = profile.metrics() if profile.is_fitted else measure.totals(trace)
+    return Part(metrics, tags, [*map(evidence.redactor.text, traces.notes_on(trace)), *notes])
 
 
 def collect(evidence: Evidence) -> Part:
@@ -181,7 +190,7 @@ def collect(evidence: Evidence) -> Part:
         try:
             _publish(path, evidence.artifacts.traces / f"{name}.gz", evidence.redactor)
             if part is None:
-                part = _analyse(evidence, path, recorded.get(path))
+                part = _analyse(evidence, path, f"{name}.gz", recorded.get(path))
                 if len(recorded) + len(found) > 1 or found:
                     notes.append(f"The figures of the trace are from {name}.")
         except FormatError as error:
@@ -201,4 +210,5 @@ def _distortion(evidence: Evidence) -> Part:
 COLLECTORS = [
     Collector("reading the traces", collect),
     Collector("marking distorted timings", _distortion),
+    Collector("looking for anomaly mode", anomaly.collect),
 ]

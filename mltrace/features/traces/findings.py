@@ -1,8 +1,9 @@
 """Find what slows a step down, in its profile. Each finding has its evidence and a next step."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
-from mltrace.features.traces import classes
+from mltrace.features.traces import classes, modules
 from mltrace.features.traces.profile import Profile, Row, by_class
 
 # A cause is worth a finding from this share of a step.
@@ -12,6 +13,7 @@ _NOTABLE_COMMUNICATION, _NOTABLE_COPIES = 0.1, 0.01
 # better than the number of launches does.
 _MANY_SYNCS = 5
 _MANY_LAUNCHES = 100
+_NOTABLE_UNALIGNED = 0.02
 # The most time that the host plausibly takes to launch a kernel, Python included.
 LAUNCH_S = 100e-6
 
@@ -110,6 +112,43 @@ def _unfused_attention(profile: Profile) -> str | None:
     )
 
 
+def _unaligned_shapes(profile: Profile) -> str | None:
+    shapes = [shape for shape in profile.flops.shapes if shape.cost.unaligned]
+    shapes = [shape for shape in shapes if shape.cost.unaligned == shapes[0].cost.unaligned]
+    seconds = sum(shape.seconds for shape in shapes)
+    if not (profile.on_gpu and shapes) or seconds < _NOTABLE_UNALIGNED * profile.step_s:
+        return None
+    size = shapes[0].cost.unaligned
+    return (
+        f"A dimension of {size:,} is badly aligned, which rules out the fastest kernels of the "
+        f"tensor cores. The calls with it take {_share(profile, seconds)}, most of all "
+        f"{shapes[0].cost.label}. Pad it to a multiple of 64, such as {size + -size % 64:,}."
+    )
+
+
+def _many_calls(profile: Profile) -> str | None:
+    """Name a module that makes most of a step's calls by itself, each of which is short."""
+    places = [place for place in profile.fitted_places if not place.is_compiled]
+    calls: Counter[str] = Counter()
+    for place in places:
+        calls[place.module] += round(place.calls)
+    total = calls.total()
+    path, count = next((item for item in calls.most_common(2) if item[0]), ("", 0))
+    seconds = sum(place.seconds for place in places if place.module == path)
+    cost_s = _waiting_for_host_s(profile) if profile.on_gpu else seconds
+    if not profile.is_fitted or 2 * count < total or count < 2 * _MANY_LAUNCHES:
+        return None
+    if seconds > LAUNCH_S * count or cost_s < _LARGE * profile.step_s:
+        return None
+    name = modules.names(profile, are_summed=False)[path] or "at the top of the model"
+    what = "kernels" if profile.on_gpu else "calls of operators"
+    return (
+        f"The module {name} ({profile.modules[path]}) has {count:,} of a step's {total:,} {what}, "
+        f"and takes {_share(profile, seconds)}. If it loops in Python, as over the rows of a "
+        "batch, work on the whole tensor instead."
+    )
+
+
 _RULES: dict[str, Callable[[Profile], str | None]] = {
     "host_waits": _host_waits,
     "small_launches": _small_launches,
@@ -117,6 +156,8 @@ _RULES: dict[str, Callable[[Profile], str | None]] = {
     "pageable_copies": _pageable_copies,
     "fp32_matmuls": _fp32_matmuls,
     "unfused_attention": _unfused_attention,
+    "unaligned_shapes": _unaligned_shapes,
+    "many_calls": _many_calls,
 }
 
 
@@ -124,3 +165,14 @@ def find(profile: Profile) -> dict[str, str]:
     """Return the text of each finding, by its name."""
     texts = {name: rule(profile) for name, rule in _RULES.items()} if profile.step_s else {}
     return {name: text for name, text in texts.items() if text}
+
+
+def of_loader(profile: Profile) -> dict[str, str]:
+    """Name a slow loader that other faults may keep below the share at which a job is starved."""
+    if not profile.is_fitted or profile.idle_for_data_s < _NOTABLE * profile.step_s:
+        return {}
+    text = (
+        f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. Add loader "
+        "workers, or prepare the data ahead."
+    )
+    return {"data_wait": text}

@@ -1,16 +1,19 @@
 """Measure a trace: its totals over the whole file, and the profile of its mean step."""
 
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import sub
 
-from mltrace.features.traces import classes, ranges
-from mltrace.features.traces.profile import Profile, Row, merged
+from mltrace.features.traces import classes, flops, ranges
+from mltrace.features.traces.contexts import NONE, Call, Contexts
+from mltrace.features.traces.profile import PYTHON, Phase, Place, Profile, Row
 from mltrace.features.traces.ranges import Range, Ranges
-from mltrace.features.traces.trace import GpuWork, Trace
+from mltrace.features.traces.trace import MODULE_MARK, GpuWork, Trace
 
-# A call: its class, operator and kernel, when the host made it, and its microseconds.
-_Call = tuple[str, str, str, float, float]
+# The fields of a Place, without its figures.
+_PlaceKey = tuple[Phase, str, bool, str]
 
 
 def of_busiest_gpu(trace: Trace) -> list[GpuWork]:
@@ -60,26 +63,44 @@ def _printable(name: str) -> str:
     return "".join(filter(str.isprintable, name))
 
 
-def _rows(trace: Trace, operators: Sequence[str], calls: Iterator[_Call], steps: int) -> list[Row]:
-    """Add up calls, in the order in which the host made them. `operators` are their operators."""
-    attention, optimizer = classes.unfused_attention(operators), ranges.optimizer_work(trace)
+class _Sums:
+    """Adds up the calls of the steps: by kernel, by place and by shape."""
 
-    def in_context(index: int, work_class: str, time: float) -> str:
-        if work_class in (classes.COMMUNICATION, classes.COPY):
-            return work_class
-        if index in attention:
-            return classes.UNFUSED_ATTENTION
-        return classes.OPTIMIZER if time in optimizer else work_class
+    def __init__(self, trace: Trace, contexts: Contexts, operators: Sequence[str]) -> None:
+        """`operators` are those of the calls to come, in the order in which the host made them."""
+        self._attention = classes.unfused_attention(operators)
+        self._optimizer = ranges.optimizer_work(trace)
+        self._modules = contexts.modules
+        self._tally = flops.Tally(trace, contexts)
+        # The calls and the seconds of each.
+        self._rows: dict[tuple[str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._places: dict[_PlaceKey, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
-    rows = (
-        Row(in_context(index, work_class, time), operator, kernel, 1, microseconds / 1e6)
-        for index, (work_class, operator, kernel, time, microseconds) in enumerate(calls)
-    )
-    sums = merged(rows, lambda row: row[:3])
-    return [
-        Row(work_class, _printable(operator), _printable(kernel), count / steps, seconds / steps)
-        for work_class, operator, kernel, count, seconds in sums
-    ]
+    def add(self, position: int, call: Call) -> None:
+        work_class, operator, kernel, time, seconds, context = call[:6]
+        if work_class not in (classes.COMMUNICATION, classes.COPY, PYTHON):
+            if position in self._attention:
+                work_class = classes.UNFUSED_ATTENTION
+            elif context.phase is Phase.OPTIMIZER and time in self._optimizer:
+                work_class = classes.OPTIMIZER
+        totals = [self._places[context.phase, context.module, context.is_compiled, work_class]]
+        if work_class != PYTHON:
+            totals.append(self._rows[work_class, operator, kernel])
+            self._tally.add(call)
+        for total in totals:
+            total[0] += 1
+            total[1] += seconds
+
+    def added_to(self, profile: Profile, steps: Sequence[Range]) -> Profile:
+        count = len(steps) or 1
+        rows = [Row(*key, calls / count, s / count) for key, (calls, s) in self._rows.items()]
+        return replace(
+            profile,
+            rows=sorted(rows, key=lambda row: -row.seconds),
+            places=[Place(*key, n / count, s / count) for key, (n, s) in self._places.items()],
+            modules=self._modules,
+            flops=self._tally.flops(steps),
+        ).with_names(_printable)
 
 
 def _launch_time(work: GpuWork) -> float:
@@ -94,57 +115,51 @@ def _gpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: fl
         gpu_work = [w for w in gpu_work if w.launched is not None and w.launched in within]
         waits = [wait for wait in waits if wait.start in within]
     gpu_work.sort(key=_launch_time)
-    calls = (
-        (_class_of(work), work.operator, work.name, _launch_time(work), work.end - work.start)
-        for work in gpu_work
-    )
+    contexts = Contexts(trace)
     # A matmul's memset is not a matmul of its own.
-    operators = [work.operator if work.is_kernel else "" for work in gpu_work]
-    rows = _rows(trace, operators, calls, count)
+    sums = _Sums(trace, contexts, [work.operator if work.is_kernel else "" for work in gpu_work])
+    for position, work in enumerate(gpu_work):
+        names, seconds = (_class_of(work), work.operator, work.name), (work.end - work.start) / 1e6
+        where = contexts.of_work(work), work.call, work.is_in_graph
+        sums.add(position, Call(*names, _launch_time(work), seconds, *where))
     compute_s, communication_s, copy_s = (seconds / count for seconds in _busy_seconds(gpu_work))
     if steps and gpu_work:
         # The host may run so far ahead that the steps take longer on the GPU.
         step_s = max(step_s, compute_s + communication_s + copy_s)
     launches = len({_launch_time(work) for work in gpu_work if work.is_kernel}) / count
     figures = (compute_s, communication_s, copy_s, launches, len(waits) / count)
-    return Profile(True, len(steps), step_s, wait_s, rows, *figures)
+    device = trace.devices.get(gpu_work[0].device, "") if gpu_work else ""
+    return sums.added_to(
+        Profile(True, len(steps), step_s, wait_s, [], *figures, device=device), steps
+    )
 
 
-def _own_times(trace: Trace, indexes: Sequence[int]) -> Sequence[float]:
-    """Return the time of each of one thread's calls, without that of the calls within it."""
+def _own_times(trace: Trace, contexts: Contexts) -> Sequence[float]:
+    """Return the time of each call, without that of the calls within it."""
     starts, ends = trace.operators.starts, trace.operators.ends
-    own = array("d", (ends[index] - starts[index] for index in indexes))
-    # The positions of the calls that have not returned yet.
-    stack: list[int] = []
-    for position, index in enumerate(indexes):
-        while stack and ends[indexes[stack[-1]]] <= starts[index]:
-            stack.pop()
-        if stack:
-            own[stack[-1]] -= min(ends[index], ends[indexes[stack[-1]]]) - starts[index]
-        stack.append(position)
+    own = array("d", map(sub, ends, starts))
+    for index, caller in enumerate(contexts.callers):
+        if caller != NONE:
+            own[caller] -= min(ends[index], ends[caller]) - starts[index]
     return own
 
 
 def _cpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: float) -> Profile:
     """Profile the thread with the most calls. A DataLoader's calls count as waiting for data."""
     operators, within = trace.operators, Ranges(steps or [_span(trace)])
-    loading = ranges.data_waits(trace, within)
-    [(thread, _)] = Counter(operators.threads).most_common(1)
-    indexes = [
-        index
-        for index, start in enumerate(operators.starts)
-        if operators.threads[index] == thread and start in within and start not in loading
-    ]
-    # Of two calls that start together, the longer holds the other.
-    indexes.sort(key=lambda index: -operators.ends[index])
-    indexes.sort(key=operators.starts.__getitem__)
-    names = [operators.names[index] for index in indexes]
-    calls = (
-        (classes.classify("", name), name, "", operators.starts[index], max(own, 0.0))
-        for index, name, own in zip(indexes, names, _own_times(trace, indexes), strict=True)
-    )
-    rows = _rows(trace, names, calls, len(steps) or 1)
-    return Profile(False, len(steps), step_s, wait_s, rows, sum(row.seconds for row in rows))
+    loading, contexts = ranges.data_waits(trace, within), Contexts(trace)
+    starts, own = operators.starts, _own_times(trace, contexts)
+    of_thread = max(contexts.by_thread.values(), key=len)
+    indexes = [i for i in of_thread if starts[i] in within and starts[i] not in loading]
+    sums = _Sums(trace, contexts, [operators.names[index] for index in indexes])
+    compute_s = 0.0
+    for position, index in enumerate(indexes):
+        name, seconds = operators.names[index], max(own[index], 0.0) / 1e6
+        work_class = PYTHON if name.startswith(MODULE_MARK) else classes.classify("", name)
+        compute_s += 0 if work_class == PYTHON else seconds / (len(steps) or 1)
+        context = contexts.of_call[index]
+        sums.add(position, Call(work_class, name, "", starts[index], seconds, context, index))
+    return sums.added_to(Profile(False, len(steps), step_s, wait_s, [], compute_s), steps)
 
 
 def profile(trace: Trace, steps: Sequence[Range] | None = None) -> Profile:

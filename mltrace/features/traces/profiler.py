@@ -24,7 +24,7 @@ class TimelineConfig(common.ProfilerConfig):
     steps: int
     start: int | None
     ranks: Any
-    shapes: bool
+    shapes: bool | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def attach(plan: Plan, job: JobConfig, config: TimelineConfig) -> Plan:
                 "A server traces all its ranks after its client has run. Remove profiler.start and "
                 "profiler.ranks."
             )
-        return servers.for_trace(plan, config.steps, config.shapes)
+        return servers.for_trace(plan, config.steps, bool(config.shapes))
     until = require_observer(plan, job, "profiler=timeline").until
     if config.start is not None and config.start < 2:
         raise UsageError(
@@ -86,7 +86,7 @@ def attach(plan: Plan, job: JobConfig, config: TimelineConfig) -> Plan:
         )
     if isinstance(until, int) and until < (config.start or 2) + config.steps:
         raise UsageError(f"until={until} stops the job before its trace ends. Raise until.")
-    window = Window(config.steps, config.start, ranks, config.shapes)
+    window = Window(config.steps, config.start, ranks, config.shapes is not False)
     return plan.with_preparation(lambda now: window.added_to(now.plan, now.run_dir))
 
 

@@ -1,8 +1,8 @@
 """Find the ranges of a trace's time that are steps, the optimizer's work, and waits for data."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Collection, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 from mltrace.features.traces.trace import Trace
@@ -10,9 +10,11 @@ from mltrace.features.traces.trace import Trace
 Range = tuple[float, float]
 
 # The names that torch.profiler, sglang and vLLM give to a step.
-_STEP_MARK = re.compile(r"ProfilerStep#|step\[|execute_context_")
+_STEP_MARK = re.compile(r"ProfilerStep#|step\[|execute_(\d+_)?(context|new)_")
 _OPTIMIZER_STEP = "Optimizer.step#"
-_BACKWARD = "autograd::engine::evaluate_function"
+BACKWARD = "autograd::engine::evaluate_function"
+# A last step that makes under this share of the calls of every other step is only the loop's end.
+_EMPTY_SHARE = 0.1
 
 
 class Ranges:
@@ -37,13 +39,22 @@ class Ranges:
         return sum(end - start for start, end in zip(self._starts, self._ends, strict=True)) / 1e6
 
 
+def _ends_with_empty_step(trace: Trace, steps: Sequence[Range]) -> bool:
+    """Return whether the profiler's `step()` began a step that the loop never took."""
+    launches = (work.launched for work in trace.gpu_work if work.launched is not None)
+    times = sorted([*trace.operators.starts, *launches])
+    calls = [bisect_left(times, end) - bisect_left(times, start) for start, end in steps]
+    return len(calls) > 1 and calls[-1] < _EMPTY_SHARE * min(filter(None, calls[:-1]), default=0)
+
+
 def marked_steps(trace: Trace, skipped: Collection[int] = ()) -> list[Range]:
     """Return the steps that the trace marks. Those of torch.profiler can be skipped by number."""
     names = {f"ProfilerStep#{number}" for number in skipped}
     marks = [a for a in trace.annotations if _STEP_MARK.match(a.name) and a.name not in names]
     # A server's steps may lie within one step of the profiler.
     of_server = [mark for mark in marks if not mark.name.startswith("ProfilerStep#")]
-    return sorted((mark.start, mark.end) for mark in of_server or marks)
+    steps = sorted((mark.start, mark.end) for mark in of_server or marks)
+    return steps[:-1] if not of_server and _ends_with_empty_step(trace, steps) else steps
 
 
 def optimizer_steps(trace: Trace) -> list[Range]:
@@ -76,7 +87,7 @@ def optimizer_work(trace: Trace) -> Ranges:
     Lightning runs the forward and backward pass within the optimizer's `step`. They are left out.
     """
     operators = zip(trace.operators.names, trace.operators.ends, strict=True)
-    backward_ends = sorted(end for name, end in operators if name.startswith(_BACKWARD))
+    backward_ends = sorted(end for name, end in operators if name.startswith(BACKWARD))
     ranges = []
     for start, end, name, _ in trace.annotations:
         if name.startswith(_OPTIMIZER_STEP):

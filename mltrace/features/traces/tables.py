@@ -1,13 +1,18 @@
-"""Write the tables of a step's profile: its classes, its operators and its kernels."""
+"""Write the tables of a step's profile: its phases, modules, operators, kernels and shapes."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
+from mltrace.comparison.view import Table
+from mltrace.features.traces import modules
 from mltrace.features.traces.classes import short_name
-from mltrace.features.traces.profile import NO_OPERATOR, Profile, Row, by_class, by_operator
-from mltrace.report.layout import cell, columns, csv_text
+from mltrace.features.traces.profile import NO_OPERATOR, Profile, Row, Shape, by_class, by_operator
+from mltrace.report.layout import cell, csv_text
 
 _SHOWN = 8
 _MAX_NAME_LENGTH = 70
+# A module or a shape is shown from this share of the busy time.
+_SHOWN_SHARE = 0.01
 
 
 def as_csv(profile: Profile, title: str, rows: Iterable[Row]) -> str:
@@ -19,22 +24,111 @@ def as_csv(profile: Profile, title: str, rows: Iterable[Row]) -> str:
     return csv_text(table, line_end="\n")
 
 
+def records_as_csv(records: list[dict[str, object]]) -> str:
+    return csv_text([records[0], *(record.values() for record in records)], line_end="\n")
+
+
+def module_records(profile: Profile) -> list[dict[str, object]]:
+    return [
+        {"module": time.name, "class": time.module_class}
+        | {"forward_s": round(time.forward_s, 9), "backward_s": round(time.backward_s, 9)}
+        for time in modules.own_times(profile, are_summed=False)
+    ]
+
+
+def _rates(profile: Profile, shape: Shape) -> dict[str, float | None]:
+    """Return a shape's rate, and its shares of the card's two limits if those are known."""
+    cost, card = shape.cost, profile.card
+    calls_per_s = shape.calls / shape.seconds
+    # The kernels skip the masked half, so with that half they could exceed the peak.
+    flops_per_s = calls_per_s * cost.flops / (2 if cost.is_causal else 1)
+    peak = card.flops_per_s(cost.dtype) if card else 0
+    gb_per_s = calls_per_s * cost.moved_bytes / 1e9
+    return {
+        "tflops_per_s": flops_per_s / 1e12,
+        "compute_pct": 100 * flops_per_s / peak if peak else None,
+        "memory_pct": 100 * gb_per_s / card.memory_gb_per_s if card else None,
+    }
+
+
+def shape_records(profile: Profile) -> list[dict[str, object]]:
+    return [
+        {"shape": shape.cost.label, "type": shape.cost.dtype, "calls": round(shape.calls, 3)}
+        | {"seconds": round(shape.seconds, 9), "flops_per_call": shape.cost.flops}
+        | {key: rate and round(rate, 4) for key, rate in _rates(profile, shape).items()}
+        | {"unaligned": shape.cost.unaligned or None}
+        for shape in profile.flops.shapes
+        if shape.seconds
+    ]
+
+
+@lru_cache(maxsize=1 << 12)
 def kernel_label(name: str) -> str:
     """Return the name of a kernel in a trace, short enough for a table."""
     return short_name(name.replace("(anonymous namespace)::", ""))[:_MAX_NAME_LENGTH]
 
 
-def _figures(row: Row) -> list[str]:
-    return [f"{row.calls:,.0f}", cell(1000 * row.seconds)]
+def _ms(seconds: float) -> str:
+    return cell(1000 * seconds)
 
 
-def as_text(profile: Profile) -> str:
-    """Return a table of the classes of work, and one of the longest operators."""
-    titles = ["calls a step", "ms a step"] if profile.steps else ["calls", "ms"]
-    classes = [[row.work_class, *_figures(row)] for row in by_class(profile.rows)]
-    operators = [
-        [row.operator[:_MAX_NAME_LENGTH] or NO_OPERATOR, row.work_class, *_figures(row)]
-        for row in by_operator(profile.rows)[:_SHOWN]
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}%"
+
+
+def _phases(profile: Profile) -> Table:
+    rows = [
+        [name, _ms(seconds), _percent(100 * seconds / profile.step_s)]
+        for name, seconds in (profile.parts() if profile.step_s else {}).items()
+        if seconds
     ]
-    tables = [columns(["class", *titles], classes, left=1)]
-    return "\n\n".join([*tables, columns(["operator", "class", *titles], operators, left=2)])
+    return Table("Phases", ["phase", "ms", "share"], rows, text_columns=1)
+
+
+def _modules(profile: Profile) -> Table:
+    rows = [
+        [t.label, t.module_class, str(t.layers), _ms(t.forward_s), _ms(t.backward_s)]
+        for t in modules.own_times(profile, are_summed=True)[:_SHOWN]
+        if t.seconds > _SHOWN_SHARE * profile.busy_s
+    ]
+    heading = f"Modules of {modules.main_model(profile)}, each without those within it"
+    return Table(heading, ["module", "class", "layers", "forward ms", "backward ms"], rows)
+
+
+def _shapes(profile: Profile) -> Table:
+    rows = []
+    for shape in profile.flops.shapes[:_SHOWN]:
+        if shape.seconds > _SHOWN_SHARE * profile.busy_s:
+            cost, (rate, *shares) = shape.cost, _rates(profile, shape).values()
+            label = cost.label + (f" ({cost.unaligned:,} is unaligned)" if cost.unaligned else "")
+            figures = [f"{shape.calls:,.0f}", _ms(shape.seconds), cell(rate)]
+            rows.append(
+                [label, cost.dtype, *figures, *map(_percent, shares if profile.card else ())]
+            )
+    titles = ["shape", "type", "calls", "ms", "TFLOP/s"]
+    if not profile.card:
+        return Table("Shapes", titles, rows)
+    heading = "Shapes, against the card's limits. One that is far from both has room"
+    return Table(heading, [*titles, "of compute", "of memory"], rows)
+
+
+def of_profile(profile: Profile) -> list[Table]:
+    """Return the tables that have rows. Their figures are of one step."""
+    classes = [[r.work_class, f"{r.calls:,.0f}", _ms(r.seconds)] for r in by_class(profile.rows)]
+    operators = [
+        [
+            r.operator[:_MAX_NAME_LENGTH] or NO_OPERATOR,
+            r.work_class,
+            f"{r.calls:,.0f}",
+            _ms(r.seconds),
+        ]
+        for r in by_operator(profile.rows)[:_SHOWN]
+    ]
+    tables = [
+        _phases(profile),
+        _modules(profile),
+        Table("Classes of work", ["class", "calls", "ms"], classes, text_columns=1),
+        Table("Operators", ["operator", "class", "calls", "ms"], operators),
+        _shapes(profile),
+    ]
+    return [table for table in tables if table.rows]

@@ -8,7 +8,8 @@ from mltrace.comparison.arms import Arm
 from mltrace.comparison.compare import Comparison, Entry
 from mltrace.comparison.view import SPEEDS, Explanation, Sections, View
 from mltrace.features.traces import as_run, clues
-from mltrace.features.traces.why import KERNELS, OPERATORS, Cause, Why, explain
+from mltrace.features.traces.run_profile import RunProfile
+from mltrace.features.traces.why import KERNELS, OPERATORS, REST, Cause, Why, explain
 from mltrace.record import tag_names
 from mltrace.record.run import Run
 from mltrace.report.layout import cell
@@ -20,6 +21,11 @@ _MAX_SHOWN = 6
 _MAX_OPERATORS = 3
 # A sweep of many arms explains only the best and the worst. The JSON has them all.
 _MAX_ARMS = 8
+_MAX_CUT_SHARE = 0.5
+_CUT = (
+    "The traces cannot tell the main cause: without a GPU the profiler slows the operators, and "
+    "too much of their time had to be cut to fit the untraced steps."
+)
 
 
 def main_causes(causes: Sequence[Cause]) -> list[Cause]:
@@ -59,6 +65,8 @@ def _cause_line(cause: Cause) -> str:
         if abs(seconds) >= _SHOWN_SHARE * abs(cause.delta_s)
     ]
     detail = f": {', '.join(operators)}" if operators else ""
+    modules = [f"{name} {signed_ms(cause.modules[name])}" for name in cause.main_modules]
+    detail += f"; in {', '.join(modules)}" if modules else ""
     return f"{cause.label} {cause.group} {signed_ms(cause.delta_s)}{detail}"
 
 
@@ -66,13 +74,24 @@ def _json_of(causes: Sequence[Cause]) -> list[dict[str, object]]:
     return [
         {"what": cause.what, "delta_s": cause.delta_s, "group": cause.group}
         | {"operators": [{"what": name, "delta_s": s} for name, s in cause.operators.items()]}
+        | {"modules": [{"what": name, "delta_s": s} for name, s in cause.modules.items()]}
         for cause in causes
     ]
+
+
+def _may_be_from_cut(why: Why, label: str) -> bool:
+    """Return whether a cause may come from how the operators were cut to fit the step."""
+    cause = next((cause for cause in why.causes if cause.label == label), None)
+    if cause is None or cause.group not in (OPERATORS, REST):
+        return False
+    return why.cut_s >= _MAX_CUT_SHARE * abs(cause.delta_s)
 
 
 @dataclass(frozen=True)
 class _Traced(Explanation):
     why: Why
+    # Whether repeats show that the change is no noise.
+    is_confirmed: bool
 
     def main_cause(self, metric: str | None) -> list[str]:
         """Return a sentence on the largest cause in the direction of the metric's change."""
@@ -83,7 +102,12 @@ class _Traced(Explanation):
         cause = next((cause for cause in causes if cause.delta_s * total_s > 0), None)
         if cause is None or metric not in SPEEDS:
             return []
-        return [f"The main cause, at {signed_ms(cause.delta_s)} {unit}, is {cause.what}."]
+        if _may_be_from_cut(self.why, cause.label):
+            return [_CUT]
+        size = f"at {signed_ms(cause.delta_s)} {unit}"
+        if self.is_confirmed or (cause.group == KERNELS and self.why.has_other_kernels):
+            return [f"The main cause, {size}, is {cause.what}."]
+        return [f"If that is not noise, the likely cause, {size}, is {cause.what}."]
 
     def as_json(self) -> dict[str, object]:
         per_sample = self.why.per_sample
@@ -121,7 +145,12 @@ def _traced_sections(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
             if causes:
                 change = _more_or_less(sum(cause.delta_s for cause in causes))
                 heading = f"{arm.name} takes {change} {unit} than {baseline.name}"
-                yield f"{heading}: {_by_group(causes)}", list(map(_cause_line, main_causes(causes)))
+                lines = list(map(_cause_line, main_causes(causes)))
+                if _may_be_from_cut(why, causes[0].label):
+                    lines.append(
+                        f"These parts are rough: {cell(1000 * why.cut_s)} ms were cut to fit"
+                    )
+                yield f"{heading}: {_by_group(causes)}", lines
 
 
 def _untraced_lines(entries: Sequence[Entry]) -> Iterator[str]:
@@ -148,7 +177,7 @@ class _Causes(View):
         self, baseline: Arm, entry: Entry, metric: str, min_effect: float
     ) -> Explanation | None:
         if why := explain(baseline, entry.arm, min_effect):
-            return _Traced(why)
+            return _Traced(why, is_confirmed=entry.verdict in ("better", "worse"))
         if metric in SPEEDS and entry.verdict != "same" and abs(entry.ratio - 1) >= min_effect:
             return _Untraced(clues.find(baseline, entry.arm))
         return None
@@ -168,4 +197,4 @@ class _TraceFiles(View):
         return as_run.run_of_trace(path, scratch)
 
 
-VIEWS = [_Causes(), _TraceFiles()]
+VIEWS = [_Causes(), RunProfile(), _TraceFiles()]

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from mltrace.comparison.arms import Arm
 from mltrace.comparison.verdict import difference
+from mltrace.features.traces import anomaly, classes, modules
 from mltrace.features.traces.findings import LAUNCH_S, commonest_sync
-from mltrace.features.traces.profile import NO_OPERATOR, Profile
+from mltrace.features.traces.profile import NO_OPERATOR, PYTHON, Profile
 from mltrace.record.run import NAMES
 
 KERNELS, OPERATORS = "kernels", "operators"
 COMMUNICATION, COPIES, DATA_WAIT = "communication", "copies", "data wait"
-IDLE, REST = "idle", "the rest"
+IDLE, REST, ANOMALY = "idle", "the rest", "anomaly mode"
 _REST_TEXT = f"{REST}, which is time outside the operators, such as Python code and waiting"
 # Operators are not comparable if this share of an arm's work is compiled or in CUDA graphs.
 _MAX_OPAQUE_SHARE = 0.2
@@ -23,7 +24,12 @@ _NOISE = 0.1
 _NAMED_OPERATORS = 3
 # An operator is named if it has this share of the change of its class.
 _NAMED_SHARE = 0.1
+_NAMED_MODULES = 2
+_NAMED_MODULE_SHARE = 0.2
+# Anomaly mode slows every call of the host, but that hardly shows in the long calls of these.
+_LONG_CALLS = (classes.MATMUL, "convolution", "attention", classes.COMMUNICATION, classes.OPTIMIZER)
 _NEGLIGIBLE_S = 1e-12
+_FITTED_METRICS = {"step/compute_s", "step/operators_s"}
 
 # A part of a step: its group, and within the kernels or operators also its class and operator.
 _Key = tuple[str, str, str]
@@ -38,6 +44,14 @@ class Cause:
     label: str
     # The change of each operator in a class of work, largest first. They add up to delta_s.
     operators: dict[str, float] = field(default_factory=dict)
+    # The change of each module's time in it, largest first. Repeated layers are summed.
+    modules: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def main_modules(self) -> list[str]:
+        changes = self.modules.items()
+        names = [name for name, s in changes if _makes_up(s, _NAMED_MODULE_SHARE, self.delta_s)]
+        return names[:_NAMED_MODULES]
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,10 @@ class Why:
     causes: list[Cause]
     # The same for one sample, if the arms have different batch sizes.
     per_sample: list[Cause] | None = None
+    # Without a GPU: how much of the two arms' operators was cut to fit their untraced steps.
+    cut_s: float = 0.0
+    # Whether the arms run other kernels, whose times hardly vary from run to run.
+    has_other_kernels: bool = False
 
 
 class Breakdown:
@@ -60,6 +78,10 @@ class Breakdown:
         self.launches = fmean(profile.launches for profile in profiles)
         self.seconds: dict[_Key, float] = defaultdict(float)
         self.calls: dict[_Key, float] = defaultdict(float)
+        # The seconds of each class of work in each module.
+        self.modules: dict[tuple[str, str], float] = defaultdict(float)
+        self.cut_s = fmean(profile.cut_s for profile in profiles)
+        self.has_anomaly_mode = anomaly.FINDING in arm.representative.tags
         for profile in profiles:
             self._add(profile, 1 / len(profiles))
         # This comes last, so that the parts add up even if some repeats have no profile.
@@ -77,12 +99,19 @@ class Breakdown:
         self.seconds[COMMUNICATION, "", ""] += weight * profile.communication_s
         self.seconds[COPIES, "", ""] += weight * profile.copy_s
         self.seconds[DATA_WAIT, "", ""] += weight * profile.idle_for_data_s
+        names = modules.names(profile, are_summed=True)
+        for place in profile.fitted_places:
+            if place.module:
+                name = f"{names[place.module]} ({profile.modules[place.module]})"
+                label = name if names[place.module] else profile.modules[place.module]
+                work_class = REST if place.work_class == PYTHON else place.work_class
+                self.modules[work_class, label] += weight * place.seconds
 
     @classmethod
     def of(cls, arm: Arm) -> "Breakdown | None":
         """Return the arm's breakdown, or None if none of its runs that are ok has a profile."""
         # Asking a store for an artifact is slow, so only the runs that were traced are asked.
-        traced = [run for run in arm.good if any(key.startswith("step/") for key in run.metrics)]
+        traced = [run for run in arm.good if run.metrics.keys() & _FITTED_METRICS]
         paths = [run.artifact(NAMES.step_profile) for run in traced]
         profiles = [Profile.read(path) for path in paths if path]
         return cls(arm, profiles) if profiles and "step_time_s" in arm.metrics else None
@@ -102,6 +131,11 @@ class Breakdown:
             if group == KERNELS and (not operator or operator.startswith(_OPAQUE_OPERATORS))
         )
         return opaque_s <= _MAX_OPAQUE_SHARE * self.profile.compute_s
+
+    @property
+    def has_modules(self) -> bool:
+        compiled_s = sum(place.seconds for place in self.profile.fitted_places if place.is_compiled)
+        return bool(self.modules) and compiled_s <= _MAX_OPAQUE_SHARE * self.profile.compute_s
 
 
 def _makes_up(part: float, share: float, whole: float) -> bool:
@@ -150,14 +184,36 @@ def _work_cause(
     return Cause(f"{work_class} {group}{names}", delta_s, group, work_class, operators)
 
 
+def _with_modules(cause: Cause, deltas: Mapping[str, float]) -> Cause:
+    cause = replace(cause, modules=_largest_first(deltas))
+    names = " and ".join(cause.main_modules)
+    return replace(cause, what=f"{cause.what}, most of all in {names}") if names else cause
+
+
+def _with_anomaly_mode(causes: list[Cause], before: Breakdown, after: Breakdown) -> list[Cause]:
+    """Give anomaly mode the change in the host's short calls, if only one arm has it on."""
+    of_host = [
+        c for c in causes if c.group in (IDLE, REST, OPERATORS) and c.label not in _LONG_CALLS
+    ]
+    delta_s = sum(cause.delta_s for cause in of_host)
+    if delta_s * (after.has_anomaly_mode - before.has_anomaly_mode) <= 0:
+        return causes
+    what = f"{ANOMALY}, which slows the host's call of every operator"
+    return [Cause(what, delta_s, ANOMALY, ANOMALY), *(c for c in causes if c not in of_host)]
+
+
 def _causes(
     before: Breakdown, after: Breakdown, samples: tuple[float, float] = (1, 1)
 ) -> list[Cause]:
     """Return the change of each part. Each arm's times are first divided by its `samples`."""
     deltas: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    of_modules: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    by_module = before.has_modules and after.has_modules
     for breakdown, factor in ((before, -1 / samples[0]), (after, 1 / samples[1])):
         for (group, work_class, operator), seconds in breakdown.seconds.items():
             deltas[group, work_class][operator] += factor * seconds
+        for (label, module), seconds in breakdown.modules.items() if by_module else ():
+            of_modules[label][module] += factor * seconds
     by_operator = before.has_operators and after.has_operators
     causes = []
     for (group, work_class), parts in deltas.items():
@@ -167,17 +223,18 @@ def _causes(
             is_explained = group == IDLE and samples == (1, 1)
             what = _idle_text(before, after, parts[""]) if is_explained else group
             causes.append(Cause(_REST_TEXT if group == REST else what, parts[""], group, group))
+    causes = [_with_modules(cause, of_modules[cause.label]) for cause in causes]
+    causes = _with_anomaly_mode(causes, before, after)
     changed = [cause for cause in causes if abs(cause.delta_s) > _NEGLIGIBLE_S]
     return sorted(changed, key=lambda cause: -abs(cause.delta_s))
 
 
 def _does_other_work(before: Breakdown, after: Breakdown, min_effect: float) -> bool:
     """Return whether the arms differ in something that noise does not change."""
-    kernels = [{row.kernel for row in each.profile.rows} for each in (before, after)]
     calls = [{key: round(n) for key, n in each.calls.items() if n >= 1} for each in (before, after)]
     wait_s = abs(after.seconds[DATA_WAIT, "", ""] - before.seconds[DATA_WAIT, "", ""])
     counts_differ = calls[0] != calls[1] or round(before.syncs) != round(after.syncs)
-    return kernels[0] != kernels[1] or counts_differ or wait_s >= min_effect * before.step_s
+    return counts_differ or wait_s >= min_effect * before.step_s
 
 
 def _is_real(
@@ -201,12 +258,19 @@ def explain(baseline: Arm, arm: Arm, min_effect: float) -> Why | None:
     # The step of a trace file includes the profiler's own time, and that of a run does not.
     if before.profile.is_fitted != after.profile.is_fitted:
         return None
-    delta_s = after.step_s - before.step_s
+    old_kernels, new_kernels = ({row.kernel for row in b.profile.rows} for b in (before, after))
+    why = Why(
+        delta_s=after.step_s - before.step_s,
+        causes=[],
+        cut_s=before.cut_s + after.cut_s,
+        has_other_kernels=old_kernels != new_kernels,
+    )
     old, new = (each.values("step_time_s") for each in (baseline, arm))
     first, second = (each.metrics.get("samples_per_step") for each in (baseline, arm))
     if first and second and abs(second / first - 1) > 0.01:
         is_real = _is_real([s / first for s in old], [s / second for s in new], True, min_effect)
         per_sample = _causes(before, after, (first, second)) if is_real else []
-        return Why(delta_s, _causes(before, after), per_sample)
-    is_real = _is_real(old, new, _does_other_work(before, after, min_effect), min_effect)
-    return Why(delta_s, _causes(before, after) if is_real else [])
+        return replace(why, causes=_causes(before, after), per_sample=per_sample)
+    does_other_work = why.has_other_kernels or _does_other_work(before, after, min_effect)
+    is_real = _is_real(old, new, does_other_work, min_effect)
+    return replace(why, causes=_causes(before, after)) if is_real else why

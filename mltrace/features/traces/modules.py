@@ -1,0 +1,127 @@
+"""Add up the time of modules, with the repeated layers of a model as one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from mltrace.features.traces.profile import Phase, Profile
+
+
+class ModuleTime(NamedTuple):
+    """The own time in a step of one module, or of several repeated ones."""
+
+    name: str
+    module_class: str
+    layers: int
+    forward_s: float
+    backward_s: float
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_s + self.backward_s
+
+    @property
+    def label(self) -> str:
+        return self.name or "(the model)"
+
+
+def main_model(profile: Profile) -> str:
+    """Return the class of the model of which the most modules were called."""
+    counts = Counter(path.partition(".")[0] for path in sorted(profile.modules))
+    return counts.most_common(1)[0][0] if counts else ""
+
+
+def _patterns(classes: Mapping[str, str]) -> dict[str, str]:
+    """Return each path with a "*" for the index of each repeated layer in it.
+
+    Numbered siblings of one class are repeated layers. But among other classes, as in a Sequential
+    of Linear and ReLU, only those that have layers of their own are.
+    """
+    siblings: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in classes:
+        while "." in path:
+            parent, _, name = path.rpartition(".")
+            siblings[parent][name] = classes.get(path, "")
+            path = parent
+    repeated = set()
+    for parent, children in siblings.items():
+        counts = Counter(kind for name, kind in children.items() if name.isdigit())
+        for name, kind in children.items():
+            has_layers = f"{parent}.{name}" in siblings
+            if name.isdigit() and counts[kind] > 1 and (has_layers or len(counts) == 1):
+                repeated.add(f"{parent}.{name}")
+
+    def pattern(path: str) -> str:
+        parent, dot, name = path.rpartition(".")
+        # with_stack=True gives a module no name, only its class and a number.
+        if name.rpartition("_")[0] == classes.get(path) and parent:
+            name = f"{classes[path]}_*"
+        return f"{pattern(parent)}.{'*' if path in repeated else name}" if dot else path
+
+    return {path: pattern(path) for path in classes}
+
+
+def names(profile: Profile, are_summed: bool) -> dict[str, str]:
+    """Return each module's name as in `named_modules`. Another model's start with its class."""
+    main = main_model(profile)
+    paths = _patterns(profile.modules) if are_summed else {path: path for path in profile.modules}
+    return {
+        path: name.partition(".")[2] if name.partition(".")[0] == main else name
+        for path, name in paths.items()
+    }
+
+
+def own_times(profile: Profile, are_summed: bool) -> list[ModuleTime]:
+    """Return every module that was called, the longest first."""
+    seconds: dict[tuple[str, Phase], float] = defaultdict(float)
+    for place in profile.fitted_places:
+        seconds[place.module, place.phase] += place.seconds
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for path, name in names(profile, are_summed).items():
+        groups[name, profile.modules[path]].append(path)
+    times = []
+    for (name, module_class), paths in groups.items():
+        forward_s, backward_s = (
+            sum(seconds[path, phase] for path in paths) for phase in (Phase.FORWARD, Phase.BACKWARD)
+        )
+        times.append(ModuleTime(name, module_class, len(paths), forward_s, backward_s))
+    return sorted(times, key=lambda time: -time.seconds)
+
+
+def tree(profile: Profile) -> Iterator[tuple[float, ModuleTime]]:
+    """Yield each module with the time of all within it, and where its bar begins.
+
+    A module comes before its children, whose bars lie side by side under its own.
+    """
+    totals: dict[str, ModuleTime] = {}
+    own = own_times(profile, are_summed=True)
+    for time in own:
+        totals.setdefault(time.name, time._replace(forward_s=0.0, backward_s=0.0))
+    others = {path.partition(".")[0] for path in profile.modules} - {main_model(profile)}
+
+    def parent_of(name: str) -> str | None:
+        while name and name not in others:
+            name = name.rpartition(".")[0]
+            if name in totals:
+                return name
+        return None
+
+    for time in own:
+        name: str | None = time.name
+        while name is not None:
+            total = totals[name]
+            forward_s, backward_s = (
+                total.forward_s + time.forward_s,
+                total.backward_s + time.backward_s,
+            )
+            totals[name] = total._replace(forward_s=forward_s, backward_s=backward_s)
+            name = parent_of(name)
+
+    def below(parent: str | None, start_s: float) -> Iterator[tuple[float, ModuleTime]]:
+        children = [total for name, total in totals.items() if parent_of(name) == parent]
+        for child in sorted(children, key=lambda total: -total.seconds):
+            yield start_s, child
+            yield from below(child.name, start_s)
+            start_s += child.seconds
+
+    return below(None, 0.0)

@@ -1,0 +1,134 @@
+"""Mark the calls of modules in a trace, with their names, and without a recompilation.
+
+Dynamo guards on torch's hooks, and may guard on the functions that are replaced here. So no hook is
+set, and the originals are put back for as long as any thread is in compiled code.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from . import torch_internals
+
+# The classes that only wrap a model, each with its attribute for it. They are left out of names.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def _children(module: Any) -> dict[str, Any]:
+    named = vars(module).get("_modules") or {}
+    return {name: child for name, child in named.items() if child is not None}
+
+
+def _size(module: Any) -> int:
+    """Return the number of modules in a tree. A module may hold its own parent."""
+    seen, waiting = set(), [module]
+    while waiting:
+        if id(module := waiting.pop()) not in seen:
+            seen.add(id(module))
+            waiting += _children(module).values()
+    return len(seen)
+
+
+def _wrapped_by(module: Any) -> Iterator[Any]:
+    """Yield a module, and then each module that it only wraps."""
+    while module is not None:
+        yield module
+        module = _children(module).get(_WRAPPERS.get(type(module).__name__, ""))
+
+
+class ModuleMarks:
+    """Marks each call from `start` until `close`, as in "nn.Module: GPT.head (Linear)"."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        # Each module by its id, with its mark. No module is kept alive.
+        self._marks: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._root_classes: Counter[str] = Counter()
+        self._threads_in_compiled_code: set[int] = set()
+        self._undo = ExitStack()
+        # The owner, the name, the original and the replacement of each function that is replaced.
+        self._patches: list[tuple[Any, str, Any, Any]] = []
+
+    def start(self) -> None:
+        base = self._torch.nn.Module
+        if not torch_internals.watch_compiler(self._compiler_switched, self._undo):
+            return
+        # A model need never be called itself, as under Lightning, so all modules are looked for.
+        modules = [each for each in gc.get_objects() if issubclass(type(each), base)]
+        inner = {id(child) for module in modules for child in _children(module).values()}
+        roots = [module for module in modules if id(module) not in inner]
+        for root in sorted(roots, key=_size, reverse=True):
+            self._name_root(root)
+        for owner, name, original in torch_internals.module_calls(base, modules):
+            marked = self._marked(original, None if owner is base else weakref.ref(owner))
+            self._patches.append((owner, name, original, marked))
+        self._compiler_switched(torch_internals.is_in_compiled_code())
+
+    def _name_root(self, root: Any) -> None:
+        name = type([*_wrapped_by(root)][-1]).__name__
+        self._root_classes[name] += 1
+        count = self._root_classes[name]
+        self._name(root, name if count == 1 else f"{name}#{count}")
+
+    def _name(self, outer: Any, path: str) -> None:
+        """Name a module and those within it. One that is shared keeps its first name."""
+        *wrappers, module = _wrapped_by(outer)
+        known = self._mark_of(module)
+        mark = known or f"nn.Module: {path} ({type(module).__name__})"
+        self._marks |= {id(each): (weakref.ref(each), mark) for each in (*wrappers, module)}
+        for name, child in () if known else _children(module).items():
+            self._name(child, f"{path}.{name}")
+
+    def _mark_of(self, module: Any) -> str | None:
+        reference, mark = self._marks.get(id(module), (None, None))
+        return mark if reference and reference() is module else None
+
+    def _marked(self, original: Any, bound_to: weakref.ref[Any] | None) -> Callable[..., Any]:
+        is_compiling = self._torch.compiler.is_compiling
+        record = partial(torch_internals.quick_record_function, self._torch)
+
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
+            module = bound_to() if bound_to else args[0]
+            # gc.freeze() hides a model. A layer that is made for one call belongs to its caller.
+            if not self._mark_of(module) and _children(module):
+                self._name_root(module)
+            mark = self._mark_of(module)
+            if not mark:
+                return original(*args, **kwargs)
+            with record(mark):
+                return original(*args, **kwargs)
+
+        if "torch._dynamo" in sys.modules:
+            torch_internals.never_compile(marked)
+        return marked
+
+    def _compiler_switched(self, is_on: bool) -> None:
+        threads = self._threads_in_compiled_code
+        (threads.add if is_on else threads.discard)(get_ident())
+        for owner, name, original, marked in self._patches:
+            old, new = (marked, original) if threads else (original, marked)
+            # Whatever else has replaced the function since is left in place.
+            if vars(owner).get(name) is old:
+                setattr(owner, name, new)
+
+    def close(self) -> None:
+        self._undo.close()
+        self._compiler_switched(is_on=True)
+        self._patches = []

@@ -1,0 +1,227 @@
+"""Modules, phases and FLOPs, in traces that the observer's own classes record in this process."""
+
+import json
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from mltrace.features.traces import anomaly, measure, modules, summary
+from mltrace.features.traces.profile import Phase, Profile
+from mltrace.features.traces.trace import read_trace
+from mltrace.formats.observer import AnomalySwitch, Process, Span
+from mltrace.inside.trace import Trace
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
+
+@pytest.fixture
+def profile_of(tmp_path):
+    def traced(step, steps=2):
+        trace = Trace(torch, str(tmp_path / "trace.json"), shapes=True)
+        try:
+            for number in range(steps):
+                trace.begin_step(number)
+                step()
+        finally:
+            trace.stop(keep=True)
+        return measure.profile(read_trace(tmp_path / "trace.json"))
+
+    return traced
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(0.05)
+        return gradient
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return SlowBackward.apply(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+
+    def __call__(self, x):
+        # Dynamo traces Module.__call__ for such a class, as it does for transformers' layers.
+        return super().__call__(x)
+
+    def forward(self, x):
+        return x + self.mlp(x)
+
+
+class Net(nn.Module):
+    def __init__(self, gate=nn.Identity, call=lambda block, x: block(x)):
+        super().__init__()
+        self.first, self.gate, self.call = nn.Linear(8, 8), gate(), call
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, x):
+        x = self.gate(self.first(x))
+        for block in self.blocks:
+            x = self.call(block, x)
+        return x.sum()
+
+
+def training_step(model):
+    return lambda: model(torch.ones(4, 8)).backward()
+
+
+def counted(step):
+    with FlopCounterMode(display=False) as counter:
+        step()
+    return counter.get_total_flops()
+
+
+def test_a_backward_node_belongs_to_the_module_of_its_forward_call(profile_of):
+    model = Net(Gate)
+    profile = profile_of(training_step(model))
+    times = {time.name: time for time in modules.own_times(profile, are_summed=False)}
+    assert times.keys() == dict(model.named_modules()).keys() - {"blocks"}
+    assert (times["gate"].module_class, times["gate"].backward_s >= 0.05) == ("Gate", True)
+    summed = {time.name: time.layers for time in modules.own_times(profile, are_summed=True)}
+    assert (summed["blocks.*.mlp.0"], summed["blocks.*.mlp.2"], summed["first"]) == (2, 2, 1)
+    (start_s, whole), *_ = modules.tree(profile)
+    assert (start_s, whole.name) == (0, "")
+    assert whole.seconds == pytest.approx(sum(time.seconds for time in times.values()))
+    assert sum(profile.parts().values()) == pytest.approx(profile.step_s)
+    assert Profile.of_fields(json.loads(profile.as_json())) == profile
+
+
+def test_clipping_is_the_optimizers_and_a_hand_written_update_is_not_the_forward_pass(profile_of):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def reductions(update):
+        def step():
+            training_step(model)()
+            with torch.no_grad():
+                model.first.weight.grad.amax()
+                update()
+
+        places = profile_of(step).places
+        return {
+            place.phase for place in places if place.work_class == "reduction" and not place.module
+        }
+
+    assert reductions(lambda: None) == {Phase.OTHER}
+    assert reductions(optimizer.step) == {Phase.OPTIMIZER}
+
+
+def test_the_modules_of_a_second_model_start_with_its_class(profile_of):
+    model, other = Net(), Block()
+    profile = profile_of(lambda: model(other(torch.ones(4, 8))))
+    names = set(modules.names(profile, are_summed=False).values())
+    assert {"first", "blocks.1.mlp"} <= names
+    assert any(name.startswith("Block") and name.endswith(".mlp.0") for name in names)
+    assert profile.phases().keys() <= {Phase.FORWARD, Phase.OTHER}
+
+
+@pytest.mark.parametrize("how", ["model", "function", "blocks"])
+def test_compiled_code_is_placed_whole_and_is_not_compiled_again(profile_of, how):
+    torch.compiler.reset()
+    graphs, model, original = [], Net(), nn.Module._call_impl
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    model.first.register_forward_hook(lambda *_: None)
+    run = model
+    if how == "blocks":
+        for block in model.blocks:
+            block.compile(**options)
+    else:
+        run = torch.compile(model if how == "model" else lambda x: model(x), **options)
+    step = training_step(run)
+    step()
+    count = len(graphs)
+    profile = profile_of(step)
+    step()
+    assert (len(graphs), nn.Module._call_impl) == (count, original)
+    names = {"model": {""}, "function": set(), "blocks": {"", "first", "gate", "blocks.*"}}
+    assert set(modules.names(profile, are_summed=True).values()) == names[how]
+    assert "is in compiled code" in summary.as_text(profile)
+
+
+def test_the_flops_of_random_layers_are_those_that_torch_counts(profile_of):
+    rng, calls = random.Random(0), []
+    for _ in range(40):
+        axes, kind = rng.randint(1, 3), rng.choice(["Conv", "ConvTranspose"])
+        stride, padding, dilation = rng.randint(1, 3), rng.randint(0, 2), rng.randint(1, 2)
+        layer = getattr(nn, f"{kind}{axes}d")(2, 4, 3, stride, padding, dilation=dilation)
+        x = torch.ones(2, 2, *rng.choices(range(5, 9), k=axes), requires_grad=rng.random() < 0.5)
+        calls.append((layer, x))
+        x = torch.ones(*rng.choices(range(2, 9), k=axes), 5, requires_grad=rng.random() < 0.5)
+        calls += [(nn.Linear(5, 7, bias=rng.random() < 0.5), x)]
+    calls.append((lambda x: x @ x.mT, torch.ones(3, 4, 5, requires_grad=True)))
+
+    def step():
+        for layer, x in calls:
+            layer(x).sum().backward()
+
+    assert profile_of(step, steps=1).model_flops == counted(step)
+
+
+def test_fused_attention_counts_in_full_and_autocast_counts_once(profile_of):
+    x, weight = torch.ones(2, 3, 16, 8, requires_grad=True), torch.ones(8, 8)
+
+    def step():
+        nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum().backward()
+        with torch.autocast("cpu"):
+            torch.addmm(weight, weight, weight)
+
+    profile = profile_of(step)
+    assert profile.model_flops == 7 * (2 * 2 * 3 * 16 * 16 * 8) + 2 * 8**3
+    kinds = {(shape.cost.dtype, shape.cost.is_causal) for shape in profile.flops.shapes}
+    assert kinds == {("fp32", True), ("bf16", False)}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputed_activations_do_not_count(profile_of, reentrant):
+    model = Net(call=lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
+    profile = profile_of(training_step(model))
+    assert profile.model_flops == counted(training_step(Net()))
+    assert "They and the optimizer add" in summary.as_text(profile)
+
+
+@pytest.mark.parametrize(
+    ("work", "name"),
+    [
+        (lambda: nn.LSTM(64, 64)(torch.ones(64, 8, 64)), "rnn"),
+        (lambda: torch.eye(256).to_sparse() @ torch.ones(256, 4096), "mm"),
+    ],
+)
+def test_work_without_a_formula_withholds_the_flops(profile_of, work, name):
+    profile = profile_of(lambda: (work(), torch.ones(8, 8) @ torch.ones(8, 8)))
+    assert "step/flops" not in profile.work_metrics()
+    assert name in summary.sentences(profile)[-1].partition("there is no formula")[2]
+
+
+def test_steps_of_very_different_sizes_give_no_rate(profile_of):
+    sizes = iter([8, 64])
+    profile = profile_of(lambda: torch.ones(next(sizes), 8) @ torch.ones(8, 8)).fitted(1, 0)
+    assert profile.work_metrics().keys() == {"step/flops"}
+    assert "the steps differ" in summary.as_text(profile)
+
+
+@pytest.mark.parametrize(
+    ("switches", "is_found"),
+    [([0], True), ([0, 2], False), ([0, 2, 7, 7.5], True), ([11], False), ([], False)],
+)
+def test_anomaly_mode_counts_only_in_the_timed_steps(switches, is_found):
+    process = Process(spans=[Span(step, step, 0, 0, 0, 0, {}) for step in range(1, 11)])
+    process.anomaly_switches = [
+        AnomalySwitch(t, n % 2 == 0, "a.py:1") for n, t in enumerate(switches)
+    ]
+    evidence = SimpleNamespace(processes=[process], redactor=SimpleNamespace(text=str))
+    assert bool(anomaly.collect(evidence).tags) == is_found

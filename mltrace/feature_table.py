@@ -59,6 +59,7 @@ FEATURES = {
         collectors="collector.COLLECTORS",
         views="view.VIEWS",
     ),
+    "compiling": Feature(collectors="collector.COLLECTORS", views="view.VIEWS"),
     "hangs": Feature(
         commands={"stacks": Command("command", "show where each process of a live run is now")},
         watchers="watcher.WATCHERS",

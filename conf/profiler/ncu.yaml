@@ -5,7 +5,7 @@ defaults:
 
 kernel: null            # a regular expression, found anywhere in the demangled name
 top: null               # in a training, in place of kernel: capture the N longest kernels of a step
-after_warmup: null      # open a server's capture with /start_profile; by default if it is known to offer that
+after_warmup: null      # open a server's capture only after its client has run once; by default where that can be done
 grid: null              # such as [327,1,28]; by default the longest-running shape
 survey: false           # only list kernels, grids and durations; with a grid, find its launch_skip
 launch_skip: null       # capture an exact launch: skip this many that match, of any shape

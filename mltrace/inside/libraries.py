@@ -48,6 +48,31 @@ WRAPPED = {
         "deepspeed_launcher",
         {"parse_args": "deepspeed.arguments_parsed"},
     ),
+    # Each has its own part, as their calls lie within each other.
+    "torch._dynamo.exc": ("dynamo_errors", {"Unsupported.__init__": "compiler.error_created"}),
+    "torch._dynamo.output_graph": (
+        "graph_breaks",
+        {"OutputGraph.compile_subgraph": "compiler.graph_ended"},
+    ),
+    "torch._dynamo.symbolic_convert": (
+        "graph_breaks_in_loops",
+        {
+            "InstructionTranslatorBase.has_backedge": "compiler.loop_checked",
+            "InstructionTranslatorBase.maybe_has_backedge": "compiler.loop_checked",
+        },
+    ),
+    "torch._dynamo.convert_frame": (
+        "recompilations",
+        {
+            "get_and_maybe_log_recompilation_reason": "compiler.guards_failed",
+            "get_and_maybe_log_recompilation_reasons": "compiler.guards_failed",
+            "format_error_msg": "compiler.function_skipped",
+        },
+    ),
+    "torch._inductor.cudagraph_utils": (
+        "skipped_cuda_graphs",
+        {"log_cudagraph_skip_and_bump_counter": "compiler.cuda_graphs_skipped"},
+    ),
     "safetensors.torch": ("pauses", {"save_file": "patches.checkpointed"}),
     "torch.utils.tensorboard.writer": ("logged_metrics", _TENSORBOARD_HANDLERS),
     "tensorboardX.writer": ("logged_metrics", _TENSORBOARD_HANDLERS),

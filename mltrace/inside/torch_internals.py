@@ -15,6 +15,12 @@ from typing import Any
 from .lines import outwards
 
 OLDEST_TORCH = (2, 3)
+# Inductor's counters, with their names as totals.
+_COUNTERS = {
+    "fxgraph_cache_hit": "compiler_cache_hits",
+    "fxgraph_cache_miss": "compiler_cache_misses",
+    "cudagraph_skips": "cuda_graph_skips",
+}
 
 
 def keep_known_to_torchscript(original: object, wrapper: object) -> None:
@@ -83,7 +89,7 @@ def compile_times() -> list[float]:
 
 
 def compile_totals() -> dict[str, float]:
-    """Return the compiler's time, and its recompilations if this version counts them."""
+    """Return the compiler's time, and what this version counts of its work."""
     totals = {"compile_s": sum(compile_times())}
     utils = sys.modules["torch._dynamo.utils"]
     if hasattr(utils, "cumulative_time_spent_ns"):
@@ -92,6 +98,8 @@ def compile_totals() -> dict[str, float]:
     counts = getattr(sys.modules["torch._dynamo.convert_frame"], "FRAME_COMPILE_COUNTER", None)
     if counts:
         totals["recompilations"] = sum(count - 1 for count in counts.values() if count)
+    inductor = utils.counters.get("inductor", {})
+    totals.update((name, inductor[key]) for key, name in _COUNTERS.items() if key in inductor)
     return totals
 
 
@@ -105,7 +113,7 @@ def is_unfinished(profiler: Any) -> bool:
 
 
 def for_all_threads(torch: Any) -> Any:
-    """Return the profiler's option for that. Before 2.7, it sees only other threads' kernels."""
+    """Return the profiler's option for that. Without it, as in 2.3, only kernels are seen."""
     try:
         return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
     except TypeError:

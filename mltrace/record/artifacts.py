@@ -41,6 +41,8 @@ class Artifacts:
         self.postmortem = root / "postmortem"
         self.stacks = self.postmortem / "stacks.txt"
         self.stacks_json = self.postmortem / "stacks.json"
+        # torch.compile's graph breaks and recompilations, with its whole messages.
+        self.compiling = root / "compile.txt"
         self.command = root / "command.txt"
         self.config = root / "config.yaml"
         # The config's values that were written with ${...}, as they were written.

@@ -22,6 +22,9 @@ SAMPLES_GIVEN, SAMPLES_FROM_BS = SAMPLES_FROM_CONFIG = ("samples_per_step", "bs 
 WORK_SPAN = "mltrace.work_span"
 # As JSON, {PATH: MTIME} of files that were modified during the sweep, and read before a first step.
 LOADED = "mltrace.loaded"
+# COLD if torch.compile had to build any of the job's graphs, and WARM if it loaded them all.
+COMPILER_CACHE = "mltrace.compiler_cache"
+COLD, WARM = CACHE_STATES = ("cold", "warm")
 # On the run of a search: what it found, with one sentence on each line.
 SEARCH = "mltrace.search"
 # MLflow shows this tag as the run's description.

@@ -4,7 +4,7 @@ Each rule looks at one family of arms, which differ only in the config keys that
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
@@ -12,6 +12,7 @@ from mltrace.comparison.arms import Arm, differing_keys, families
 from mltrace.comparison.confounders import Confounder, Kind
 from mltrace.comparison.verdict import Difference, difference
 from mltrace.comparison.view import Tradeoff
+from mltrace.record import tag_names
 from mltrace.record.model import Outcome
 
 # The rest goes to the driver's reserve, and to fragmentation that small batches do not show.
@@ -21,6 +22,9 @@ _MIN_GROWTH_MIB = 256
 _SINGLE_RUNS = "This is based on single runs, so add repeats."
 # What to do if compiling shows no gain, by the verdict. After any other verdict it should stay off.
 _NO_GAIN_ADVICE = {None: _SINGLE_RUNS, "inconclusive": "Add repeats."}
+# The keys that may choose together how a job is compiled, and the values of `compile` for never.
+_COMPILE_KEY = re.compile(r"compile|dynamo|inductor|fullgraph", re.IGNORECASE)
+_EAGER = ("false", "null")
 # mltrace's own key for the batch size, and the usual names of a script's flag for it.
 BATCH_KEY = re.compile(
     r"((args|vars|env)\.)?(bs|((per.device.)?train.|micro.)?batch(.?size)?)", re.IGNORECASE
@@ -79,41 +83,73 @@ def _is_reduction(change: Difference, min_effect: float) -> bool:
 
 
 def _overheads_s(arm: Arm) -> list[float]:
-    """Return the time that each run spent on neither steady steps nor pauses."""
+    """Return the time that each run spent on neither steady steps nor pauses of its own."""
     return [
-        metrics["wall_s"] - metrics["steps"] * metrics["step_time_s"] - metrics.get("paused_s", 0)
-        for metrics in (run.metrics for run in arm.good)
-        if {"wall_s", "steps", "step_time_s"} <= metrics.keys()
+        m["wall_s"]
+        - m["steps"] * m["step_time_s"]
+        - (m.get("paused_s", 0) - m.get("paused/compilation_s", 0))
+        for m in (run.metrics for run in arm.good)
+        if {"wall_s", "steps", "step_time_s"} <= m.keys()
     ]
 
 
-def _compile_payback(family: Sequence[Arm], min_effect: float) -> Iterator[Tradeoff]:
-    """For each compiled arm, say after how many steps it has saved the time that compiling took."""
-    timed = [arm for arm in family if arm.values("step_time_s") and _overheads_s(arm)]
-    eager = [arm for arm in timed if arm.config.get("compile") in ("false", "null")]
-    compiled = [arm for arm in timed if arm not in eager] if eager else []
-    for arm in compiled:
-        before, after = eager[0].values("step_time_s"), arm.values("step_time_s")
-        steps = f"a step takes {1000 * fmean(after):.4g} ms instead of {1000 * fmean(before):.4g}"
-        change = difference(before, after, "lower", min_effect)
-        if not _is_reduction(change, min_effect):
-            advice = _NO_GAIN_ADVICE.get(change.verdict, "Leave it off.")
-            text = f"Compiling shows no gain in {arm.name}: {steps}. {advice}"
-            yield Tradeoff("compile", text, f"no gain in {arm.name}")
-            continue
-        # The median leaves out a first run that started slowly because its files were not cached.
-        costs_s = [seconds - median(_overheads_s(eager[0])) for seconds in _overheads_s(arm)]
-        # The first repeat fills the compiler's cache, and the later ones use it.
-        warm_s, cold_s = min(costs_s), max(costs_s)
-        if cold_s <= 0:
-            continue
-        saved_s = fmean(before) - fmean(after)
-        brief = f"pays back after about {cold_s / saved_s:,.0f} steps in {arm.name}"
-        text = f"Compiling {brief}: it costs {cold_s:.1f} s, and then {steps}. "
-        if 0 < warm_s < cold_s / 2:
-            text += f"With its cache warm it takes {warm_s:.1f} s: {warm_s / saved_s:,.0f} steps. "
-        text += "Compile for longer runs." if change.verdict else _SINGLE_RUNS
-        yield Tradeoff("compile", text, f"it {brief}")
+def _is_eager_twin(other: Arm, arm: Arm, confounded: Collection[Arm]) -> bool:
+    """Return whether two arms do the same work, and only the second compiles it."""
+    keys = differing_keys([other.config, arm.config])
+    facts = [
+        (a.metrics.get("samples_per_step"), a.tags.get(tag_names.GPU), a.config.get("observe"))
+        for a in (other, arm)
+    ]
+    is_one_switch = len(keys) < 2 and arm not in confounded and other not in confounded
+    are_compile_keys = keys and all(map(_COMPILE_KEY.search, keys))
+    if facts[0] != facts[1] or not (is_one_switch or are_compile_keys):
+        return False
+    if "compile" in keys:
+        return other.config.get("compile") in _EAGER and arm.config.get("compile") not in _EAGER
+    return bool(arm.values("torch/compile_s")) and not other.runs_with("torch/compile_s")
+
+
+def _compile_payback(eager: Arm, arm: Arm, min_effect: float) -> Iterator[Tradeoff]:
+    """Say after how many steps a compiled arm has saved the time that compiling took."""
+    before, after = eager.values("step_time_s"), arm.values("step_time_s")
+    steps = f"a step takes {1000 * fmean(after):.4g} ms instead of {1000 * fmean(before):.4g}"
+    change = difference(before, after, "lower", min_effect)
+    if not _is_reduction(change, min_effect):
+        advice = _NO_GAIN_ADVICE.get(change.verdict, "Leave it off.")
+        text = f"Compiling shows no gain in {arm.name}: {steps}. {advice}"
+        yield Tradeoff("compile", text, f"no gain in {arm.name}")
+        return
+    # The median leaves out a first run that started slowly because its files were not cached.
+    costs_s = [seconds - median(_overheads_s(eager)) for seconds in _overheads_s(arm)]
+    # The first repeat fills the compiler's cache, and the later ones use it.
+    warm_s, cold_s = min(costs_s), max(costs_s)
+    if cold_s <= 0:
+        # The start-ups' noise hides the cost, so torch's own count stands in.
+        warm_s = cold_s = max(arm.values("torch/compile_s"), default=0)
+    if not cold_s:
+        return
+    saved_s = fmean(before) - fmean(after)
+    brief = f"pays back after about {cold_s / saved_s:,.0f} steps in {arm.name}"
+    text = f"Compiling {brief}: it costs {cold_s:.1f} s, and then {steps}. "
+    if {run.tags.get(tag_names.COMPILER_CACHE) for run in arm.good} == {tag_names.WARM}:
+        text += "That is with its cache warm, and a first run takes longer. "
+    elif 0 < warm_s < cold_s / 2:
+        text += f"With its cache warm it takes {warm_s:.1f} s: {warm_s / saved_s:,.0f} steps. "
+    text += "Compile for longer runs." if change.verdict else _SINGLE_RUNS
+    yield Tradeoff("compile", text, f"it {brief}")
+
+
+def _compile_paybacks(
+    arms: Sequence[Arm], min_effect: float, confounders: Sequence[Confounder]
+) -> Iterator[Tradeoff]:
+    resumed = {arm for c in confounders if c.kind is Kind.LOADED for arm in c.arms}
+    confounded = {arm for c in confounders if c.kind is Kind.WORK for arm in c.arms}
+    timed = [a for a in arms if a not in resumed and a.values("step_time_s") and _overheads_s(a)]
+    for arm in timed:
+        if twins := [other for other in timed if _is_eager_twin(other, arm, confounded)]:
+            # One with the same code is better, if there is one.
+            eager = max(twins, key=lambda other: other.environment == arm.environment)
+            yield from _compile_payback(eager, arm, min_effect)
 
 
 def _speed_against_energy(family: Sequence[Arm], min_effect: float) -> Iterator[Tradeoff]:
@@ -143,9 +179,7 @@ def find(
     for key in _batch_keys(arms):
         for family in families(arms, key):
             found += _largest_batch(family, key)
-    resumed = {arm for c in confounders if c.kind is Kind.LOADED for arm in c.arms}
-    for family in families((arm for arm in arms if arm not in resumed), "compile"):
-        found += _compile_payback(family, min_effect)
+    found += _compile_paybacks(arms, min_effect, confounders)
     if confounders:
         # The last rule names the fastest arm.
         return found

@@ -134,7 +134,7 @@ def test_the_modules_of_a_second_model_start_with_its_class(profile_of):
 def test_compiled_code_is_placed_whole_and_is_not_compiled_again(profile_of, how):
     torch.compiler.reset()
     graphs, model, original = [], Net(), nn.Module._call_impl
-    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph}
     model.first.register_forward_hook(lambda *_: None)
     run = model
     if how == "blocks":

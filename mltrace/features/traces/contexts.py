@@ -16,6 +16,7 @@ NONE = -1
 # The observer's mark has a module's path and class. That of with_stack=True has only "CLASS_N".
 _OWN_MARK = re.compile(r"(.*) \((\w*)\)", re.DOTALL)
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
+_COMPILERS_OWN = ("(GraphModule)", "(<lambda>)")
 # No formula of a gradient calls these with autograd on. So in a backward pass they are recomputed.
 _FORWARD_ONLY = re.compile(r"aten::(linear|matmul|einsum|conv\dd|scaled_dot_product_attention)$")
 
@@ -137,7 +138,7 @@ class Contexts:
             role is _Role.MODULE or number in self._differentiated
         ):
             context = context._replace(phase=Phase.FORWARD)
-        if role is _Role.MODULE:
+        if role is _Role.MODULE and not (context.is_compiled and name.endswith(_COMPILERS_OWN)):
             module = self._module(name, context.module)
             context = context._replace(module=module, is_recomputed=is_backward)
         elif role is _Role.COMPILED:

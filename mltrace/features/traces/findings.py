@@ -119,10 +119,11 @@ def _unaligned_shapes(profile: Profile) -> str | None:
     if not (profile.on_gpu and shapes) or seconds < _NOTABLE_UNALIGNED * profile.step_s:
         return None
     size = shapes[0].cost.unaligned
+    where = modules.listed(shapes[0].modules, modules.names(profile, are_summed=True))
     return (
-        f"A dimension of {size:,} is badly aligned, which rules out the fastest kernels of the "
-        f"tensor cores. The calls with it take {_share(profile, seconds)}, most of all "
-        f"{shapes[0].cost.label}. Pad it to a multiple of 64, such as {size + -size % 64:,}."
+        f"A dimension of {size:,}{f' in {where}' if where else ''} is badly aligned, which rules "
+        f"out the tensor cores' fastest kernels. Its calls take {_share(profile, seconds)}. "
+        f"Pad it to a multiple of 64, such as {size + -size % 64:,}."
     )
 
 

@@ -83,7 +83,9 @@ class Tally:
         for cost, indexes in calls.items():
             seconds = sum(self._seconds[index] for index in indexes)
             of_model = sum(map(self._is_of_model, indexes))
-            yield Shape(cost, len(indexes) / steps, of_model / steps, seconds / steps)
+            contexts = (self._contexts.of_call[index] for index in indexes)
+            modules = sorted({each.module for each in contexts if not each.is_compiled} - {""})
+            yield Shape(cost, len(indexes) / steps, of_model / steps, seconds / steps, modules)
 
     def _error(self, steps: Sequence[Range]) -> float:
         """Return the relative standard error of the steps' mean FLOPs."""

@@ -1,10 +1,12 @@
 """Add up the time of modules, with the repeated layers of a model as one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from mltrace.features.traces.profile import Phase, Profile
+
+_MODEL = "(the model)"
 
 
 class ModuleTime(NamedTuple):
@@ -22,7 +24,7 @@ class ModuleTime(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.name or "(the model)"
+        return self.name or _MODEL
 
 
 def main_model(profile: Profile) -> str:
@@ -69,6 +71,12 @@ def names(profile: Profile, are_summed: bool) -> dict[str, str]:
         path: name.partition(".")[2] if name.partition(".")[0] == main else name
         for path, name in paths.items()
     }
+
+
+def listed(paths: Iterable[str], summed_names: Mapping[str, str]) -> str:
+    """Return words such as "blocks.*.mlp.up and 1 more", or nothing if there are no modules."""
+    distinct = list(dict.fromkeys(summed_names[path] or _MODEL for path in paths))
+    return f"{distinct[0]} and {len(distinct) - 1} more" if distinct[1:] else "".join(distinct)
 
 
 def own_times(profile: Profile, are_summed: bool) -> list[ModuleTime]:

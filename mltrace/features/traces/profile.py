@@ -66,6 +66,8 @@ class Shape(NamedTuple):
     # Those that are neither recomputed nor the optimizer's.
     model_calls: float
     seconds: float
+    # The modules that made the calls, other than through compiled code.
+    modules: list[str]
 
 
 class Gap(StrEnum):
@@ -259,6 +261,7 @@ class Profile:
     def with_names(self, change: Callable[[str], str]) -> "Profile":
         """Return the profile with each name that comes from the job changed, as by masking."""
         change = cache(change)
+        shapes = [s._replace(modules=list(map(change, s.modules))) for s in self.flops.shapes]
         uncounted = [each._replace(name=change(each.name)) for each in self.flops.uncounted]
         return replace(
             self,
@@ -268,7 +271,7 @@ class Profile:
             sync_lines={change(line): count for line, count in self.sync_lines.items()},
             modules={change(path): change(name) for path, name in self.modules.items()},
             places=[place._replace(module=change(place.module)) for place in self.places],
-            flops=self.flops._replace(uncounted=uncounted),
+            flops=self.flops._replace(shapes=shapes, uncounted=uncounted),
             device=change(self.device),
         )
 

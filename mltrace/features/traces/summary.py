@@ -21,7 +21,7 @@ def _basis(profile: Profile) -> str:
     step_ms = cell(1000 * profile.step_s)
     text = f"The figures are of {steps}, fitted to an untraced step of {step_ms} ms."
     if profile.cut_s >= _NOTABLE_CUT * profile.step_s:
-        text += " The profiler slowed the operators, so short ones look longer than they are."
+        text += " The profiler slowed the operators, so the phases and modules are cut to fit."
     return text
 
 

@@ -52,11 +52,13 @@ def _rates(profile: Profile, shape: Shape) -> dict[str, float | None]:
 
 
 def shape_records(profile: Profile) -> list[dict[str, object]]:
+    names = modules.names(profile, are_summed=True)
     return [
         {"shape": shape.cost.label, "type": shape.cost.dtype, "calls": round(shape.calls, 3)}
         | {"seconds": round(shape.seconds, 9), "flops_per_call": shape.cost.flops}
         | {key: rate and round(rate, 4) for key, rate in _rates(profile, shape).items()}
         | {"unaligned": shape.cost.unaligned or None}
+        | {"module": modules.listed(shape.modules, names)}
         for shape in profile.flops.shapes
         if shape.seconds
     ]
@@ -96,16 +98,18 @@ def _modules(profile: Profile) -> Table:
 
 
 def _shapes(profile: Profile) -> Table:
-    rows = []
+    names, rows = modules.names(profile, are_summed=True), []
     for shape in profile.flops.shapes[:_SHOWN]:
         if shape.seconds > _SHOWN_SHARE * profile.busy_s:
             cost, (rate, *shares) = shape.cost, _rates(profile, shape).values()
-            label = cost.label + (f" ({cost.unaligned:,} is unaligned)" if cost.unaligned else "")
+            remark = f" ({cost.unaligned:,} is unaligned)" if cost.unaligned else ""
+            texts = [
+                f"{cost.dtype} {cost.label}{remark}",
+                modules.listed(shape.modules, names) or "-",
+            ]
             figures = [f"{shape.calls:,.0f}", _ms(shape.seconds), cell(rate)]
-            rows.append(
-                [label, cost.dtype, *figures, *map(_percent, shares if profile.card else ())]
-            )
-    titles = ["shape", "type", "calls", "ms", "TFLOP/s"]
+            rows.append([*texts, *figures, *map(_percent, shares if profile.card else ())])
+    titles = ["shape", "module", "calls", "ms", "TFLOP/s"]
     if not profile.card:
         return Table("Shapes", titles, rows)
     heading = "Shapes, against the card's limits. One that is far from both has room"

@@ -13,6 +13,7 @@ cwd: null               # the job's working directory
 python: null            # the job's interpreter; by default mltrace's own
 observe: true           # watch the job's Python processes from inside; false injects nothing
 memory_lines: false     # if a GPU runs out of memory, name the lines that hold it; costs up to 10%
+check: false            # check that each arm computes what the baseline does, in a short extra pass
 timeout_s: null         # stop the job after this long
 stall_s: null           # stop the job, as `hung`, after this long without progress
 stop:

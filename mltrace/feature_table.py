@@ -95,6 +95,11 @@ FEATURES = {
         collectors="collector.COLLECTORS",
         views="view.VIEWS",
     ),
+    "check": Feature(
+        watchers="passes.WATCHERS",
+        collectors="collector.COLLECTORS",
+        views="view.VIEWS",
+    ),
     "searches": Feature(
         commands={
             "bisect": Command(

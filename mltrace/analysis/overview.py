@@ -11,6 +11,8 @@ from mltrace.record.model import Result
 from mltrace.record.rundir import RunDir
 
 _POINTS = 400
+# If the log shows no loss, these series of the script's own logger stand in.
+_LOGGED_LOSSES = ("logged/loss", "logged/train/loss", "logged/train_loss", "logged/Loss/train")
 # A point of memory is the peak of the fullest GPU. The others are means over all the GPUs.
 _FIELDS = ("util_pct", "memory_mib", "power_w")
 
@@ -58,10 +60,12 @@ def _phases(history: History, started: float, metrics: dict[str, float]) -> dict
 
 def _losses(run: RunDir) -> list[tuple[int, float]]:
     """Return the step and the value of each finite loss in the journal, sorted by step."""
-    losses = []
+    found: dict[str, list[tuple[int, float]]] = {key: [] for key in (LOSS, *_LOGGED_LOSSES)}
     for event, _ in read_events(run.journal):
         if isinstance(event, Points):
-            losses += [(point.step, point.value) for point in event.points if point.key == LOSS]
+            for point in (point for point in event.points if point.key in found):
+                found[point.key].append((point.step, point.value))
+    losses = next(filter(None, found.values()), [])
     return sorted((step, loss) for step, loss in losses if np.isfinite(loss))
 
 

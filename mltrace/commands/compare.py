@@ -11,7 +11,6 @@ from mltrace.managing.compare import compare_named
 from mltrace.options import add_store_option
 from mltrace.record.model import MIN_EFFECT_PCT
 from mltrace.report import forms
-from mltrace.report.gate import regressions
 
 # The output formats other than plain text. Each has a flag of the same name.
 _FORMATS = {"json": forms.as_json, "markdown": forms.as_markdown, "csv": forms.as_csv}
@@ -31,12 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files = "".join(f"{view.file_kind}s, or " for view in all_views() if view.file_kind)
     add("runs", nargs="*", metavar="RUNS", help=f"{files}sweeps or runs as {names.HELP}")
     add("--filter", help="runs in the store, in MLflow's syntax: \"params.bs = '32'\"")
-    add("--metric", help="default: the job's speed")
-    add("--better", choices=["higher", "lower"], help="for a metric that mltrace does not know")
+    about = "default: the job's speed. Of several, the first is shown, and all count in the gate"
+    add("--metric", action="append", default=[], help=about)
+    about = "for a metric that mltrace does not know; give it once, or once for each --metric"
+    add("--better", action="append", default=[], choices=["higher", "lower"], help=about)
     add("--baseline", metavar="ARM", help="default: the first")
     about = "the smallest difference that counts as better or worse (default: %(default)s)"
     add("--min-effect", type=_percentage, default=f"{MIN_EFFECT_PCT:g}%", metavar="N%", help=about)
-    about = "exit 1 if an arm is worse by more than this, or is not ok"
+    about = "exit 1 if an arm is worse by more than this, is not ok, or fails its check"
     add("--max-regression", type=_percentage, metavar="N%", help=about)
     add("--html", type=Path, metavar="FILE", help="also write a report")
     group = parser.add_mutually_exclusive_group()
@@ -55,13 +56,13 @@ def run(args: argparse.Namespace) -> int:
         args.filter,
         args.uri,
         min_effect=args.min_effect,
-        metric=args.metric,
+        metrics=args.metric,
         baseline=args.baseline,
-        better=args.better,
+        directions=args.better,
+        max_regression=args.max_regression,
         html=args.html,
     )
     show(args.render(comparison))
-    failures = [] if args.max_regression is None else regressions(comparison, args.max_regression)
-    for failure in failures:
+    for failure in comparison.gate or ():
         say(f"--max-regression {100 * args.max_regression:g}%: {failure}.")
-    return 1 if failures else 0
+    return 1 if comparison.gate else 0

@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from mltrace.comparison import caveats, confounders
 from mltrace.comparison.arms import Arm, group, left_out_remarks
 from mltrace.comparison.confounders import Confounder
 from mltrace.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference
-from mltrace.comparison.view import SPEEDS, Change, Explanation, Measurement, Tradeoff, all_views
+from mltrace.comparison.view import (
+    SPEEDS,
+    Change,
+    Check,
+    Explanation,
+    Measurement,
+    Tradeoff,
+    all_views,
+)
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
 from mltrace.record.catalogue import better_direction
@@ -35,6 +44,16 @@ class Entry:
     # Why it has no value of the metric, although other arms have one.
     why_no_figure: str | None = None
     explanations: list[Explanation] = field(default_factory=list)
+    # All the arms of the comparison. One of them may know the noise that a check needs.
+    arms: Sequence[Arm] = ()
+
+    @cached_property
+    def check(self) -> Check | None:
+        """Return whether it computes what its baseline does, if that was asked."""
+        if self.against is None or self.is_baseline:
+            return None
+        checks = (view.check(self.against, self.arm, self.arms) for view in all_views())
+        return next(filter(None, checks), None)
 
     @property
     def is_baseline(self) -> bool:
@@ -83,6 +102,8 @@ class Comparison:
     search_answer: list[str] = field(default_factory=list)
     # What the user named, but is missing from the comparison. A gate fails on each of these.
     omissions: list[str] = field(default_factory=list)
+    # With --max-regression: the reasons why the gate fails.
+    gate: list[str] | None = None
 
     @property
     def arms(self) -> list[Arm]:
@@ -128,8 +149,8 @@ def _pair_with_baselines(arms: Sequence[Arm], baseline: Arm) -> list[Entry]:
     by_name = {arm.runs[0].name: arm for arm in first_sweep}
     is_repeated = any(arm not in first_sweep and arm.runs[0].name in by_name for arm in arms)
     if is_repeated and len(by_name) == len(first_sweep) > 1:
-        return [Entry(arm, by_name.get(arm.runs[0].name)) for arm in arms]
-    return [Entry(arm, baseline) for arm in arms]
+        return [Entry(arm, by_name.get(arm.runs[0].name), arms=arms) for arm in arms]
+    return [Entry(arm, baseline, arms=arms) for arm in arms]
 
 
 def _default_metric(arms: Sequence[Arm]) -> str:

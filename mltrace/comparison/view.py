@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -65,6 +66,23 @@ class Explanation:
     def as_json(self) -> dict[str, object]:
         """Return the keys that it adds to the arm in `compare --json`."""
         return {}
+
+
+class Sameness(StrEnum):
+    SAME = "same"
+    DIFFERENT = "different"
+    UNKNOWN = "unknown"
+
+
+class Check(NamedTuple):
+    """Whether an arm computes what its baseline does, and the sentences that say why."""
+
+    verdict: Sameness
+    reason: str
+
+    @property
+    def is_different(self) -> bool:
+        return self.verdict is Sameness.DIFFERENT
 
 
 class Tradeoff(NamedTuple):
@@ -153,6 +171,9 @@ class View:
     def explain(
         self, baseline: Arm, entry: "Entry", metric: str, min_effect: float
     ) -> Explanation | None:
+        return None
+
+    def check(self, baseline: Arm, arm: Arm, arms: Sequence[Arm]) -> Check | None:
         return None
 
     def tradeoffs(

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _IS_TRIAL = bool(os.environ.get("MLTRACE_OBSERVER_ORIGINALS"))
+IS_CHECK = bool(os.environ.get("MLTRACE_OBSERVER_CHECK"))
 # The Unix times at which the sweep and this run began.
 _SWEEP_SPAN = [
     float(time) for time in os.environ.get("MLTRACE_OBSERVER_SWEEP_SPAN", "").split(",") if time
@@ -58,7 +59,9 @@ _recorded: "set[str]" = set()
 def is_users(path: str) -> bool:
     """Return whether an absolute path may be one of the user's own files."""
     caches = (value for name, value in os.environ.items() if name.endswith(_CACHE_VARIABLES))
-    run = os.path.basename(os.environ.get("MLTRACE_RUN_DIR", ""))
+    run = os.environ.get("MLTRACE_RUN_DIR", "")
+    # The timed run follows a check's pass into the same output folder, and must not resume from it.
+    run = run if IS_CHECK else os.path.basename(run)
     others = [*_TOOL_FOLDERS, *(f"{cache.rstrip('/')}/" for cache in caches if cache)]
     if os.environ.get("HF_HOME"):
         others += [os.path.join(os.environ["HF_HOME"], one) for one in ("hub/", "datasets/")]

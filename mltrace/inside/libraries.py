@@ -90,3 +90,15 @@ WRAPPED = {
 
 # The modules that need more than wrappers, each with a function that is given the module.
 PATCHED = {"torch": "patches.patch_torch", "torch._dynamo": "hooks.hide_from_dynamo"}
+
+# The same for the pass of `check=true`, which runs in place of the observer.
+PATCHED_FOR_CHECK = {
+    "torch": "check.recorder.start",
+    "torch._dynamo": "check.output.hide_from_dynamo",
+    "torch._inductor.config": "check.randomness.use_eager_numbers",
+    "random": "check.randomness.seed_python",
+    "numpy.random": "check.randomness.seed_numpy",
+    "wandb": "check.trackers.disable_wandb",
+    "mlflow.tracking._tracking_service.registry": "check.trackers.redirect_mlflow",
+    "mlflow.tracking._model_registry.registry": "check.trackers.redirect_mlflow",
+}

@@ -185,7 +185,7 @@ def patch_torch(torch: Any) -> None:
 
 def _own_function(path: str) -> Any:
     """Return the function that libraries.py names as "FILE.FUNCTION"."""
-    file, _, name = path.partition(".")
+    file, _, name = path.rpartition(".")
     return getattr(import_module(f"{__package__}.{file}"), name)
 
 
@@ -205,6 +205,8 @@ def patch(name: str, module: Any) -> None:
         Part(f"files:{name}").run(files.announce_native_access, module)
     if records.FOLDER:
         Part(f"hooks:{name}").run(_add_hooks, name, module)
+    if files.IS_CHECK and name in libraries.PATCHED_FOR_CHECK:
+        _own_function(libraries.PATCHED_FOR_CHECK[name])(module)
 
 
 class _ExecuteAndPatch:

@@ -19,6 +19,7 @@ _IS_OBSERVED = bool(os.environ.get("MLTRACE_OBSERVER_DIR"))
 _WATCHED = {
     *(files.NATIVE_ACCESS if files.IS_WATCHING else ()),
     *((*libraries.PATCHED, *libraries.WRAPPED) if _IS_OBSERVED else ()),
+    *(libraries.PATCHED_FOR_CHECK if files.IS_CHECK else ()),
 }
 
 

@@ -163,3 +163,26 @@ def flight_records() -> Iterator[bytes]:
 def lightning_step(trainer: Any) -> int:
     """Return the step that Lightning gives its loggers if the script names none."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def without_compiling(torch: Any, function: Callable[..., None]) -> Any:
+    """Return a function at which torch.compile ends its graph, and which it never compiles."""
+    return torch._disable_dynamo(lambda *args: function(*args))
+
+
+def run_while_compiling(function: Any) -> None:
+    """Do what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function._dynamo_marked_constant = True
+
+
+def is_in_transform(torch: Any) -> bool:
+    """Return whether vmap, TorchScript's tracer or the like runs, whose tensors cannot be read."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.jit.is_tracing()
+
+
+def gradient_types(node: Any) -> list[Any]:
+    return [each.dtype for each in getattr(node, "_input_metadata", ())]
+
+
+def limit_first_scale(scaler: Any, limit: float) -> None:
+    scaler._init_scale = min(scaler._init_scale, limit)

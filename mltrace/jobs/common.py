@@ -86,6 +86,7 @@ class JobConfig:
     python: str | None
     observe: bool
     memory_lines: bool
+    check: bool
     timeout_s: float | None
     stall_s: float | None
     stop: StopConfig

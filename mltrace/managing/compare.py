@@ -8,7 +8,9 @@ from mltrace.comparison.compare import Comparison, compare, with_sweeps
 from mltrace.console import say
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.finding.selection import selected
+from mltrace.record.catalogue import better_direction
 from mltrace.record.files import write_text
+from mltrace.report.gate import regressions
 
 
 def _write_report(path: Path, comparison: Comparison) -> None:
@@ -22,18 +24,35 @@ def _write_report(path: Path, comparison: Comparison) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
+def _with_directions(
+    metrics: Sequence[str], directions: Sequence[str]
+) -> list[tuple[str | None, str | None]]:
+    """Pair each metric with its --better. Among several, a lone one is for the unknown metrics."""
+    named: Sequence[str | None] = [*metrics] or [None]
+    if len(directions) == len(named):
+        return list(zip(named, directions, strict=True))
+    if directions[1:]:
+        raise UsageError("Give --better once, or once for each --metric.")
+    better = directions[0] if directions else None
+    return [(metric, None if better_direction(metric or "") else better) for metric in named]
+
+
 def compare_named(
     names: Sequence[str],
     condition: str | None,
     uri: str | None,
     *,
     min_effect: float,
-    metric: str | None,
+    metrics: Sequence[str],
     baseline: str | None,
-    better: str | None,
+    directions: Sequence[str],
+    max_regression: float | None,
     html: Path | None,
 ) -> Comparison:
-    """Compare the runs that are named or pass the filter `condition`. Write a report to `html`."""
+    """Compare the runs that are named or pass the filter `condition`. Write a report to `html`.
+
+    The comparison is by the first of the metrics. Its gate holds all of them to `max_regression`.
+    """
     if not names and condition is None:
         raise UsageError("There is nothing to compare. Give a sweep's id, runs, or --filter.")
     if html and html.is_dir():
@@ -47,18 +66,27 @@ def compare_named(
                 f"Every run is left out: {emptied[0].id}, for one, was {emptied[0].why_left_out}. "
                 "Use `mltrace exclude RUN --undo`, restore it in MLflow, or name other runs."
             )
-        comparison = compare(selections, min_effect, metric, baseline, better)
-        if metric and not (comparison.entries[0].difference or comparison.confounders):
-            raise UsageError(
-                f"No run that is ok has a {metric} above 0. Choose from the metrics of --json."
-            )
-        is_as_run = len(selections) == 1 and not (metric or baseline or condition)
+        comparisons = []
+        for metric, better in _with_directions(metrics, directions):
+            comparison = compare(selections, min_effect, metric, baseline, better)
+            if metric and not (comparison.entries[0].difference or comparison.confounders):
+                raise UsageError(
+                    f"No run that is ok has a {metric} above 0. Choose from the metrics of --json."
+                )
+            comparisons.append(comparison)
+        comparison, *others = comparisons
+        is_as_run = len(selections) == 1 and not (metrics or baseline or condition)
         comparison = with_sweeps(comparison, sweeps, with_answer=is_as_run)
         # Damage that is found later affects only the report, and not the comparison.
         omissions = ["something damaged was left out of the comparison"] if damage else []
         omissions += [f"{run.sweep or run.id} is left out entirely" for run in emptied]
         warnings = [*damage, *comparison.warnings]
         comparison = replace(comparison, warnings=warnings, omissions=omissions)
+        if max_regression is not None:
+            reasons = (
+                r for each in (comparison, *others) for r in regressions(each, max_regression)
+            )
+            comparison = replace(comparison, gate=list(dict.fromkeys(reasons)))
         if html:
             _write_report(html, comparison)
     return comparison

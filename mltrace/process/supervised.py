@@ -252,7 +252,8 @@ def stop_strays(run: RunDir, grace_s: float) -> None:
 
 def put_back_originals(run: RunDir) -> list[str]:
     """Do for a keeper that was killed what it would have done last, and return the notes."""
-    return originals.put_back(run.sweep_or_self.originals, run.last_sign_of_life())
+    folders = dict.fromkeys([run.originals, run.sweep_or_self.originals])
+    return [note for each in folders for note in originals.put_back(each, run.last_sign_of_life())]
 
 
 def await_abandoned(run: RunDir) -> None:

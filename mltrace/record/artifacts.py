@@ -43,6 +43,8 @@ class Artifacts:
         self.stacks_json = self.postmortem / "stacks.json"
         # torch.compile's graph breaks and recompilations, with its whole messages.
         self.compiling = root / "compile.txt"
+        # With check=true: sketches of what the job computes in its first steps.
+        self.check = root / "check.json"
         self.command = root / "command.txt"
         self.config = root / "config.yaml"
         # The config's values that were written with ${...}, as they were written.

@@ -14,8 +14,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Config keys that do not change what a job does.
 _INCIDENTAL_KEY = re.compile(
-    r"name|repeats|allow|dry_run|resume|overrides|replicas?|first_gpu|nodes\.(rank|master|port)"
-    r"|(tracking|tags|compare|ports|secrets|search)\..*"
+    r"name|repeats|allow|check|dry_run|resume|overrides|replicas?|first_gpu"
+    r"|nodes\.(rank|master|port)|(tracking|tags|compare|ports|secrets|search)\..*"
 )
 # The hashes in stored sweeps cover these keys even at their defaults, so this never changes. Any
 # other key counts as absent while it has its default. A new key therefore changes no hash, and the

@@ -116,6 +116,10 @@ class RunDir:
         # programs that come first in its PATH.
         self.originals = self.raw / "originals"
         self.shims = self.raw / "shims"
+        # What the trials or a check's passes wrote in place of the user's files.
+        self.written = self.raw / "written"
+        # With check=true: the logs of the run's passes. A sweep notes here which arms have had one.
+        self.check = self.raw / "check"
         # The traces that the observer or a server recorded with torch.profiler.
         self.traces = self.raw / "traces"
         # Requests for snapshots of where the job's processes are, and the snapshots.
@@ -260,7 +264,8 @@ class RunDir:
 
     def last_sign_of_life(self) -> float:
         """Return the Unix time at which the run last recorded anything."""
-        files = (self.journal, self.log, self.gpu_samples, self.host_samples)
+        files = [self.journal, self.log, self.gpu_samples, self.host_samples]
+        files += self.check.glob("*/raw/observer/*")
         return max([self.header.created, *(p.stat().st_mtime for p in files if p.exists())])
 
     def lock(self, purpose: str) -> BaseFileLock:

@@ -27,6 +27,9 @@ COMPILER_CACHE = "mltrace.compiler_cache"
 COLD, WARM = CACHE_STATES = ("cold", "warm")
 # On the run of a search: what it found, with one sentence on each line.
 SEARCH = "mltrace.search"
+# With check=true: whether the run computes what the first of its sweep does, and why.
+CHECK = "mltrace.check"
+CHECK_REASON = "mltrace.check_reason"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"
 # MLflow draws the run in this colour.

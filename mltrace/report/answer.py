@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from mltrace.comparison import losses
 from mltrace.comparison.arms import code_change_remarks
 from mltrace.comparison.caveats import why_no_value
 from mltrace.comparison.compare import Comparison, Entry
 from mltrace.comparison.confounders import Confounder, Kind
-from mltrace.comparison.view import all_views
+from mltrace.comparison.view import Sameness, all_views
 from mltrace.report.layout import cell
 from mltrace.report.table import percent
 from mltrace.wording import listing
@@ -33,6 +34,7 @@ def sentences(comparison: Comparison) -> list[str]:
         parts = [_answer_for_pairs(comparison), *_explained("Not comparable:", found)]
     else:
         parts = _explained("No winner:", found) or _answer_for_arms(comparison)
+    parts += _other_checks(comparison)
     if comparison.passed_over and comparison.ranked:
         reason = why_no_value(comparison.passed_over, comparison.metric or "")
         parts.append(f"The baseline is {comparison.arms[0].name}, because {reason}.")
@@ -100,7 +102,8 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
         headline = f"{name} wins: {metric} is {runner_up}."
         return [headline, *_support(ranked[0], metric), *_doubts_about(baseline, comparison)]
     if winner:
-        parts = [f"{winner.arm.name} wins: {metric} is {percent(winner.ratio)} against {name}."]
+        change = f"{metric} is {percent(winner.ratio)} against {name}"
+        parts = _with_check(f"{winner.arm.name} wins: {change}", winner)
         parts += _support(winner, metric)
         close = [e.arm.name for e in ranked if e is not winner and _are_tied(winner, e, comparison)]
         if close:
@@ -115,7 +118,12 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
     change = f"{metric} is {percent(candidate.ratio)} in {candidate.arm.name} against {name}"
     if candidate.verdict == "inconclusive":
         headline = f"No winner: {change}, which may be noise or too small to matter."
-        return [headline, *_support(candidate, metric), "Add repeats."]
+        return [
+            headline,
+            *_on_result(candidate, comparison),
+            *_support(candidate, metric),
+            "Add repeats.",
+        ]
     identical = [entry.arm.name for entry in (baseline, candidate) if entry.identical_repeats]
     if identical:
         return [
@@ -123,11 +131,55 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
             "identical, so they are one sample.",
             "Make them differ, for example with a new seed each.",
         ]
-    cause = candidate.main_cause(metric)
+    cause = _on_result(candidate, comparison) + candidate.main_cause(metric)
     kind = candidate.arm.representative.kind
     if any(kind == view.file_kind for view in all_views()):
         return [f"{change}, but one {kind} gives no verdict.", *cause]
     return [f"{change}, but one run gives no verdict.", *cause, "Add repeats=5."]
+
+
+def _result_doubt(entry: Entry) -> list[str]:
+    """Return a clause on why an arm may not give its baseline's result, and the sentences after."""
+    if entry.check and entry.check.is_different:
+        return ["it does not compute what the baseline does", entry.check.reason]
+    if entry.check and entry.check.verdict is Sameness.SAME:
+        return []
+    if entry.against and (worse := losses.clearly_worse(entry.against, entry.arm)):
+        figures = f"{cell(worse.loss)} against {cell(worse.baseline_loss)}"
+        clause = f"its loss is worse after the same {worse.unit} ({figures})"
+        if entry.check:
+            return [clause, f"Its check could not decide. {entry.check.reason}"]
+        return [f"{clause}, so see with check=true whether it trains the same"]
+    return ["its check could not decide", entry.check.reason] if entry.check else []
+
+
+def _with_check(headline: str, winner: Entry) -> list[str]:
+    """End the headline, which calls no arm the winner without a doubt that is known."""
+    if doubt := _result_doubt(winner):
+        return [f"{headline}, but {doubt[0]}.", *doubt[1:]]
+    return [f"{headline}, and it computes the same." if winner.check else f"{headline}."]
+
+
+def _on_result(candidate: Entry, comparison: Comparison) -> list[str]:
+    doubt = _result_doubt(candidate) if comparison.loss(candidate.ratio) < 0 else []
+    return [f"Also, {doubt[0]}.", *doubt[1:]] if doubt else []
+
+
+def _other_checks(comparison: Comparison) -> list[str]:
+    """Name the arms that compute something else, and the best that is known not to."""
+    checks = {entry.arm.name: entry.check for entry in comparison.entries if entry.check}
+    by_verdict = {each: [n for n, c in checks.items() if c.verdict is each] for each in Sameness}
+    told = [f"{verdict} for {listing(names)}" for verdict, names in by_verdict.items() if names]
+    parts = [f"The check says {'; '.join(told)}."] if told else []
+    winner, same = comparison.winner, by_verdict[Sameness.SAME]
+    best = next(
+        (e for e in comparison.ranked if e.verdict == "better" and e.arm.name in same), None
+    )
+    if winner and best and best is not winner:
+        parts.append(
+            f"The best that computes the same is {best.arm.name}, at {percent(best.ratio)}."
+        )
+    return parts
 
 
 def _support(entry: Entry, metric: str | None) -> list[str]:

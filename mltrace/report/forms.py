@@ -79,11 +79,13 @@ def _table_metrics(comparison: Comparison) -> list[str]:
 def as_csv(comparison: Comparison) -> str:
     metrics = _table_metrics(comparison)
     titles = ["arm", "outcome", "runs", "ratio", "interval_low", "interval_high", "verdict"]
-    rows: list[Iterable[object]] = [titles + metrics]
+    has_checks = any(entry.check for entry in comparison.entries)
+    rows: list[Iterable[object]] = [titles + ["check"] * has_checks + metrics]
     for entry in comparison.entries:
         arm = entry.arm
         low, high = entry.interval or (None, None)
         result = [entry.ratio if entry.difference else None, low, high, entry.verdict]
+        result += [entry.check and entry.check.verdict] * has_checks
         rows.append([arm.name, arm.outcome, len(arm.runs), *result, *map(arm.metrics.get, metrics)])
     return csv_text(rows, line_end="\n").rstrip("\n")
 
@@ -115,11 +117,12 @@ def _json_of_arm(entry: Entry, metric: str | None) -> dict[str, object]:
         "why_no_figure": entry.why_no_figure,
         "failures": [_json_of_failure(runs, metric) for runs in sections.runs_not_ok(entry.arm)],
         **entry.explained_as_json(),
+        **({"check": entry.check._asdict()} if entry.check else {}),
     }
 
 
 def as_json(comparison: Comparison) -> str:
-    document = {
+    document: dict[str, object] = {
         "metric": comparison.metric,
         "better": comparison.better,
         "answer": answer.answer(comparison),
@@ -136,4 +139,6 @@ def as_json(comparison: Comparison) -> str:
         "findings": sections.findings(comparison),
         "warnings": comparison.warnings,
     }
+    if comparison.gate is not None:
+        document["gate"] = {"passed": not comparison.gate, "reasons": comparison.gate}
     return json.dumps(document, indent=1)

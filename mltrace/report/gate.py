@@ -25,4 +25,7 @@ def regressions(comparison: Comparison, limit: float) -> list[str]:
             doubt = "" if change.verdict == "worse" else ", though that may be noise"
             percent = table.percent(change.ratio)
             reasons.append(f"{comparison.metric} is {percent} in {arm.name}{doubt}")
+        if entry.check and entry.check.is_different:
+            reason = entry.check.reason.removesuffix(".")
+            reasons.append(f"{arm.name} does not compute what its baseline does. {reason}")
     return reasons + comparison.omissions

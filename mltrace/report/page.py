@@ -41,7 +41,7 @@ def _style_of(title: str, text: str) -> str:
     """Return the CSS class of a cell of the table."""
     if title == "outcome":
         return "" if text.startswith("ok") else "failed"
-    return {"-": "empty", "better": "better", "worse": "worse"}.get(text, "")
+    return {"-": "empty", "better": "better", "worse": "worse", "different": "worse"}.get(text, "")
 
 
 def _single_run_values(run: Run) -> dict[str, object]:

@@ -52,7 +52,9 @@ def _cause_lines(causes: Sequence[tuple[str, str]]) -> list[str]:
 
 def after_table(comparison: Comparison) -> Sections:
     """Return the lists that follow the table, in their order."""
-    lists: Sections = {}
+    checked = [(entry.arm.name, entry.check) for entry in comparison.entries if entry.check]
+    lines = [f"{name}: {check.verdict}. {check.reason}" for name, check in checked]
+    lists: Sections = {"Does each arm compute what its baseline does?": lines}
     for view in all_views():
         lists |= view.sections(comparison)
     lists |= {"Findings": findings(comparison), "Warnings": comparison.warnings}

@@ -80,6 +80,7 @@ def _comparison_cells(entry: Entry, metric: str) -> dict[str, str]:
         "change": change if entry.difference else "-",
         "95% interval": " to ".join(map(percent, entry.interval)) if entry.interval else "-",
         "verdict": entry.verdict or "-",
+        "check": entry.check.verdict.value if entry.check else "-",
     }
 
 
@@ -93,6 +94,7 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
         titles.append("change")
     if has_ratios and has_repeats:
         titles += ["95% interval", "verdict"]
+    titles.append("check")
     rows = []
     for entry in entries:
         texts = _comparison_cells(entry, comparison.metric or "")

@@ -71,13 +71,15 @@ def with_observer_added_again(command: Command, run: RunDir, plan: Plan) -> Comm
     return command.with_env(**functions)
 
 
-def with_files_kept(command: Command, run: RunDir, plan: Plan) -> Command:
+def with_files_kept(
+    command: Command, run: RunDir, plan: Plan, folder: Path | None = None
+) -> Command:
     """Return the command, changed so that its changes to the user's files are undone."""
     site, python = shlex.quote(str(SITE)), shlex.quote(sys.executable)
     keep = f'PYTHONHOME= PYTHONPATH={site} {python} -P -c "{_KEEP}" "${{0##*/}}" "$@" || exit'
     command = _with_shims(with_site(command, plan), run.shims / "files", _FILE_PROGRAMS, keep)
     # The runs of a sweep share the folder, as they may overlap.
-    folder = run.sweep_or_self.originals
+    folder = folder or run.sweep_or_self.originals
     if plan.scratch:
         command = command.with_env(MLTRACE_OBSERVER_SCRATCH=str(plan.scratch))
     return replace(command.with_env(MLTRACE_OBSERVER_ORIGINALS=str(folder)), originals=folder)

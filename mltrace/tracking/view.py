@@ -116,6 +116,8 @@ def _state(sweep: str, comparison: Mapping[str, Any]) -> dict[str, object]:
         charts += [{"uuid": f"{uuid}-{n}", **place, **chart} for n, chart in enumerate(own_charts)]
     # The description is the verdict of the sweep's own run, and the cause of a run that failed.
     texts = ["attributes.`Description`", f"tags.`{tag_names.OUTCOME}`"]
+    if any("check" in arm for arm in comparison["arms"]):
+        texts.append(f"tags.`{tag_names.CHECK}`")
     return {
         "searchFilter": address.sweep_with_its_run(sweep),
         "orderByKey": "attributes.start_time",

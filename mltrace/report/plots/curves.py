@@ -1,8 +1,9 @@
-"""Charts of how a run went: its loss by step, and its use of the GPUs over time."""
+"""Charts of how a run went: its loss, and its use of the GPUs over time."""
 
 from collections.abc import Iterator, Sequence
 
 from mltrace.comparison.compare import Comparison
+from mltrace.comparison.losses import data_per_step
 from mltrace.formats.logs.observations import LOSS
 from mltrace.report.plots.arms import PlottedArm, choose, legend
 from mltrace.report.plots.chart import Chart
@@ -18,11 +19,16 @@ def losses(_: Comparison, arms: Sequence[PlottedArm]) -> Iterator[Chart]:
     if not arms:
         return
     (panel,) = chart.panels([""])
+    unit, per_step = data_per_step([arm.entry.arm for arm in arms])
+    if len(set(per_step)) == 1:
+        unit, per_step = "step", [1] * len(arms)
     for index, arm in enumerate(arms):
         # Different dashes keep a curve visible where it lies on another.
         style = ("-", "--", ":")[index % 3]
-        panel.plot(*arm.overview["series"][LOSS], style, color=arm.color, gid=f"loss-{arm.number}")
-    panel.set(xlabel="step", ylabel="loss")
+        steps, values = arm.overview["series"][LOSS]
+        amounts = [step * per_step[index] for step in steps]
+        panel.plot(amounts, values, style, color=arm.color, gid=f"loss-{arm.number}")
+    panel.set(xlabel=unit, ylabel="loss")
     panel.locator_params(axis="x", nbins=5, integer=True)
     chart.legend = legend(arms)
     yield chart

@@ -100,7 +100,7 @@ def _report(search: CommitSearch, checkouts: Checkouts, runs: list[Run]) -> str:
         entry.explanations = []
         # Only the culprit is explained, and against its parent.
         if confirmed and entry.arm.name == confirmed.arm.name:
-            entry.against = confirmed.against
+            entry.against, entry.check = confirmed.against, search.check()
             entry.explanations = confirmed.explanations
     warnings = [*checkouts.warnings, *comparison.warnings]
     return forms.as_text(replace(comparison, warnings=warnings, search_answer=search.sentences()))
@@ -119,6 +119,7 @@ def _as_json(search: CommitSearch, checkouts: Checkouts) -> str:
         "answer": " ".join(search.sentences()),
         "warnings": checkouts.warnings,
         **(confirmed.explained_as_json() if confirmed else {}),
+        **({"check": check._asdict()} if (check := search.check()) else {}),
     }
     return json.dumps(search.first.redactor.tree(document), indent=1)
 

@@ -5,8 +5,10 @@ from contextlib import suppress
 
 from mltrace.comparison.arms import group
 from mltrace.comparison.compare import Entry, as_configured, measure
+from mltrace.comparison.view import Check
 from mltrace.console import say
 from mltrace.errors import UsageError
+from mltrace.features.check import checks
 from mltrace.features.searches.bisecting import wording
 from mltrace.features.searches.bisecting.bisection import Bisection, Finding
 from mltrace.features.searches.bisecting.repository import Repository
@@ -91,8 +93,28 @@ class CommitSearch(Search):
         runs = [run for _, run in self._trials[self.finding.step.trials] if run]
         return as_configured(runs, self.first.hints).entries[-1]
 
+    def _checked(self) -> tuple[str, str]:
+        """Return the culprit after its parent or, without a culprit, the two ends."""
+        confirmed = self.confirmation()
+        if confirmed and confirmed.against:
+            return confirmed.against.runs[0].name, confirmed.arm.runs[0].name
+        return self._ends[0][:8], self._ends[1][:8]
+
+    def check(self) -> Check | None:
+        """With check=true, return whether the later of those commits computes the same."""
+        runs = [run for _, run in self._trials if run]
+        if not self.first.config.check:
+            return None
+        before, after = ([run for run in runs if run.name == name] for name in self._checked())
+        return checks.check(before, after, runs[:1])
+
     def sentences(self) -> list[str]:
-        return list(self.first.redactor.tree(self._sentences()))
+        sentences = self._sentences()
+        if self.finding and not self.finding.failed and (check := self.check()):
+            before, after = self._checked()
+            sentences.append(f"The check of {after} against {before} says {check.verdict}.")
+            sentences.append(check.reason)
+        return list(self.first.redactor.tree(sentences))
 
     def _sentences(self) -> list[str]:
         finding, metric = self.finding, self.metric or "step_time_s"

@@ -1,0 +1,35 @@
+"""Check an arm against its baseline, from what their runs recorded."""
+
+import functools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from mltrace.comparison.view import Check
+from mltrace.features.check import verdict
+from mltrace.features.check.recording import Recording
+from mltrace.record.run import NAMES, Run
+
+
+@functools.lru_cache(maxsize=8)
+def read(path: Path) -> Recording:
+    try:
+        return Recording.of_json(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        return Recording(problem=f"its {path.name} is damaged")
+
+
+def _recording(runs: Iterable[Run]) -> Recording:
+    """Return the recording of an arm. Only its first run has one."""
+    path = next(filter(None, (run.artifact(NAMES.check) for run in runs)), None)
+    return read(path) if path else Recording(problem="none of its runs had a pass of check=true")
+
+
+def check(baseline: Iterable[Run], arm: Iterable[Run], others: Iterable[Run] = ()) -> Check:
+    """Return whether an arm's runs compute what the baseline's do.
+
+    The first run of a sweep measures the job's noise. If that is in neither arm, give it among
+    `others`.
+    """
+    paths = filter(None, (run.artifact(NAMES.check) for run in others))
+    return verdict.judge(_recording(baseline), _recording(arm), map(read, paths))

@@ -1,0 +1,17 @@
+"""Give each arm of a comparison its check."""
+
+from collections.abc import Sequence
+
+from mltrace.comparison.arms import Arm
+from mltrace.comparison.view import Check, View
+from mltrace.features.check import checks
+
+
+class _Checks(View):
+    def check(self, baseline: Arm, arm: Arm, arms: Sequence[Arm]) -> Check | None:
+        if not any(run.params.get("check") == "true" for run in (*baseline.runs, *arm.runs)):
+            return None
+        return checks.check(baseline.runs, arm.runs, (each.runs[0] for each in arms))
+
+
+VIEWS = [_Checks()]

@@ -1,0 +1,193 @@
+"""Sketch tensors, and hold weights in place. The work is done in chunks, to need little memory.
+
+A sketch is a random projection, so the distance of two sketches estimates that of their tensors.
+It depends only on a tensor's values in their logical order, and not on its device or layout.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+torch: Any = sys.modules["torch"]
+
+_SKETCH_LENGTH = 64
+# A prime, so that the columns of no matrix fall into the same buckets.
+_BUCKETS = 1021
+_CHUNK = 256 * _BUCKETS
+_MAX_ROWS = 2048
+_MAX_ROW_LENGTH = 2039
+# Each step sees the initial weights moved by this share of their size, or by this much if they are
+# zero. Otherwise a stale copy of them would go unnoticed, as would the layers before a zero layer.
+_SHIFT_SHARE, _SHIFT_OF_ZEROS = 0.05, 0.005
+
+
+@functools.cache
+def _table(device: Any) -> Any:
+    generator = torch.Generator().manual_seed(0)
+    bits = torch.randint(2, (2 * _CHUNK,), generator=generator, dtype=torch.int8, device="cpu")
+    return (2 * bits - 1).to(device)
+
+
+@functools.cache
+def _projection() -> Any:
+    generator = torch.Generator().manual_seed(1)
+    shape = _BUCKETS, _SKETCH_LENGTH
+    return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+
+def _signs(like: Any, *key: object) -> Any:
+    """Return random signs for a chunk, which are the same in every process for the same key."""
+    start = zlib.crc32(repr(key).encode()) % _CHUNK
+    return _table(like.device)[start : start + like.numel()].view(like.shape)
+
+
+def _chunks(tensor: Any) -> Iterator[Any]:
+    """Yield views that cover a tensor in its logical order."""
+    if tensor.numel() <= _CHUNK:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _chunks(tensor[0])
+    else:
+        for part in tensor.split(max(_CHUNK * len(tensor) // tensor.numel(), 1)):
+            yield from _chunks(part)
+
+
+def whole(tensor: Any) -> Any:
+    """Return a tensor's values as a plain, real tensor. A sharded one is gathered."""
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.data
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _sketch(chunks: Iterator[Any]) -> list[float]:
+    buckets = squares = 0
+    for number, chunk in enumerate(chunks):
+        signed = (chunk.float() * _signs(chunk, number)).reshape(-1)
+        padded = torch.nn.functional.pad(signed, (0, -len(signed) % _BUCKETS))
+        buckets = buckets + padded.view(-1, _BUCKETS).sum(0).double()
+        squares = squares + signed.square().sum().double()
+    return [float(squares) ** 0.5, *(torch.as_tensor(buckets).cpu() @ _projection()).tolist()]
+
+
+def sketch(tensor: Any, scale: float = 1.0) -> list[float]:
+    """Return a tensor's norm, followed by its sketch."""
+    return [value / scale for value in _sketch(_chunks(whole(tensor)))]
+
+
+def output_sketch(output: Any, mask: Any) -> list[float]:
+    """Sketch a model's output, without its padding and the values that mask a logit."""
+    output = whole(output)
+    if torch.is_tensor(mask) and mask.dim() == 2 and mask.shape == output.shape[:2]:
+        kept = (mask != 0).view(*mask.shape, *[1] * (output.dim() - 2)).expand(output.shape)
+    else:
+        kept = output.new_ones((), dtype=torch.bool).expand(output.shape)
+    lowest = torch.finfo(output.dtype).min if output.is_floating_point() else -float("inf")
+    pairs = zip(_chunks(output), _chunks(kept))
+    return _sketch(part.masked_fill(~keeps | (part <= lowest), 0) for part, keeps in pairs)
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if torch.is_tensor(value):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+    elif callable(getattr(value, "values", None)) and hasattr(value, "keys"):
+        yield from tensors_in(list(value.values()))
+
+
+def batch_in(*parts: Any) -> tuple[Any, Any]:
+    """Return the tensor that stands for a batch, or None, and the batch's attention mask."""
+    named = {k: v for part in parts if hasattr(part, "items") for k, v in part.items()}
+    preferred = [named.get(name) for name in ("input_ids", "pixel_values", "inputs_embeds")]
+    found = (t for t in tensors_in([preferred, parts]) if t.dim() and t.numel() and not t.is_nested)
+    return next(found, None), named.get("attention_mask")
+
+
+def mark(outputs: list[Any]) -> None:
+    """Remember that a model computed these tensors. They are no data, if another receives them."""
+    for output in outputs:
+        with suppress(RuntimeError):
+            output.untyped_storage()._mltrace_is_output = True
+
+
+def is_marked(tensor: Any) -> bool:
+    return not tensor.is_sparse and hasattr(tensor.untyped_storage(), "_mltrace_is_output")
+
+
+def row_hashes(batch: Any, mask: Any) -> list[int]:
+    """Return a hash for each row, which neither padding nor a cast to bf16 changes."""
+    rows = whole(batch)[:_MAX_ROWS]
+    if not rows.is_floating_point() and torch.is_tensor(mask) and mask.shape == batch.shape:
+        rows = rows * (mask[:_MAX_ROWS] != 0)
+    rows = rows.cpu().reshape(len(rows), -1)
+    if rows.is_floating_point():
+        rows = rows[:, :: rows.shape[1] // _MAX_ROW_LENGTH + 1].bfloat16()
+    kept = ([value for value in row if value] for row in rows[:, :_MAX_ROW_LENGTH].tolist())
+    return [zlib.crc32(repr(row).encode()) for row in kept]
+
+
+def _overwrite(parameter: Any, values: Iterator[Any]) -> None:
+    target = whole(parameter)
+    for chunk, value in zip(_chunks(target), values):
+        chunk.copy_(value)
+    if hasattr(parameter, "full_tensor"):
+        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+        parameter.data.copy_(distribute(target, parameter.device_mesh, parameter.placements))
+
+
+def _disturbed(chunk: Any, error: float, *key: object) -> Any:
+    return chunk * (1 + error * _signs(chunk, "error", *key).float()) if error else chunk
+
+
+def disturb(parameter: Any, error: float) -> None:
+    """Give each weight a relative error of this size."""
+    chunks = enumerate(_chunks(whole(parameter)))
+    _overwrite(parameter, (_disturbed(chunk.float(), error, n) for n, chunk in chunks))
+
+
+class Weights:
+    """A parameter's initial values, kept on the host.
+
+    After each update it is set to a point near them that is the same in every arm. So the steps can
+    be compared one by one, and rounding errors do not grow from step to step.
+    """
+
+    def __init__(self, parameter: Any) -> None:
+        self.parameter = parameter
+        self._initial = whole(parameter).to("cpu", copy=True)
+        self.initial_sketch = sketch(parameter)
+        size = self.initial_sketch[0] / max(self._initial.numel(), 1) ** 0.5
+        self._shift = _SHIFT_SHARE * size or _SHIFT_OF_ZEROS
+        self._step, self._error = 0, 0.0
+
+    def _held(self) -> Iterator[Any]:
+        exact = torch.promote_types(self._initial.dtype, torch.float32)
+        for number, chunk in enumerate(_chunks(self._initial)):
+            values = chunk.to(self.parameter.device).to(exact)
+            if self._step:
+                values = values + self._shift * _signs(values, number, self._step).float()
+            yield _disturbed(values, self._error, number, self._step).to(chunk.dtype)
+
+    def hold(self, step: int, error: float) -> None:
+        """Set the weights for the step after this one, each with a relative error."""
+        self._step, self._error = step, error
+        _overwrite(self.parameter, self._held())
+
+    def update_sketch(self, gradient: Any) -> list[float]:
+        """Sketch the change since `hold`, with each element weighted by its gradient's size.
+
+        Adam turns a gradient that is only rounding noise into a full step. This leaves those out.
+        """
+        pairs = zip(_chunks(whole(self.parameter)), self._held())
+        changes = (now.double() - before for now, before in pairs)
+        norm = sketch(gradient)[0] if gradient is not None else 0
+        if not norm:
+            return _sketch(change / self._initial.numel() ** 0.5 for change in changes)
+        weights = (chunk.float().abs() / norm for chunk in _chunks(whole(gradient)))
+        return _sketch(change * weight for change, weight in zip(changes, weights))

@@ -50,7 +50,8 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     gated = elsewhere.mltrace(
         *asked, "--json", "--html", "r.html", "--max-regression", "5%", status=1
     )
-    assert json.loads(gated.stdout) == kept
+    gate = {"passed": False, "reasons": [f"{PACE} is +20.0% in env.PACE=1.2"]}
+    assert json.loads(gated.stdout) == kept | {"gate": gate}
     assert "+20.0% in env.PACE=1.2" in gated.stderr
     assert "env.PACE=0.8 wins" in (elsewhere.path / "r.html").read_text()
     ws.mltrace("compare", sweep.path, "--metric", PACE, "--max-regression", "25%")

@@ -6,6 +6,7 @@ and were tried with torch 2.3, 2.7, 2.11 and 2.13. features/compiling/ reads the
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
 from collections.abc import Iterable
@@ -89,6 +90,9 @@ def function_skipped(call: Call) -> None:
     """Record an error after which Dynamo runs a function in eager mode."""
     error, code = call.args[:2]
     text = str(getattr(error, "msg", error))
+    if code.co_flags & inspect.CO_GENERATOR:
+        # Dynamo compiles a generator only as a part of its caller.
+        return
     if not hasattr(error, "category"):
         cause = getattr(error, "inner_exception", error)
         _write("failed", f"{type(cause).__name__}: {cause}", code=code)

@@ -115,19 +115,19 @@ class Period:
         if on_gpu:
             activities.append(torch.profiler.ProfilerActivity.CUDA)
             choose_teardown(torch)
-        profiler = torch.profiler.profile(
-            activities=activities,
-            record_shapes=request["shapes"],
-            experimental_config=torch_internals.for_all_threads(torch),
-        )
+        # Without a limit of time, this is the trace at the end of a server's run.
+        is_last = not request["seconds"]
         with self._between_captures():
-            profiler.start()
+            profiler = torch_internals.profile_all_threads(
+                torch, is_last, activities=activities, record_shapes=request["shapes"]
+            )
         try:
             self._enter("open")
             is_full = self._wait(request["seconds"] or float("inf"))
+            torch_internals.stop_recording_operators(torch)
         finally:
             with self._between_captures():
-                profiler.stop()
+                profiler.stop_trace()
         name = f"{request['name']}.rank{records.rank_and_world_size()[0]}.{os.getpid()}.json"
         path = os.path.join(request["folder"], name)
         os.makedirs(request["folder"], exist_ok=True)

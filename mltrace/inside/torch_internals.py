@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from contextlib import suppress
 from typing import Any
 
 from .lines import outwards
@@ -112,12 +113,30 @@ def is_unfinished(profiler: Any) -> bool:
     return getattr(profiler, "kineto_results", False) is None
 
 
-def for_all_threads(torch: Any) -> Any:
-    """Return the profiler's option for that. Without it, as in 2.3, only kernels are seen."""
-    try:
-        return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-    except TypeError:
-        return None
+def profile_all_threads(torch: Any, with_annotations: bool, **options: Any) -> Any:
+    """Start a profiler and return it. In torch 2.3 it sees only the other threads' kernels.
+
+    Torch 2.13 crashes if a range begins in one such trace and ends in the next. Operators are too
+    short for that, but annotations are not. So only a process's last trace may have them.
+    """
+    bindings = torch._C._profiler
+    with suppress(TypeError):
+        options["experimental_config"] = bindings._ExperimentalConfig(profile_all_threads=True)
+    profiler = torch.profiler.profile(**options)
+    profiler.prepare_trace()
+    if not with_annotations:
+        inner, scope = profiler.profiler, bindings.RecordScope
+        how = inner.config(), inner.kineto_activities, {scope.FUNCTION, scope.BACKWARD_FUNCTION}
+        inner._start_trace = lambda: torch.autograd._enable_profiler(*how)
+    profiler.start_trace()
+    return profiler
+
+
+def stop_recording_operators(torch: Any) -> None:
+    """Keep other threads from adding to a trace while it is read. This needs torch 2.5."""
+    toggle = getattr(torch.autograd, "_toggle_collection_dynamic", None)
+    if toggle:
+        toggle(False, {torch.profiler.ProfilerActivity.CPU})
 
 
 def used_gpus(torch: Any) -> list[int]:

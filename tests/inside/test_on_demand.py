@@ -136,7 +136,9 @@ def test_a_request_waits_for_no_profiler_of_the_job_and_ends_for_one(monkeypatch
     job = Observed(monkeypatch, tmp_path)
     own = job.torch.autograd.profiler.profile()
     assert job.window.request_period(job.request("a"), bool) == "open"
-    job.torch.ones(2).sum()
+    # A range that ended in a later trace would crash torch, so it must not be recorded.
+    with job.torch.profiler.record_function("own range"):
+        job.torch.ones(2).sum()
     # Without profiler=timeline, the steps under the job's own profiler stay in the timing.
     assert not job.window.give_way(own)
     with own:
@@ -144,4 +146,6 @@ def test_a_request_waits_for_no_profiler_of_the_job_and_ends_for_one(monkeypatch
         assert job.step(1) == [False]
     job.window.request_steps(job.request("c"))
     job.step(2)
+    trace = next(tmp_path.glob("a.*.json")).read_text()
+    assert ("aten::sum" in trace, "own range" in trace) == (True, False)
     assert job.states == ["a open", "a closed", "b own_profiler", "c open", "c closed"]

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from .lines import outwards

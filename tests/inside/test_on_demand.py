@@ -111,7 +111,7 @@ class Observed:
 
     def request(self, name):
         (self.folder / f"{name}.request").touch()
-        request = asdict(Window(steps=1)) | {"seconds": None}
+        request = asdict(Window(steps=1)) | {"seconds": 60}
         return request | {"name": name, "folder": str(self.folder)}
 
     def step(self, count):

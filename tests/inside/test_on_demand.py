@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
+from mltrace.features.traces import requests
 from mltrace.features.traces.profiler import Window
 from mltrace.inside import window as inside
 from tests.helpers import END_DDP, OFFLINE, PYTHON, free_port, wait_for
@@ -83,6 +84,14 @@ def test_a_server_without_a_profiler_is_traced_in_a_new_request(ws):
     assert len(set(prompts)) == len(prompts)
     assert ws.run.result().metrics["client/requests"] == 8
     assert "mltrace.timed_under" not in ws.run.result().tags
+
+
+def test_the_trace_of_a_servers_front_end_comes_after_those_of_its_ranks(tmp_path):
+    sizes = {"front_end": 9, "rank0": 900, "rank1": 1000}
+    for name, size in sizes.items():
+        (tmp_path / name).write_bytes(bytes(size))
+    ordered = requests.model_first(tmp_path / name for name in sizes)
+    assert [path.name for path in ordered] == ["rank0", "rank1", "front_end"]
 
 
 @pytest.mark.parametrize("option", ["--steps=0", "--seconds=-1", "--wait=0", "--ranks=first"])

@@ -178,6 +178,8 @@ def collect(evidence: Evidence) -> Part:
     # The trace of a period of time has no steps of its process.
     recorded |= {path: p if p.window.first_step else None for path, p in requested.items()}
     found = _found_traces(run.out) if is_planned else []
+    if run.header.kind == serving.KIND:
+        found = requests.model_first(found)
     if not (recorded or found):
         return Part(notes=_why_no_trace(evidence))
     notes = []

@@ -134,8 +134,7 @@ class _Job:
         """Return the traces with their processes, the lowest rank first."""
         with self._asking(request) as name:
             answers = self._await_answers(name, request)
-        paths = ((node.traces / p.window.file, p) for p in answers for node in self._nodes)
-        found = {path: process for path, process in paths if path.is_file()}
+        found = requests.files_of(answers, self._nodes)
         if not found:
             state = answers[0].window.state if answers else "waiting"
             raise _NoTrace(_REFUSALS.get(state, "the job ended while it was traced"))
@@ -191,10 +190,9 @@ def _trace(nodes: list[RunDir], args: argparse.Namespace, ranks: tuple[int, ...]
     what = f"for {seconds:g} s" if seconds else f"its next {args.steps} steps"
     say(one_line(f"{nodes[0].header.name}: tracing {what}."))
     traces = job.trace(Request(args.steps, seconds, ranks))
-    # Of a server's processes, the one that runs the model has the largest trace.
-    path = max(traces, key=lambda path: path.stat().st_size) if seconds else next(iter(traces))
+    path, process = next(iter(traces.items()))
     try:
-        profile, remark = _profile(path, traces[path])
+        profile, remark = _profile(path, process)
     except FormatError as error:
         raise _NoTrace(f"{path} cannot be read: {error}") from error
     stored = "\n".join(["The run keeps the trace, and uploads it when it ends:", *map(str, traces)])

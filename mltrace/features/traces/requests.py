@@ -6,7 +6,7 @@ shares the folder. The observer answers in its records.
 
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +17,9 @@ from mltrace.runner import observer
 from mltrace.runner.live_job import LiveJob
 from mltrace.runner.plan import Plan
 from mltrace.runner.watchers import Watcher
+
+# A process whose trace is under this share of the largest does not run the model.
+_HELPERS_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,23 @@ def answers(processes: Sequence[Process], name: str) -> list[Process]:
     return sorted(found, key=lambda p: (p.group_rank or p.identity.rank, not p.has_optimizer))
 
 
+def model_first(paths: Iterable[Path]) -> list[Path]:
+    """Put the traces of a server's helpers, such as its tokenizer, after those of its model."""
+    sizes = {path: path.stat().st_size for path in paths}
+    return sorted(sizes, key=lambda path: sizes[path] < _HELPERS_SHARE * max(sizes.values()))
+
+
+def files_of(answered: Sequence[Process], nodes: Sequence[RunDir]) -> dict[Path, Process]:
+    """Return the traces that answer one request, with their processes. The first is analysed."""
+    found = {node.traces / p.window.file: p for p in answered for node in nodes}
+    return {path: found[path] for path in model_first(filter(Path.is_file, found))}
+
+
 def traces(run: RunDir, processes: Sequence[Process]) -> dict[Path, Process]:
     """Return the requested traces with their processes, from the latest request on."""
     names = sorted({name for process in processes for name in process.requested}, reverse=True)
-    found = {run.traces / p.window.file: p for name in names for p in answers(processes, name)}
-    return {path: process for path, process in found.items() if path.is_file()}
+    by_request = (files_of(answers(processes, name), [run]) for name in names)
+    return {path: process for files in by_request for path, process in files.items()}
 
 
 class _Requests(Watcher):

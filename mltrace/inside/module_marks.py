@@ -56,6 +56,7 @@ class ModuleMarks:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self.calls = 0
         # Each module by its id, with its mark. No module is kept alive.
         self._marks: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._root_classes: Counter[str] = Counter()
@@ -112,6 +113,7 @@ class ModuleMarks:
             mark = self._mark_of(module)
             if not mark:
                 return original(*args, **kwargs)
+            self.calls += 1
             with record(mark):
                 return original(*args, **kwargs)
 

@@ -9,6 +9,8 @@ from .hooks import part
 from .module_marks import ModuleMarks
 
 _MODULES = part("modules")
+# A step with this many calls of modules, such as a long generation, takes about 100 MB of a trace.
+_HUGE_STEP_CALLS = 10_000
 
 
 class Trace:
@@ -21,12 +23,15 @@ class Trace:
         activities = [torch.profiler.ProfilerActivity.CPU]
         if torch.cuda.is_initialized():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
-            # Otherwise CUPTI stays attached, and slows a host-bound job by 20% until it ends.
-            os.environ.setdefault("TEARDOWN_CUPTI", "1")
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=shapes)
         self._modules = ModuleMarks(torch)
         self._profiler.start()
         _MODULES.run(self._modules.start)
+
+    @property
+    def is_full(self) -> bool:
+        """Return whether the last step was so large that no other should follow it."""
+        return self._modules.calls >= _HUGE_STEP_CALLS
 
     def _end_mark(self) -> None:
         if self._mark:
@@ -34,6 +39,7 @@ class Trace:
 
     def begin_step(self, step: int) -> None:
         self._end_mark()
+        self._modules.calls = 0
         self._mark = self._torch.profiler.record_function(f"ProfilerStep#{step}")
         self._mark.__enter__()
 

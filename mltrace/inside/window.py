@@ -177,6 +177,8 @@ class Window:
             if self._profiler:
                 self._profiler.begin_step(self._step + 1)
             yield True
+            if isinstance(self._profiler, Trace) and self._profiler.is_full:
+                break
         self.close()
         if self._torch.cuda.is_initialized() and not settings["for_ncu"]:
             self._lines = SyncLines(self._torch)

@@ -3,14 +3,17 @@
 import json
 import random
 import time
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 
 from mltrace.features.traces import anomaly, measure, modules, summary
 from mltrace.features.traces.profile import Phase, Profile
+from mltrace.features.traces.profiler import Window
 from mltrace.features.traces.trace import read_trace
 from mltrace.formats.observer import AnomalySwitch, Process, Span
+from mltrace.inside import window
 from mltrace.inside.trace import Trace
 
 torch = pytest.importorskip("torch")
@@ -225,3 +228,14 @@ def test_anomaly_mode_counts_only_in_the_timed_steps(switches, is_found):
     ]
     evidence = SimpleNamespace(processes=[process], redactor=SimpleNamespace(text=str))
     assert bool(anomaly.collect(evidence).tags) == is_found
+
+
+def test_a_huge_step_is_traced_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr("mltrace.inside.trace._HUGE_STEP_CALLS", 10)
+    settings = asdict(Window(start=2)) | {"folder": str(tmp_path)}
+    monkeypatch.setattr(window, "SETTINGS", settings)
+    model, opened = Net(), window.Window(torch)
+    for step in range(1, 9):
+        model(torch.ones(4, 8))
+        opened.step_ended(step)
+    assert measure.profile(read_trace(tmp_path / "rank0.json")).steps == 1

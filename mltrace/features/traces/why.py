@@ -9,7 +9,7 @@ from mltrace.comparison.arms import Arm
 from mltrace.comparison.verdict import difference
 from mltrace.features.traces import anomaly, classes, modules
 from mltrace.features.traces.findings import LAUNCH_S, commonest_sync
-from mltrace.features.traces.profile import NO_OPERATOR, PYTHON, Profile
+from mltrace.features.traces.profile import NO_OPERATOR, PYTHON, Phase, Profile
 from mltrace.record.run import NAMES
 
 KERNELS, OPERATORS = "kernels", "operators"
@@ -199,6 +199,13 @@ def _with_anomaly_mode(causes: list[Cause], before: Breakdown, after: Breakdown)
     if delta_s * (after.has_anomaly_mode - before.has_anomaly_mode) <= 0:
         return causes
     what = f"{ANOMALY}, which slows the host's call of every operator"
+    # It adds calls only to the backward pass.
+    old, new = (
+        round(sum(place.calls for place in each.profile.places if place.phase is Phase.FORWARD))
+        for each in (before, after)
+    )
+    if old != new:
+        what = f"{ANOMALY}, together with {new:,} calls in the forward pass against {old:,}"
     return [Cause(what, delta_s, ANOMALY, ANOMALY), *(c for c in causes if c not in of_host)]
 
 

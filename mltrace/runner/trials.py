@@ -34,6 +34,8 @@ _KEEP = "import _mltrace_inside.originals as o; o.before_command()"
 _FRAMEWORKS = re.compile(rb"/libtorch|/jaxlib/|/libtensorflow")
 # Python's options that make it ignore PYTHONPATH or sitecustomize.
 _ISOLATES = re.compile(r"-[bBdiOPqsuv]*[IES]\w*")
+# torch.compile starts these with a PYTHONPATH of its own. They write only to its cache.
+_COMPILER_HELPER = re.compile(r"/torch/_inductor/|\bcdll\.LoadLibrary\(")
 _TOO_OLD = re.compile(r"python(2\.7|3\.[0-8])m?$")
 # Importing a framework takes a second or more, so a job is seen before it can save.
 _WATCH_S, _POLL_S, _LATER_POLL_S = 30.0, 0.25, 2.0
@@ -91,6 +93,8 @@ def _is_unprotected(process: psutil.Process) -> bool:
         program, option, *words = process.cmdline()
         # A process that has changed its title no longer shows its environment.
         if not Path(program).name.startswith("python"):
+            return False
+        if any(map(_COMPILER_HELPER.search, (option, *words[:1]))):
             return False
         has_site = str(SITE) in process.environ().get("PYTHONPATH", "")
         if not has_site or _ISOLATES.fullmatch(option) or _TOO_OLD.search(process.exe()):

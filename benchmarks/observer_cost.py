@@ -31,6 +31,44 @@ for _ in range(rounds):
     peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 print(min(seconds), peaks[0], peaks[-1])
 """
+# A model that does nothing, with layers that do nothing. Its arguments are the case and the layers.
+EMPTY_MODEL = """
+import sys, time, torch
+class Nothing(torch.optim.Optimizer):
+    def step(self): pass
+class Model(torch.nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(2, 2)
+        self.layers = tuple(Model(0) for _ in range(layers))
+    def forward(self, input_ids, attention_mask=None):
+        for layer in self.layers: layer(input_ids)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+case, model, steps = sys.argv[1], Model(int(sys.argv[2])).to(device), 500
+rows = [torch.ones(4, 8, dtype=torch.long, device=device) for _ in range(steps)]
+loss = torch.zeros((), requires_grad=True)
+optimizer = Nothing([loss], {}) if case != "inference" else None
+batches = torch.utils.data.DataLoader(range(steps), 1, collate_fn=lambda n: rows[n[0]])
+def infer():
+    for ids in rows: model(ids)
+def train():
+    for ids in batches:
+        model(input_ids=ids, attention_mask=ids) if case == "masked" else model(ids)
+        loss.backward()
+        optimizer.step()
+seconds = []
+for _ in range(200):
+    start = time.perf_counter()
+    train() if optimizer else infer()
+    seconds.append((time.perf_counter() - start) / steps)
+print(min(seconds))
+"""
+CASES = {
+    "A model's call as the step": ("inference", 0),
+    "The same with 100 inner calls": ("inference", 100),
+    "A batch, a model's call, a backward pass and a step": ("plain", 0),
+    "The same with a mask to count": ("masked", 0),
+}
 
 
 def environment(observe):
@@ -64,9 +102,12 @@ def start():
 
 def step():
     for use_loader, what in enumerate(("A step", "A step and a batch")):
-        outputs = (python(observe, "-c", EMPTY_STEPS, 10, 20_000, use_loader) for observe in (0, 1))
+        outputs = (python(observe, "-c", EMPTY_STEPS, 100, 2000, use_loader) for observe in (0, 1))
         off, on = (1e6 * float(output.split()[0]) for output in outputs)
         print(f"{what}: {on:.1f} us against {off:.1f} us, {on - off:+.1f} us")
+    for what, case in CASES.items():
+        off, on = (1e6 * float(python(observe, "-c", EMPTY_MODEL, *case)) for observe in (0, 1))
+        print(f"{what}: {on:.1f} us against {off:.1f} us, {on - off:+.1f} us", flush=True)
 
 
 def million():

@@ -28,6 +28,7 @@ resume: false           # true or a sweep's name: run only the points that it la
 shared_output: false    # true lets the runs of a sweep share the output path that you gave
 compare:                # the comparison at the end of a sweep
   metric: null          # by default the job's speed
+  better: null          # higher or lower, for a metric of your own
   min_effect_pct: 2     # a smaller difference counts as no difference
 search:                 # let mltrace find the value of a key that takes whole numbers
   key: null             # such as bs or vars.workers; the search starts from the key's value

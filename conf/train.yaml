@@ -10,7 +10,9 @@ defaults:
 script: null            # your training script; by default a small language model
 # ${unless:KEY,V} is V, except that it is null if KEY is set and no other key refers to this one.
 bs: ${unless:script,16}  # --batch_size, per process; null drops this flag and the next three
-samples_per_step: null  # over all processes, with gradient accumulation
+samples_per_step: null  # over all processes, with accumulation; a number or a product, as in 8*4
+tokens_per_step: null   # the same for tokens; by default both are counted at the model's input
+step_on: auto           # what ends a step: optimizer, backward, batch, forward, or a function's name
 steps: ${unless:until,100}  # --max_steps
 until: null             # stop with the outcome ok: once the pace is `steady`, or after N steps
 log_steps: 10           # --log_steps

@@ -137,5 +137,5 @@ def comparability_warnings(arms: Sequence[Arm], metric: str) -> Iterator[str]:
     if zeros:
         yield f"A run's {metric} is 0 or less, which gives no ratio, in {listing(zeros)}."
     batch_sizes = {arm.metrics.get("samples_per_step") or arm.config.get("bs") for arm in arms}
-    if metric in ("step_time_s", "wall_s") and len(batch_sizes) > 1:
+    if metric in ("step_time_s", "step_time_with_pauses_s", "wall_s") and len(batch_sizes) > 1:
         yield f"The arms' batch sizes differ, so a lower {metric} does not mean a faster job."

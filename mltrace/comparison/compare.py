@@ -190,6 +190,7 @@ def _find_confounders(
         found += confounders.of_untimed_arms(pairs, [a for a in arms if not a.runs_with(metric)])
     if not is_chosen:
         found += [*confounders.of_work(pairs, metric), *confounders.of_missing_counts(arms, metric)]
+        found += confounders.of_kinds_of_step(pairs, metric)
     return found
 
 
@@ -292,4 +293,4 @@ def with_sweeps(comparison: Comparison, sweeps: Sequence[Run], with_answer: bool
 
 def as_configured(runs: Sequence[Run], hints: Hints) -> Comparison:
     """Compare the runs of one invocation, as its `compare.*` config keys ask."""
-    return compare([runs], hints.min_effect_pct / 100, hints.metric)
+    return compare([runs], hints.min_effect_pct / 100, hints.metric, better=hints.better)

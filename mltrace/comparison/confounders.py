@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from mltrace.comparison import work
 from mltrace.comparison.arms import Arm
+from mltrace.comparison.view import without_pauses
 from mltrace.comparison.work import Change, Effect
+from mltrace.formats.observer import StepKind
 from mltrace.record import tag_names
 from mltrace.record.run import Run
 from mltrace.wording import listing
@@ -17,11 +19,17 @@ from mltrace.wording import listing
 # A file's time may lie this long after the end of the job that wrote it, as on a file server.
 _SAVE_SLACK_S = 2.0
 # For each metric that mltrace may choose by itself: the changes that it does not allow for.
-_BLIND_TO = {
+_BLIND_TO: dict[str, set[Effect]] = {
+    "tokens_per_s": set(),
     "samples_per_s": {Effect.SAMPLE_SIZE},
     "step_time_s": {Effect.SAMPLES_PER_STEP, Effect.SAMPLE_SIZE, Effect.UNKNOWN},
     "wall_s": set(Effect),
     "client_s": set(Effect),
+}
+# For each rate: its count in a step, and the tag that says where that count is from.
+_COUNTS = {
+    "tokens_per_s": ("tokens_per_step", tag_names.TOKENS_PER_STEP_FROM),
+    "samples_per_s": ("samples_per_step", tag_names.SAMPLES_PER_STEP_FROM),
 }
 
 
@@ -46,13 +54,17 @@ def _if_same_work(metric: str) -> str:
     return f"rank by {metric} anyway with compare.metric={metric} (--metric in `mltrace compare`)"
 
 
-def _ignored_by_count(baseline: Arm, arm: Arm, changes: Sequence[Change]) -> list[Change]:
-    """Return what may change the batch, if a count of samples from the config stays the same."""
-    counts = {each.metrics.get("samples_per_step") for each in (baseline, arm)}
-    sources = {each.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for each in (baseline, arm)}
-    if len(counts) > 1 or sources.isdisjoint(tag_names.SAMPLES_FROM_CONFIG):
+def _ignored_by_count(
+    baseline: Arm, arm: Arm, changes: Sequence[Change], rate: str
+) -> list[Change]:
+    """Return what may change the batch, if a count from the config stays the same."""
+    count, source_tag = _COUNTS[rate]
+    counts = {each.metrics.get(count) for each in (baseline, arm)}
+    sources = {each.tags.get(source_tag) for each in (baseline, arm)}
+    if len(counts) > 1 or sources.isdisjoint(tag_names.FROM_CONFIG):
         return []
-    of_batch = [change for change in changes if change.effect is Effect.SAMPLES_PER_STEP]
+    sizes = (Effect.SAMPLES_PER_STEP, Effect.SAMPLE_SIZE)[: 1 + (rate == "tokens_per_s")]
+    of_batch = [change for change in changes if change.effect in sizes]
     # A smaller batch with more accumulation or more processes can give the same count.
     rises = {int(c.after) > int(c.before) for c in of_batch if (c.before + c.after).isdecimal()}
     unknown = [change for change in changes if change.effect is Effect.UNKNOWN]
@@ -61,38 +73,42 @@ def _ignored_by_count(baseline: Arm, arm: Arm, changes: Sequence[Change]) -> lis
 
 def _work_confounder(arms: list[Arm], changes: list[Change], metric: str) -> Confounder:
     names, effects = listing(c.name for c in changes), {c.effect for c in changes}
-    anyway = _if_same_work(metric)
+    anyway, plain = _if_same_work(metric), without_pauses(metric)
+    count, _ = _COUNTS.get(plain, _COUNTS["samples_per_s"])
     if metric in ("wall_s", "client_s"):
         reason = f"{names} may change how much work a run does, which {metric} does not show"
         remedy = "Make the job print its steps, and set samples_per_step. If the work is the same, "
-    elif Effect.SAMPLE_SIZE in effects:
+    elif Effect.SAMPLE_SIZE in effects and plain != "tokens_per_s":
         reason = f"{names} may change the size of a sample, which {metric} does not show"
         remedy = (
-            "Give each arm its tokens or pixels in a step as samples_per_step, and set "
-            "compare.metric=samples_per_s. If the size does not matter, "
+            "Give each arm its tokens or pixels in a step as tokens_per_step. If the size does not "
+            "matter, "
         )
     else:
         keys = [c.name for c in changes if c.name.startswith(("args.", "vars.", "env."))]
-        example = f", as in 'samples_per_step=${{{keys[0]}}}' if that is the count" if keys else ""
+        example = f", as in '{count}=${{{keys[0]}}}' if that is the count" if keys else ""
         reason = f"{names} may change the samples in a step, " + (
             "and their number is not known"
-            if metric == "step_time_s"
-            else "but samples_per_step is the same in each arm"
+            if plain == "step_time_s"
+            else f"but {count} is the same in each arm"
         )
-        remedy = f"Give each arm its own samples_per_step{example}. If the work is the same, "
+        remedy = f"Give each arm its own {count}{example}. If the work is the same, "
     return Confounder(Kind.WORK, arms, reason, f"{remedy}{anyway}.")
 
 
 def of_work(pairs: Sequence[tuple[Arm, Arm]], metric: str) -> Iterator[Confounder]:
     """Find the arms that may do other work than their baselines, in a way that the metric hides."""
-    found = {}
-    for baseline, arm in pairs if metric in _BLIND_TO else ():
+    found, plain = {}, without_pauses(metric)
+    for baseline, arm in pairs if plain in _BLIND_TO else ():
         clocks = {each.tags.get(tag_names.STEP_TIME_FROM) for each in (baseline, arm)}
-        times_training = clocks == {"optimizer"} and Effect.STEPS not in _BLIND_TO[metric]
+        times_training = (
+            clocks <= {StepKind.OPTIMIZER, StepKind.BACKWARD}
+            and Effect.STEPS not in _BLIND_TO[plain]
+        )
         changes = list(work.changes(baseline.config, arm.config, times_training))
-        hidden = [change for change in changes if change.effect in _BLIND_TO[metric]]
-        if metric == "samples_per_s":
-            hidden += _ignored_by_count(baseline, arm, changes)
+        hidden = [change for change in changes if change.effect in _BLIND_TO[plain]]
+        if plain in _COUNTS:
+            hidden += _ignored_by_count(baseline, arm, changes, plain)
         if hidden:
             found[arm] = hidden
     if found:
@@ -100,12 +116,25 @@ def of_work(pairs: Sequence[tuple[Arm, Arm]], metric: str) -> Iterator[Confounde
 
 
 def of_missing_counts(arms: Sequence[Arm], metric: str) -> Iterator[Confounder]:
-    """Find the arms that were timed, but that lack the count of samples which the others have."""
+    """Find the arms that were timed, but that lack the count of work which the others have."""
     uncounted = [a for a in arms if a.values("step_time_s") and not a.runs_with(metric)]
-    if metric == "samples_per_s" and uncounted:
-        reason = f"the samples in a step are not known in {listing(a.name for a in uncounted)}"
-        remedy = f"Set samples_per_step. If the work is the same, {_if_same_work('step_time_s')}."
+    if metric in _COUNTS and uncounted:
+        (count, _), unit = _COUNTS[metric], metric.removesuffix("_per_s")
+        reason = f"the {unit} in a step are not known in {listing(a.name for a in uncounted)}"
+        remedy = f"Set {count}. If the work is the same, {_if_same_work('step_time_s')}."
         yield Confounder(Kind.WORK, uncounted, reason, remedy)
+
+
+def of_kinds_of_step(pairs: Sequence[tuple[Arm, Arm]], metric: str) -> Iterator[Confounder]:
+    """Find the arms in which the observer took something else for a step than in the baseline."""
+
+    def kinds(*arms: Arm) -> set[str | None]:
+        return {arm.tags.get(tag_names.STEP_TIME_FROM) for arm in arms} & set(StepKind)
+
+    others = [arm for baseline, arm in pairs if len(kinds(baseline, arm)) > 1]
+    if others and without_pauses(metric) == "step_time_s":
+        reason = f"a step is not the same thing in {listing(arm.name for arm in others)}"
+        yield Confounder(Kind.WORK, others, reason, "Set step_on, or samples_per_step.")
 
 
 def of_partial_values(arms: Sequence[Arm], metric: str) -> Iterator[Confounder]:

@@ -14,8 +14,15 @@ if TYPE_CHECKING:
     from mltrace.comparison.compare import Comparison, Entry
     from mltrace.comparison.confounders import Confounder
 
-# The metrics that give the speed of a job's steps.
-SPEEDS = ("samples_per_s", "step_time_s")
+# The metrics that give the speed of a job's steps, the best first. Each has a twin that includes
+# the pauses which recur, and which is compared if those take over this share of any arm's loop.
+WITH_PAUSES = {
+    "tokens_per_s": "tokens_with_pauses_per_s",
+    "samples_per_s": "samples_with_pauses_per_s",
+    "step_time_s": "step_time_with_pauses_s",
+}
+SPEEDS = (*WITH_PAUSES, *WITH_PAUSES.values())
+_LONG_PAUSES_SHARE = 0.25
 # Each list of sentences, by its heading.
 Sections = dict[str, list[str]]
 # The metrics of each column, by its title. A cell shows the first of them that its arm has.
@@ -219,9 +226,30 @@ class View:
         return False
 
 
+def without_pauses(metric: str) -> str:
+    return next((plain for plain, twin in WITH_PAUSES.items() if twin == metric), metric)
+
+
+def has_long_pauses(arm: Arm) -> bool:
+    whole_s = arm.metrics.get("step_time_with_pauses_s", 0)
+    return arm.metrics.get("step_time_s", whole_s) < (1 - _LONG_PAUSES_SHARE) * whole_s
+
+
 class _Steps(View):
     rank = 50
-    metrics = SPEEDS
+    metrics = tuple(WITH_PAUSES)
+
+    def default_metric(self, arms: Sequence[Arm]) -> str | None:
+        timed = [arm for arm in arms if arm.values("step_time_s")]
+
+        def all_have(metric: str | None) -> bool:
+            return bool(metric) and all(arm.values(metric or "") for arm in timed)
+
+        metric = super().default_metric(arms)
+        if metric == "tokens_per_s" and not all_have(metric) and all_have("samples_per_s"):
+            metric = "samples_per_s"
+        twin = WITH_PAUSES.get(metric or "")
+        return twin if any(map(has_long_pauses, timed)) and all_have(twin) else metric
 
 
 class _WallTime(View):

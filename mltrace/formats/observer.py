@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 from mltrace.record.files import read_lines
 
 _MAX_UNCLEAR_SHARE = 0.05
+# A job that has called a model a few times may well go on to other work, and has no loop yet.
+_MIN_LOOP_STEPS = 10
 # This many spans show how far a process can be ahead of its records.
 LATEST_SPANS = 20
 # HOST-PID-TIME.jsonl
@@ -29,6 +32,17 @@ class ObserverPart(StrEnum):
     STEPS = "steps"
     DATA_LOADERS = "data_loaders"
     PROFILER = "profiler"
+    WORK = "work"
+
+
+class StepKind(StrEnum):
+    """What ends a step. Runs store these as the names of their clocks."""
+
+    OPTIMIZER = "optimizer"
+    BACKWARD = "backward"
+    FUNCTION = "function"
+    BATCH = "batch"
+    FORWARD = "forward"
 
 
 # What earlier releases called them.
@@ -49,6 +63,51 @@ class Span(NamedTuple):
     unclear_steps: int
     # What held up the span's last step: each cause, with its seconds if they are known, or 0.
     pauses: dict[str, float]
+    # The `rows` and `elements` in the first tensor of each batch, the `backwards` passes, the
+    # seconds of garbage collection as `gc_s`, and the `handovers` of the loop between threads.
+    work: dict[str, float] = {}  # noqa: RUF012
+    # The fields of ModelWork for each outermost module, by an id. Counts of 0 are left out.
+    models: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+
+
+class ModelWork(NamedTuple):
+    """What an outermost module was given, either with gradients or without."""
+
+    parameters: int
+    has_gradients: bool
+    # Whether it is only an embedding.
+    is_embedding: bool
+    calls: float = 0
+    # The lengths of its main input's first two axes, and that input's size.
+    rows: float = 0
+    columns: float = 0
+    elements: float = 0
+    # The samples in the calls whose axis was clear.
+    samples: float = 0
+    # The calls without a tensor, with an unclear axis, and with another number of rows than before.
+    opaque: float = 0
+    unclear: float = 0
+    resized: float = 0
+    # Its token ids with their padding, and those of them in which padding can be recognised.
+    positions: float = 0
+    padded: float = 0
+    # The calls that look like a step of generation, and those of `generate` itself.
+    decoding: float = 0
+    generated: float = 0
+
+    @property
+    def weight(self) -> float:
+        """This is roughly proportional to the model's share of the computation."""
+        return self.calls * max(self.parameters, 1)
+
+
+class Padding(NamedTuple):
+    """How many of the positions that a model was given up to `time` were padding."""
+
+    model: str
+    time: float
+    positions: int
+    padding: int
 
 
 class Identity(NamedTuple):
@@ -56,11 +115,27 @@ class Identity(NamedTuple):
 
     rank: int = 0
     world_size: int = 1
-    # Into how many parts its DistributedSampler splits the data, if it has one.
+    # Into how many parts the ranks divide a step's data, or 0 if that is not known. In the records
+    # of earlier releases, None stands for the world size.
     data_replicas: int | None = None
     # The number of tensors that its optimizer updates.
     parameters: int = 0
     first_batch_time: float | None = None
+    # Whether each rank's model is given whole sequences.
+    has_whole_sequences: bool = False
+    step_kind: str = StepKind.OPTIMIZER
+    # The function or the class of module whose calls are the steps.
+    step_name: str = ""
+    # Whether the observer chose the steps for want of an optimizer's.
+    is_chosen: bool = False
+    # Whether its steps have backward passes. If not: whether its code shows that it can train.
+    is_training: bool = True
+    may_train: bool = False
+
+    @property
+    def step_on(self) -> str:
+        """Return a value of `step_on` that names these steps, or the next best ones."""
+        return StepKind.FORWARD if self.step_kind == StepKind.FUNCTION else self.step_kind
 
 
 class WindowState(NamedTuple):
@@ -125,6 +200,9 @@ class Process:
     spans: list[Span] = field(default_factory=list)
     # The length of each span by the GPU's clock, by the span's last step.
     gpu_seconds: dict[int, float] = field(default_factory=dict)
+    # The same two for each kind of step that the process has recorded. The above are the job's.
+    series: dict[str, tuple[list[Span], dict[int, float]]] = field(default_factory=dict)
+    padding: list[Padding] = field(default_factory=list)
     # Samples of the time from the end of a step to the next backward pass, by that step.
     forward_seconds: dict[int, float] = field(default_factory=dict)
     # torch's own counts, such as peak_allocated_mib.
@@ -156,8 +234,25 @@ class Process:
         return self.spans[-1].step if self.spans else 0
 
     @property
+    def awaits_training(self) -> bool:
+        """Return whether it has an optimizer, and any steps so far are only an evaluation's."""
+        is_evaluating = self.identity.is_chosen and not self.identity.is_training
+        return self.has_optimizer and (is_evaluating or not self.steps)
+
+    def padding_within(self, spans: Sequence[Span]) -> dict[str, tuple[int, int]]:
+        """Return the positions that were checked in some spans, and their padding, by the model."""
+        ends, wanted = [span.time for span in self.spans], {span.time for span in spans}
+        found: dict[str, tuple[int, int]] = {}
+        for one in self.padding:
+            index = bisect_left(ends, one.time)
+            if index < len(ends) and ends[index] in wanted:
+                positions, padding = found.get(one.model, (0, 0))
+                found[one.model] = positions + one.positions, padding + one.padding
+        return found
+
+    @property
     def is_countable(self) -> bool:
-        """Return whether the process has trained, in steps that are known to be whole ones."""
+        """Return whether the process has taken steps that are known to be whole ones."""
         if not self.spans or ObserverPart.STEPS in self.faults:
             return False
         return self.spans[-1].unclear_steps <= max(1, _MAX_UNCLEAR_SHARE * self.steps)
@@ -176,14 +271,19 @@ class Process:
         return replace(self, spans=spans, was_cut=True)
 
     def add(self, record: dict[str, Any]) -> None:
+        name = record.pop("series", "")
+        if name not in self.series:
+            is_own = not (name or self.series)
+            self.series[name] = (self.spans, self.gpu_seconds) if is_own else ([], {})
+        spans, gpu_seconds = self.series[name]
         match record.pop("type"):
             case "span":
                 span = Span(**record)
                 # The observer counts again from 1 if its first steps prove to be parts of one.
-                while self.steps >= span.step > 0:
-                    self.spans.pop()
-                self.spans.append(span)
-                self.progress += 1
+                while spans and spans[-1].step >= span.step:
+                    spans.pop()
+                spans.append(span)
+                self.progress += not name or span.step >= _MIN_LOOP_STEPS
             case "batch":
                 self.progress += 1
             case "group":
@@ -194,7 +294,7 @@ class Process:
             case "routine":
                 # What looked like pauses has proved to be part of the steps.
                 after_step = record["after_step"]
-                for span in takewhile(lambda s: s.step > after_step, reversed(self.spans)):
+                for span in takewhile(lambda s: s.step > after_step, reversed(spans)):
                     span.pauses.pop(record["cause"], None)
             case "held":
                 self.is_held = True
@@ -205,13 +305,18 @@ class Process:
             case "optimizer":
                 self.has_optimizer = True
             case "gpu_span":
-                self.gpu_seconds[record["step"]] = record["seconds"]
+                gpu_seconds[record["step"]] = record["seconds"]
             case "forward":
                 self.forward_seconds[record["step"]] = record["seconds"]
             case "totals":
                 self.totals |= record["values"]
             case "process":
                 self.identity = Identity(**record)
+                self.spans, self.gpu_seconds, self.memory = spans, gpu_seconds, {}
+            case "replicas":
+                self.identity = self.identity._replace(**record)
+            case "padding":
+                self.padding.append(Padding(**record))
             case "memory":
                 step = record.pop("step")
                 self.memory[step] = record
@@ -231,6 +336,19 @@ def is_trace_pending(processes: Sequence[Process]) -> bool:
     trainers = sorted((p for p in processes if p.spans), key=lambda p: p.spans[-1].time)
     latest = {process.identity.rank: process for process in trainers}
     return any(process.awaits_window for process in latest.values())
+
+
+def _with_the_jobs_steps(processes: list[Process]) -> list[Process]:
+    """Drop the steps of the processes that only prepare or evaluate what another one trains."""
+
+    def rank(process: Process) -> tuple[bool, bool]:
+        return not process.identity.is_chosen, process.identity.is_training
+
+    best = max((rank(process) for process in processes if process.spans), default=None)
+    return [
+        replace(one, spans=[], window=WindowState()) if one.spans and rank(one) != best else one
+        for one in processes
+    ]
 
 
 class ProcessReader:
@@ -257,11 +375,13 @@ class ProcessReader:
                     with suppress(*_DAMAGE):
                         process.add(json.loads(line))
             if only_latest:
-                del process.spans[:-LATEST_SPANS]
-                process.gpu_seconds.clear()
+                for spans, gpu_seconds in process.series.values():
+                    del spans[:-LATEST_SPANS]
+                    gpu_seconds.clear()
+                process.padding.clear()
                 process.forward_seconds.clear()
                 process.memory.clear()
-        return list(self._processes.values())
+        return _with_the_jobs_steps(list(self._processes.values()))
 
 
 class Scalars(NamedTuple):

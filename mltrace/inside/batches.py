@@ -1,4 +1,4 @@
-"""Count the samples in a DataLoader's batch, from shapes alone.
+"""Find the arrays in a batch or among a call's arguments, and count a DataLoader's samples.
 
 No tensor is read, and none of the job's code is run: a lazy batch may draw random numbers as it
 makes its values.
@@ -6,81 +6,91 @@ makes its values.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from itertools import islice
-from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
+
+from . import hooks
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 32
-# The libraries whose `shape`, though written in Python, only looks the shape up.
-_ARRAY_LIBRARIES = {"torch", "tensordict", "jax", "pandas", "scipy"}
+_PLAIN = (type(None), bool, int, float, str)
 
 
-def _is_array(value: Any) -> bool:
-    shape = getattr(type(value), "shape", None)
-    if isinstance(shape, property):
-        return str(getattr(shape.fget, "__module__", "")).partition(".")[0] in _ARRAY_LIBRARIES
-    return isinstance(shape, (GetSetDescriptorType, MemberDescriptorType))
+def items_of(holder: Any, name: str = "") -> Iterable[tuple[str, Any]]:
+    """Return what a container holds already, whatever methods its class overrides.
 
-
-def _items(batch: Any) -> Iterator[Any]:
-    """Iterate over what a container holds already, whatever methods its class overrides."""
-    if isinstance(batch, dict):
-        return iter(dict.values(batch))
-    if isinstance(batch, Mapping):
+    A dictionary's values have their keys, and a list's are named NAME.0, NAME.1 and so on.
+    """
+    if isinstance(holder, dict):
+        return ((key, value) for key, value in dict.items(holder) if type(key) is str)
+    if isinstance(holder, (list, tuple)):
+        values = list.__iter__(holder) if isinstance(holder, list) else tuple.__iter__(holder)
+        return ((f"{name}.{number}", value) for number, value in enumerate(values))
+    if isinstance(holder, Mapping):
         # Such as a UserDict, which keeps its values in a dict.
-        attributes = getattr(batch, "__dict__", {}).values()
-        return _items(next((value for value in attributes if isinstance(value, dict)), None))
-    if isinstance(batch, list):
-        return list.__iter__(batch)
-    return tuple.__iter__(batch) if isinstance(batch, tuple) else iter(())
+        attributes = getattr(holder, "__dict__", {}).values()
+        return items_of(next((value for value in attributes if isinstance(value, dict)), None))
+    return ()
 
 
-def _shapes(batch: Any, depth: int = 0) -> Iterator[tuple[int, ...]]:
-    """Yield the shape of each array in the batch. A list of texts counts as an array."""
-    is_array = _is_array(batch)
-    if is_array and getattr(batch, "is_nested", False):
-        yield (batch.size(0),)
-    elif is_array and isinstance(batch.shape, tuple):
-        yield tuple(batch.shape)
-    elif isinstance(batch, (list, tuple)) and isinstance(next(_items(batch), None), (str, bytes)):
-        yield (len(batch),)
-    elif depth < _MAX_DEPTH:
-        for item in islice(_items(batch), _MAX_ITEMS):
-            yield from _shapes(item, depth + 1)
+def named_arrays(items: Iterable[tuple[str, Any]], kind: type, depth: int = 0) -> dict[str, Any]:
+    """Return the arrays of a kind among the items and within them, by their names."""
+    found = {}
+    for name, value in items:
+        if isinstance(value, kind):
+            found[name] = value
+        elif depth < _MAX_DEPTH and type(value) not in _PLAIN:
+            inner = islice(items_of(value, name), _MAX_ITEMS)
+            found |= named_arrays(inner, kind, depth + 1)
+    return found
+
+
+def first_shape(batch: Any, kind: type) -> Any:
+    """Return the shape of a batch's first tensor, or () if it has none."""
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    if not isinstance(first, kind):
+        first = next(iter(named_arrays([("", batch)], kind).values()), None)
+    return () if first is None or first.is_nested else first.shape
 
 
 class BatchSizes:
-    """Counts the samples in the batches of one pass over a DataLoader."""
+    """Counts the samples in the batches of one pass over a DataLoader, by their indices."""
 
-    def __init__(self, batch_size: int | None, loader_batches: bool = True) -> None:
-        """`loader_batches` is False if the loader passes on whatever its data set yields."""
+    def __init__(self, is_stream: bool) -> None:
         self.has_counted = False
-        self._batch_size = batch_size
-        self._loader_batches = loader_batches
-        # The dimension that had the loader's batch size. Some sequence models use the second.
-        self._dimension: int | None = None
+        # The sizes of the batches that the sampler has drawn, and that have not arrived yet.
+        self.drawn: deque[int] = deque()
+        self._is_stream = is_stream
+        self._rows_are_samples = False
 
-    def count(self, batch: Any) -> int | None:
-        """Return the number of samples in the batch, or None if that is not clear."""
+    def count(self, shape: Any) -> int | None:
+        """Return the samples in the next batch, or None if the loader does not make batches."""
         self.has_counted = True
-        shapes = []
-        for shape in _shapes(batch):
-            for dimension in (0, 1) if self._dimension is None else (self._dimension,):
-                if shape[dimension : dimension + 1] == (self._batch_size,):
-                    self._dimension = dimension
-                    return self._batch_size
-            shapes.append(shape)
-        dimension = self._dimension or 0
-        lengths = {shape[dimension] if len(shape) > dimension else 0 for shape in shapes}
-        length = lengths.pop() if len(lengths) == 1 else 0
-        if self._batch_size:
-            # A smaller batch counts only after a full one, as a collate function may pack samples.
-            is_clear = self._dimension is not None and 0 < length < self._batch_size
-        elif self._loader_batches:
-            is_clear = length > 1 and any(len(shape) > 1 for shape in shapes)
-        else:
-            # Only the first dimension may be common to the arrays, as it is to inputs and labels.
-            is_clear = length > 1 and len({shape[1:2] for shape in shapes}) > 1
-        return length if is_clear else None
+        size = self.drawn.popleft() if self.drawn else None
+        if self._is_stream and shape and size:
+            # A stream has no real indices, so only its shape shows that a last batch is short.
+            self._rows_are_samples |= shape[0] == size
+            return min(int(shape[0]), size) if self._rows_are_samples else size
+        return size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the observer out of a saved iterator."""
+        return type(None), ()
+
+
+def watch_indices(iterator_class: Any) -> None:
+    """Note the size of each batch that a sampler draws. A Part's wrapper would cost far more."""
+    next_index = iterator_class._next_index
+
+    def _next_index(self: Any) -> Any:
+        index = next_index(self)
+        sizes = getattr(self, "_mltrace_sizes", None)
+        # A batch sampler may also be given as the loader's `sampler`, which then yields lists.
+        if sizes and (type(index) is list or (self._auto_collation and hasattr(index, "__len__"))):
+            sizes.drawn.append(len(index))
+        return index
+
+    hooks.keep_from_dynamo(_next_index)
+    iterator_class._next_index = _next_index

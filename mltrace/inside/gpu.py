@@ -11,7 +11,9 @@ from . import records
 class GpuClock:
     """The host runs ahead of the GPU, so only events tell when the GPU reached a point."""
 
-    def __init__(self, torch: Any, device: Any) -> None:
+    def __init__(self, torch: Any, device: Any, fields: dict[str, str]) -> None:
+        """Each record also gets the `fields`."""
+        self._fields = fields
         self._cuda = torch.cuda
         self._device = device
         self._span_start: Any = None
@@ -36,4 +38,5 @@ class GpuClock:
             if not (end.query() and start.query()):
                 return
             self._pending.popleft()
-            records.write(record_type, step=step, seconds=start.elapsed_time(end) / 1000)
+            seconds = start.elapsed_time(end) / 1000
+            records.write(record_type, step=step, seconds=seconds, **self._fields)

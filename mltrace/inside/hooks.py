@@ -14,20 +14,23 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from . import files, records, torch_internals
 
 _IS_WRAPPER = "_mltrace_wrapper"
 # `hide_from_dynamo` puts torch's own functions here. Dynamo is the tracer behind torch.compile.
-_dynamo = SimpleNamespace(is_tracing=lambda: False, set_eval_frame=lambda callback: None)
+dynamo = SimpleNamespace(is_tracing=bool, set_eval_frame=lambda callback: None)
+# The functions that Dynamo is to leave alone, from the moment that the job imports it.
+_uncompiled: list[Any] = []
 
 
 class Call:
     """A finished call of a wrapped function."""
 
-    __slots__ = ("args", "kwargs", "result", "started")
+    __slots__ = ("args", "hides_modules", "kwargs", "result", "started")
+    hides_modules: bool
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], started: float) -> None:
         self.args = args
@@ -63,6 +66,8 @@ class Part:
     """A part of the observer, such as the step counter. Of nested calls, it sees the outermost."""
 
     def __init__(self, name: str) -> None:
+        # If this is the Calls of calls.py, no module within a wrapped call counts as outermost.
+        self.modules: Any = None
         # Fault records hold this id, and formats/observer.py looks for some, so it must not change.
         self.name = name
         self.is_on = True
@@ -70,7 +75,7 @@ class Part:
 
     def run(self, action: Callable[..., object], *args: object) -> None:
         """Call the action with torch.compile switched off, and raise none of its errors."""
-        compiler = _dynamo.set_eval_frame(None)
+        compiler = dynamo.set_eval_frame(None)
         try:
             if self.is_on:
                 action(*args)
@@ -81,7 +86,7 @@ class Part:
             with suppress(OSError):
                 records.write("fault", part=self.name, error=repr(error))
         finally:
-            _dynamo.set_eval_frame(compiler)
+            dynamo.set_eval_frame(compiler)
 
     def wrap(
         self, owner: Any, name: str, handler: Handler, before: bool = False, tripwire: bool = False
@@ -109,7 +114,7 @@ class _Hook:
     """What one wrapper does before and after the original function."""
 
     def __init__(self, part: Part, handler: Handler, before: bool, has_tripwire: bool) -> None:
-        self.dynamo = _dynamo
+        self.dynamo = dynamo
         self.has_tripwire = has_tripwire
         self._part = part
         self._handler = handler
@@ -124,12 +129,14 @@ class _Hook:
             self._part.run(self._handler, call)
             return None
         self._part.threads_inside.add(get_ident())
+        call.hides_modules = self._part.modules is not None and self._part.modules.hide()
         return call
 
-    def leave(self, call: Call | None) -> None:
-        """End a call. It is None if the original function raised."""
+    def leave(self, call: Call, has_returned: bool) -> None:
         self._part.threads_inside.discard(get_ident())
-        if call:
+        if call.hides_modules:
+            self._part.modules.show()
+        if has_returned:
             self._part.run(self._handler, call)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -193,29 +200,37 @@ def _wrapper(original: Callable[..., Any], hook: _Hook) -> Callable[..., Any]:
         try:
             call.result = original(*args, **kwargs)
         except BaseException:
-            hook.leave(None)
+            hook.leave(call, False)
             raise
-        hook.leave(call)
+        hook.leave(call, True)
         return call.result
 
     vars(observed)["__signature__"] = inspect.signature(original)
     return observed
 
 
-# A warning's stack level counts no frame whose file has these words in its name.
+def without_stack_level(code: CodeType) -> CodeType:
+    """A warning's stack level counts no frame whose file has these words in its name."""
+    return code.replace(co_filename=f"{code.co_filename} (like importlib._bootstrap)")
+
+
 _wrapper.__code__ = _wrapper.__code__.replace(
     co_consts=tuple(
-        c.replace(co_filename=f"{__file__} (like importlib._bootstrap)") if inspect.iscode(c) else c
-        for c in _wrapper.__code__.co_consts
+        without_stack_level(c) if inspect.iscode(c) else c for c in _wrapper.__code__.co_consts
     )
 )
 
 
+def keep_from_dynamo(*functions: Any) -> None:
+    """Tell Dynamo never to compile functions that run before `Part.run` switches it off."""
+    _uncompiled.extend(functions)
+    while _uncompiled and dynamo.is_tracing is not bool:
+        torch_internals.never_compile(_uncompiled.pop())
+
+
 def hide_from_dynamo(_: object) -> None:
-    """Tell Dynamo never to compile the functions that run before `Part.run` switches it off."""
-    _dynamo.is_tracing = sys.modules["torch"].compiler.is_dynamo_compiling
+    dynamo.is_tracing = sys.modules["torch"].compiler.is_dynamo_compiling
     wrapper = _wrapper(len, _Hook(Part(""), id, False, False))
     hook_functions = (_Hook.enter, _Hook.leave, _Token.__del__, files.audit)
-    for function in (wrapper, *hook_functions, Call.__init__, records.now, Part.run):
-        torch_internals.never_compile(function)
-    _dynamo.set_eval_frame = torch_internals.compiler_switch()
+    keep_from_dynamo(wrapper, *hook_functions, Call.__init__, records.now, Part.run)
+    dynamo.set_eval_frame = torch_internals.compiler_switch()

@@ -44,6 +44,19 @@ WRAPPED = {
             "DeepSpeedEngine._configure_optimizer": "patches.ignore",
         },
     ),
+    "torch.distributed.device_mesh": ("work", {"DeviceMesh.__init__": "replicas.mesh_created"}),
+    "torchdata.stateful_dataloader.stateful_dataloader": (
+        "data_loaders",
+        {"StatefulDataLoader.__iter__": "patches.loader_started"},
+    ),
+    "transformers.generation.utils": (
+        "generation",
+        {"GenerationMixin.generate": "patches.generated"},
+    ),
+    "diffusers.pipelines.pipeline_utils": (
+        "pipelines",
+        {"DiffusionPipeline.register_modules": "patches.pipeline_created"},
+    ),
     "deepspeed.launcher.runner": (
         "deepspeed_launcher",
         {"parse_args": "deepspeed.arguments_parsed"},

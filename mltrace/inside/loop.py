@@ -1,90 +1,85 @@
-"""Follow the training loop of this process, and record it in spans.
-
-A span is the steps of about a tenth of a second. Within it a step only adds to some counters, which
-is why a step costs microseconds and a long job needs no more memory than a short one.
-"""
+"""Follow the loop of this process: its steps, its pauses, and the work that it is given."""
 
 from __future__ import annotations
 
 import os
 import threading
 import weakref
-from collections import deque
+from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
-from . import batches, files, memory, records
+from . import batches, files, lines, memory, records, replicas, series
+from .calls import CALLS
 from .gpu import GpuClock
 from .hooks import Call, part
+from .series import BACKWARD, BATCH, FORWARD, FUNCTION, OPTIMIZER, Series
 from .steps import StepCounter
 from .stop import Stop
+from .tally import Reading, Tally
 from .totals import Totals
 from .window import Window
+from .work import Work
 
-# Spans start short after a pause, so that frequent pauses still leave some spans without one. They
-# double up to the usual length, which grows slowly in a long job.
-_FIRST_SPAN_S, _USUAL_SPAN_S, _LONGEST_SPAN_S = 0.002, 0.1, 1.0
-_SPAN_SHARE_OF_JOB = 0.001
 # Memory is recorded this often, and also each time the count of steps has grown by this factor.
 _MEMORY_EVERY_S, _MEMORY_STEPS_FACTOR = 1.0, 1.1
 # Batches without a step, as in an evaluation, are recorded this often to show that the job goes on.
 _BATCH_EVERY_S = 0.5
-# A script that calls `eval()` this many times, each within a few steps of the last, is not
-# evaluating. It has a teacher or a frozen layer.
-_ROUTINE_EVAL_CALLS, _ROUTINE_EVAL_GAP = 5, 3
 # With until=N, a span ends at exactly this step.
 _LAST_STEP = int(os.environ.get("MLTRACE_OBSERVER_STEPS") or 0)
+# A kind of step, or the dotted name of a function. It is empty if the observer is to choose.
+STEP_ON = os.environ.get("MLTRACE_OBSERVER_STEP_ON", "")
+# Another model's calls become the steps once it has done this many times the work.
+_TAKES_OVER = 2
+_ONLY_OPTIMIZER = {OPTIMIZER}
+_KINDS = {"": {OPTIMIZER, BACKWARD, FUNCTION, BATCH, FORWARD}, OPTIMIZER: _ONLY_OPTIMIZER}
 
 COMPILER = part("compilation")
 GPU_CLOCK = part("gpu_clock")
 PAUSES = part("pauses")
 TOTALS = part("totals")
 WINDOW = part("profiler")
-
-
-class _Span:
-    def __init__(self, started: float, length_s: float) -> None:
-        self.length_s = length_s
-        self.due = started + length_s
-        self.batches = 0
-        # This becomes None if a batch has no clear size.
-        self.samples: int | None = 0
-        self.wait_s = 0.0
-        # Each cause, with its seconds if they are known.
-        self.pauses: dict[str, float] = {}
+WORK = part("work")
 
 
 class Loop:
     def __init__(self, torch: Any) -> None:
+        """`torch` is None in a process whose steps are a function's calls, if it has no torch."""
         self.totals = Totals(torch)
         self.counter = StepCounter()
         self.stop = Stop()
         self.window = Window(torch)
+        self.work = Work(torch)
         self.world_size = 1
-        # While a CUDA graph is being captured, this lists the optimizers that step in it.
-        self.captured: list[Any] | None = None
-        # The thread that trains, and the GPU that holds its parameters.
-        self.thread = get_ident()
+        # While a CUDA graph is being captured, this lists what each replay of it will amount to.
+        self.captured: list[Callable[[], None]] | None = None
+        CALLS.thread = get_ident()
+        # The GPU that the loop uses.
         self.gpu: Any = None
         self._torch = torch
-        self._span = _Span(0.0, 0.0)
-        self._gpu_clock: GpuClock | None = None
+        # The kinds of step that may be the job's, all their series, and the one that is so far.
+        self._kinds = _KINDS.get(STEP_ON, {STEP_ON})
+        self._series: dict[object, Series] = {}
+        self._leader: Series | None = None
+        # The models that have done the most work, without gradients and with them.
+        self._main_models: dict[bool, Tally] = {}
+        # Whether a model has been called on the latest batch with gradients. None if none has.
+        self._batch_gradients: bool | None = None
         self._first_batch_time: float | None = None
-        self._first_step_time = self._last_step_time = self._memory_due = 0.0
-        # The step and the time at which the last span ended.
-        self._recorded_step, self._recorded_time = 0, 0.0
-        self._memory_step = 0
-        self._awaits_backward = False
+        self._first_fetch_time = self._memory_due = self._batch_due = 0.0
+        self._memory_step = self._parameters = 0
+        self._awaits_backward = self._has_optimizer = self._is_traced = False
         self._data_replicas: int | None = None
-        self._has_optimizer = False
         # The batches of the current step, and the most in any step in which no loader was started.
         self._step_batches = self._usual_batches = 0
         self._step_started_loader = False
         self._last_sizes: batches.BatchSizes | None = None
-        # The latest steps with a call of `eval()` that followed each other closely.
-        self._eval_steps: deque[int] = deque(maxlen=_ROUTINE_EVAL_CALLS + 1)
         self._evaluated: weakref.ref[Any] | None = None
-        self._batch_due = 0.0
+
+    @property
+    def steps(self) -> int:
+        return self._leader.steps if self._leader else 0
 
     def optimizer_created(self, optimizer: Any) -> None:
         self.counter.optimizer_created(id(optimizer))
@@ -92,104 +87,256 @@ class Loop:
             self._has_optimizer = True
             records.write("optimizer")
         if not self.counter.steps:
-            self.thread = get_ident()
+            CALLS.thread = get_ident()
             # Batches so far were for something else, such as a vocabulary.
             self._first_batch_time = None
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         if self.captured is not None:
-            self.captured.append(optimizer)
-        elif self.counter.begins_step(id(optimizer)):
-            self._last_step_time = records.now()
-            if self.counter.steps > self.stop.last_step:
+            self.captured.append(partial(self.optimizer_stepped, optimizer))
+        elif OPTIMIZER in self._kinds and self.counter.begins_step(id(optimizer)):
+            if OPTIMIZER not in self._series:
+                self._training_begins(optimizer)
+            self._step(self._series[OPTIMIZER], self.counter.steps)
+
+    def _training_begins(self, optimizer: Any) -> None:
+        """From now on, only the optimizer's steps count."""
+        own = Series(OPTIMIZER, "", True, self._first_batch_time)
+        self._kinds, self._series = _ONLY_OPTIMIZER, {OPTIMIZER: own}
+        files.training_begins()
+        # The thread that trains may not be the one that made the optimizer. But autograd's own
+        # threads, which Python knows only as dummies, just step it during the backward pass.
+        threads = [thread for thread in threading.enumerate() if thread.ident == get_ident()]
+        if threads and not isinstance(threads[0], threading._DummyThread):
+            CALLS.thread = get_ident()
+        if isinstance(optimizer, self._torch.nn.Module):
+            # DeepSpeed's engine, whose parameters may be kept on the host.
+            parameters, devices = list(optimizer.parameters()), [optimizer.device]
+        else:
+            groups = getattr(optimizer, "param_groups", [])
+            parameters = [parameter for group in groups for parameter in group["params"]]
+            devices = [parameter.device for parameter in parameters]
+        self._parameters = len(parameters)
+        self.gpu = next((device for device in devices if device.type == "cuda"), None)
+
+    def backward_ended(self) -> None:
+        # One within a module's call computes the model's output, such as a force.
+        if CALLS.depth or get_ident() != CALLS.thread:
+            return
+        if self.captured is not None:
+            self.captured.append(self.backward_ended)
+            return
+        self.work.backwards += 1
+        if BACKWARD in self._kinds:
+            self._batch_gradients = True
+            self._count(BACKWARD, BACKWARD, "", True, self._first_batch_time)
+
+    def function_returned(self, call: Call) -> None:
+        """Count a call of the function that `step_on` names."""
+        self.claim()
+        self._count(FUNCTION, FUNCTION, STEP_ON, True, call.started)
+
+    def generated(self, call: Call, method: str, read: Callable[[Any, Call], Reading]) -> None:
+        """Count a call of `generate` or of a pipeline. In a training, it is no work of a step's."""
+        if not (CALLS.depth or self._kinds is _ONLY_OPTIMIZER) and self.claim():
+            tally = self.work.tally(call.args[0], False)
+            self._add(tally, *read(self._torch, call))
+            if FUNCTION in self._kinds:
+                name = type(call.args[0]).__name__ + method
+                self._count(FUNCTION, (FUNCTION, name), name, False, call.started)
+
+    def module_called(self, call: Call) -> None:
+        (module, args), has_gradients = call.args, self._torch.is_grad_enabled()
+        is_evaluation = not has_gradients and self._kinds is _ONLY_OPTIMIZER
+        if is_evaluation or not (get_ident() == CALLS.thread or self.claim()):
+            return
+        tally = self.work.tally(module, has_gradients)
+        if reading := tally.read(args, call.kwargs):
+            self._add(tally, *reading)
+            if FORWARD in self._kinds:
+                call.result, call.started = tally, records.now()
+
+    def claim(self) -> bool:
+        """Return whether this thread runs the loop. It takes over one that does not train."""
+        if get_ident() != CALLS.thread and not (self._has_optimizer or CALLS.depth):
+            # If the other thread goes on too, some calls of either are not seen.
+            self.work.handovers += any(one.ident == CALLS.thread for one in threading.enumerate())
+            CALLS.thread = get_ident()
+        return get_ident() == CALLS.thread
+
+    def _add(self, tally: Tally, counts: dict[str, int], paddings: tuple[Any, ...]) -> None:
+        if self.captured is not None:
+            self.captured.append(partial(self._add, tally, counts, paddings))
+            return
+        self._batch_gradients = self._batch_gradients or tally.has_gradients
+        self.work.called[tally.id] = tally
+        tally.add(counts)
+        # A trace must not show the kernels that count padding.
+        for padding in () if self._is_traced else paddings:
+            self.work.padding.add(tally.id, *padding)
+
+    def module_returned(self, tally: Tally, started: float) -> None:
+        if self.captured is not None:
+            self.captured.append(partial(self.module_returned, tally, started))
+            return
+        main = self._main_models.setdefault(tally.has_gradients, tally)
+        if tally is main or tally.weight > _TAKES_OVER * main.weight:
+            self._main_models[tally.has_gradients] = tally
+            if tally not in self._series:
+                began = started if tally.calls == 1 else None
+                self._series[tally] = Series(FORWARD, tally.model.name, tally.has_gradients, began)
+            self._step(self._series[tally], tally.calls)
+
+    def _count(self, kind: str, key: object, *about: Any) -> None:
+        """Add a step to a series, which is made from `about` if it is new."""
+        if key not in self._series:
+            self._series[key] = Series(kind, *about)
+        self._step(self._series[key], self._series[key].steps + 1)
+
+    def _step(self, own: Series, steps: int) -> None:
+        own.steps, own.time = steps, records.now()
+        if own is self._leader:
+            if steps > self.stop.last_step:
                 self.stop.wait(PAUSES.threads_inside)
             if self._step_batches:
-                self._look_for_evaluation()
-            if self._last_step_time >= self._span.due or self.counter.steps == _LAST_STEP:
-                if not self._first_step_time:
-                    self._describe_process(optimizer)
-                if self._gpu_clock:
-                    GPU_CLOCK.run(self._gpu_clock.end_span, self.counter.steps)
-                self._end_span()
+                self._look_for_evaluation(own)
+        if own.time >= own.due or steps == _LAST_STEP:
+            self._choose_leader()
+            if own.gpu_clock is None and self._find_gpu():
+                own.gpu_clock = GpuClock(self._torch, self.gpu, own.fields)
+            if own.gpu_clock:
+                GPU_CLOCK.run(own.gpu_clock.end_span, steps)
+            WORK.run(self.work.padding.count, own.time)
+            self._end_span(own)
+            if own is self._leader:
                 self.stop.look_for_request()
-            # A profiler must start and stop in the same thread.
-            if self.window.is_armed and get_ident() == self.thread:
-                WINDOW.run(self._move_window, self.window)
+        # A profiler must start and stop in the same thread.
+        if (
+            self.window.is_armed
+            and own is self._leader
+            and get_ident() == CALLS.thread
+            and self._torch
+        ):
+            WINDOW.run(self._move_window, self.window)
+
+    def _find_gpu(self) -> bool:
+        if self._torch is None or not self._torch.cuda.is_initialized():
+            return False
+        if self.gpu is None and OPTIMIZER not in self._series:
+            self.gpu = self.work.gpu()
+        return self.gpu is not None
+
+    def _choose_leader(self) -> None:
+        leader = series.choose(self._series.values())
+        if leader is None or leader is self._leader:
+            return
+        self._leader, self._memory_step = leader, 0
+        self._step_batches, self._step_started_loader = 0, False
+        rank, self.world_size = records.rank_and_world_size()
+        is_chosen = not STEP_ON and leader.kind != OPTIMIZER
+        is_training = leader.kind == OPTIMIZER or bool(leader.has_gradients and self.work.backwards)
+        may_train = is_chosen and not is_training and lines.mentions_training()
+        records.write(
+            "process",
+            rank=rank,
+            world_size=self.world_size,
+            data_replicas=0,
+            parameters=self._parameters,
+            first_batch_time=leader.began,
+            step_kind=leader.kind,
+            step_name=leader.name,
+            is_chosen=is_chosen,
+            is_training=is_training,
+            may_train=may_train,
+            **leader.fields,
+        )
+        WORK.run(replicas.record, self.work.modules, self._data_replicas, self.world_size)
+        if self._torch:
+            awaits_training = may_train or (is_chosen and not is_training and self._has_optimizer)
+            WINDOW.run(self.window.start_again, is_training, awaits_training)
 
     def _move_window(self, window: Window) -> None:
+        self._is_traced = False
         try:
-            is_disturbed = window.step_ended(self.counter.steps)
+            self._is_traced = window.step_ended(self.steps)
         except Exception:
             self.pause("trace")
             window.close()
             raise
-        if is_disturbed:
+        if self._is_traced:
             self.pause("trace")
 
-    def _look_for_evaluation(self) -> None:
+    def _look_for_evaluation(self, own: Series) -> None:
         """Notice a pass over another loader by the step's batches. One may be fetched ahead."""
         if not self._step_started_loader:
             self._usual_batches = max(self._usual_batches, self._step_batches)
         elif self._step_batches > self._usual_batches + 1 > 1:
-            self._span.pauses["evaluation"] = self._span.due = 0.0
+            own.pause("evaluation")
         self._step_batches, self._step_started_loader = 0, False
 
     def is_evaluating(self) -> bool:
         """Return whether a model has been put in eval mode since the last step, and still is."""
         model = self._evaluated() if self._evaluated else None
-        is_paused = self.counter.steps > 0 and "eval_mode" in self._span.pauses
+        is_paused = self._leader is not None and "eval_mode" in self._leader.pauses
         return is_paused and model is not None and not model.training
 
     def eval_called(self, model: Any) -> None:
         self._evaluated = weakref.ref(model)
-        step, steps = self.counter.steps, self._eval_steps
-        if steps and step - steps[-1] > _ROUTINE_EVAL_GAP:
-            steps.clear()
-        if step not in steps:
-            steps.append(step)
-            if len(steps) < _ROUTINE_EVAL_CALLS:
-                self.pause("eval_mode")
-            elif len(steps) == _ROUTINE_EVAL_CALLS:
-                records.write("routine", cause="eval_mode", after_step=steps[0])
+        for own in self._series.values() if get_ident() == CALLS.thread else ():
+            if own.has_gradients:
+                own.eval_called()
 
     def pause(self, cause: str, seconds: float = 0.0) -> None:
-        """Mark the current step as holding a pause. Other threads do not hold training up."""
-        if get_ident() == self.thread:
-            self._span.pauses[cause] = self._span.pauses.get(cause, 0.0) + seconds
-            self._span.due = 0.0
+        """Mark the current step as holding a pause. Other threads do not hold the loop up."""
+        for own in self._series.values() if get_ident() == CALLS.thread else ():
+            if own.has_gradients or cause != "no_grad":
+                own.pause(cause, seconds)
 
     def loader_started(self, call: Call) -> None:
-        loader, iterator = call.args[0], call.result
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        iterator._mltrace_sizes = batches.BatchSizes(size, loader.batch_sampler is not None)
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if not self.counter.steps:
-            self._data_replicas = getattr(sampler, "num_replicas", None)
-        if get_ident() == self.thread:
+            self._data_replicas = replicas.of_loader(call.args[0])
+        if get_ident() == CALLS.thread:
             self._step_started_loader = True
             self._waited_for_loader(call)
 
     def batch_fetched(self, call: Call) -> None:
-        sizes = getattr(call.args[0], "_mltrace_sizes", None)
-        if sizes is None or get_ident() != self.thread:
+        sizes, work = getattr(call.args[0], "_mltrace_sizes", None), self.work
+        if sizes is None:
+            return
+        shape = batches.first_shape(call.result, self._torch.Tensor)
+        has_counted, samples = sizes.has_counted, sizes.count(shape)
+        if get_ident() != CALLS.thread:
             return
         self._waited_for_loader(call)
         # Two loaders that feed one step may hold different samples, or inputs and their labels.
-        is_second_loader = (
-            self._step_batches and sizes.has_counted and sizes is not self._last_sizes
-        )
-        span, samples = self._span, None if is_second_loader else sizes.count(call.result)
+        is_second_loader = self._step_batches and has_counted and sizes is not self._last_sizes
+        if BATCH in self._kinds:
+            self._batch_ended()
+        self._first_fetch_time = self._first_fetch_time or call.started
         self._last_sizes = sizes
         self._step_batches += 1
-        span.batches += 1
-        span.samples = None if samples is None or span.samples is None else span.samples + samples
         self.counter.batches += 1
+        work.batches += 1
+        if samples is None or is_second_loader:
+            work.unsized_batches += 1
+        elif shape:
+            work.rows += shape[0]
+            work.elements += shape.numel()
+        work.samples += samples or 0
         if call.started >= self._batch_due:
             self._batch_due = call.started + _BATCH_EVERY_S
             records.write("batch")
 
+    def _batch_ended(self) -> None:
+        """End a batch's step as the next batch arrives. What the job did with it decides which."""
+        gradients, self._batch_gradients = self._batch_gradients, None
+        if self._first_fetch_time:
+            is_first = not any(own.kind == BATCH for own in self._series.values())
+            began = self._first_fetch_time if is_first else None
+            self._count(BATCH, (BATCH, gradients), "", gradients, began)
+
     def _waited_for_loader(self, call: Call) -> None:
-        self._span.wait_s += records.now() - call.started
+        self.work.wait_s += records.now() - call.started
         if not self._torch.is_grad_enabled():
             self.pause("no_grad")
         elif self._first_batch_time is None:
@@ -200,82 +347,52 @@ class Loop:
 
         Ranks wait for each other in the backward pass, so this is the time of a rank's own work.
         """
-        if self._awaits_backward and self.captured is None and not self._span.pauses:
+        own = self._leader
+        if own and self._awaits_backward and self.captured is None and not own.pauses:
             self._awaits_backward = False
-            if self._gpu_clock:
-                GPU_CLOCK.run(self._gpu_clock.measure, "forward", self._recorded_step)
+            if own.gpu_clock:
+                GPU_CLOCK.run(own.gpu_clock.measure, "forward", own.recorded_step)
             else:
-                seconds = records.now() - self._recorded_time
-                records.write("forward", step=self._recorded_step, seconds=seconds)
+                seconds = records.now() - own.recorded_time
+                records.write("forward", step=own.recorded_step, seconds=seconds)
 
     def close(self) -> None:
         """Record the last steps, as the process exits."""
-        if self.counter.steps > self._recorded_step:
+        self._choose_leader()
+        own = self._leader
+        if own and own is self._series.get((BATCH, self._batch_gradients)):
+            own.steps, self._batch_gradients = own.steps + 1, None
+        if own and own.steps > own.recorded_step:
             # What the job did after its last step, such as a final checkpoint, is in no span.
-            self._span.pauses = {"exit": 0.0}
-            self._end_span()
-        if self._gpu_clock and self.captured is None:
-            GPU_CLOCK.run(self._gpu_clock.write_finished)
+            own.pauses = {"exit": 0.0}
+            self._end_span(own)
+        if own and own.gpu_clock and self.captured is None:
+            GPU_CLOCK.run(own.gpu_clock.write_finished)
+            WORK.run(self.work.padding.write_finished)
         WINDOW.run(self.window.close)
 
-    def _describe_process(self, optimizer: Any) -> None:
-        self._first_step_time = self._last_step_time
-        files.training_begins()
-        # The thread that trains may not be the one that made the optimizer. But autograd's own
-        # threads, which Python knows only as dummies, just step it during the backward pass.
-        threads = [thread for thread in threading.enumerate() if thread.ident == get_ident()]
-        if threads and not isinstance(threads[0], threading._DummyThread):
-            self.thread = get_ident()
-        if isinstance(optimizer, self._torch.nn.Module):
-            # DeepSpeed's engine, whose parameters may be kept on the host.
-            parameters, devices = list(optimizer.parameters()), [optimizer.device]
-        else:
-            groups = getattr(optimizer, "param_groups", [])
-            parameters = [parameter for group in groups for parameter in group["params"]]
-            devices = [parameter.device for parameter in parameters]
-        device = next((device for device in devices if device.type == "cuda"), None)
-        if device is not None and self._torch.cuda.is_initialized():
-            self.gpu, self._gpu_clock = device, GpuClock(self._torch, device)
-        rank, self.world_size = records.rank_and_world_size()
-        records.write(
-            "process",
-            rank=rank,
-            world_size=self.world_size,
-            data_replicas=self._data_replicas,
-            parameters=len(parameters),
-            first_batch_time=self._first_batch_time,
+    def _end_span(self, own: Series) -> None:
+        if self._torch:
+            COMPILER.run(self._check_compilations)
+        if own is self._leader and self._torch:
+            TOTALS.run(self._check_memory, own)
+            self._awaits_backward = True
+            self._batch_due = own.time + own.length_s + _BATCH_EVERY_S
+        before, own.totals = own.totals, self.work.totals()
+        own.end_span(
+            unclear_steps=self.counter.unclear_steps, **self.work.increase(before, own.totals)
         )
-
-    def _end_span(self) -> None:
-        span, time = self._span, self._last_step_time
-        COMPILER.run(self._check_compilations)
-        TOTALS.run(self._check_memory, time)
-        records.write(
-            "span",
-            step=self.counter.steps,
-            time=time,
-            batches=span.batches,
-            samples=span.samples,
-            wait_s=span.wait_s,
-            unclear_steps=self.counter.unclear_steps,
-            pauses=span.pauses,
-        )
-        grown_s = min((time - self._first_step_time) * _SPAN_SHARE_OF_JOB, _LONGEST_SPAN_S)
-        length_s = min(max(2 * span.length_s, _FIRST_SPAN_S), max(_USUAL_SPAN_S, grown_s))
-        self._span = _Span(time, 0.0 if span.pauses else length_s)
-        self._recorded_step, self._recorded_time = self.counter.steps, time
-        self._awaits_backward = True
-        self._batch_due = time + length_s + _BATCH_EVERY_S
 
     def _check_compilations(self) -> None:
         if self.totals.check_compilations():
-            self._span.pauses["compilation"] = 0.0
+            for own in self._series.values():
+                own.pause("compilation")
 
-    def _check_memory(self, time: float) -> None:
-        if time >= self._memory_due:
-            self._memory_due = time + _MEMORY_EVERY_S
+    def _check_memory(self, own: Series) -> None:
+        if own.time >= self._memory_due:
+            self._memory_due = own.time + _MEMORY_EVERY_S
             self.totals.check_memory()
-        elif self.counter.steps < _MEMORY_STEPS_FACTOR * self._memory_step:
+        elif own.steps < _MEMORY_STEPS_FACTOR * self._memory_step:
             return
-        self._memory_step = self.counter.steps
-        memory.record_use(self._torch, self.counter.steps)
+        self._memory_step = own.steps
+        memory.record_use(self._torch, own.steps)

@@ -9,9 +9,11 @@ import sys
 from functools import partial, reduce
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 from typing import Any, cast
 
-from . import files, hooks, libraries, records, torch_internals
+from . import batches, files, generation, hooks, libraries, records, step_function, torch_internals
+from .calls import CALLS
 from .hooks import Call, Handler, Part, part
 from .loop import COMPILER, PAUSES, TOTALS, WINDOW, Loop
 from .memory import OutOfMemory
@@ -20,10 +22,17 @@ from .responder import Responder
 
 STEPS = part("steps")
 LOADERS = part("data_loaders")
+BACKWARD = part("backward")
+GENERATION = part("generation")
 GRAPHS = part("cuda_graphs")
 RANKS = part("ranks")
 STACKS = part("stacks")
 MEMORY = part("out_of_memory")
+# A transform in a loader, a recomputed layer and a model within `generate` are not outermost.
+LOADERS.modules = BACKWARD.modules = CALLS
+GENERATION.modules = SimpleNamespace(
+    hide=lambda: _loops[-1].claim() and CALLS.hide(), show=CALLS.show
+)
 
 # The loop of this process is the last. A forked process keeps its parent's too, because it must
 # not destroy their CUDA events.
@@ -41,15 +50,32 @@ def _start_responder() -> None:
 
 
 def _start_loop() -> None:
-    _loops.append(Loop(sys.modules["torch"]))
-    _responders[-1].loop = _loops[-1]
+    if not _loops:
+        os.register_at_fork(after_in_child=_start_loop)
+        atexit.register(_close_loop)
+    _loops.append(Loop(sys.modules.get("torch")))
+    if _responders:
+        _responders[-1].loop = _loops[-1]
+    # A process that multiprocessing has forked runs its finalizers, and no atexit function.
+    multiprocessing_util = sys.modules.get("multiprocessing.util")
+    if multiprocessing_util:
+        multiprocessing_util.register_after_fork(_loops[-1], _close_at_exit)
+
+
+def _close_at_exit(loop: Loop) -> None:
+    def close() -> None:
+        if loop is _loops[-1] and loop.steps:
+            _close_loop()
+
+    sys.modules["multiprocessing.util"].Finalize(None, close, exitpriority=0)
 
 
 def _close_loop() -> None:
     loop = _loops[-1]
     STEPS.run(loop.close)
-    COMPILER.run(loop.totals.check_compilations)
-    TOTALS.run(loop.totals.check_memory)
+    if "torch" in sys.modules:
+        COMPILER.run(loop.totals.check_compilations)
+        TOTALS.run(loop.totals.check_memory)
 
 
 def _optimizer_created(call: Call) -> None:
@@ -76,15 +102,47 @@ def _stepped(optimizer: Any) -> None:
     loop = _loops[-1]
     is_first = not loop.counter.steps
     loop.optimizer_stepped(optimizer)
-    if not is_first or not loop.counter.steps:
-        return
-    if loop.world_size > 1:
+    if is_first and loop.world_size > 1:
         autograd = sys.modules["torch.autograd"]
         RANKS.wrap(autograd, "backward", lambda _: _loops[-1].backward_begins(), before=True)
-    # A process that multiprocessing has forked runs these finalizers, and no atexit function.
-    multiprocessing_util = sys.modules.get("multiprocessing.util")
-    if multiprocessing_util:
-        multiprocessing_util.Finalize(None, _close_loop, exitpriority=0)
+
+
+def _function_returned(call: Call) -> None:
+    if not _loops:
+        _start_loop()
+    _loops[-1].function_returned(call)
+
+
+def script_begins(path: list[str]) -> None:
+    """The script's own function ends the steps. `path` is its name within the script."""
+    step_function.in_script(path, _function_returned)
+
+
+def _module_returned(call: Call) -> None:
+    _loops[-1].module_returned(call.result, call.started)
+
+
+def generated(call: Call) -> None:
+    _loops[-1].generated(call, ".generate", generation.new_tokens)
+
+
+def pipeline_created(call: Call) -> None:
+    """Each kind of pipeline has a `__call__` of its own."""
+    if callable(call.args[0]):
+        GENERATION.wrap(type(call.args[0]), "__call__", _pipeline_called)
+
+
+def _pipeline_called(call: Call) -> None:
+    _loops[-1].generated(call, "", generation.outputs)
+
+
+def loader_started(call: Call) -> None:
+    _loops[-1].loader_started(call)
+
+
+def _iterator_begins(call: Call) -> None:
+    iterator = call.args[0]
+    iterator._mltrace_sizes = batches.BatchSizes(torch_internals.reads_stream(iterator))
 
 
 def _saved(call: Call) -> None:
@@ -109,16 +167,17 @@ def _capture_begins(_: Call) -> None:
 
 
 def _capture_ends(call: Call) -> None:
-    """Count each replay of a CUDA graph as the optimizer steps that were captured in it."""
+    """Count each replay of a CUDA graph as the calls and the steps that were captured in it."""
     graph, loop = call.args[0], _loops[-1]
-    graph._mltrace_optimizers, loop.captured = loop.captured, None
-    if graph._mltrace_optimizers:
+    graph._mltrace_events, loop.captured = loop.captured, None
+    if graph._mltrace_events:
         STEPS.wrap(sys.modules["torch"].cuda.CUDAGraph, "replay", _replayed)
 
 
 def _replayed(call: Call) -> None:
-    for optimizer in getattr(call.args[0], "_mltrace_optimizers", None) or ():
-        _stepped(optimizer)
+    # A graph within a module is a part of that module's call, which has been counted.
+    for event in () if CALLS.depth else getattr(call.args[0], "_mltrace_events", None) or ():
+        event()
 
 
 def _profiler_starts(call: Call) -> None:
@@ -151,9 +210,6 @@ def _wrap_with_alias(owning_part: Part, owner: Any, name: str, *how: Any) -> Non
 def patch_torch(torch: Any) -> None:
     if not _responders:
         _start_responder()
-    if not _loops:
-        os.register_at_fork(after_in_child=_start_loop)
-        atexit.register(_close_loop)
     _start_loop()
     if tuple(map(int, torch.__version__.split(".")[:2])) < torch_internals.OLDEST_TORCH:
         # Its compiler would remove some wrappers and trace others.
@@ -166,15 +222,24 @@ def patch_torch(torch: Any) -> None:
     _hook(GRAPHS, "cuda.CUDAGraph.capture_end", _capture_ends, before=True)
 
     iterator = "utils.data.dataloader._BaseDataLoaderIter"
-    _hook(LOADERS, "utils.data.DataLoader.__iter__", lambda call: _loops[-1].loader_started(call))
+    _hook(LOADERS, "utils.data.DataLoader.__iter__", loader_started)
+    # A pass begins with one of these, before a worker is given any indices.
+    for name in ("__init__", "_reset"):
+        _hook(Part(LOADERS.name), f"{iterator}.{name}", _iterator_begins)
+    LOADERS.run(batches.watch_indices, torch.utils.data.dataloader._BaseDataLoaderIter)
     _hook(LOADERS, f"{iterator}.__next__", lambda call: _loops[-1].batch_fetched(call))
+
+    CALLS.part.run(
+        CALLS.watch, torch, lambda call: _loops[-1].module_called(call), _module_returned
+    )
+    _hook(BACKWARD, "autograd._engine_run_backward", lambda _: _loops[-1].backward_ended())
 
     _hook(PAUSES, "nn.Module.eval", lambda call: _loops[-1].eval_called(call.args[0]))
     _hook(PAUSES, "serialization.save", _saved)
 
     reset = "cuda.memory.reset_peak_memory_stats"
     _hook(TOTALS, reset, lambda _: _loops[-1].totals.read_peaks(), before=True)
-    out_of_memory = OutOfMemory(torch, lambda: _loops[-1].counter.steps)
+    out_of_memory = OutOfMemory(torch, lambda: _loops[-1].steps)
     attach = partial(MEMORY.run, out_of_memory.attach, MEMORY.run)
     MEMORY.run(torch_internals.once_cuda_is_initialised, torch, attach)
 
@@ -190,6 +255,7 @@ def _own_function(path: str) -> Any:
 
 
 def _add_hooks(name: str, module: Any) -> None:
+    step_function.in_module(name, module, _function_returned)
     if name in libraries.PATCHED:
         _own_function(libraries.PATCHED[name])(module)
     part_name, handlers = libraries.WRAPPED.get(name, ("", {}))

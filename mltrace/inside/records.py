@@ -56,10 +56,15 @@ def write(record_type: str, **fields: object) -> None:
     _files[pid].append(json.dumps({"type": record_type, **fields}) + "\n")
 
 
+def has_process_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
 def rank_and_world_size() -> tuple[int, int]:
     """Return this process's place in a distributed job, or (0, 1)."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if has_process_group():
+        distributed = sys.modules["torch.distributed"]
         return distributed.get_rank(), distributed.get_world_size()
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(world_size)) if rank.isdigit() and world_size.isdigit() else (0, 1)

@@ -23,6 +23,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 from . import records, torch_internals
+from .calls import CALLS
 from .hooks import Call
 from .loop import Loop
 
@@ -124,11 +125,11 @@ class Responder:
     def _lines(self) -> Iterator[bytes]:
         """Yield lines of JSON. The stacks come first, in case torch cannot give the rest."""
         loop = self.loop
-        first_thread = loop.thread if loop else threading.main_thread().ident
+        first_thread = CALLS.thread if loop else threading.main_thread().ident
         yield json.dumps({"threads": _threads(first_thread)}).encode()
         if loop is None:
             return
-        state = {"step": loop.counter.steps, "is_evaluating": loop.is_evaluating()}
+        state = {"step": loop.steps, "is_evaluating": loop.is_evaluating()}
         yield json.dumps(state).encode()
         if self._has_group:
             yield json.dumps({"groups": torch_internals.process_groups()}).encode()

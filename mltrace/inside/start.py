@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 _IS_OBSERVED = bool(os.environ.get("MLTRACE_OBSERVER_DIR"))
+# The dotted name of the function whose calls are the steps, in parts.
+_STEP_ON = os.environ.get("MLTRACE_OBSERVER_STEP_ON", "").split(".")
+_HAS_FUNCTION = _IS_OBSERVED and len(_STEP_ON) > 1
 # The modules that are patched as soon as the job has imported them.
 _WATCHED = {
     *(files.NATIVE_ACCESS if files.IS_WATCHING else ()),
     *((*libraries.PATCHED, *libraries.WRAPPED) if _IS_OBSERVED else ()),
     *(libraries.PATCHED_FOR_CHECK if files.IS_CHECK else ()),
+    *(".".join(_STEP_ON[:length]) for length in range(1, len(_STEP_ON)) if _HAS_FUNCTION),
 }
 
 
@@ -53,8 +57,18 @@ def _watch_imports() -> None:
     sys.meta_path.insert(0, MltraceImportWatcher())
     # A .pth file may have imported one of the libraries already.
     for name in list(sys.modules):
-        if name in _WATCHED:
+        if name in _WATCHED and name != "__main__":
             _observer().patch(name, sys.modules[name])
+
+
+def _look_for_script(event: str, arguments: "tuple[Any, ...]") -> None:
+    """Notice the start of a file that may be the script, and may define the steps' function."""
+    if event == "exec" and _STEP_ON[1] in getattr(arguments[0], "co_names", ()):
+        name = os.path.basename(arguments[0].co_filename).removesuffix(".py")
+        # `python train.py` runs the module `train` under the name `__main__`.
+        is_imported = sys._getframe().f_back and "importlib" in sys._getframe(1).f_code.co_filename
+        if _STEP_ON[0] in (name, "__main__") and not is_imported:
+            _observer().script_begins(_STEP_ON[1:])
 
 
 class _StackDump:
@@ -116,6 +130,8 @@ class _StackDump:
 
 if files.IS_WATCHING:
     sys.addaudithook(files.audit)
+if _HAS_FUNCTION:
+    sys.addaudithook(_look_for_script)
 if _WATCHED:
     _watch_imports()
 if _IS_OBSERVED:

@@ -204,3 +204,26 @@ def gradient_types(node: Any) -> list[Any]:
 
 def limit_first_scale(scaler: Any, limit: float) -> None:
     scaler._init_scale = min(scaler._init_scale, limit)
+
+
+def is_tracing(torch: Any) -> bool:
+    """Return whether tensors are stand-ins now, as under jit.trace, export or vmap."""
+    bindings = torch._C
+    is_transformed = bindings._functorch.peek_interpreter_stack() is not None
+    return bool(is_transformed or bindings._len_torch_dispatch_stack() or bindings._is_tracing())
+
+
+def flattened(torch: Any, tensors: list[Any]) -> Any:
+    """Return the tensors as one vector, with one call."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def data_parallel_size(wrapper: Any) -> int:
+    """Return the ranks of a DistributedDataParallel, or of a FullyShardedDataParallel."""
+    between_nodes = vars(wrapper).get("_inter_node_pg")
+    return int(wrapper.process_group.size() * (between_nodes.size() if between_nodes else 1))
+
+
+def reads_stream(iterator: Any) -> bool:
+    """Return whether a DataLoader's iterator reads an IterableDataset."""
+    return bool(iterator._dataset_kind == 1)

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from threading import get_ident
 from typing import Any
 
@@ -61,7 +62,22 @@ class Window:
         self._opener = 0
         self._jobs_profiler: Callable[[], Any] = lambda: None
         self._job_profiles = self._was_profiling = False
-        self._schedule = self._run()
+        # Whether the steps are a training's, and the trace of the planned window if it has one.
+        self._is_training, self._path = True, ""
+        self._schedule = self._run(bool(SETTINGS))
+
+    def start_again(self, is_training: bool, awaits_training: bool) -> None:
+        """Plan the window anew, because the loop has found what its steps are, or other ones.
+
+        ncu cannot take a capture back, so it gets no steps that a training may yet follow.
+        """
+        if not self._is_period_open():
+            self.close()
+        with suppress(OSError):
+            os.remove(self._path)
+        self._is_training, self._path, self._name = is_training, "", ""
+        is_planned = bool(SETTINGS) and not (SETTINGS["for_ncu"] and awaits_training)
+        self._schedule = self._run(is_planned)
 
     def step_ended(self, step: int) -> bool:
         """Move the window on, and return whether a profiler disturbs the next step."""
@@ -133,9 +149,9 @@ class Window:
     def _record(self, **fields: object) -> None:
         records.write("window", **({"request": self._name} if self._name else {}), **fields)
 
-    def _run(self) -> Iterator[bool]:
+    def _run(self, is_planned: bool) -> Iterator[bool]:
         """Yield at the end of each step whether the next one is disturbed."""
-        planned = self._planned() if SETTINGS else iter(())
+        planned = self._planned() if is_planned else iter(())
         while True:
             is_disturbed = next(planned, False)
             while self._requests and not is_disturbed:
@@ -146,9 +162,16 @@ class Window:
     def _planned(self) -> Iterator[bool]:
         rank, _ = records.rank_and_world_size()
         path = os.path.join(SETTINGS["folder"], f"rank{rank}.json")
-        # An earlier process of this rank may have been traced already.
-        if (SETTINGS["ranks"] and rank not in SETTINGS["ranks"]) or os.path.exists(path):
+        # An earlier process of this rank may have been traced already. If it did not train, it has
+        # left a mark, and a training's trace takes the place of its own.
+        mark = f"{path}.untrained"
+        is_traced = os.path.exists(path) and not (self._is_training and os.path.exists(mark))
+        if (SETTINGS["ranks"] and rank not in SETTINGS["ranks"]) or is_traced:
             return
+        os.makedirs(SETTINGS["folder"], exist_ok=True)
+        with suppress(FileNotFoundError):
+            os.remove(mark) if self._is_training else open(mark, "w").close()
+        self._path = path
         self._record(state="waiting")
         yield from self._wait_for_start()
         if self._job_profiles or torch_internals.is_profiling(self._torch):

@@ -34,6 +34,7 @@ class TrackingConfig:
 @dataclass
 class CompareConfig:
     metric: str | None
+    better: str | None
     min_effect_pct: float
 
 
@@ -141,8 +142,15 @@ class SteppedConfig(JobConfig):
     """The config of a job whose log may show training steps."""
 
     steps: int | None
-    samples_per_step: float | None
+    samples_per_step: Any
+    tokens_per_step: Any
+    step_on: str
     until: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.samples_per_step = values.product("samples_per_step", self.samples_per_step)
+        self.tokens_per_step = values.product("tokens_per_step", self.tokens_per_step)
 
 
 def _check_search(config: JobConfig) -> None:
@@ -169,10 +177,14 @@ def check(config: JobConfig) -> None:
     values.require_range("telemetry.hz", config.telemetry.hz, 0.1, 100)
     if not config.tracking.experiment.strip():
         raise UsageError("tracking.experiment is empty. Give the MLflow experiment's name.")
-    if config.compare.metric and not better_direction(config.compare.metric):
+    metric, better = config.compare.metric, config.compare.better
+    require_choice("compare.better", better or "higher", ("higher", "lower"))
+    if better and not metric:
+        raise UsageError("compare.better needs the metric that it is about. Add compare.metric.")
+    if metric and not (better or better_direction(metric)):
         raise UsageError(
-            f"compare.metric={config.compare.metric} has no known direction. Leave it out, and "
-            "afterwards run `mltrace compare --metric NAME --better higher`."
+            f"compare.metric={metric} has no known direction. Add compare.better=higher or "
+            "compare.better=lower."
         )
     for name in config.tags:
         if name.startswith("mltrace"):

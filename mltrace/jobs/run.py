@@ -21,12 +21,16 @@ class RunConfig(common.SteppedConfig):
 
 
 def plan(config: RunConfig) -> Plan:
-    values.require_positive("samples_per_step", config.samples_per_step)
     values.require_positive("steps", config.steps)
     argv = config.with_vars_filled().command
     if not argv:
         raise UsageError("There is no command to run. Write: mltrace run [KEY=VALUE...] -- COMMAND")
-    hints = Hints(config.patterns, config.steps, samples_per_step=config.samples_per_step)
+    hints = Hints(
+        config.patterns,
+        config.steps,
+        samples_per_step=config.samples_per_step,
+        tokens_per_step=config.tokens_per_step,
+    )
     # Unless `gpus` is set, the command is free to use any GPU.
     hints = replace(hints, gpus_assigned=config.gpus is not None)
     planned = programs.plan_command(config, argv, context.choose_gpus(config), hints)

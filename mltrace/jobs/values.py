@@ -86,6 +86,21 @@ def require_positive(key: str, value: float | None) -> None:
         raise UsageError(f"{key}={text_of(value)} makes no sense. Give a number above 0.")
 
 
+def product(key: str, value: object) -> float | None:
+    """Return a positive number that may be written as a product, such as 8*4. It may be null."""
+    if value is None:
+        return None
+    try:
+        factors = [float(factor) for factor in str(value).split("*")]
+    except ValueError:
+        raise UsageError(
+            f"{key}={text_of(value)} is not valid. Give a number, or a product such as '8*4'."
+        ) from None
+    for number in (*factors, math.prod(factors)):
+        require_positive(key, number)
+    return math.prod(factors)
+
+
 def require_choice(key: str, value: str, choices: Collection[str], when: str = "") -> str:
     """Return the value, or raise UsageError if it is not one of the choices."""
     if value not in choices:

@@ -110,9 +110,10 @@ def _results_of_group(sweep: Run | None, jobs: list[Run]) -> list[str]:
     if not jobs:
         return []
     params = jobs[0].params
-    metric = params.get("compare.metric", "null")
+    texts = {key: params.get(f"compare.{key}", "null") for key in ("metric", "better")}
+    metric, better = (None if text == "null" else text for text in texts.values())
     min_effect_pct = float(params.get("compare.min_effect_pct", MIN_EFFECT_PCT))
-    hints = Hints(metric=None if metric == "null" else metric, min_effect_pct=min_effect_pct)
+    hints = Hints(metric=metric, better=better, min_effect_pct=min_effect_pct)
     notes = [f"{run.id}: {note}" for run in jobs for note in annotations.notes_in(run.tags)]
     sweeps = [sweep] if sweep else []
     table = forms.as_text(with_sweeps(as_configured(jobs, hints), sweeps, with_answer=True))

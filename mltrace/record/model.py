@@ -111,6 +111,7 @@ class Hints:
     steps: int | None = None
     log_steps: int | None = None
     samples_per_step: float | None = None
+    tokens_per_step: float | None = None
     # The batch size times the number of processes, if that is the number of samples in a step.
     global_batch: int | None = None
     # If `global_batch` is None: the reason, to show to the user.
@@ -122,6 +123,7 @@ class Hints:
     imported: Imported | None = None
     # The settings of the comparison at the end of a sweep.
     metric: str | None = None
+    better: str | None = None
     min_effect_pct: float = MIN_EFFECT_PCT
 
     @classmethod

@@ -14,9 +14,12 @@ CAUSE_KIND = "mltrace.cause_kind"
 CAUSE_FIELDS = "mltrace.cause_fields"
 FINDING_PREFIX = "mltrace.finding."
 STEP_TIME_FROM = "mltrace.step_time_from"
+STEP_NAME = "mltrace.step_name"
+TOKENS_PER_STEP_FROM = "mltrace.tokens_per_step_from"
 SAMPLES_PER_STEP_FROM = "mltrace.samples_per_step_from"
 # The values of that tag for a count that the config gave, and that nothing measured.
-SAMPLES_GIVEN, SAMPLES_FROM_BS = SAMPLES_FROM_CONFIG = ("samples_per_step", "bs x processes")
+FROM_CONFIG = ("tokens_per_step", "samples_per_step", "bs x processes")
+TOKENS_GIVEN, SAMPLES_GIVEN, SAMPLES_FROM_BS = FROM_CONFIG
 # As JSON, the Unix times of the "start" and the "end" of the job's work. A training's work starts
 # when its first step ends, as what it writes before that is a download or a compiler's cache.
 WORK_SPAN = "mltrace.work_span"

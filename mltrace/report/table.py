@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from mltrace.comparison.arms import Arm
 from mltrace.comparison.compare import Comparison, Entry
-from mltrace.comparison.view import Change, Columns, Table, all_views
-from mltrace.record import tag_names
+from mltrace.comparison.view import WITH_PAUSES, Change, Columns, Table, all_views, has_long_pauses
 from mltrace.report.layout import cell
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
 
-_STEPS = {"samples/s": ["samples_per_s"], "step time s": ["step_time_s"]}
+_SPEEDS = {"tokens/s": "tokens_per_s", "samples/s": "samples_per_s", "step time s": "step_time_s"}
 START_UP = {"start-up s": ["startup_s"]}
 RESOURCES = {
     "wall s": ["wall_s"],
@@ -20,13 +19,23 @@ RESOURCES = {
 }
 
 
+def _step_columns(arms: Sequence[Arm]) -> Columns:
+    columns = {title: [metric] for title, metric in _SPEEDS.items()}
+    if any(map(has_long_pauses, arms)):
+        columns["with pauses s"] = ["step_time_with_pauses_s"]
+    return columns | {"padding %": ["padding_pct"]}
+
+
 def metric_columns(comparison: Comparison) -> Columns:
     """Choose the columns by the metrics that the arms have. The compared one is always shown."""
     chosen = filter(None, (view.columns(comparison.arms) for view in all_views()))
-    columns = next(chosen, _STEPS | START_UP | RESOURCES)
+    columns = next(chosen, _step_columns(comparison.arms) | START_UP | RESOURCES)
     metric = None if comparison.measurement.is_derived else comparison.metric
     if metric and not any(metric in keys for keys in columns.values()):
-        return {metric: [metric]} | columns
+        title = next(
+            (f"{t} with pauses" for t, m in _SPEEDS.items() if WITH_PAUSES[m] == metric), metric
+        )
+        return {title: [metric]} | columns
     return columns
 
 
@@ -108,12 +117,8 @@ def cells(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 def remarks(comparison: Comparison) -> list[str]:
     """Return the lines under the table, which say how to read its figures."""
-    arms, entries, lines = comparison.arms, comparison.entries, []
-    with_speed = [arm for arm in arms if "samples_per_s" in arm.metrics]
-    sources = dict.fromkeys(arm.tags.get(tag_names.SAMPLES_PER_STEP_FROM) for arm in with_speed)
-    if any(sources):
-        lines.append(f"Samples per step from: {', '.join(filter(None, sources))}")
-    lines += [line for view in all_views() for line in view.remarks(arms)]
+    arms, entries = comparison.arms, comparison.entries
+    lines = [line for view in all_views() for line in view.remarks(arms)]
     if any(_MEAN_UTIL in arm.metrics and _STEADY_UTIL not in arm.metrics for arm in arms):
         lines.append("* Mean over the whole run, because it has no steady phase")
     for profiler in dict.fromkeys(arm.profiler for arm in arms if arm.profiler):

@@ -6,7 +6,7 @@ A search never starts a job itself, so it works with every runner, and it can be
 """
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TypeVar
 
 from mltrace.comparison.arms import in_common
@@ -40,7 +40,7 @@ def sweep_header(points: Sequence[Point]) -> Header:
         name=f"sweep {sweep_id}",
         params=in_common([header.params for header in headers]),
         tags={k: v for k, v in tags.items() if k not in (tag_names.POINT, *first.plan.tags)},
-        hints=Hints(metric=first.hints.metric, min_effect_pct=first.hints.min_effect_pct),
+        hints=Hints(**asdict(first.config.compare)),
     )
 
 

@@ -135,7 +135,7 @@ def test_arms_of_the_same_batch_size_keep_their_verdicts():
     )
 
 
-@pytest.mark.parametrize("source", tag_names.SAMPLES_FROM_CONFIG)
+@pytest.mark.parametrize("source", tag_names.FROM_CONFIG[1:])
 def test_a_given_count_must_follow_the_batch_size(source):
     stale = swept("args.batch=4|32", samples=32, source=source)
     assert winner(stale) is None

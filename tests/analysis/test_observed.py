@@ -84,11 +84,12 @@ def test_the_gpus_clock_counts_where_the_host_runs_ahead():
         ({"world_size": 8}, [8, 8], 64),
         ({"world_size": 2, "data_replicas": 1}, [8, 8], 8),
         ({"world_size": 2}, [8, None], None),
+        ({"world_size": 2, "data_replicas": 0}, [8, 8], None),
     ],
 )
 def test_samples_are_counted_over_all_ranks(identity, samples, expected):
     processes = [process(samples=n, rank=rank, **identity) for rank, n in enumerate(samples)]
-    assert figures(*processes).get("samples_per_step") == expected
+    assert ranks.combine(processes, 0.0).work.samples == expected
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_the_rank_that_holds_the_others_up(odd, words):
 def test_batches_from_a_cache_give_no_count_of_samples():
     cached = process()
     cached.spans[:] = [s._replace(batches=4 * (s.step <= 100), samples=32) for s in cached.spans]
-    assert "samples_per_step" not in figures(cached)
+    assert ranks.combine([cached], 0.0).work.samples is None
 
 
 def test_separate_trainings_give_a_figure_only_if_they_agree():

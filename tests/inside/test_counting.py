@@ -1,6 +1,5 @@
-"""Steps and samples are counted right, whatever the loop's optimizers and batches look like."""
+"""Steps are counted right, whatever the loop's optimizers look like."""
 
-import numpy as np
 import pytest
 
 from mltrace.inside.batches import BatchSizes
@@ -64,34 +63,9 @@ def test_optimizers_that_take_turns_in_any_order():
     assert count("bAbAbBbBbCbC" + "bAbCbBbBbAbC" * 50).steps == pytest.approx(306, abs=2)
 
 
-@pytest.mark.parametrize(
-    ("shapes", "expected"),
-    [([(6, 3), (6,)], 6), ([(35, 20), (35, 20)], None), ([(3, 32, 32)], None)],
-)
-def test_what_a_data_set_yields_need_not_be_a_batch(shapes, expected):
-    assert BatchSizes(None, loader_batches=False).count([array(*s) for s in shapes]) == expected
-
-
-def array(*shape):
-    return np.zeros(shape)
-
-
-@pytest.mark.parametrize(
-    ("batch_size", "batches", "expected"),
-    [
-        (8, [array(8, 3), array(5, 3)], [8, 5]),
-        (8, [{"x": array(8, 3), "more": {"y": array(8)}}], [8]),
-        (8, [[array(35, 8), array(35, 8)], [array(35, 2), array(35, 2)]], [8, 2]),
-        (8, [array(8, 8), array(3, 8)], [8, 3]),
-        (2, [["a text", "another"]], [2]),
-        # Samples that were packed into one row, and a batch of the script's own class.
-        (8, [{"ids": array(1, 500)}, object()], [None, None]),
-        (None, [(array(6, 3), array(6)), (array(4, 3), array(4))], [6, 4]),
-        # Single samples: an image with its label, and a row of tokens.
-        (None, [(array(3, 32, 32), array()), array(512)], [None, None]),
-        (None, [(array(6, 3), array(7, 3))], [None]),
-    ],
-)
-def test_the_samples_in_a_batch(batch_size, batches, expected):
-    sizes = BatchSizes(batch_size)
-    assert [sizes.count(batch) for batch in batches] == expected
+def test_only_its_shape_shows_that_a_streams_last_batch_is_short():
+    rows, sequences = BatchSizes(is_stream=True), BatchSizes(is_stream=True)
+    for sizes in (rows, sequences):
+        sizes.drawn.extend([8, 8])
+    assert [rows.count((8, 3)), rows.count((5, 3))] == [8, 5]
+    assert [sequences.count((35, 8)), sequences.count((5, 8))] == [8, 8]

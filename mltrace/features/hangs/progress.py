@@ -67,9 +67,10 @@ class Progress:
 
     @property
     def awaits_first_step(self) -> bool:
-        """Return whether training is yet to begin. A job without an optimizer has only batches."""
-        has_optimizer = any(process.has_optimizer for process in self.processes)
-        return not self._steps and (has_optimizer or not self.is_observed)
+        """Return whether the job's loop is yet to begin. An evaluation may come before it."""
+        if any(process.steps and process.identity.is_training for process in self.processes):
+            return False
+        return not self.is_observed or any(process.awaits_training for process in self.processes)
 
     @property
     def is_stalled(self) -> bool:

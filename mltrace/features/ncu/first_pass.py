@@ -51,7 +51,7 @@ def _why_no_trace(scratch: RunDir, processes: list[Process], ended: Ended) -> st
     if any(process.window.state == "own_profiler" for process in processes):
         return "the job runs a profiler of its own, which cannot share a process with ncu"
     steps = max((process.steps for process in processes), default=0)
-    return f"the job ended after {steps} optimizer steps, before its pace was steady; train longer"
+    return f"the job ended after {steps} steps, before its pace was steady; run it for longer"
 
 
 def _choose(live: LiveJob, count: int, ended: Ended) -> tuple[list[top.TopKernel], int]:

@@ -267,7 +267,7 @@ def _comparison_text(old: Sequence[Run], hints: Hints, new: Sequence[Run]) -> st
     else:
         # Two sweeps are compared arm by arm, and the arms are matched by name.
         new = [replace(after, name=before.name) for before, after in pairs]
-    comparison = compare([old, new], hints.min_effect_pct / 100, hints.metric)
+    comparison = compare([old, new], hints.min_effect_pct / 100, hints.metric, better=hints.better)
     return "\n".join([forms.as_text(comparison), *dict.fromkeys(lines)])
 
 

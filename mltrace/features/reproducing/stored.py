@@ -26,7 +26,7 @@ from mltrace.wording import listing
 _REFERRED_TO = re.compile(r"(vars|paths|args|env|ports)\..*|bs|steps|log_steps|lr|scenario")
 _REFERRING = re.compile(
     r"(.*\.)?(args|env|paths|vars|torchrun)\..*|(.*\.)?command|script|cwd|python|bs|steps|lr"
-    r"|samples_per_step|profiler\.launch_skip"
+    r"|(samples|tokens)_per_step|profiler\.launch_skip"
 )
 # A replica is composed again as a lone one, in which these keys have other values.
 _PLACE_OF_REPLICA = re.compile(r"\$\{(replicas?|first_gpu)\}")

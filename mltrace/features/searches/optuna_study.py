@@ -93,7 +93,7 @@ class Study(Search):
         if config.resume:
             raise UsageError("A study continues from hydra.sweeper.storage. Drop resume=true.")
         self._metric = config.compare.metric
-        self._maximise = better_direction(self._metric) == "higher"
+        self._maximise = (config.compare.better or better_direction(self._metric)) == "higher"
         self._suggesters = list(map(_suggester, space.values()))
         self._trial_count: int = self._settings.n_trials
         # The values of each key, if the sampler is the grid sampler.

@@ -104,7 +104,7 @@ def _why_no_trace(evidence: Evidence) -> list[str]:
             "for longer, or set an earlier profiler.start."
         ]
     if not steps:
-        return ["No trace: the observer saw no optimizer step, and so could not start one."]
+        return ["No trace: the observer saw no step, and so could not start one."]
     return [] if place else ["No trace: the job has none of the ranks in profiler.ranks."]
 
 

@@ -27,5 +27,8 @@ def is_likely(logged_steps_per_step: float) -> bool:
 def is_ruled_out(processes: Sequence[Process], logged_steps: int) -> bool:
     """Return whether the log's steps cannot be the batches of steps that the observer counts."""
     counting = [p for p in processes if p.is_countable or not (p.steps or p.faults)]
+    if logged_steps:
+        # Where the observer had to guess what a step is, the log knows better.
+        counting = [p for p in counting if p.has_optimizer or not p.identity.is_chosen]
     counts = [process.steps for process in counting if process.has_optimizer or process.steps]
     return logged_steps > (_MOST_BATCHES * (max(counts) + 1) if counts else 0)

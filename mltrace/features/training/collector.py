@@ -5,15 +5,21 @@ import math
 from dataclasses import replace
 
 from mltrace.analysis.part import Part, without
-from mltrace.features.training import log_clock, logged_series, speed
+from mltrace.features.training import findings, log_clock, logged_series, speed
+from mltrace.features.training.step_on import AUTO
 from mltrace.finalize.collector import STEPPED, Collector, Stage
 from mltrace.finalize.evidence import Evidence
 from mltrace.record import tag_names
 from mltrace.record.model import Outcome
-from mltrace.record.notes import Note, NoteKind
+from mltrace.record.notes import Note, NoteKind, why_no
 
 _MAX_LOADED_FILES = 5
 _ENDED_EARLY = "No step_time_s: the job ended before it had shown a steady pace."
+_UNSEEN = (
+    "step_on={} did not happen twice. A function must be defined at the top of a module or of a "
+    "class, and be called from Python by that name."
+)
+_PRECISION = "After {:.0f} s of steady steps, step_time_s was known to within {:.1%}."
 _NO_STEPS = (
     "The job exited with status 0, but its log shows no training step, so it may not have trained. "
     "Read the log. If it did train, describe its lines with patterns.NAME=REGEX."
@@ -54,7 +60,14 @@ def step_times(evidence: Evidence) -> Part:
     if tag_names.TIMED_UNDER in evidence.run.header.tags:
         # Such a job is often not a training, and its steps are of no interest.
         return replace(found, tags=without(found.tags, tag_names.FINDING_PREFIX), notes=[])
-    return replace(found, notes=_notes_on_steps(evidence, found))
+    notes, params = _notes_on_steps(evidence, found), evidence.run.header.params
+    if params.get("step_on", AUTO) != AUTO and not _observer_saw_steps(evidence):
+        notes.append(why_no("step_time_s", _UNSEEN.format(params["step_on"])))
+    if found.steady and math.isfinite(found.uncertainty):
+        found = found.adding({"step_time_error_pct": 100 * found.uncertainty})
+        if params.get("until") == "steady" and math.isfinite(evidence.measured_until):
+            notes.append(_PRECISION.format(found.metrics["steady_s"], found.uncertainty))
+    return replace(found, notes=notes, tags=found.tags | findings.of(found))
 
 
 def work_span(evidence: Evidence) -> Part:

@@ -66,6 +66,16 @@ class Timing:
     bursts: list[Interval] = field(default_factory=list)
     # The usual number of steps between two reports.
     usual_gap: int = 1
+    # The seconds that each interval spent waiting for data, by its start.
+    waits_s: dict[float, float] = field(default_factory=dict)
+    # The intervals show a whole pass over data, whose batches may take very different times.
+    is_whole_pass: bool = False
+    # The inputs have different sizes at the start and at the end, which explains a change of pace.
+    has_changing_sizes: bool = False
+    # The job is still running or was stopped, so its last cycle of a periodic stall is incomplete.
+    is_unfinished: bool = False
+    # Each step is a long call, such as of `generate`, and so a few are enough.
+    has_long_steps: bool = False
 
 
 def total(intervals: Sequence[Interval]) -> Interval:

@@ -57,7 +57,7 @@ class TrainConfig(SteppedConfig):
 
 
 def _check(config: TrainConfig) -> None:
-    for key in ("samples_per_step", "steps", "bs", "log_steps", "nproc"):
+    for key in ("steps", "bs", "log_steps", "nproc"):
         values.require_positive(key, getattr(config, key))
     if not 0 <= (config.lr or 0) < math.inf:
         raise UsageError(f"lr={config.lr} makes no sense. Give a number, 0 or more.")
@@ -160,6 +160,7 @@ def _hints(config: TrainConfig, flags: dict[str, object], processes: int) -> Hin
         steps=if_passed("max_steps", "^(?!.*log).*(step|iter)", config.steps),
         log_steps=if_passed("log_steps", "log", config.log_steps),
         samples_per_step=config.samples_per_step,
+        tokens_per_step=config.tokens_per_step,
     )
     if flag := accumulation.flag_among(passed):
         reason = f"args.{flag}={passed[flag]} adds to a step's samples"

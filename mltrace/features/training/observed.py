@@ -1,15 +1,17 @@
-"""Time one process's training from the spans that the observer recorded in it."""
+"""Time one process's steps from the spans that the observer recorded in it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from mltrace.analysis.part import Interval
-from mltrace.features.training import phases
+from mltrace.features.training import phases, work
 from mltrace.features.training.intervals import EARLY_STEPS, Timing
 from mltrace.features.training.phases import Speed
-from mltrace.formats.observer import ObserverPart, Process, Span
+from mltrace.formats.observer import ObserverPart, Process, Span, StepKind
 
 # The observer marks the last span so. It may hold the batches of a final evaluation.
 _EXIT = "exit"
@@ -20,14 +22,18 @@ TRACE = "trace"
 _CAUSES = {"eval_mode": "evaluation", "no_grad": "evaluation"}
 # What happens in nearly every step is part of the step.
 _ROUTINE_SHARE = 0.9
-# Batches per step this close to a whole number are that number: a loader may fetch ahead.
-_WHOLE_BATCHES = 0.05
-# The samples must be known for this share of the steps. A cache, for one, hides batches.
-_MIN_COUNTED_SHARE = 0.9
+# If a pause of this share of the time before it recurs, it can change a comparison.
+_LONG_PAUSE_SHARE = 0.25
+# The inputs' sizes change if one half of the run has this many times the other's.
+_CHANGING_SIZES = 1.2
 # The GPU may never report the last few spans. Its clock failed if it reported under this share.
 _MIN_GPU_SHARE = 0.5
 _COMPILED_AT_START = (
     "startup_s includes the first compilation, as no DataLoader shows when the first step began."
+)
+_THREADS = (
+    "The observer gives no step time: several threads call the model at once. Name the function "
+    "that runs one round of them with step_on."
 )
 _UNCLEAR = (
     "The observer gives no step time: the job's optimizers step at different rates, so it is "
@@ -104,19 +110,59 @@ def _pause_metrics(spans: Sequence[_TimedSpan], found: Speed) -> dict[str, float
     return metrics | {"paused_s": sum(lost.values()) + max(0.0, other_stalls_s)}
 
 
-def _samples_per_step(steady: Sequence[_TimedSpan]) -> float | None:
-    """Return the mean batch's samples times the batches of a step."""
-    counted = [timed for timed in steady if timed.span.batches and timed.span.samples is not None]
-    steps = sum(timed.interval.steps for timed in counted)
-    if steps < _MIN_COUNTED_SHARE * sum(timed.interval.steps for timed in steady):
-        return None
-    batches = sum(timed.span.batches for timed in counted)
-    per_step = batches / steps
-    if per_step < 1 - _WHOLE_BATCHES:
-        return None
-    if abs(per_step - round(per_step)) <= _WHOLE_BATCHES * per_step:
-        per_step = round(per_step)
-    return per_step * sum(timed.span.samples or 0 for timed in counted) / batches
+def _recurring_s(spans: Sequence[_TimedSpan], found: Speed) -> tuple[float, bool]:
+    """Return what recurring pauses add to a mean step, and whether a long one may yet recur."""
+    step_s, last_step = found.metrics["step_time_s"], spans[-1].span.step
+    # The step of each pause, and the time that it lost, by its cause.
+    lost: dict[str, dict[int, float]] = {}
+    for span, interval, _, pauses in spans:
+        # An evaluation often ends with a checkpoint, and the two then have one rhythm.
+        cause = max(pauses, default=TRACE, key=lambda one: (one in (TRACE, _COMPILATION), one))
+        if cause not in (TRACE, _COMPILATION):
+            losses = lost.setdefault(cause, {})
+            # Where the batches are the steps, the step before an evaluation holds its start.
+            earlier_s = losses.pop(span.step - 1, 0.0) if interval.steps == 1 else 0.0
+            losses[span.step] = earlier_s + max(0.0, interval.seconds - interval.steps * step_s)
+    added_s, may_recur = 0.0, False
+    for losses in lost.values():
+        steps, mean_s = list(losses), fmean(losses.values())
+        if len(steps) > 1:
+            period = max((steps[-1] - steps[0]) / (len(steps) - 1), last_step / (len(steps) + 1))
+            added_s += mean_s / period
+        elif mean_s > _LONG_PAUSE_SHARE * steps[0] * step_s:
+            may_recur |= last_step - steps[0] < phases.QUIET_GAPS * steps[0]
+    return added_s, may_recur
+
+
+def _has_changing_sizes(spans: Sequence[_TimedSpan]) -> bool:
+    """Return whether the models get much more or much less in the later half of the steps."""
+    sizes = [
+        sum(model.get("elements", 0) for timed in half for model in timed.span.models.values())
+        / max(sum(timed.interval.steps for timed in half), 1)
+        for half in (spans[: len(spans) // 2], spans[len(spans) // 2 :])
+    ]
+    return max(sizes) > _CHANGING_SIZES * min(sizes) > 0
+
+
+def _timing(process: Process, spans: Sequence[_TimedSpan]) -> Timing:
+    working = [timed for timed in spans if not timed.pauses]
+    intervals, began = [timed.interval for timed in working], process.identity.first_batch_time
+    has_changing_sizes = _has_changing_sizes(working)
+    has_data = has_changing_sizes or any(timed.span.batches for timed in working)
+    timing = Timing(
+        intervals,
+        began,
+        waits_s={timed.interval.start: timed.span.wait_s for timed in working},
+        is_whole_pass=has_data and not process.was_cut,
+        has_changing_sizes=has_changing_sizes,
+        is_unfinished=process.was_cut,
+        has_long_steps=process.identity.step_kind == StepKind.FUNCTION,
+    )
+    if began is None and intervals:
+        # Without a DataLoader, nothing shows when the first step began.
+        first = process.spans[0]
+        timing.began, timing.estimated_from = first.time - first.step * intervals[-1].pace, 1
+    return timing
 
 
 def _within(spans: Sequence[_TimedSpan], stretches: Sequence[Interval]) -> Iterator[_TimedSpan]:
@@ -129,29 +175,24 @@ def _within(spans: Sequence[_TimedSpan], stretches: Sequence[Interval]) -> Itera
 
 
 def measure(process: Process, pauses: dict[int, dict[str, float]], started: float) -> Speed:
-    """Return the speed of a process that has trained. `pauses` are those of all its job's ranks."""
+    """Return the speed of a process that has steps. `pauses` are those of all its job's ranks."""
     if not process.is_countable:
         return Speed(notes=[] if ObserverPart.STEPS in process.faults else [_UNCLEAR])
     spans = list(_timed_spans(process, pauses))
-    intervals = [timed.interval for timed in spans if not timed.pauses]
-    began = process.identity.first_batch_time
-    timing = Timing(intervals, began)
-    if began is None and intervals:
-        # Without a DataLoader, nothing shows when the first step began.
-        first_step_end = process.spans[0].time
-        timing = Timing(intervals, first_step_end - intervals[-1].pace, estimated_from=1)
-    speed = phases.split(timing, started).adding({"steps": process.steps})
+    speed = phases.split(_timing(process, spans), started).adding({"steps": process.steps})
     if speed.is_startup_estimated and process.totals.get("compile_s"):
         speed = speed.adding({}, _COMPILED_AT_START)
     if not speed.steady:
         return speed
-    metrics = _pause_metrics(spans, speed)
     steady = list(_within(spans, speed.steady))
-    if ObserverPart.DATA_LOADERS not in process.faults and any(
-        timed.span.batches for timed in steady
-    ):
-        wait_share = sum(t.span.wait_s for t in steady) / sum(t.host_seconds for t in steady)
-        metrics["input_wait_pct"] = 100 * wait_share
-        if samples := _samples_per_step(steady):
-            metrics["samples_per_step"] = samples
-    return speed.adding(metrics)
+    if process.identity.is_chosen and any(t.span.work.get("handovers") for t in steady[1:]):
+        return Speed(notes=[_THREADS])
+    metrics, host_s = _pause_metrics(spans, speed), sum(t.host_seconds for t in steady)
+    recurring_s, may_recur = _recurring_s(spans, speed)
+    metrics["step_time_with_pauses_s"] = speed.metrics["step_time_s"] + recurring_s
+    if ObserverPart.DATA_LOADERS not in process.faults and any(t.span.batches for t in steady):
+        metrics["input_wait_pct"] = 100 * sum(t.span.wait_s for t in steady) / host_s
+    if collections_s := [t.span.work["gc_s"] for t in steady if "gc_s" in t.span.work]:
+        metrics["garbage_collection_pct"] = 100 * sum(collections_s) / host_s
+    counted = work.count(process, [(timed.span, timed.interval.steps) for timed in steady])
+    return replace(speed.adding(metrics), work=counted, may_stall=speed.may_stall or may_recur)

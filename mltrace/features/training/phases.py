@@ -5,8 +5,9 @@
 
 The later half of the run is taken to show the true pace. Warm-up ends where the pace first stays
 that fast. A stall that happens once or twice, such as saving a checkpoint, is a pause. A stall that
-keeps coming back is part of the pace. `step_time_s` is the mean pace of the steady phase. If that
-phase is too short or its times cannot be trusted, there is no `step_time_s`, and a note says why.
+keeps coming back is part of the pace, and so is any wait for data. `step_time_s` is the mean pace
+of the steady phase. If that phase is too short or its times cannot be trusted, there is no
+`step_time_s`, and a note says why.
 
 The step times may come from any source. `split` takes a `Timing`: either build one from intervals
 that are known to hold only training, or let `select_intervals` make one from reports of steps.
@@ -14,12 +15,13 @@ that are known to hold only training, or let `select_intervals` make one from re
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise
 from statistics import median
 
 from mltrace.analysis.part import Interval, Part
 from mltrace.features.training.intervals import EARLY_STEPS, Timing, total
+from mltrace.features.training.work import Work
 from mltrace.record.notes import Note, NoteKind, why_no
 
 # Arrival times are accurate to about 5 ms, which is 1% of this.
@@ -34,6 +36,13 @@ _MIN_INTERVALS = 3
 _RECURRING_STALLS = 3
 # A stall loses at least this long, this share of the usual pace, and this many standard deviations.
 _MIN_STALL_S, _MIN_STALL_SHARE, _STALL_SIGMAS = 0.25, 0.25, 8
+# A stall is a wait for data if that took this share of its time. Such a stall always counts.
+_DATA_WAIT_SHARE = 0.5
+# Stalls are regular if no time between two is more than this many times another.
+_REGULAR_CYCLES = 1.5
+# A stall has not recurred once this many times its longest gap has passed without one.
+QUIET_GAPS = 2
+_BLOCKS = 10
 # Stalls are a lasting slowdown if more than this many directly follow another.
 _MAX_STALLS_IN_A_ROW = 2
 # In a short run, only this share of the steps is early enough for a stall to be warm-up.
@@ -63,6 +72,9 @@ _HARMLESS_BURST_SHARE = 0.25
 _HELD_BACK_SHARE = 0.25
 # Such delays may add up to this share of the steady steps.
 _MAX_DELAY_SHARE = 0.03
+_WHOLE_PASS = (
+    "The pace never settled, so step_time_s and the throughput are those of the whole pass."
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,9 @@ class Speed(Part):
     # By what share step_time_s may differ from that of a much longer run.
     uncertainty: float = math.inf
     is_startup_estimated: bool = False
+    # Whether it is too early to say if a stall or a long pause recurs.
+    may_stall: bool = False
+    work: Work = field(default_factory=Work)
 
     def adding(self, metrics: dict[str, float], *notes: str) -> "Speed":
         return replace(self, metrics=self.metrics | metrics, notes=[*self.notes, *notes])
@@ -91,7 +106,13 @@ def split(timing: Timing, started: float) -> Speed:
             f"The first reported step is {timing.estimated_from}: startup_s is extrapolated "
             "back from there, and includes any compilation before it."
         )
-    steady = _steady_intervals(timing.intervals)
+    steady, stalls = _steady_intervals(timing)
+    if timing.is_whole_pass and not _has_settled(timing, steady):
+        steady, stalls = _steady_intervals(replace(timing, has_changing_sizes=True))
+        notes.append(_WHOLE_PASS)
+    cycles = _whole_cycles(steady, stalls) if timing.is_unfinished else []
+    if cycles:
+        steady = [one for one in steady if cycles[0].start <= one.start < cycles[-1].end]
     reason = _why_no_step_time(timing, steady)
     if reason:
         notes.append(why_no("step_time_s", reason))
@@ -103,27 +124,33 @@ def split(timing: Timing, started: float) -> Speed:
     if len(stretches) > 1:
         metrics["paused_s"] = steady[-1].end - steady[0].start - metrics["steady_s"]
     drift = _drift(steady)
-    if drift:
+    if drift and _WHOLE_PASS not in notes:
         change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
         notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
     speed = Speed(metrics, notes=notes, steady=stretches, is_startup_estimated=is_estimated)
-    return replace(speed, uncertainty=_uncertainty(steady))
+    uncertainty = _uncertainty(_blocks(steady, stalls if cycles else ()))
+    return replace(speed, uncertainty=uncertainty, may_stall=_may_stall_again(steady, stalls))
 
 
-def _steady_intervals(intervals: Sequence[Interval]) -> Sequence[Interval]:
-    """Return the intervals without the warm-up and without rare stalls."""
+def _steady_intervals(timing: Timing) -> tuple[Sequence[Interval], list[Interval]]:
+    """Return the intervals without the warm-up and without rare stalls, and all later stalls."""
+    intervals = timing.intervals
     if len(intervals) < _MIN_INTERVALS:
-        return intervals
-    stalls = _rare_stalls(intervals)
+        return intervals, []
+    stalls, are_rare = _stalls(intervals)
+    rare = set(stalls) if are_rare else set()
     early_steps = min(EARLY_STEPS, int(_EARLY_SHARE * total(intervals).steps))
     steps_before = 0
     kept: list[Interval] = []
     for interval in intervals:
-        if interval not in stalls:
-            kept.append(interval)
-        elif steps_before < early_steps:
+        if interval in rare and steps_before < early_steps:
             kept.clear()  # All that came before such an early stall is warm-up too.
+            stalls.remove(interval)
+        elif interval not in rare or _is_data_wait(interval, timing):
+            kept.append(interval)
         steps_before += interval.steps
+    if timing.has_changing_sizes:
+        return kept, stalls
     steady = _after_warmup(kept) if kept else kept
     # A warm-up that is longer than half the run shows as a steady phase that is still speeding up.
     while len(steady) >= _MIN_INTERVALS and _drift(steady) < 0:
@@ -131,11 +158,33 @@ def _steady_intervals(intervals: Sequence[Interval]) -> Sequence[Interval]:
         if len(shorter) == len(steady):
             break
         steady = shorter
-    return steady
+    return steady, stalls
 
 
-def _rare_stalls(intervals: Sequence[Interval]) -> list[Interval]:
-    """Return the far too slow intervals, or none if stalls are frequent or last for long."""
+def _is_data_wait(stall: Interval, timing: Timing) -> bool:
+    return timing.waits_s.get(stall.start, 0) > _DATA_WAIT_SHARE * stall.seconds
+
+
+def _whole_cycles(steady: Sequence[Interval], stalls: Sequence[Interval]) -> list[Interval]:
+    """Return the times between the ends of stalls, if those recur at regular times."""
+    ends = [stall.end for stall in _join_adjacent(stalls) if steady and stall.end > steady[0].start]
+    cycles = [Interval(start, end, 0) for start, end in pairwise(ends)]
+    lengths = [cycle.seconds for cycle in cycles]
+    is_regular = len(ends) >= _RECURRING_STALLS and max(lengths) <= _REGULAR_CYCLES * min(lengths)
+    return cycles if is_regular and steady[-1].end - ends[-1] <= max(lengths) else []
+
+
+def _may_stall_again(steady: Sequence[Interval], stalls: Sequence[Interval]) -> bool:
+    """Return whether a stall has come too seldom to count, and too recently to be over."""
+    episodes = _join_adjacent(stalls)
+    if not 0 < len(episodes) < _RECURRING_STALLS:
+        return False
+    gaps = pairwise([min(steady[0].start, episodes[0].start), *(one.end for one in episodes)])
+    return steady[-1].end - episodes[-1].end < QUIET_GAPS * max(end - start for start, end in gaps)
+
+
+def _stalls(intervals: Sequence[Interval]) -> tuple[list[Interval], bool]:
+    """Return the far too slow intervals, and whether they are neither frequent nor lasting."""
     usual, scatter = _usual_pace_and_scatter(intervals)
     least_excess = max(_MIN_STALL_SHARE * usual, _STALL_SIGMAS * scatter)
     stalls: list[Interval] = []
@@ -154,7 +203,7 @@ def _rare_stalls(intervals: Sequence[Interval]) -> list[Interval]:
         else:
             at_start = False
     is_lasting_slowdown = len(stalls) > episodes + _MAX_STALLS_IN_A_ROW
-    return [] if episodes >= _RECURRING_STALLS or is_lasting_slowdown else stalls
+    return stalls, episodes < _RECURRING_STALLS and not is_lasting_slowdown
 
 
 def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
@@ -176,6 +225,11 @@ def _after_warmup(intervals: Sequence[Interval]) -> Sequence[Interval]:
     return later
 
 
+def _has_settled(timing: Timing, steady: Sequence[Interval]) -> bool:
+    count = len(timing.intervals)
+    return len(steady) >= _MIN_STEADY_SHARE * count or count <= _TOO_FEW_INTERVALS
+
+
 def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
     """Return a note on why the steady intervals give no step time, or None if they give one."""
     training = timing.intervals
@@ -186,14 +240,15 @@ def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
             "Either a pipe or a relay buffers its output (try `stdbuf -oL` or `srun -u`), or the "
             "job stalls for most of its time."
         )
-    if len(steady) < _MIN_STEADY_SHARE * len(training) and len(training) > _TOO_FEW_INTERVALS:
+    if not _has_settled(timing, steady):
         at_end = f"{total(steady).pace:.3g} s at the end, but " if steady else ""
         return (
             f"No step_time_s, as the pace never settled: a step took {at_end}"
             f"{total(training).pace:.3g} s on average. Raise steps."
         )
-    min_seconds = _MIN_EVEN_S if _is_even(steady) else _MIN_STEADY_S
-    if len(steady) >= _MIN_INTERVALS and steps >= _MIN_STEADY_STEPS and seconds >= min_seconds:
+    min_seconds = _MIN_EVEN_S if _is_even(steady) or timing.has_long_steps else _MIN_STEADY_S
+    min_steps = _MIN_INTERVALS if timing.has_long_steps else _MIN_STEADY_STEPS
+    if len(steady) >= _MIN_INTERVALS and steps >= min_steps and seconds >= min_seconds:
         return None
     if timing.evaluation_count + timing.break_count > max(len(training), 1):
         mostly_evaluations = timing.evaluation_count > timing.break_count
@@ -207,7 +262,7 @@ def _why_no_step_time(timing: Timing, steady: Sequence[Interval]) -> str | None:
         advice += ", or report them more often"
     return Note(
         f"Too short for step_time_s: after warm-up the job reported {steps} steps in "
-        f"{len(steady)} reports over {seconds:.2f} s; it takes {_MIN_STEADY_STEPS} steps, "
+        f"{len(steady)} reports over {seconds:.2f} s; it takes {min_steps} steps, "
         f"{_MIN_INTERVALS} reports and {min_seconds} s. {advice}.",
         NoteKind.TOO_SHORT,
     )
@@ -242,11 +297,25 @@ def _noise(intervals: Sequence[Interval]) -> float:
     return _NOISE_ERRORS * math.sqrt(squares) / total(intervals).steps
 
 
+def _blocks(steady: Sequence[Interval], stalls: Sequence[Interval]) -> list[Interval]:
+    """Merge the intervals into a few blocks, or into the cycles of recurring stalls.
+
+    Neighbouring steps are not independent: workers deliver their batches in turns, and a busy host
+    slows many steps at once. The means of blocks nearly are.
+    """
+    ends = {stall.end for stall in _join_adjacent(stalls)}
+    lasts = [n + 1 for n, one in enumerate(steady) if one.end in ends]
+    lasts = lasts or sorted({len(steady) * n // _BLOCKS for n in range(1, _BLOCKS + 1)} - {0})
+    return [total(steady[first:last]) for first, last in pairwise([0, *lasts])]
+
+
 def _uncertainty(intervals: Sequence[Interval]) -> float:
     """Return the error of the mean pace as a share of it, from noise or from a slow change."""
     pace = total(intervals).pace
     change = abs(total(_later_half(intervals)).pace - pace)
-    return max(_noise(intervals), change) / pace
+    # The scatter round the blocks' own mean is too small by this factor.
+    correction = math.sqrt(len(intervals) / max(len(intervals) - 1, 1))
+    return max(correction * _noise(intervals), change) / pace
 
 
 def _later_half(intervals: Sequence[Interval]) -> Sequence[Interval]:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import median
 
-from mltrace.analysis.part import without
-from mltrace.features.training import observed
+from mltrace.features.training import observed, work
 from mltrace.features.training.phases import Speed
 from mltrace.formats.observer import Process
 from mltrace.record import tag_names
@@ -17,8 +16,8 @@ _AGREEMENT = 0.05
 _LATE_SHARE = 0.15
 _MIN_FORWARD_SAMPLES = 5
 _SEVERAL_TRAININGS = (
-    "The observer gives no step time: {} separate processes trained, at different paces. "
-    "Start each training as a job of its own."
+    "The observer gives no step time: {} separate processes ran a loop, at different paces. "
+    "Start each as a job of its own."
 )
 
 
@@ -45,8 +44,9 @@ def combine(processes: Sequence[Process], started: float) -> Speed:
     if not main.steady:
         return main
     ranks = [speed.metrics | _forward_s(p) for p, speed in zip(trainers, speeds, strict=True)]
-    metrics = without(main.metrics, "samples_per_step") | _job_metrics(trainers, ranks)
-    return replace(main, metrics=metrics, tags=_straggler(trainers, ranks))
+    metrics = main.metrics | _job_metrics(trainers, ranks)
+    counted = work.of_job([speed.work for speed in speeds], trainers)
+    return replace(main, metrics=metrics, tags=_straggler(trainers, ranks), work=counted)
 
 
 def _separate_trainings(trainers: Sequence[Process], started: float) -> Speed:
@@ -57,9 +57,9 @@ def _separate_trainings(trainers: Sequence[Process], started: float) -> Speed:
         return Speed(notes=[_SEVERAL_TRAININGS.format(len(trainers))])
     longest = max(speeds, key=lambda speed: speed.metrics.get("steady_s", 0))
     # The start-up and the count of steps are not the job's, so only the pace is kept.
-    kept = {k: v for k, v in longest.metrics.items() if k in ("step_time_s", "steady_s")}
-    note = f"{len(trainers)} separate processes trained. The figures are those of the longest."
-    return replace(longest, metrics=kept, notes=[*longest.notes, note])
+    kept = {k: v for k, v in longest.metrics.items() if k.startswith(("step_time", "steady_s"))}
+    note = f"{len(trainers)} separate processes ran a loop. The figures are those of the longest."
+    return replace(longest, metrics=kept, work=work.Work(), notes=[*longest.notes, note])
 
 
 def _forward_s(process: Process) -> _Metrics:
@@ -74,20 +74,15 @@ def _known(ranks: Sequence[_Metrics], name: str) -> list[float]:
 
 
 def _job_metrics(trainers: Sequence[Process], ranks: Sequence[_Metrics]) -> _Metrics:
-    """Return each rank's own figures, the longest wait for input, and the samples of all ranks."""
+    """Return each rank's own figures, and the largest shares of a step that any rank loses."""
     metrics = {}
     for process, figures in zip(trainers, ranks, strict=True):
         for name in ("step_time_s", "forward_s", "input_wait_pct"):
             if len(ranks) > 1 and "step_time_s" in figures and name in figures:
                 metrics[f"rank/{process.identity.rank}/{name}"] = figures[name]
-    if waits := _known(ranks, "input_wait_pct"):
-        metrics["input_wait_pct"] = max(waits)
-    samples = _known(ranks, "samples_per_step")
-    # If some ranks get their data from another, nothing says how they divide it.
-    if len(samples) == len(ranks):
-        # Ranks that share a batch count once.
-        world_size, replicas = trainers[0].identity.world_size, trainers[0].identity.data_replicas
-        metrics["samples_per_step"] = fmean(samples) * min(replicas or world_size, world_size)
+    for name in ("input_wait_pct", "garbage_collection_pct"):
+        if shares := _known(ranks, name):
+            metrics[name] = max(shares)
     return metrics
 
 

@@ -1,13 +1,14 @@
-"""Stop a training where `until` says: after a number of steps, or once its step time is known."""
+"""Stop a loop where `until` says: after a number of steps, or once its step time is known."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from mltrace.console import say
 from mltrace.errors import UsageError
-from mltrace.features.training import accumulation, log_clock, speed
+from mltrace.features.training import accumulation, log_clock, speed, step_on
 from mltrace.features.training.intervals import total
 from mltrace.features.training.stopping import SafeStop
 from mltrace.finalize.nodes import peers
@@ -17,12 +18,17 @@ from mltrace.jobs.values import text_of
 from mltrace.record import clock, tag_names
 from mltrace.record.journal import Ended, Phase, StopReason, read_history
 from mltrace.runner.live_job import LiveJob
+from mltrace.runner.observer import launch_text
 from mltrace.runner.plan import Plan
 from mltrace.runner.watchers import Watcher
 
 # until=steady stops a job whose step time is known to this share, from this much steady training.
-_STEADY_UNCERTAINTY = 0.01
-_STEADY_S = 3.0
+# The share grows in step with the time, up to the last. A job whose pace is that restless also
+# varies from run to run, so more repeats then tell more than a longer run would.
+_STEADY_UNCERTAINTY, _STEADY_S, _LOOSEST_UNCERTAINTY = 0.01, 3.0, 0.05
+# A loop without gradients goes on for this long first, if there are signs that training may follow.
+_EVALUATION_S = 60.0
+_TRAINING_WORD = re.compile(r"train|fine.?tun", re.IGNORECASE)
 # A job whose pace varies too much for that is stopped after this much steady training.
 _LONGEST_S, _LONGEST_STEPS = 120.0, 100
 # Timing a long job again and again may take at most this share of a core.
@@ -40,14 +46,21 @@ class Until(Watcher):
     poll_s = 0.1
 
     def __init__(
-        self, live: LiveJob, last_step: int | None, now: Callable[[], float] = clock.now
+        self,
+        live: LiveJob,
+        last_step: int | None,
+        now: Callable[[], float] = clock.now,
+        may_train: bool = False,
     ) -> None:
         """Without `last_step`, the job is stopped once its step time is known."""
         live.keeps_ticks = True
         live.keeps_spans |= last_step is None
         self._live, self._last_step, self._now = live, last_step, now
         self._setting = f"until={last_step or 'steady'}"
+        self._may_train = may_train
         self._next_check = 0.0
+        # When a loop was first seen that may be only an evaluation before the training.
+        self._evaluating_since: float | None = None
         # This is set once the job has run as far as it was to.
         self._stop: SafeStop | None = None
 
@@ -62,7 +75,9 @@ class Until(Watcher):
             live.is_held = bool(self._stop.held_since)
             return (StopReason.UNTIL, f"stopped at {self._setting}") if is_due else None
         log_counts = accumulation.is_ruled_out(processes, logged_steps)
-        if self._last_step:
+        if not log_counts and self._may_be_evaluating(processes):
+            is_done = False
+        elif self._last_step:
             is_done = (logged_steps if log_counts else _steps_of_all(processes)) >= self._last_step
         else:
             is_done = not is_trace_pending(processes) and self._is_steady(processes, log_counts)
@@ -77,6 +92,20 @@ class Until(Watcher):
         name = live.run.header.name
         say(f"{name} has reached {self._setting}, and will be stopped at its next step.")
         return None
+
+    def _may_be_evaluating(self, processes: Sequence[Process]) -> bool:
+        loops = [p for p in processes if p.steps and p.identity.is_chosen]
+        loops = [process for process in loops if not process.identity.is_training]
+        has_optimizer = any(process.has_optimizer for process in loops)
+        if not (loops and (has_optimizer or self._may_train or loops[0].identity.may_train)):
+            return False
+        if self._evaluating_since is None:
+            self._evaluating_since = self._now()
+            say(
+                f"{self._setting} waits, as the job's loop may be an evaluation before its "
+                f"training. To stop this loop, add step_on={loops[0].identity.step_on}."
+            )
+        return has_optimizer or self._now() - self._evaluating_since < _EVALUATION_S
 
     def explain(self, ended: Ended) -> Ended:
         """Excuse a job that failed because another of its nodes was stopped first."""
@@ -96,23 +125,18 @@ class Until(Watcher):
 
     def _is_steady(self, processes: Sequence[Process], log_counts: bool) -> bool:
         training, started = self._live.training, self._live.job.started
-        found = speed.measure(training, processes, started)
-        if found.tags.get(tag_names.STEP_TIME_FROM) != speed.OPTIMIZER:
+        found = speed.measure(training, [p.cut(math.inf, math.inf) for p in processes], started)
+        if found.tags.get(tag_names.STEP_TIME_FROM, speed.LOG) == speed.LOG:
             if not log_counts:
                 # The optimizer may yet give a step time, and the log's may be that of a batch.
                 return False
             # Under a profiler the log gives no step time, but its pace still shows when to stop.
             found = found if found.steady else log_clock.measure(training, started)
         steady = total(found.steady)
-        if found.uncertainty <= _STEADY_UNCERTAINTY:
-            return steady.seconds >= _STEADY_S
-        if steady.seconds < _LONGEST_S or steady.steps < _LONGEST_STEPS:
-            return False
-        self._live.recorder.note(
-            f"The pace varies, so after {steady.seconds:.0f} s step_time_s was known only to "
-            f"{found.uncertainty:.1%}. To measure for longer, give until a number of steps."
-        )
-        return True
+        allowed = min(_STEADY_UNCERTAINTY * steady.seconds / _STEADY_S, _LOOSEST_UNCERTAINTY)
+        is_known = found.uncertainty <= allowed and steady.seconds >= _STEADY_S
+        is_long = steady.seconds >= _LONGEST_S and steady.steps >= _LONGEST_STEPS
+        return (is_known and not found.may_stall) or is_long
 
 
 def _add_watcher(plan: Plan, config: JobConfig) -> Plan:
@@ -124,8 +148,11 @@ def _add_watcher(plan: Plan, config: JobConfig) -> Plan:
             f"until={text_of(until)} is not valid. Give until=steady, or a number of steps."
         )
     last_step = None if until == "steady" else until
-    watched = plan.with_watcher(partial(Until, last_step=last_step))
+    # A shell script may run one program that evaluates, and then another that trains.
+    is_shell = plan.command.argv[0].endswith("sh")
+    may_train = is_shell and bool(_TRAINING_WORD.search(launch_text(plan.command, plan)))
+    watched = plan.with_watcher(partial(Until, last_step=last_step, may_train=may_train))
     return watched.with_observer_settings(STEPS=str(last_step or 0))
 
 
-WATCHERS = [_add_watcher]
+WATCHERS = [step_on.add_to, _add_watcher]

@@ -9,8 +9,18 @@ from mltrace.comparison.confounders import Confounder
 from mltrace.comparison.view import Tradeoff, View
 from mltrace.features.training import tradeoffs
 from mltrace.features.training.model_shapes import CPU_SHAPE
+from mltrace.formats.observer import StepKind
+from mltrace.record import tag_names
 
 _PEAK_PCT = "gpu/peak_memory_pct"
+# What a step is, where it is not an optimizer's.
+_STEPS: dict[str, str] = {
+    StepKind.BACKWARD: "one backward pass",
+    StepKind.FUNCTION: "one call of {}",
+    StepKind.BATCH: "one batch of the DataLoader",
+    StepKind.FORWARD: "one call of {}",
+}
+_ORIGINS = {"Tokens": tag_names.TOKENS_PER_STEP_FROM, "Samples": tag_names.SAMPLES_PER_STEP_FROM}
 
 
 def _memory_line(comparison: Comparison) -> Iterator[str]:
@@ -38,6 +48,19 @@ class _Training(View):
         self, arms: Sequence[Arm], min_effect: float, confounders: Sequence[Confounder]
     ) -> list[Tradeoff]:
         return tradeoffs.find(arms, min_effect, confounders)
+
+    def remarks(self, arms: Sequence[Arm]) -> Iterator[str]:
+        kinds = (
+            _STEPS[kind].format(arm.tags.get(tag_names.STEP_NAME) or "the model")
+            for arm in arms
+            if (kind := arm.tags.get(tag_names.STEP_TIME_FROM)) in _STEPS
+        )
+        if steps := " or ".join(dict.fromkeys(kinds)):
+            yield f"A step is {steps}"
+        for unit, tag in _ORIGINS.items():
+            counted = (arm for arm in arms if f"{unit.lower()}_per_s" in arm.metrics)
+            if origins := ", ".join(filter(None, dict.fromkeys(a.tags.get(tag) for a in counted))):
+                yield f"{unit} per step from: {origins}"
 
     def findings(self, comparison: Comparison) -> dict[str, list[str]]:
         return {"memory": list(_memory_line(comparison))}

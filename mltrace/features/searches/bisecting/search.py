@@ -78,7 +78,8 @@ class CommitSearch(Search):
         if not values:
             return None
         ((value,),) = values.values()
-        return 1 / value if better_direction(self.metric or "") == "higher" else value
+        better = self.first.hints.better or better_direction(self.metric or "")
+        return 1 / value if better == "higher" else value
 
     def accepts(self, result: PointResult) -> bool:
         """Accept every failure, except that of a commit without which the search cannot go on."""

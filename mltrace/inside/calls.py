@@ -1,0 +1,88 @@
+"""See each call of an outermost module, at no cost for the calls within it.
+
+Between such calls, `Module.__call__` runs the code of `_watched`. During one, it has torch's own
+code again. The function stays the same object, and no module gets a hook or an attribute, so
+nothing changes for torch.compile, for pickling or for a copy of a model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from types import FunctionType
+from typing import Any
+
+from . import hooks
+from .hooks import Call
+
+# The code of `_watched` finds this name among the globals of torch's own file.
+_mltrace_calls: Any = None
+
+
+def _watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+    calls = _mltrace_calls
+    if calls.dynamo.is_tracing():
+        return calls.original(self, *args, **kwargs)
+    call = calls.enter(self, args, kwargs)
+    if call is None:
+        return calls.original(self, *args, **kwargs)
+    try:
+        result = calls.original(self, *args, **kwargs)
+    finally:
+        calls.show()
+    if call.result:
+        calls.part.run(calls.after, call)
+    return result
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.dynamo = hooks.dynamo
+        # The thread that runs the loop, and how many calls that hide modules are under way in it.
+        self.thread, self.depth = get_ident(), 0
+        self._function: Any = FunctionType(_watched.__code__, {})
+        self._watching = self._own = _watched.__code__
+        self.part = hooks.part("work")
+
+    def watch(self, torch: Any, before: hooks.Handler, after: hooks.Handler) -> None:
+        """Call two handlers round each outermost call. Its `args` are the module and a tuple.
+
+        The second is called only if the first has given the call a `result`.
+        """
+        function = torch.nn.Module.__call__
+        if function.__closure__:
+            raise TypeError("another library has replaced Module.__call__")
+        self._before, self.after = before, after
+        if function is self._function:
+            return
+        self.original: Callable[..., Any] = FunctionType(function.__code__, function.__globals__)
+        function.__globals__["_mltrace_calls"] = self
+        self._function, self._own, function.__code__ = function, function.__code__, self._watching
+
+    def hide(self) -> bool:
+        """Stop watching until `show` is called. Only the loop's thread may, and gets True."""
+        if get_ident() != self.thread:
+            return False
+        self.depth += 1
+        self._function.__code__ = self._own
+        return True
+
+    def show(self) -> None:
+        self.depth -= 1
+        if not self.depth and self.part.is_on:
+            self._function.__code__ = self._watching
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """Return the call if the modules within it are hidden now."""
+        own = module.__dict__
+        # A loss, a metric or a transform has no parameters and no layers, and is no model.
+        if not (own.get("_modules") or own.get("_parameters")):
+            return None
+        call = Call((module, args), kwargs, 0.0)
+        self.part.run(self._before, call)
+        return call if self.hide() else None
+
+
+_watched.__code__ = hooks.without_stack_level(_watched.__code__)
+CALLS = Calls()
+hooks.keep_from_dynamo(_watched, Calls.hide, Calls.show, Calls.enter)

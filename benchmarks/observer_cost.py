@@ -44,7 +44,7 @@ class Model(torch.nn.Module):
     def forward(self, input_ids, attention_mask=None):
         for layer in self.layers: layer(input_ids)
 device = "cuda" if torch.cuda.is_available() else "cpu"
-case, model, steps = sys.argv[1], Model(int(sys.argv[2])).to(device), 500
+case, model, steps = sys.argv[1], Model(int(sys.argv[2])).to(device), 16_000
 rows = [torch.ones(4, 8, dtype=torch.long, device=device) for _ in range(steps)]
 loss = torch.zeros((), requires_grad=True)
 optimizer = Nothing([loss], {}) if case != "inference" else None
@@ -57,7 +57,7 @@ def train():
         loss.backward()
         optimizer.step()
 seconds = []
-for _ in range(200):
+for _ in range(5):
     start = time.perf_counter()
     train() if optimizer else infer()
     seconds.append((time.perf_counter() - start) / steps)
@@ -102,7 +102,7 @@ def start():
 
 def step():
     for use_loader, what in enumerate(("A step", "A step and a batch")):
-        outputs = (python(observe, "-c", EMPTY_STEPS, 100, 2000, use_loader) for observe in (0, 1))
+        outputs = (python(observe, "-c", EMPTY_STEPS, 10, 40_000, use_loader) for observe in (0, 1))
         off, on = (1e6 * float(output.split()[0]) for output in outputs)
         print(f"{what}: {on:.1f} us against {off:.1f} us, {on - off:+.1f} us")
     for what, case in CASES.items():

@@ -68,6 +68,8 @@ class Span(NamedTuple):
     work: dict[str, float] = {}  # noqa: RUF012
     # The fields of ModelWork for each outermost module, by an id. Counts of 0 are left out.
     models: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    # In a very fast loop, only some spans have the models, the rows and the backward passes.
+    is_counted: bool = True
 
 
 class ModelWork(NamedTuple):

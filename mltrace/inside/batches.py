@@ -59,17 +59,16 @@ class BatchSizes:
     """Counts the samples in the batches of one pass over a DataLoader, by their indices."""
 
     def __init__(self, is_stream: bool) -> None:
-        self.has_counted = False
+        self.is_stream, self.count = is_stream, 0
         # The sizes of the batches that the sampler has drawn, and that have not arrived yet.
         self.drawn: deque[int] = deque()
-        self._is_stream = is_stream
         self._rows_are_samples = False
 
-    def count(self, shape: Any) -> int | None:
+    def take(self, shape: Any) -> int | None:
         """Return the samples in the next batch, or None if the loader does not make batches."""
-        self.has_counted = True
+        self.count += 1
         size = self.drawn.popleft() if self.drawn else None
-        if self._is_stream and shape and size:
+        if self.is_stream and shape and size:
             # A stream has no real indices, so only its shape shows that a last batch is short.
             self._rows_are_samples |= shape[0] == size
             return min(int(shape[0]), size) if self._rows_are_samples else size

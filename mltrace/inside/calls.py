@@ -12,7 +12,7 @@ from threading import get_ident
 from types import FunctionType
 from typing import Any
 
-from . import hooks
+from . import hooks, torch_internals
 from .hooks import Call
 
 # The code of `_watched` finds this name among the globals of torch's own file.
@@ -40,6 +40,9 @@ class Calls:
         self.dynamo = hooks.dynamo
         # The thread that runs the loop, and how many calls that hide modules are under way in it.
         self.thread, self.depth = get_ident(), 0
+        self.is_resting = False
+        # The owner, the name and both versions of the function that runs a backward pass.
+        self._backward: tuple[Any, str, Any, Any] | None = None
         self._function: Any = FunctionType(_watched.__code__, {})
         self._watching = self._own = _watched.__code__
         self.part = hooks.part("work")
@@ -61,7 +64,7 @@ class Calls:
 
     def hide(self) -> bool:
         """Stop watching until `show` is called. Only the loop's thread may, and gets True."""
-        if get_ident() != self.thread:
+        if self.is_resting or get_ident() != self.thread:
             return False
         self.depth += 1
         self._function.__code__ = self._own
@@ -69,8 +72,26 @@ class Calls:
 
     def show(self) -> None:
         self.depth -= 1
-        if not self.depth and self.part.is_on:
+        if not (self.depth or self.is_resting) and self.part.is_on:
             self._function.__code__ = self._watching
+
+    def watch_backward(self, torch: Any, handler: hooks.Handler) -> None:
+        """Call a handler after each backward pass, whose recomputed layers are not outermost."""
+        owner, name = torch.autograd, torch_internals.RUN_BACKWARD
+        original, backward = getattr(owner, name), hooks.part("backward")
+        backward.modules = self
+        backward.wrap(owner, name, handler)
+        self._backward = owner, name, getattr(owner, name), original
+
+    def rest(self, is_resting: bool) -> None:
+        """Watch nothing for a while, or watch again."""
+        if is_resting != self.is_resting:
+            self.is_resting = is_resting
+            self._function.__code__ = self._own if is_resting or self.depth else self._watching
+            if self._backward:
+                owner, name, *versions = self._backward
+                if getattr(owner, name) in versions:
+                    setattr(owner, name, versions[is_resting])
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """Return the call if the modules within it are hidden now."""

@@ -122,14 +122,15 @@ class _Hook:
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """Return the new call, or None if nothing is to be done after it."""
-        if get_ident() in self._part.threads_inside:
+        thread, part = get_ident(), self._part
+        if thread in part.threads_inside:
             return None
         call = Call(args, kwargs, records.now())
         if self._before:
-            self._part.run(self._handler, call)
+            part.run(self._handler, call)
             return None
-        self._part.threads_inside.add(get_ident())
-        call.hides_modules = self._part.modules is not None and self._part.modules.hide()
+        part.threads_inside.add(thread)
+        call.hides_modules = part.modules is not None and part.modules.hide()
         return call
 
     def leave(self, call: Call, has_returned: bool) -> None:

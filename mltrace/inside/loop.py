@@ -14,6 +14,7 @@ from . import batches, files, lines, memory, records, replicas, series
 from .calls import CALLS
 from .gpu import GpuClock
 from .hooks import Call, part
+from .loaders import Loaders
 from .series import BACKWARD, BATCH, FORWARD, FUNCTION, OPTIMIZER, Series
 from .steps import StepCounter
 from .stop import Stop
@@ -24,8 +25,8 @@ from .work import Work
 
 # Memory is recorded this often, and also each time the count of steps has grown by this factor.
 _MEMORY_EVERY_S, _MEMORY_STEPS_FACTOR = 1.0, 1.1
-# Batches without a step, as in an evaluation, are recorded this often to show that the job goes on.
-_BATCH_EVERY_S = 0.5
+# If an optimizer's steps are this short, their work is counted only in one span out of so many.
+_SHORT_STEP_S, _SAMPLED_SPANS = 0.002, 8
 # With until=N, a span ends at exactly this step.
 _LAST_STEP = int(os.environ.get("MLTRACE_OBSERVER_STEPS") or 0)
 # A kind of step, or the dotted name of a function. It is empty if the observer is to choose.
@@ -50,11 +51,13 @@ class Loop:
         self.counter = StepCounter()
         self.stop = Stop()
         self.window = Window(torch)
-        self.work = Work(torch)
+        self.loaders = Loaders()
+        self.work = Work(torch, self.loaders)
         self.world_size = 1
         # While a CUDA graph is being captured, this lists what each replay of it will amount to.
         self.captured: list[Callable[[], None]] | None = None
         CALLS.thread = get_ident()
+        CALLS.rest(False)
         # The GPU that the loop uses.
         self.gpu: Any = None
         self._torch = torch
@@ -66,15 +69,10 @@ class Loop:
         self._main_models: dict[bool, Tally] = {}
         # Whether a model has been called on the latest batch with gradients. None if none has.
         self._batch_gradients: bool | None = None
-        self._first_batch_time: float | None = None
-        self._first_fetch_time = self._memory_due = self._batch_due = 0.0
+        self._memory_due = 0.0
         self._memory_step = self._parameters = 0
         self._awaits_backward = self._has_optimizer = self._is_traced = False
-        self._data_replicas: int | None = None
-        # The batches of the current step, and the most in any step in which no loader was started.
-        self._step_batches = self._usual_batches = 0
-        self._step_started_loader = False
-        self._last_sizes: batches.BatchSizes | None = None
+        self._rested_spans = 0
         self._evaluated: weakref.ref[Any] | None = None
 
     @property
@@ -89,7 +87,7 @@ class Loop:
         if not self.counter.steps:
             CALLS.thread = get_ident()
             # Batches so far were for something else, such as a vocabulary.
-            self._first_batch_time = None
+            self.loaders.first_training_time = None
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         if self.captured is not None:
@@ -101,7 +99,7 @@ class Loop:
 
     def _training_begins(self, optimizer: Any) -> None:
         """From now on, only the optimizer's steps count."""
-        own = Series(OPTIMIZER, "", True, self._first_batch_time)
+        own = Series(OPTIMIZER, "", True, self.loaders.first_training_time)
         self._kinds, self._series = _ONLY_OPTIMIZER, {OPTIMIZER: own}
         files.training_begins()
         # The thread that trains may not be the one that made the optimizer. But autograd's own
@@ -129,7 +127,7 @@ class Loop:
         self.work.backwards += 1
         if BACKWARD in self._kinds:
             self._batch_gradients = True
-            self._count(BACKWARD, BACKWARD, "", True, self._first_batch_time)
+            self._count(BACKWARD, BACKWARD, "", True, self.loaders.first_training_time)
 
     def function_returned(self, call: Call) -> None:
         """Count a call of the function that `step_on` names."""
@@ -198,8 +196,8 @@ class Loop:
         if own is self._leader:
             if steps > self.stop.last_step:
                 self.stop.wait(PAUSES.threads_inside)
-            if self._step_batches:
-                self._look_for_evaluation(own)
+            if self.loaders.in_step and self.loaders.end_step():
+                own.pause("evaluation")
         if own.time >= own.due or steps == _LAST_STEP:
             self._choose_leader()
             if own.gpu_clock is None and self._find_gpu():
@@ -231,7 +229,7 @@ class Loop:
         if leader is None or leader is self._leader:
             return
         self._leader, self._memory_step = leader, 0
-        self._step_batches, self._step_started_loader = 0, False
+        self.loaders.end_step()
         rank, self.world_size = records.rank_and_world_size()
         is_chosen = not STEP_ON and leader.kind != OPTIMIZER
         is_training = leader.kind == OPTIMIZER or bool(leader.has_gradients and self.work.backwards)
@@ -250,7 +248,7 @@ class Loop:
             may_train=may_train,
             **leader.fields,
         )
-        WORK.run(replicas.record, self.work.modules, self._data_replicas, self.world_size)
+        WORK.run(replicas.record, self.work.modules, self.loaders.replicas, self.world_size)
         if self._torch:
             awaits_training = may_train or (is_chosen and not is_training and self._has_optimizer)
             WINDOW.run(self.window.start_again, is_training, awaits_training)
@@ -265,14 +263,6 @@ class Loop:
             raise
         if self._is_traced:
             self.pause("trace")
-
-    def _look_for_evaluation(self, own: Series) -> None:
-        """Notice a pass over another loader by the step's batches. One may be fetched ahead."""
-        if not self._step_started_loader:
-            self._usual_batches = max(self._usual_batches, self._step_batches)
-        elif self._step_batches > self._usual_batches + 1 > 1:
-            own.pause("evaluation")
-        self._step_batches, self._step_started_loader = 0, False
 
     def is_evaluating(self) -> bool:
         """Return whether a model has been put in eval mode since the last step, and still is."""
@@ -293,54 +283,38 @@ class Loop:
                 own.pause(cause, seconds)
 
     def loader_started(self, call: Call) -> None:
-        if not self.counter.steps:
-            self._data_replicas = replicas.of_loader(call.args[0])
         if get_ident() == CALLS.thread:
-            self._step_started_loader = True
-            self._waited_for_loader(call)
+            self.loaders.started(call)
+            self._asked_for_data(call.started)
 
     def batch_fetched(self, call: Call) -> None:
-        sizes, work = getattr(call.args[0], "_mltrace_sizes", None), self.work
+        sizes, loaders = getattr(call.args[0], "_mltrace_sizes", None), self.loaders
         if sizes is None:
             return
-        shape = batches.first_shape(call.result, self._torch.Tensor)
-        has_counted, samples = sizes.has_counted, sizes.count(shape)
-        if get_ident() != CALLS.thread:
-            return
-        self._waited_for_loader(call)
-        # Two loaders that feed one step may hold different samples, or inputs and their labels.
-        is_second_loader = self._step_batches and has_counted and sizes is not self._last_sizes
-        if BATCH in self._kinds:
-            self._batch_ended()
-        self._first_fetch_time = self._first_fetch_time or call.started
-        self._last_sizes = sizes
-        self._step_batches += 1
-        self.counter.batches += 1
-        work.batches += 1
-        if samples is None or is_second_loader:
-            work.unsized_batches += 1
-        elif shape:
-            work.rows += shape[0]
-            work.elements += shape.numel()
-        work.samples += samples or 0
-        if call.started >= self._batch_due:
-            self._batch_due = call.started + _BATCH_EVERY_S
-            records.write("batch")
+        needs_shape = sizes.is_stream or not CALLS.is_resting
+        shape = batches.first_shape(call.result, self._torch.Tensor) if needs_shape else ()
+        samples = sizes.take(shape)
+        if get_ident() == CALLS.thread:
+            loaders.wait_s += records.now() - call.started
+            if loaders.first_training_time is None or not self._torch.is_grad_enabled():
+                self._asked_for_data(call.started)
+            if BATCH in self._kinds:
+                self._batch_ended()
+            self.counter.batches += 1
+            loaders.add(sizes, samples, shape, call.started)
+
+    def _asked_for_data(self, time: float) -> None:
+        if not self._torch.is_grad_enabled():
+            self.pause("no_grad")
+        elif self.loaders.first_training_time is None:
+            self.loaders.first_training_time = time
 
     def _batch_ended(self) -> None:
         """End a batch's step as the next batch arrives. What the job did with it decides which."""
         gradients, self._batch_gradients = self._batch_gradients, None
-        if self._first_fetch_time:
-            is_first = not any(own.kind == BATCH for own in self._series.values())
-            began = self._first_fetch_time if is_first else None
+        if self.loaders.batches:
+            began = self.loaders.first_time if self.loaders.batches == 1 else None
             self._count(BATCH, (BATCH, gradients), "", gradients, began)
-
-    def _waited_for_loader(self, call: Call) -> None:
-        self.work.wait_s += records.now() - call.started
-        if not self._torch.is_grad_enabled():
-            self.pause("no_grad")
-        elif self._first_batch_time is None:
-            self._first_batch_time = call.started
 
     def backward_begins(self) -> None:
         """Record, once in a span, how long the rank took from its last step to this point.
@@ -377,10 +351,21 @@ class Loop:
         if own is self._leader and self._torch:
             TOTALS.run(self._check_memory, own)
             self._awaits_backward = True
-            self._batch_due = own.time + own.length_s + _BATCH_EVERY_S
+            self.loaders.recorded(own.time + own.length_s)
         before, own.totals = own.totals, self.work.totals()
+        was_resting, steps = CALLS.is_resting, own.steps - own.recorded_step
+        is_fast = (
+            own.length_s >= _SHORT_STEP_S * _SAMPLED_SPANS
+            and own.time - own.recorded_time < steps * _SHORT_STEP_S
+        )
+        self._rested_spans = (
+            (self._rested_spans + 1) % _SAMPLED_SPANS if is_fast and own.kind == OPTIMIZER else 0
+        )
+        CALLS.rest(self._rested_spans > 0)
         own.end_span(
-            unclear_steps=self.counter.unclear_steps, **self.work.increase(before, own.totals)
+            unclear_steps=self.counter.unclear_steps,
+            is_counted=not was_resting,
+            **self.work.increase(before, own.totals),
         )
 
     def _check_compilations(self) -> None:

@@ -22,14 +22,13 @@ from .responder import Responder
 
 STEPS = part("steps")
 LOADERS = part("data_loaders")
-BACKWARD = part("backward")
 GENERATION = part("generation")
 GRAPHS = part("cuda_graphs")
 RANKS = part("ranks")
 STACKS = part("stacks")
 MEMORY = part("out_of_memory")
-# A transform in a loader, a recomputed layer and a model within `generate` are not outermost.
-LOADERS.modules = BACKWARD.modules = CALLS
+# A transform in a loader and a model within `generate` are not outermost.
+LOADERS.modules = CALLS
 GENERATION.modules = SimpleNamespace(
     hide=lambda: _loops[-1].claim() and CALLS.hide(), show=CALLS.show
 )
@@ -164,6 +163,7 @@ def saves_in_background(call: Call) -> None:
 def _capture_begins(_: Call) -> None:
     with Graphs.lock:
         _loops[-1].captured, Graphs.exist = [], True
+    CALLS.rest(False)
 
 
 def _capture_ends(call: Call) -> None:
@@ -232,7 +232,7 @@ def patch_torch(torch: Any) -> None:
     CALLS.part.run(
         CALLS.watch, torch, lambda call: _loops[-1].module_called(call), _module_returned
     )
-    _hook(BACKWARD, "autograd._engine_run_backward", lambda _: _loops[-1].backward_ended())
+    CALLS.part.run(CALLS.watch_backward, torch, lambda _: _loops[-1].backward_ended())
 
     _hook(PAUSES, "nn.Module.eval", lambda call: _loops[-1].eval_called(call.args[0]))
     _hook(PAUSES, "serialization.save", _saved)

@@ -15,6 +15,8 @@ from typing import Any
 from .lines import outwards
 
 OLDEST_TORCH = (2, 3)
+# Both `backward` and `grad` of torch.autograd call this.
+RUN_BACKWARD = "_engine_run_backward"
 # Inductor's counters, with their names as totals.
 _COUNTERS = {
     "fxgraph_cache_hit": "compiler_cache_hits",

@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any
 
 from .gc_clock import GcClock
+from .loaders import Loaders
 from .models import Model
 from .padding import PaddingCounter
 from .tally import Tally
@@ -23,11 +24,10 @@ Totals = dict[str, Counter[str]]
 
 
 class Work:
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, loaders: Loaders) -> None:
         self._torch = torch
-        self.batches = self.samples = self.unsized_batches = self.rows = self.elements = 0
+        self._loaders = loaders
         self.backwards = self.handovers = 0
-        self.wait_s = 0.0
         self.padding = PaddingCounter(torch)
         self._gc_clock = GcClock()
         # Each living module with its tallies, without gradients and with them, by the module's id.
@@ -69,9 +69,10 @@ class Work:
         return [module for known in self._modules.values() if (module := known[0]()) is not None]
 
     def totals(self) -> Totals:
-        names = "batches samples unsized_batches rows elements backwards handovers wait_s"
-        own = Counter({name: getattr(self, name) for name in names.split()})
-        own["gc_s"] = self._gc_clock.seconds()  # type: ignore[assignment]
+        names = ("batches", "samples", "unsized_batches", "rows", "elements", "wait_s")
+        own = Counter({name: getattr(self._loaders, name) for name in names})
+        seconds: Any = self._gc_clock.seconds()
+        own.update(backwards=self.backwards, handovers=self.handovers, gc_s=seconds)
         return {"": own} | {name: tally.totals() for name, tally in self.called.items()}
 
     def increase(self, before: Totals, now: Totals) -> dict[str, Any]:

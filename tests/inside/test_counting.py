@@ -67,5 +67,5 @@ def test_only_its_shape_shows_that_a_streams_last_batch_is_short():
     rows, sequences = BatchSizes(is_stream=True), BatchSizes(is_stream=True)
     for sizes in (rows, sequences):
         sizes.drawn.extend([8, 8])
-    assert [rows.count((8, 3)), rows.count((5, 3))] == [8, 5]
-    assert [sequences.count((35, 8)), sequences.count((5, 8))] == [8, 8]
+    assert [rows.take((8, 3)), rows.take((5, 3))] == [8, 5]
+    assert [sequences.take((35, 8)), sequences.take((5, 8))] == [8, 8]

@@ -136,6 +136,7 @@ def _recurring_s(spans: Sequence[_TimedSpan], found: Speed) -> tuple[float, bool
 
 def _has_changing_sizes(spans: Sequence[_TimedSpan]) -> bool:
     """Return whether the models get much more or much less in the later half of the steps."""
+    spans = [timed for timed in spans if timed.span.is_counted]
     sizes = [
         sum(model.get("elements", 0) for timed in half for model in timed.span.models.values())
         / max(sum(timed.interval.steps for timed in half), 1)

@@ -12,6 +12,7 @@ from mltrace.record.notes import Note
 _ROUNDING, _MIN_CLOSING_SPEED = 0.0005, 0.05
 # The share by which its other closing figures may be off, and by which its steps may be unknown.
 _CLOSING_ERROR, _MAX_STEPS_SPREAD = 0.0015, 0.01
+_SAMPLED = "The steps are so short that the tokens were counted in only {:.0%} of them."
 _FROM_MODEL = "the model's input"
 # The step's two times, by what the name of a rate ends in.
 _TIMES = {"per_s": "step_time_s", "with_pauses_per_s": "step_time_with_pauses_s"}
@@ -31,6 +32,8 @@ def added_to(speed: Speed, training: Training, may_accumulate: bool = False) -> 
             origin = "the generated text"
         tags = speed.tags | {tag_names.TOKENS_PER_STEP_FROM: origin}
         speed = replace(speed.adding(_rates(speed, "tokens", tokens)), tags=tags)
+    if work.tokens and work.counted_share < 1:
+        speed = speed.adding({}, _SAMPLED.format(work.counted_share))
     if work.padding is not None:
         speed = speed.adding({"padding_pct": 100 * work.padding})
     candidates = {

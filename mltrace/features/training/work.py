@@ -5,7 +5,7 @@ reconciled, or the axis of the samples is not clear, there is no figure.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ _MIN_WEIGHT_SHARE = 0.25
 _MAX_RESIZED_SHARE = 0.25
 # A batch whose samples are packed has no more rows than this, on average.
 _MAX_PACKED_ROWS = 1.5
+# A mean is rounded to this many decimals, so that equal counts give a whole number.
+_DIGITS = 6
 # The GPU may never report the padding of the last few spans.
 _MIN_CHECKED_SHARE = 0.5
 
@@ -47,6 +49,8 @@ class Work(NamedTuple):
     # The share of the positions that are padding.
     padding: float | None = None
     is_generation: bool = False
+    # The share of the steps in which the models' inputs were counted.
+    counted_share: float = 1
 
     def times(self, steps: float) -> "Work":
         return self._replace(
@@ -79,24 +83,43 @@ def _loaded(spans: Sequence[tuple[Span, int]]) -> _Loaded | None:
         return None
     if _agree(per_step, round(per_step)):
         per_step = round(per_step)
-    rows, elements = (sum(s.work.get(key, 0) for s, _ in counted) for key in ("rows", "elements"))
-    totals = (sum(span.samples or 0 for span, _ in counted), rows, elements)
-    return _Loaded(per_step, *(per_step * total / batches for total in totals))
+    samples = per_step * sum(span.samples or 0 for span, _ in counted) / batches
+    with_shapes = _counted(counted)
+    each = per_step / (sum(factor * span.batches for span, factor in with_shapes) or 1)
+    return _Loaded(per_step, samples, *(each * _mean(with_shapes, n) for n in ("rows", "elements")))
 
 
-def _models(spans: Sequence[tuple[Span, int]], steps: int) -> dict[str, ModelWork]:
+def _counted(spans: Sequence[tuple[Span, int]]) -> list[tuple[Span, float]]:
+    """Return the spans whose work was counted, each with what its totals add to a mean step.
+
+    Such a span also stands for the uncounted ones that follow it.
+    """
+    found: list[tuple[Span, float]] = []
+    all_steps = following = 0
+    for span, steps in reversed(spans):
+        following += steps
+        if span.is_counted:
+            found.append((span, following / steps))
+            all_steps, following = all_steps + following, 0
+    return [(span, factor / all_steps) for span, factor in found]
+
+
+def _mean(counted: Sequence[tuple[Span, float]], name: str) -> float:
+    return sum(factor * span.work.get(name, 0) for span, factor in counted)
+
+
+def _models(counted: Sequence[tuple[Span, float]]) -> dict[str, ModelWork]:
     """Return the work of each model in a mean step, with the busiest model first."""
-    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for span, _ in spans:
-        for name, counts in span.models.items():
-            totals[name].update(counts)
-    models = {}
-    for name, counts in totals.items():
-        latest = next(span.models[name] for span, _ in reversed(spans) if name in span.models)
-        constants = {key: latest[key] for key in ("parameters", "has_gradients", "is_embedding")}
-        means = {key: count / steps for key, count in counts.items() if key in ModelWork._fields}
-        fields: dict[str, Any] = means | constants
-        models[name] = ModelWork(**fields)
+    totals: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for span, factor in counted:
+        for name, fields in span.models.items():
+            for key, value in fields.items():
+                is_count = key in ModelWork._field_defaults
+                totals[name][key] = totals[name].get(key, 0) + factor * value if is_count else value
+    models = {
+        name: ModelWork(*(round(fields.get(key, 0), _DIGITS) for key in ModelWork._fields))
+        for name, fields in totals.items()
+    }
     # In a training, the calls without gradients are a teacher's or a rollout's.
     trained = {name: model for name, model in models.items() if model.has_gradients}
     if any(model.calls >= _MIN_COUNTED_SHARE for model in trained.values()):
@@ -193,13 +216,16 @@ def _with_tokens(
 
 def count(process: Process, spans: Sequence[tuple[Span, int]]) -> Work:
     """Return the mean work of the steps in some spans. Each span comes with its number of steps."""
-    steps = sum(steps for _, steps in spans)
     loaded = None if ObserverPart.DATA_LOADERS in process.faults else _loaded(spans)
-    models = {} if ObserverPart.WORK in process.faults else _models(spans, steps)
-    backwards = sum(span.work.get("backwards", 0) for span, _ in spans)
-    work = _samples(list(models.values()), loaded, max(backwards / steps, 1))
-    checked = process.padding_within([span for span, _ in spans])
-    return _with_tokens(work, models, checked, steps) if models else work
+    counted = _counted(spans)
+    models = {} if ObserverPart.WORK in process.faults else _models(counted)
+    work = _samples(list(models.values()), loaded, max(_mean(counted, "backwards"), 1))
+    if not models:
+        return work
+    checked = process.padding_within([span for span, _ in counted])
+    steps = sum(steps for span, steps in spans if span.is_counted)
+    work = work._replace(counted_share=steps / sum(steps for _, steps in spans))
+    return _with_tokens(work, models, checked, steps)
 
 
 def of_job(ranks: Sequence[Work], processes: Sequence[Process]) -> Work:

@@ -87,6 +87,14 @@ class Check(NamedTuple):
     verdict: Sameness
     reason: str
 
+    @classmethod
+    def different(cls, reason: str) -> "Check":
+        return cls(Sameness.DIFFERENT, reason)
+
+    @classmethod
+    def unknown(cls, reason: str) -> "Check":
+        return cls(Sameness.UNKNOWN, reason)
+
     @property
     def is_different(self) -> bool:
         return self.verdict is Sameness.DIFFERENT

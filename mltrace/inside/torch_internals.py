@@ -201,7 +201,9 @@ def is_in_transform(torch: Any) -> bool:
 
 
 def gradient_types(node: Any) -> list[Any]:
-    return [each.dtype for each in getattr(node, "_input_metadata", ())]
+    """Return the types of an autograd node's outputs, and of what a compiled graph saved."""
+    inside = node.saved_tensors if node.name() == "CompiledFunctionBackward" else ()
+    return [each.dtype for each in (*getattr(node, "_input_metadata", ()), *inside)]
 
 
 def limit_first_scale(scaler: Any, limit: float) -> None:

@@ -27,7 +27,8 @@ def sentences(comparison: Comparison) -> list[str]:
     if comparison.search_answer:
         # A search's trials are meant to differ in their work, and need not all be timed.
         loaded = _explained("But", [c for c in found if c.kind is Kind.LOADED])
-        return code_change_remarks(comparison.arms) + comparison.search_answer + loaded
+        doubts = loaded + _other_checks(comparison)
+        return code_change_remarks(comparison.arms) + comparison.search_answer + doubts
     if len(comparison.entries) < 2:
         return _explained("The repeats are not comparable:", found)
     if comparison.paired:
@@ -168,6 +169,12 @@ def _on_result(candidate: Entry, comparison: Comparison) -> list[str]:
 def _other_checks(comparison: Comparison) -> list[str]:
     """Name the arms that compute something else, and the best that is known not to."""
     checks = {entry.arm.name: entry.check for entry in comparison.entries if entry.check}
+    if (
+        comparison.winner
+        and list(checks) == [comparison.winner.arm.name]
+        and not comparison.search_answer
+    ):
+        return []
     by_verdict = {each: [n for n, c in checks.items() if c.verdict is each] for each in Sameness}
     told = [f"{verdict} for {listing(names)}" for verdict, names in by_verdict.items() if names]
     parts = [f"The check says {'; '.join(told)}."] if told else []

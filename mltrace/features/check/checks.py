@@ -1,6 +1,5 @@
 """Check an arm against its baseline, from what their runs recorded."""
 
-import functools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +10,6 @@ from mltrace.features.check.recording import Recording
 from mltrace.record.run import NAMES, Run
 
 
-@functools.lru_cache(maxsize=8)
 def read(path: Path) -> Recording:
     try:
         return Recording.of_json(json.loads(path.read_bytes()))

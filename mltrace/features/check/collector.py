@@ -2,6 +2,7 @@
 
 from mltrace.analysis.part import Part
 from mltrace.features.check import checks, verdict
+from mltrace.features.check.recording import Recording
 from mltrace.finalize.collector import STEPPED, Collector
 from mltrace.finalize.evidence import Evidence
 from mltrace.record import tag_names
@@ -9,6 +10,13 @@ from mltrace.record import tag_names
 
 def _collect(evidence: Evidence) -> Part:
     run = evidence.run
+    if run.artifacts.check.exists() and any(
+        p.has_optimizer and p.steps for p in evidence.processes
+    ):
+        recording = checks.read(run.artifacts.check)
+        if recording.steps and not recording.parameters:
+            problem = "its pass saw only what the job does before it trains"
+            Recording(problem=problem).write(run.artifacts.check)
     if run.header.params.get("check") != "true" or not run.header.sweep:
         return Part()
     points = run.sweep_or_self.points()

@@ -1,16 +1,16 @@
 """Compare the rows that two arms gave their models."""
 
-from mltrace.comparison.view import Check, Sameness
+import math
+
+from mltrace.comparison.view import Check
 from mltrace.features.check.recording import Data, Recording
 
 # Two steps had the same data if this share of their rows is the same. A cast changes a few hashes.
 _SAME_SHARE = 0.9
 # An arm repeats rows if its share of distinct ones is below this share of the baseline's.
 _REPEATS_BELOW = 0.8
-
-
-def _different(reason: str) -> Check:
-    return Check(Sameness.DIFFERENT, reason)
+# If one loader gave this much fewer rows for the same steps, its rows are of another kind.
+_SAME_READING = 0.4
 
 
 def _are_same(a: Data, b: Data) -> bool:
@@ -34,7 +34,7 @@ def _repeats(base: Recording, arm: Recording) -> Check | None:
             shares.append(new * each.distinct_rows / each.rows)
             known.update(each.hashes)
         if shares[0] > _SAME_SHARE and shares[1] < _REPEATS_BELOW * shares[0]:
-            return _different(
+            return Check.different(
                 f"At step {number}, the data differ: {1 - shares[1]:.0%} of its rows are repeats, "
                 f"and {1 - shares[0]:.0%} of the baseline's."
             )
@@ -49,7 +49,9 @@ def _other_size(number: int, a: Data, b: Data) -> Check | None:
         sizes = f"{b.elements:,} values in place of {a.elements:,}"
     else:
         sizes = f"{b.rows:,} rows in place of {a.rows:,}"
-    return _different(f"At step {number}, the data differ: its batch has another size, {sizes}.")
+    return Check.different(
+        f"At step {number}, the data differ: its batch has another size, {sizes}."
+    )
 
 
 def other_batch(base: Recording, arm: Recording) -> Check | None:
@@ -71,21 +73,18 @@ def difference(base: Recording, arm: Recording, last: int) -> Check | None:
         if a.rows != b.rows and (found := _other_size(number, a, b)):
             return found
         is_transposed_split = a.rows != b.rows and a.elements == b.elements
-        if (
-            not (_are_same(a, b) or is_transposed_split)
-            or b.distinct_rows < a.distinct_rows * _REPEATS_BELOW
-        ):
+        has_repeats = b.distinct_rows < a.distinct_rows * _REPEATS_BELOW
+        if has_repeats or not (_are_same(a, b) or is_transposed_split):
             if found := _repeats(base, arm):
                 return found
             if _is_dealt_differently(base, arm):
-                return later_difference(base, arm) or Check(
-                    Sameness.UNKNOWN,
+                return later_difference(base, arm) or Check.unknown(
                     f"From step {number} on, its ranks, workers or micro-batches draw other rows, "
                     "so the results cannot be compared. It repeats no rows, and its batch has the "
                     "same size.",
                 )
             text = f"At step {number}, the data differ: the model receives other rows."
-            return _other_size(number, a, b) or _different(text)
+            return _other_size(number, a, b) or Check.different(text)
     return None
 
 
@@ -108,17 +107,24 @@ def may_be_fed_back(base: Recording, arm: Recording, step: int) -> bool:
 def later_difference(base: Recording, arm: Recording) -> Check | None:
     """Return a verdict if the data differ in what the first steps do not show."""
     if arm.workers_draw_alike and not base.workers_draw_alike:
-        return _different("From step 2 on, the data differ: its workers draw the same numbers.")
+        return Check.different(
+            "From step 2 on, the data differ: its workers draw the same numbers."
+        )
     # drop_last, and a sampler that pads, change an epoch by less than a step.
     slack = max(base.steps[0].data.rows, arm.steps[0].data.rows, 1)
+    if not math.isclose(base.rows_read, arm.rows_read, rel_tol=_SAME_READING):
+        return None
+    sizes = base.epoch_rows, arm.epoch_rows
+    if all(sizes) and abs(sizes[0] - sizes[1]) >= 2 * slack:
+        place = f"After step {min(sizes) // slack}, the data differ: an epoch"
+        return Check.different(f"{place} has {sizes[1]:,} rows in place of {sizes[0]:,}.")
     for number, (a, b) in enumerate(zip(base.epochs, arm.epochs, strict=False), 1):
         place = f"After step {(number - 1) * a.rows // slack}, the data differ: epoch {number}"
-        if abs(a.rows - b.rows) >= slack:
-            place = f"After step {min(a.rows, b.rows) // slack}, the data differ: an epoch"
-            return _different(f"{place} has {b.rows:,} rows in place of {a.rows:,}.")
         if abs(a.new_rows - b.new_rows) > 2 * slack + (1 - _REPEATS_BELOW) * a.rows:
-            return _different(f"{place} has {b.new_rows:,} new rows in place of {a.new_rows:,}.")
+            return Check.different(
+                f"{place} has {b.new_rows:,} new rows in place of {a.new_rows:,}."
+            )
         if a.repeats_order != b.repeats_order:
             whose = "this arm" if b.repeats_order else "the baseline"
-            return _different(f"{place} repeats the order of epoch 1 only in {whose}.")
+            return Check.different(f"{place} repeats the order of epoch 1 only in {whose}.")
     return None

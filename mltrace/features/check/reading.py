@@ -5,7 +5,6 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from mltrace.features.check.distances import are_close
 from mltrace.features.check.recording import Data, Epoch, Parameter, Recording, Sketch, Step
 from mltrace.record.files import read_lines
+from mltrace.wording import one_line
 
 _Record = dict[str, Any]
 # One process's records, by their type.
@@ -99,10 +99,13 @@ def _step(records: Sequence[_Record], groups: Sequence[list[_Record]], length: i
     """Merge one step of every rank."""
     events = {(r["rank"], e["parameter"]): e for r in records for e in r["events"] if "update" in e}
     tensors, updates, settings = _outputs(records), {}, defaultdict(list)
+    stale = ""
     for number, group in enumerate(groups):
         own = list(filter(None, (events.get((each["rank"], each["id"])) for each in group)))
         if gradients := [event["gradient"] for event in own if event["gradient"]]:
             tensors[str(number)] = _pooled(gradients, length)
+        if any(event["is_stale"] for event in own):
+            stale = stale or str(number)
         if own:
             updates[str(number)] = _pooled([event["update"] for event in own], length)
             settings[json.dumps(own[0]["settings"])].append(str(number))
@@ -115,6 +118,7 @@ def _step(records: Sequence[_Record], groups: Sequence[list[_Record]], length: i
         settings=[(json.loads(text), keys) for text, keys in settings.items()],
         loss=fmean(map(sum, losses)) if all(losses) else None,
         clips=[event["clip"] for event in first if "clip" in event][:_MAX_HASHES],
+        stale=stale,
         draws=[e["draws"] for r in records for e in r["events"] if e.get("draws")][:_MAX_HASHES],
         disturbance=records[0]["disturbance"],
     )
@@ -158,7 +162,7 @@ def read(folder: Path) -> Recording:
     length = _NUMBERS // (len(groups) or 1)
     parameters = {
         str(number): Parameter(
-            name=" to ".join(dict.fromkeys([group[0]["name"], group[-1]["name"]])),
+            name=one_line(" to ".join(dict.fromkeys([group[0]["name"], group[-1]["name"]]))),
             size=sum(each["size"] for each in group),
             bits=min(each["bits"] for each in group),
             weights=_pooled([each["weights"] for each in group], length),
@@ -166,18 +170,20 @@ def read(folder: Path) -> Recording:
         for number, group in enumerate(groups)
     }
     steps = zip(*(process[kind] for process in ranks), strict=False)
-    recording = Recording(
+    epochs, lasts = _epochs(ranks), [process[kind][-1] for process in ranks]
+    return Recording(
         steps=[_step(records, groups, length) for records in steps],
         parameters=parameters,
-        unseen=[name for r in ranks[0]["compared"] for name in r.get("unseen", ())][:_MAX_HASHES],
-        epochs=_epochs(ranks),
-        bits=min(process[kind][-1]["bits"] for process in ranks),
+        unseen=[name for r in ranks[0]["compared"] for name in r.get("unseen", ())][:1],
+        epochs=epochs,
+        rows_read=sum(each["rows_read"] for each in lasts),
+        epoch_rows=epochs[0].rows if epochs else sum(each["epoch_rows"] for each in lasts),
+        bits=min(each["bits"] for each in lasts),
         seed=ranks[0][kind][0]["seed"],
         dropout=last["dropout"],
         ranks=len(ranks),
         stream_workers=last["stream_workers"],
         workers_draw_alike=_workers_draw_alike(processes),
-    )
-    return replace(
-        recording, by_hand=bool(last.get("by_hand")), has_scaler=bool(last.get("has_scaler"))
+        by_hand=last["by_hand"],
+        has_scaler=last["has_scaler"],
     )

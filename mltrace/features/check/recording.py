@@ -52,6 +52,8 @@ class Step:
     loss: float | None
     # The limit of each clipping, with the gradient's norm before it.
     clips: list[list[float]]
+    # The key of a parameter whose gradient was not reset after its last update, if there is one.
+    stale: str
     # If the model drew random numbers: hashes of the generators' states.
     draws: list[int]
     # The precision whose rounding error the weights were given.
@@ -77,6 +79,9 @@ class Recording:
     # The parameters of optimizers that did not step.
     unseen: list[str] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
+    # The rows that the DataLoader gave for the steps, and those of an epoch. 0 is not known.
+    rows_read: int = 0
+    epoch_rows: int = 0
     bits: int = FP32
     seed: int = 0
     dropout: list[float] = field(default_factory=list)

@@ -26,6 +26,7 @@ class _Reading:
         self.epochs: list[list[int]] = []
         self.rows: list[int] = []
         self.batches = 0
+        self.rows_read = self.batch_size = 0
         self.length: int | None = None
         self.iterator: Any = lambda: None
         # The number of workers, if the data set is a stream, whose order depends on that.
@@ -39,7 +40,7 @@ class _Reading:
     def read_rest(self) -> bool:
         """Read to the end of the epoch, unless it is long. Return whether it has ended."""
         iterator, deadline = self.iterator(), time.monotonic() + _MAX_READING_S
-        if self.length and self.length * len(self.rows) > _MAX_ROWS * self.batches:
+        if (self.length or 0) * self.batch_size > _MAX_ROWS:
             return False
         while iterator is not None and self.rows:
             if time.monotonic() > deadline or len(self.rows) > _MAX_ROWS:
@@ -80,8 +81,10 @@ class Epochs:
             reading.complete()
             raise
         self.latest = reading
+        tensor, mask = tensors.batch_in(batch)
+        reading.rows_read += 0 if tensor is None else len(tensor)
+        reading.batch_size = reading.batch_size or reading.rows_read
         if len(reading.rows) <= _MAX_ROWS and len(reading.epochs) < _EPOCHS:
-            tensor, mask = tensors.batch_in(batch)
             reading.rows += [] if tensor is None else tensors.row_hashes(tensor, mask)
             reading.batches += 1
             if reading.batches == reading.length:
@@ -101,6 +104,14 @@ class Epochs:
         if not has_ended or len(reading.epochs) != 1:
             end()
         self._is_waiting = True
+
+    def facts(self) -> dict[str, Any]:
+        reading = self.compared or _Reading()
+        return {
+            "stream_workers": reading.stream_workers,
+            "rows_read": reading.rows_read,
+            "epoch_rows": (reading.length or 0) * reading.batch_size,
+        }
 
     def record(self) -> None:
         if self.compared:

@@ -39,7 +39,11 @@ def around(owner: Any, name: str, handler: Callable[..., Any]) -> None:
         return handler(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
-    _wrappers.extend([wrapper, handler])
+    keep_uncompiled(wrapper, handler)
+
+
+def keep_uncompiled(*functions: Any) -> None:
+    _wrappers.extend(functions)
     if "torch._dynamo.eval_frame" in sys.modules:
         hide_from_dynamo(None)
 

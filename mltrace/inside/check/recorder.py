@@ -16,7 +16,7 @@ from .. import records, torch_internals
 from . import model, randomness, tensors
 from .epochs import Epochs
 from .model import BF16, FP32, TF32
-from .output import SETTINGS, around, end, write
+from .output import SETTINGS, around, end, keep_uncompiled, write
 from .tensors import Weights, torch
 
 # The precision whose rounding error the disturbed pass gives the weights, step by step. The finer
@@ -65,6 +65,8 @@ class Recorder:
         self._updated: set[Any] = set()
         self._updated_in_first_step: set[Any] = set()
         self._gradients: dict[Any, tuple[Any, list[float] | None]] = {}
+        # The parameters whose gradient has not been reset since their last update.
+        self._not_reset: set[Any] = set()
         self._has_gradients = self._updates_by_hand = False
         # For a job that does not train: the modules called in this step, and each call's outputs.
         self._called: list[Any] = []
@@ -74,7 +76,12 @@ class Recorder:
         self._undisturbed: dict[Any, Weights] = {}
         self._modules: Any = weakref.WeakKeyDictionary()
         self._random_state = 0
-        self.do = torch_internals.without_compiling(torch, self._do)
+        self._do_uncompiled = torch_internals.without_compiling(torch, self._do)
+        keep_uncompiled(Recorder.do)
+
+    def do(self, action: Callable[..., None], *args: Any) -> None:
+        # Hiding from the compiler would import it, which takes seconds.
+        (self._do_uncompiled if "torch._dynamo" in sys.modules else self._do)(action, *args)
 
     def _do(self, action: Callable[..., None], *args: Any) -> None:
         """Take an action. If it fails, the pass ends, as what it records would be incomplete."""
@@ -144,12 +151,13 @@ class Recorder:
                     self._undisturbed[each].hold(0, 0.0)
 
     def _context(self) -> dict[str, Any]:
-        reading = self.epochs.compared
         return {
             "bits": self.bits,
             "seed": torch.initial_seed(),
             "dropout": sorted(randomness.dropout_rates),
-            "stream_workers": reading and reading.stream_workers,
+            "by_hand": self._updates_by_hand,
+            "has_scaler": bool(self.scaler),
+            **self.epochs.facts(),
         }
 
     def end_output_step(self) -> None:
@@ -167,7 +175,10 @@ class Recorder:
                 self.epochs.finish()
                 self._gives_up = math.inf
 
-    def backward_begins(self, loss: Any) -> None:
+    def backward_begins(self, loss: Any, is_captured: bool) -> None:
+        self._not_reset = {
+            p for p in self._not_reset if tensors.has_gradient(p) and not is_captured
+        }
         self._has_gradients = True
         self._undisturbed.clear()
         if len(self._events) > _MAX_EVENTS:
@@ -191,15 +202,17 @@ class Recorder:
             self._events, self._parameters, self._weights, self._gradients = [], {}, {}, {}
         self.optimizers.add(optimizer)
 
+    def note_state(self, optimizer: Any) -> None:
+        kept = tensors.tensors_in(getattr(optimizer, "state", None))
+        self.bits = min([self.bits, *(model.bits_of(each.dtype) for each in kept)])
+
     def clipped(self, limit: float, norm: Any) -> None:
         if math.isfinite(limit):
             self._events.append({"clip": [float(limit), float(tensors.whole(norm))]})
 
     def _look_for_update(self) -> None:
         """Without an optimizer, a step ends once the weights change or the gradients are reset."""
-        is_reset = not any(
-            p.grad is not None and tensors.whole(p.grad).any() for p in self._gradients
-        )
+        is_reset = not any(map(tensors.has_gradient, self._gradients))
         if is_reset or any(self._weights[p].update_sketch(None)[0] for p in self._gradients):
             self.update_ends({p: {} for p in self._gradients})
 
@@ -226,6 +239,7 @@ class Recorder:
                 self._gradients[parameter] = None if self._updates_by_hand else gradient, sketch
 
     def update_ends(self, groups: dict[Any, dict[str, Any]]) -> None:
+        has_loss = any("loss" in event for event in self._events)
         self._step += self._events
         self._events = []
         disturbance = self._disturbance(self._steps + 1)
@@ -234,9 +248,11 @@ class Recorder:
                 weights, (gradient, sketch) = self._weights[parameter], self._gradients[parameter]
                 known = (key for key in _OPTIMIZER_SETTINGS if group.get(key) is not None)
                 event = {"parameter": id(parameter), "gradient": sketch}
+                event["is_stale"] = has_loss and parameter in self._not_reset
                 event["update"] = weights.update_sketch(gradient)
                 self._step.append({**event, "settings": {k: _numbers(group[k]) for k in known}})
                 weights.hold(self._steps + 1, _ERRORS[disturbance])
+        self._not_reset.update(p for p in self._gradients if p in self._parameters)
         self._gradients.clear()
         self._updated.update(groups)
         if self._updates_by_hand or (self._steps and self._updated >= self._updated_in_first_step):
@@ -247,20 +263,14 @@ class Recorder:
 
     def _end_step(self) -> None:
         if self._is_recording():
-            facts = {
-                "disturbance": self._disturbance(self._steps),
-                "by_hand": self._updates_by_hand,
-            }
-            write(
-                "step", events=self._step, has_scaler=bool(self.scaler), **facts, **self._context()
-            )
+            disturbance = self._disturbance(self._steps)
+            write("step", events=self._step, disturbance=disturbance, **self._context())
         self._updated_in_first_step = self._updated_in_first_step or self._updated
         self._step, self._updated = [], set()
         self._steps = randomness.state.steps = self._steps + 1
         following = self._disturbance(self._steps)
         if following and following != self._disturbance(self._steps - 1):
-            known = {p for module in self._modules for p in self._modules[module]}
-            for frozen in {*known, *self._parameters}.difference(self._weights):
+            for frozen in (p for p in self._parameters if p not in self._weights):
                 if frozen.is_floating_point() and not (frozen.requires_grad or frozen.is_meta):
                     tensors.disturb(frozen, _ERRORS[following])
         if self._steps == _STEPS:
@@ -322,7 +332,11 @@ def _watch_updates(recorder: Recorder) -> None:
         if torch_internals.is_in_backward_pass(torch):
             original(loss, *args, **kwargs)
             return
-        recorder.do(recorder.backward_begins, next(tensors.tensors_in(loss), None))
+        recorder.do(
+            recorder.backward_begins,
+            next(tensors.tensors_in(loss), None),
+            recorder.deferred is not None,
+        )
         original(loss, *args, **kwargs)
         recorder.do(recorder.backward_ends)
 
@@ -341,6 +355,7 @@ def _watch_updates(recorder: Recorder) -> None:
             result = step()
         finally:
             recorder.is_in_step = False
+        recorder.do(recorder.note_state, optimizer)
         recorder.do(recorder.update_ends, _trainable(optimizer))
         return result
 
@@ -384,6 +399,14 @@ def _watch_updates(recorder: Recorder) -> None:
             scaler.unscale_(optimizer)
         return updating(optimizer, lambda: original(scaler, optimizer, *args, **kwargs))
 
+    def compress(original: Any, ddp: Any, state: Any, hook: Any) -> None:
+        name = getattr(hook, "__qualname__", "")
+        recorder.bits = min(
+            recorder.bits, BF16 if "bf16" in name else TF32 if "fp16" in name else FP32
+        )
+        original(ddp, state, hook)
+
+    around(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", compress)
     around(torch.autograd, "backward", backward)
     around(torch.nn.utils, "clip_grad_norm_", clip)
     around(torch.optim.Optimizer, "_patch_step_function", optimizer_created)

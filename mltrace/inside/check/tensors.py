@@ -6,10 +6,12 @@ It depends only on a tensor's values in their logical order, and not on its devi
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +22,8 @@ _SKETCH_LENGTH = 64
 _BUCKETS = 1021
 _CHUNK = 256 * _BUCKETS
 _MAX_ROWS = 2048
-_MAX_ROW_LENGTH = 2039
+# A longer row of integers is an image. Of an image, only a sample of the values is hashed.
+_MAX_TOKENS, _MAX_VALUES = 16384, 2039
 # Each step sees the initial weights moved by this share of their size, or by this much if they are
 # zero. Otherwise a stale copy of them would go unnoticed, as would the layers before a zero layer.
 _SHIFT_SHARE, _SHIFT_OF_ZEROS = 0.05, 0.005
@@ -64,6 +67,11 @@ def whole(tensor: Any) -> Any:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def has_gradient(parameter: Any) -> bool:
+    gradient = parameter.grad
+    return gradient is not None and any(chunk.any() for chunk in _chunks(whole(gradient)))
+
+
 def _sketch(chunks: Iterator[Any]) -> list[float]:
     buckets = squares = 0
     for number, chunk in enumerate(chunks):
@@ -99,13 +107,19 @@ def tensors_in(value: Any) -> Iterator[Any]:
             yield from tensors_in(item)
     elif callable(getattr(value, "values", None)) and hasattr(value, "keys"):
         yield from tensors_in(list(value.values()))
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in([getattr(value, name) for name in value.__dataclass_fields__])
 
 
 def batch_in(*parts: Any) -> tuple[Any, Any]:
     """Return the tensor that stands for a batch, or None, and the batch's attention mask."""
-    named = {k: v for part in parts if hasattr(part, "items") for k, v in part.items()}
+    named = {k: v for part in parts if isinstance(part, Mapping) for k, v in part.items()}
     preferred = [named.get(name) for name in ("input_ids", "pixel_values", "inputs_embeds")]
-    found = (t for t in tensors_in([preferred, parts]) if t.dim() and t.numel() and not t.is_nested)
+    found = (
+        t
+        for t in tensors_in([preferred, parts])
+        if t.layout == torch.strided and t.dim() and t.numel() and not t.is_nested
+    )
     return next(found, None), named.get("attention_mask")
 
 
@@ -117,7 +131,7 @@ def mark(outputs: list[Any]) -> None:
 
 
 def is_marked(tensor: Any) -> bool:
-    return not tensor.is_sparse and hasattr(tensor.untyped_storage(), "_mltrace_is_output")
+    return hasattr(tensor.untyped_storage(), "_mltrace_is_output")
 
 
 def row_hashes(batch: Any, mask: Any) -> list[int]:
@@ -125,11 +139,13 @@ def row_hashes(batch: Any, mask: Any) -> list[int]:
     rows = whole(batch)[:_MAX_ROWS]
     if not rows.is_floating_point() and torch.is_tensor(mask) and mask.shape == batch.shape:
         rows = rows * (mask[:_MAX_ROWS] != 0)
-    rows = rows.cpu().reshape(len(rows), -1)
-    if rows.is_floating_point():
-        rows = rows[:, :: rows.shape[1] // _MAX_ROW_LENGTH + 1].bfloat16()
-    kept = ([value for value in row if value] for row in rows[:, :_MAX_ROW_LENGTH].tolist())
-    return [zlib.crc32(repr(row).encode()) for row in kept]
+    rows = (
+        rows.reshape(len(rows), -1) if rows.is_contiguous() else rows.cpu().reshape(len(rows), -1)
+    )
+    if not rows.is_floating_point() and rows.shape[1] <= _MAX_TOKENS:
+        return [zlib.crc32(array("q", filter(None, row))) for row in rows.cpu().long().tolist()]
+    sample = rows[:, :: rows.shape[1] // _MAX_VALUES + 1].cpu().bfloat16().contiguous()
+    return [zlib.crc32(ctypes.string_at(row.data_ptr(), 2 * len(row))) for row in sample]
 
 
 def _overwrite(parameter: Any, values: Iterator[Any]) -> None:

@@ -1,0 +1,117 @@
+"""What a sweep, the headline and the gate say about an arm that computes something else."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+
+from mltrace.comparison.compare import compare
+from mltrace.comparison.view import Check, Sameness
+from mltrace.managing import compare as managing
+from mltrace.report import answer, page
+from mltrace.report.gate import regressions
+from tests.helpers import OFFLINE, PYTHON, made_run
+
+JOB = """
+    import os, sys, torch
+    folder, rate = sys.argv[2], float(sys.argv[4])
+    assert not os.path.exists(f"{folder}/last.pt"), "it would resume from a pass"
+    model = torch.nn.Linear(4, 4)
+    for step in range(30):
+        model(torch.randn(8, 4)).square().mean().backward()
+        for weights in model.parameters():
+            weights.data -= rate * weights.grad
+        model.zero_grad()
+        torch.save(model.state_dict(), f"{folder}/last.pt")
+        print("step", step, "W&B is", os.environ.get("WANDB_MODE"))
+        if step < 3 and os.environ.get("WANDB_MODE"):
+            torch.save(model.state_dict(), "best.pt")
+"""
+
+
+def test_a_sweep_checks_each_arm_once_and_leaves_the_checkpoints_alone(ws):
+    ws.env.pop("WANDB_MODE", None)
+    ws.write("job.py", JOB)
+    best = ws.write("best.pt", "the user's own")
+    (ws.path / "out").mkdir()
+    keys = ["check=true", "gpus=0", "args.output_dir=out", "args.lr=0.1,0.095"]
+    shown = ws.mltrace("run", "-m", OFFLINE, *keys, "--", PYTHON, "job.py").stdout
+    assert "args.lr=0.095: different. At step 1, the update's size differs by 5.0%" in shown
+    assert best.read_text() == "the user's own"
+    baseline, arm = ws.runs()
+    passes = [sorted(path.name for path in run.check.iterdir()) for run in (baseline, arm)]
+    assert passes == [["again", "disturbed", "plain"], ["plain"]]
+    lines = (arm.check / "plain" / "raw" / "job.log").read_text().splitlines()
+    assert lines == [f"step {step} W&B is disabled" for step in range(8)]
+    assert arm.result().tags["mltrace.check"] == "different"
+    (sweep,) = ws.runs(sweeps=True)
+    assert "different" in sweep.result().tags["mlflow.note.content"]
+    gate = ["--metric", "wall_s", "--max-regression", "99999%", "--json"]
+    document = json.loads(ws.mltrace("compare", "latest", *gate, status=1).stdout)
+    assert document["arms"][1]["check"]["verdict"] == "different"
+    assert "does not compute what its baseline does" in document["gate"]["reasons"][0]
+
+
+def arm_of(name, speed, tmp_path=None, losses=(), batch=8):
+    runs = [
+        made_run(name, {"samples_per_s": speed + n, "samples_per_step": batch, "wall_s": speed + n})
+        for n in range(3)
+    ]
+    if not tmp_path:
+        return runs
+    path = tmp_path / f"{name}.json"
+    path.write_text(json.dumps({"series": {"train/loss": [[*range(1, len(losses) + 1)], losses]}}))
+    return [
+        replace(r, artifact=lambda n: path if n.name == "timeline.json" else None) for r in runs
+    ]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ending"),
+    [
+        (Sameness.SAME, "and it computes the same."),
+        (Sameness.DIFFERENT, "but it does not compute what the baseline does."),
+        (Sameness.UNKNOWN, "but its check could not decide."),
+    ],
+)
+def test_the_headline_gives_the_check_of_the_winner(verdict, ending):
+    comparison = compare([arm_of("a", 100) + arm_of("b", 200) + arm_of("c", 150)], 0.02)
+    _, b, c = comparison.entries
+    b.check, c.check = Check(verdict, "Why."), Check(Sameness.SAME, "Why.")
+    headline, *rest = answer.sentences(comparison)
+    assert headline.startswith("b wins")
+    assert headline.endswith(ending)
+    assert any("computes the same is c" in each for each in rest) == (verdict != Sameness.SAME)
+    assert bool(regressions(comparison, 0.05)) == (verdict == Sameness.DIFFERENT)
+
+
+def test_an_arm_without_a_recording_is_not_called_the_same():
+    runs = [replace(run, params={"check": "true"}) for run in arm_of("b", 200)]
+    assert compare([arm_of("a", 100), runs], 0.02).entries[1].check.verdict == "unknown"
+    assert compare([arm_of("a", 100), arm_of("b", 200)], 0.02).entries[1].check is None
+
+
+@pytest.mark.parametrize(("factor", "is_doubted"), [(1, False), (1.15, False), (5, True)])
+def test_a_winner_is_doubted_by_its_loss_after_the_same_data(tmp_path, factor, is_doubted):
+    # By step, the arm with the smaller batch would seem to have four times the loss.
+    baseline = arm_of("a", 100, tmp_path, [1 / (32 * n) for n in range(1, 41)], batch=32)
+    small = arm_of("b", 147, tmp_path, [factor / (8 * n) for n in range(1, 121)])
+    comparison = compare([baseline + small], 0.02, "samples_per_s")
+    headline = answer.sentences(comparison)[0]
+    assert headline.startswith("b wins")
+    assert ("loss is worse after the same samples" in headline) == is_doubted
+    assert ("check=true" in headline) == is_doubted
+    if is_doubted:
+        assert ">samples<" in page.render("", comparison)
+
+
+def test_every_metric_counts_in_the_gate(command, monkeypatch):
+    runs = arm_of("a", 100) + arm_of("b", 200)
+    monkeypatch.setattr(managing, "selected", lambda *_: nullcontext(([runs], [])))
+    gate = ["compare", "sweep", "--max-regression", "5%"]
+    command(*gate, "--metric", "samples_per_s")
+    for first, second in (("samples_per_s", "wall_s"), ("wall_s", "samples_per_s")):
+        assert "wall_s is +99.0% in b" in command(
+            *gate, "--metric", first, "--metric", second, status=1
+        )

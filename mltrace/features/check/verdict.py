@@ -70,10 +70,10 @@ def _doubts(pair: Pair) -> Iterator[str]:
     if blurred or pair.is_blurred:
         losses = pair.series(Measure(Kind.LOSS))
         agreed = f"the losses agree within {percent(max(losses))}, and " if losses else ""
+        where = "" if pair.is_blurred else f" of {blurred[0]}"
         yield (
-            f"Rounding in {PRECISIONS[pair.bits]} alone changes the {subject}"
-            f"{'' if pair.is_blurred else f' of {blurred[0]}'} as much as a fault would. What could be "
-            f"compared is alike: {agreed}no setting differs."
+            f"Rounding in {PRECISIONS[pair.bits]} alone changes the {subject}{where} as much as a "
+            f"fault would. What could be compared is alike: {agreed}no setting differs."
         )
     if base.unseen or arm.unseen:
         yield f"The steps agree, but the optimizer of {(base.unseen or arm.unseen)[0]} took none."

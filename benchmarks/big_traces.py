@@ -2,8 +2,9 @@
 
     python benchmarks/big_traces.py [PYTHON_WITH_HTA]
 
-The traces repeat the steps of a recording from an H100. HTA loads the 100 MB one, and computes its
-temporal breakdown. Each figure is of a whole process, with its imports.
+The traces repeat the steps of a recording from an H100, with its modules and shapes. mltrace
+places its kernels and counts its FLOPs. HTA loads the 100 MB one, and computes its temporal
+breakdown. Each figure is of a whole process, with its imports.
 """
 
 import gzip
@@ -17,7 +18,7 @@ import time
 
 from harness import MLTRACE, ROOT, folder
 
-RECORDING = ROOT / "tests" / "fixtures" / "traces" / "sdpa.json.gz"
+RECORDING = ROOT / "tests" / "fixtures" / "traces" / "checkpointed.json.gz"
 # With its rounding to microseconds, HTA fails one of its own assertions on this recording.
 os.environ["HTA_DISABLE_NS_ROUNDING"] = "1"
 HTA = """
@@ -27,11 +28,13 @@ TraceAnalysis(trace_dir=".").get_temporal_breakdown(visualize=False)
 WRITE = (
     "import big_traces, pathlib, sys; big_traces.write(pathlib.Path(sys.argv[1]), int(sys.argv[2]))"
 )
-IDS = ("External id", "correlation")
+IDS = ("External id", "correlation", "Sequence number")
 
 
 def shifted(event, copy):
     moved = event | {"ts": round(event["ts"] + copy * 1e6, 3)}
+    if event["name"].startswith("ProfilerStep#"):
+        moved["name"] = f"ProfilerStep#{int(event['name'].partition('#')[2]) + 3 * copy}"
     if "id" in event:
         moved["id"] += copy * 100_000
     if "args" in event:

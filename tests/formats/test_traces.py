@@ -2,9 +2,15 @@
 
 import gzip
 import json
+import re
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from mltrace.features.traces import measure
+from mltrace.features.traces.summary import as_text
+from mltrace.features.traces.trace import read_trace
 from tests.helpers import FIXTURES
 
 TRACES = FIXTURES / "traces"
@@ -243,3 +249,39 @@ def test_an_impossible_time_is_left_out_with_a_note(inspect, category, start, du
 def test_a_frames_name_need_not_be_escaped(inspect, name):
     text = json.dumps({"traceEvents": [event("python_function", "NAME", 0, 1), *steps_of(3)]})
     assert mean_step(inspect(text.replace("NAME", name).encode())) == (3, "matmul", 500)
+
+
+def test_a_checkpointed_gpt2_on_an_h100_gets_its_flops_modules_and_limits():
+    """It has 4 layers of width 768, a batch of 16 x 512 tokens, and ran under autocast."""
+    profile = measure.profile(read_trace(TRACES / "checkpointed.json.gz")).fitted(0.05, 0)
+    weights, attention = 4 * 12 * 768**2 + 768 * 50257, 4 * 512 * 768
+    flops = 16 * 512 * (6 * weights + 14 * attention)
+    metrics = profile.metrics()
+    assert metrics["step/flops"] == flops
+    assert metrics["mfu_pct"] == pytest.approx(100 * flops / 0.05 / 989.4e12)
+    assert sum(profile.phases().values()) == pytest.approx(profile.busy_s)
+    kernels = Counter()
+    for place in profile.places:
+        kernels[place.module.partition(".")[2], place.phase] += round(place.calls)
+    assert {kernels[f"transformer.h.{n}.mlp.act", "backward"] for n in range(4)} == {23}
+    text = as_text(profile)
+    assert "100.0% of the busy time belongs to a module" in text
+    assert "A dimension of 50,257 in lm_head is badly aligned" in text
+    assert re.search(r"bf16 matmul 8192x3072 by 3072x768 .* 737 +74% +38%", text)
+    for device in ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA A10G", "NVIDIA GH200"):
+        other = replace(profile, device=device)
+        assert metrics.keys() - other.metrics().keys() == {"mfu_pct"}
+        assert f"the peak of {device} in bf16 is not known" in as_text(other)
+
+
+def test_a_cuda_graph_withholds_the_flops():
+    profile = measure.profile(read_trace(TRACES / "graphs.json.gz")).fitted(0.004, 0)
+    assert not {"step/flops", "tflops_per_s", "mfu_pct"} & profile.metrics().keys()
+    assert "CUDA graphs hide the shapes of 56%" in as_text(profile)
+
+
+def test_the_frames_of_with_stack_give_modules(inspect):
+    frames = [("Net_0", 0, 100), ("Linear_3", 10, 50)]
+    events = [event("python_function", f"nn.Module: {name}", *times) for name, *times in frames]
+    first, _ = inspect([*events, *launch(1, "gemm", 200, 40, launched=20)])["modules"]
+    assert first == {"module": "Linear_3", "class": "Linear", "forward_s": 40e-6, "backward_s": 0}

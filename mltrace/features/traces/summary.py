@@ -9,6 +9,8 @@ from mltrace.wording import listing, one_line
 
 HEADING = "Profile"
 _NOTABLE_CUT = 0.1
+# A type's peak is named if a shape of it takes this share of the longest shape's time.
+_NOTABLE_TYPE = 0.05
 _NAMED_KERNELS = 3
 
 
@@ -64,10 +66,13 @@ def _rate(profile: Profile, flops: float) -> str:
     rate = f"That is {cell(flops / profile.step_s / 1e12)} TFLOP/s"
     if not profile.on_gpu:
         return f"{rate}."
-    types = dict.fromkeys(shape.cost.dtype for shape in profile.flops.shapes if shape.model_calls)
+    shapes = [shape for shape in profile.flops.shapes if shape.model_calls]
+    types = dict.fromkeys(shape.cost.dtype for shape in shapes)
     device = profile.device or "this GPU"
     if profile.card is None or profile.mfu_pct is None:
         return f"{rate}. There is no MFU, as the peak of {device} in {listing(types)} is not known."
+    notable = [s for s in shapes if s.seconds >= _NOTABLE_TYPE * shapes[0].seconds]
+    types = dict.fromkeys(shape.cost.dtype for shape in notable)
     peaks = listing(f"{profile.card.flops_per_s(t) / 1e12:,.0f} TFLOP/s in {t}" for t in types)
     return f"{rate}, an MFU of {profile.mfu_pct:.1f}%. The dense peak of {device} is {peaks}."
 

@@ -152,6 +152,8 @@ class WindowState(NamedTuple):
     file: str = ""
     # How often the host waited for the GPU at each line, in the step after the window.
     sync_lines: dict[str, int] = {}  # noqa: RUF012
+    # Whether the job's steps have since proved to be others, as after a first evaluation.
+    is_outdated: bool = False
 
 
 class OutOfMemory(NamedTuple):
@@ -315,6 +317,8 @@ class Process:
             case "process":
                 self.identity = Identity(**record)
                 self.spans, self.gpu_seconds, self.memory = spans, gpu_seconds, {}
+                for request, window in self.requested.items():
+                    self.requested[request] = window._replace(is_outdated=bool(window.first_step))
             case "replicas":
                 self.identity = self.identity._replace(**record)
             case "padding":
@@ -337,7 +341,8 @@ def is_trace_pending(processes: Sequence[Process]) -> bool:
     """Return whether a job has yet to be traced. Of each rank, only its latest process counts."""
     trainers = sorted((p for p in processes if p.spans), key=lambda p: p.spans[-1].time)
     latest = {process.identity.rank: process for process in trainers}
-    return any(process.awaits_window for process in latest.values())
+    states = (window.state for p in latest.values() for window in p.requested.values())
+    return "open" in states or any(process.awaits_window for process in latest.values())
 
 
 def _with_the_jobs_steps(processes: list[Process]) -> list[Process]:

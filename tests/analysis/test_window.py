@@ -27,6 +27,16 @@ def test_a_job_is_not_stopped_in_the_step_that_finds_the_lines_of_its_waits():
     assert list(map(is_trace_pending, jobs)) == [True, True, False]
 
 
+def test_a_requested_trace_delays_a_stop_and_holds_only_for_its_own_kind_of_step():
+    job = process(40)
+    job.add({"type": "window", "request": "a", "state": "open", "first_step": 41})
+    assert is_trace_pending([job])
+    job.add({"type": "window", "request": "a", "state": "closed"})
+    assert not (is_trace_pending([job]) or job.requested["a"].is_outdated or job.window.state)
+    job.add({"type": "process"})
+    assert job.requested["a"].is_outdated
+
+
 def test_the_trace_of_a_short_process_is_not_fitted_to_the_steps_of_another():
     short, long = process(4), process(40, 9)
     assert not window.is_timed(short, [short, long])

@@ -56,7 +56,7 @@ def test_a_live_job_is_traced_twice_and_goes_on(ws):
     wait_for(lambda: ws.runs() and list(ws.run.observer.glob("*.jsonl")), "the job's start")
     assert "aten::addmm" in ws.mltrace("trace", "latest", "--steps=2").stdout
     assert "last rank is 1" in ws.mltrace("trace", "latest", "--ranks=2", status=1).stderr
-    assert "The mean of 3 steps" in ws.mltrace("trace", "latest", "--steps=3", "--ranks=all").stdout
+    assert ".rank1." in ws.mltrace("trace", "latest", "--steps=3", "--ranks=all").stdout
     ws.write("end", "")
     ws.finish(job)
     run, result = ws.run, ws.run.result()

@@ -191,8 +191,10 @@ def collect(evidence: Evidence) -> Part:
         name = evidence.redactor.text(name).removesuffix(".gz")
         try:
             _publish(path, evidence.artifacts.traces / f"{name}.gz", evidence.redactor)
-            if part is None:
-                part = _analyse(evidence, path, f"{name}.gz", recorded.get(path))
+            process = recorded.get(path)
+            is_of_other_steps = process and (process.window.is_outdated or not process.spans)
+            if part is None and not (path in requested and is_of_other_steps):
+                part = _analyse(evidence, path, f"{name}.gz", process)
                 if len(recorded) + len(found) > 1 or found:
                     notes.append(f"The figures of the trace are from {name}.")
         except FormatError as error:

@@ -156,7 +156,8 @@ class _Job:
             if not answers and waited_s > self._wait_s + _POLL_S:
                 raise _NoTrace(
                     f"no process answered in {self._wait_s:g} s. Check --ranks, that the job uses "
-                    "PyTorch, and that the observer can enter it"
+                    "PyTorch, and that the observer can enter it. If many threads work, give "
+                    "--seconds"
                 )
         return answers
 
@@ -171,6 +172,8 @@ def _profile(path: Path, process: Process) -> tuple[Profile, str]:
     trace, traced = read_trace(path), process.window
     if not traced.first_step:
         return measure.profile(trace), "The profiler slowed the job, so the run's times are marked."
+    if traced.is_outdated:
+        raise _NoTrace("the job went on to another kind of step meanwhile. Try again")
     profile = window.profile_of(trace, process)
     if profile is None:
         raise _NoTrace("each traced step held a pause, such as an evaluation. Try again")

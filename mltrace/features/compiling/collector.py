@@ -106,8 +106,7 @@ def _failures(found: _Events) -> Iterator[str]:
 
 def _cuda_graphs(found: _Events, skips: float) -> Iterator[str]:
     if found[Kind.CUDA_GRAPHS] or skips:
-        # torch gives no reason for a graph that does not use a GPU.
-        reasons = _with_reasons(found[Kind.CUDA_GRAPHS]) or "it gives no reason without a GPU"
+        reasons = _with_reasons(found[Kind.CUDA_GRAPHS]) or "torch gave no reason, as on a CPU"
         yield f"torch.compile was asked for CUDA graphs, but skipped some: {reasons}."
         yield "Their kernels are launched one by one, as in its default mode."
 

@@ -2,7 +2,7 @@
 
     python benchmarks/checking.py [--jobs N] [--keep FOLDER] [MODEL...]
 
-Each model is one sweep, and N sweeps run at once. TF32 changes nothing without a GPU.
+N of its nine sweeps run at once. TF32 changes nothing without a GPU.
 """
 
 import argparse
@@ -17,21 +17,18 @@ from statistics import fmean
 
 from harness import MLTRACE, ROOT, folder, runs
 
-# For each model: its harmless changes, and its faults.
-CASES = {
-    "gpt": ("tf32 bf16 sdpa compile", "dropped_mask undivided_loss"),
-    "encoder": ("bf16 sdpa checkpointing", "dropped_mask detached_branch sdpa_without_dropout"),
-    "resnet": ("bf16 channels_last fused_optimizer", "no_zero_grad eval_mode lr_5_percent_off"),
-    "cnn": ("ddp workers fp16", "ddp_without_sampler no_set_epoch bf16_weights no_weight_decay"),
-    "lstm": (
-        "tf32 accumulation fused_optimizer",
-        "no_zero_grad lr_5_percent_off no_clipping unshifted_labels",
-    ),
-    "mlp": (
-        "tf32 bf16 accumulation compile",
-        "repeated_stream undivided_loss bf16_weights label_smoothing",
-    ),
-}
+# Each sweep's model, its harmless changes and its faults. Compiling takes longest, so it is first.
+SWEEPS = [
+    ("gpt", "compile", ""),
+    ("mlp", "compile bf16", "repeated_stream"),
+    ("cnn", "ddp workers", "ddp_without_sampler no_set_epoch"),
+    ("lstm", "tf32 accumulation fused_optimizer", "no_zero_grad lr_5_percent_off no_clipping"),
+    ("encoder", "bf16 sdpa checkpointing", "dropped_mask detached_branch sdpa_without_dropout"),
+    ("resnet", "bf16 channels_last fused_optimizer", "no_zero_grad eval_mode lr_5_percent_off"),
+    ("gpt", "tf32 bf16 sdpa", "dropped_mask undivided_loss unshifted_labels"),
+    ("mlp", "tf32 accumulation", "undivided_loss bf16_weights label_smoothing"),
+    ("cnn", "fp16", "bf16_weights no_weight_decay"),
+]
 # What a fixed tolerance on the losses could be applied to. The best of these is the peer.
 LOSS_GAPS = {
     "the first loss": lambda a, b: abs(b[0] / a[0] - 1),
@@ -47,13 +44,13 @@ def steps_in(log):
     return [(float(loss), int(peak)) for loss, peak in found]
 
 
-def sweep(model, keep):
-    harmless, faults = (names.split() for names in CASES[model])
-    cwd = keep / model if keep else folder()
+def sweep(number, args):
+    model, harmless, faults = SWEEPS[number][0], *map(str.split, SWEEPS[number][1:])
+    cwd = args.keep / str(number) if args.keep else folder()
     cwd.mkdir(parents=True, exist_ok=True)
     keys = [f"args.model={model}", f"args.change={','.join(['none', *harmless, *faults])}"]
-    job = ["--", sys.executable, ROOT / "benchmarks" / "changed.py"]
-    command = [*MLTRACE, "run", "-m", "check=true", "tracking.uri=offline", *keys, *job]
+    job = ["--", args.python, ROOT / "benchmarks" / "changed.py"]
+    command = [*MLTRACE, "run", "-m", "check=true", "tracking.uri=offline", *args.set, *keys, *job]
     subprocess.run(command, cwd=cwd, capture_output=True)
     output = subprocess.check_output([*MLTRACE, "compare", "--json", "latest"], cwd=cwd)
     checks = {arm["name"]: arm.get("check") for arm in json.loads(output)["arms"]}
@@ -85,12 +82,15 @@ def fewest_errors(results, name):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=list(CASES))
+    parser.add_argument("models", nargs="*", help="by default all")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="keep the runs in this folder")
+    parser.add_argument("--python", default=sys.executable, help="the job's interpreter")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
+    numbers = [n for n, (model, _, _) in enumerate(SWEEPS) if model in (args.models or [model])]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = [r for rs in pool.map(lambda m: sweep(m, args.keep), args.models) for r in rs]
+        results = [r for rs in pool.map(lambda n: sweep(n, args), numbers) for r in rs]
     for is_fault, label in ((False, "harmless changes"), (True, "faults")):
         verdicts = [r["verdict"] for r in results if r["is_fault"] == is_fault]
         counts = ", ".join(f"{verdicts.count(v)} {v}" for v in ("same", "different", "unknown"))

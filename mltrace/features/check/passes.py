@@ -8,7 +8,6 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,6 @@ from mltrace.record import clock, tag_names
 from mltrace.record.files import read_lines
 from mltrace.record.journal import Ended, StopReason
 from mltrace.record.rundir import RunDir
-from mltrace.runner import gpus
 from mltrace.runner.execute import Execution, NotStarted
 from mltrace.runner.observer import launch_text, with_observer
 from mltrace.runner.plan import Plan
@@ -114,9 +112,6 @@ def _run_pass(execution: Execution, name: str) -> Recording:
     plan, run, interrupts = execution.plan, execution.run_dir, execution.interrupts
     scratch = RunDir(run.check / name)
     scratch.make_out()
-    in_use = {}
-    with suppress(Exception):
-        in_use = gpus.memory_in_use(plan.gpus.gpus)
     try:
         job = Supervised(_command(plan, run, scratch, name == "disturbed"), run, scratch.log)
     except StartError as error:
@@ -128,8 +123,6 @@ def _run_pass(execution: Execution, name: str) -> Recording:
     if interrupts.first:
         detail = f"stopped by {signal.Signals(interrupts.first).name}"
         raise NotStarted(Ended(clock.now(), None, StopReason.INTERRUPTED, detail))
-    with suppress(Exception):
-        gpus.await_release(in_use, lambda: interrupts.first is not None)
     recording = reading.read(scratch.observer)
     for folder in (scratch.observer, scratch.out, run.written):
         shutil.rmtree(folder, ignore_errors=True)

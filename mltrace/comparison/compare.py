@@ -46,13 +46,15 @@ class Entry:
     explanations: list[Explanation] = field(default_factory=list)
     # All the arms of the comparison. One of them may know the noise that a check needs.
     arms: Sequence[Arm] = ()
+    # The arm whose results it should give. That stays the first, even if it is too short to time.
+    reference: Arm | None = None
 
     @cached_property
     def check(self) -> Check | None:
-        """Return whether it computes what its baseline does, if that was asked."""
-        if self.against is None or self.is_baseline:
+        """Return whether it computes what its reference does, if that was asked."""
+        if self.reference is None or self.reference is self.arm:
             return None
-        checks = (view.check(self.against, self.arm, self.arms) for view in all_views())
+        checks = (view.check(self.reference, self.arm, self.arms) for view in all_views())
         return next(filter(None, checks), None)
 
     @property
@@ -149,8 +151,8 @@ def _pair_with_baselines(arms: Sequence[Arm], baseline: Arm) -> list[Entry]:
     by_name = {arm.runs[0].name: arm for arm in first_sweep}
     is_repeated = any(arm not in first_sweep and arm.runs[0].name in by_name for arm in arms)
     if is_repeated and len(by_name) == len(first_sweep) > 1:
-        return [Entry(arm, by_name.get(arm.runs[0].name), arms=arms) for arm in arms]
-    return [Entry(arm, baseline, arms=arms) for arm in arms]
+        return [Entry(arm, by_name.get(arm.runs[0].name)) for arm in arms]
+    return [Entry(arm, baseline) for arm in arms]
 
 
 def _default_metric(arms: Sequence[Arm]) -> str:
@@ -238,6 +240,8 @@ def compare(
     if any(run.params.get("repeats") == AUTO for arm in arms for run in arm.runs):
         tests *= len(LOOKS)
     for entry in entries:
+        entry.arms = arms
+        entry.reference = passed_over if passed_over and passed_over.good else entry.against
         if entry.arm in measured:
             own = measured[entry.arm]
             entry.identical_repeats = are_identical(own)

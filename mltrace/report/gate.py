@@ -25,7 +25,9 @@ def regressions(comparison: Comparison, limit: float) -> list[str]:
             doubt = "" if change.verdict == "worse" else ", though that may be noise"
             percent = table.percent(change.ratio)
             reasons.append(f"{comparison.metric} is {percent} in {arm.name}{doubt}")
-        if entry.check and entry.check.is_different:
+        if entry.reference and entry.check and entry.check.is_different:
             reason = entry.check.reason.removesuffix(".")
-            reasons.append(f"{arm.name} does not compute what its baseline does. {reason}")
+            reasons.append(
+                f"{arm.name} does not compute what {entry.reference.name} does. {reason}"
+            )
     return reasons + comparison.omissions

@@ -54,7 +54,9 @@ def after_table(comparison: Comparison) -> Sections:
     """Return the lists that follow the table, in their order."""
     checked = [(entry.arm.name, entry.check) for entry in comparison.entries if entry.check]
     lines = [f"{name}: {check.verdict}. {check.reason}" for name, check in checked]
-    lists: Sections = {"Does each arm compute what its baseline does?": lines}
+    reference, *others = {e.reference for e in comparison.entries if e.check} or [None]
+    name = reference.name if reference and not others else "its baseline"
+    lists: Sections = {f"Does each arm compute what {name} does?": lines}
     for view in all_views():
         lists |= view.sections(comparison)
     lists |= {"Findings": findings(comparison), "Warnings": comparison.warnings}

@@ -50,7 +50,7 @@ def test_a_sweep_checks_each_arm_once_and_leaves_the_checkpoints_alone(ws):
     gate = ["--metric", "wall_s", "--max-regression", "99999%", "--json"]
     document = json.loads(ws.mltrace("compare", "latest", *gate, status=1).stdout)
     assert document["arms"][1]["check"]["verdict"] == "different"
-    assert "does not compute what its baseline does" in document["gate"]["reasons"][0]
+    assert "does not compute what args.lr=0.1 does" in document["gate"]["reasons"][0]
 
 
 def arm_of(name, speed, tmp_path=None, losses=(), batch=8):
@@ -84,6 +84,12 @@ def test_the_headline_gives_the_check_of_the_winner(verdict, ending):
     assert headline.endswith(ending)
     assert any("computes the same is c" in each for each in rest) == (verdict != Sameness.SAME)
     assert bool(regressions(comparison, 0.05)) == (verdict == Sameness.DIFFERENT)
+
+
+def test_the_first_arm_is_the_reference_even_if_it_is_too_short_to_time():
+    untimed = made_run("a", {"steps": 9}, check="true")
+    entries = compare([[untimed, *arm_of("b", 100)]], 0.02, "samples_per_s").entries
+    assert [(e.arm.name, bool(e.check)) for e in entries] == [("b", True), ("a", False)]
 
 
 def test_an_arm_without_a_recording_is_not_called_the_same():

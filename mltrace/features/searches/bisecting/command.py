@@ -100,7 +100,7 @@ def _report(search: CommitSearch, checkouts: Checkouts, runs: list[Run]) -> str:
         entry.explanations = []
         # Only the culprit is explained, and against its parent.
         if confirmed and entry.arm.name == confirmed.arm.name:
-            entry.against, entry.check = confirmed.against, search.check()
+            entry.against = entry.reference = confirmed.against
             entry.explanations = confirmed.explanations
     warnings = [*checkouts.warnings, *comparison.warnings]
     return forms.as_text(replace(comparison, warnings=warnings, search_answer=search.sentences()))

@@ -4,8 +4,9 @@ Printing never raises an error, because the terminal can disappear in the middle
 """
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 # While a live view is on the terminal, it adds its print function here. All text then goes through
 # that function, which prints it above the view.
@@ -31,3 +32,20 @@ def say(text: str) -> None:
 def show(text: str) -> None:
     """Print a result on standard output."""
     _write(1, text)
+
+
+@contextmanager
+def stdout_to_stderr(is_on: bool = True) -> Iterator[None]:
+    """Send what mltrace and its jobs print to standard error, as --json asks."""
+    if not is_on:
+        yield
+        return
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)

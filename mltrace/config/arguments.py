@@ -14,7 +14,7 @@ from mltrace.jobs.kinds import all_kinds
 from mltrace.jobs.profilers import all_profilers
 from mltrace.record.params import CONF
 
-_OWN_FLAGS = ("--multirun", "--config-dir", "--cfg", "--help")
+_OWN_FLAGS = ("--multirun", "--config-dir", "--cfg", "--json", "--help")
 _COMMA_LIST = re.compile(r"[\w.+\-]+(,[\w.+\-]+)+")
 
 
@@ -28,6 +28,7 @@ class Arguments:
     show_config: bool = False
     # The words after `--`.
     command: Sequence[str] = ()
+    as_json: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -101,7 +102,8 @@ def _parser(job: str) -> _Parser:
     kind = all_kinds()[job]
     parser = _Parser(
         f"mltrace {job}",
-        usage="%(prog)s [-m] [KEY=VALUE...]" + (" -- COMMAND..." if kind.takes_command else ""),
+        usage="%(prog)s [-m] [--json] [KEY=VALUE...]"
+        + (" -- COMMAND..." if kind.takes_command else ""),
         description=kind.description,
         epilog=f"keys and their defaults:\n\n{keys}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -114,6 +116,8 @@ def _parser(job: str) -> _Parser:
         "-cd", "--config-dir", action="append", default=[], type=Path, metavar="DIR", help=about
     )
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config and run nothing")
+    about = "print what `mltrace compare --json` would, and all else to standard error"
+    parser.add_argument("--json", action="store_true", help=about)
     parser.add_argument("--overrides", metavar="TEXT", help="all the arguments as one string")
     return parser
 
@@ -138,4 +142,11 @@ def parse(job: str, argv: Sequence[str]) -> Arguments:
             parser.error(f"--config-dir {folder} is not a folder")
     advice = "Put the command after `--`." if takes_command else f"See `{parser.prog} --help`."
     check_settings(parsed.settings, advice)
-    return Arguments(parsed.settings, parsed.multirun, parsed.config_dir, bool(parsed.cfg), command)
+    return Arguments(
+        overrides=parsed.settings,
+        multirun=parsed.multirun,
+        config_dirs=parsed.config_dir,
+        show_config=bool(parsed.cfg),
+        command=command,
+        as_json=parsed.json,
+    )

@@ -9,7 +9,7 @@ from mltrace import feature_table
 from mltrace.config import compose, overrides, unused_vars
 from mltrace.config.arguments import Arguments
 from mltrace.config.compose import Composer
-from mltrace.console import say, show
+from mltrace.console import say, show, stdout_to_stderr
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.points import PointGroup, own_folders_note, plan_drafts, points_in
 from mltrace.sweep.resume import FindFolders, Resume
@@ -70,7 +70,7 @@ def run_command_line(job: str, arguments: Arguments, find_folders: FindFolders) 
     """Run the jobs of a command line, and return the exit status."""
     project = Project.find()
     # Hydra must stay set up while the jobs run, because a search composes its trials as it goes.
-    with ExitStack() as hydra:
+    with stdout_to_stderr(arguments.as_json), ExitStack() as hydra:
         with exiting_on_signals():
             composer = hydra.enter_context(compose.hydra_session(job, arguments))
             groups = plan_command_line(composer)
@@ -91,7 +91,10 @@ def run_command_line(job: str, arguments: Arguments, find_folders: FindFolders) 
         if any(point.config.dry_run for point in points):
             groups = resume.preview() if resume else search.groups
             return _show_only(dry_run_text(groups, is_sweep), project)
-        status = SweepSession(search, project, resume, own_folders=has_several_runs).run()
-    if project:
-        project.point_to_results()
+        session = SweepSession(search, project, resume, own_folders=has_several_runs)
+        status = session.run()
+        if project:
+            project.point_to_results()
+    if arguments.as_json and (document := session.as_json()):
+        show(document)
     return status

@@ -91,6 +91,14 @@ class SweepSession:
             self._finish_upload()
         return self._exit_status() or (1 if answer and not answer.succeeded else 0)
 
+    def as_json(self) -> str | None:
+        """Return what `mltrace compare --json` would print, or None if no run was recorded."""
+        sweep = self.runs.sweep
+        if sweep and (stored := sweep.artifacts.comparison.with_suffix(".json")).exists():
+            return stored.read_text().rstrip()
+        runs = self.runs.all_runs()
+        return forms.as_json(as_configured(runs, self._first.hints)) if runs else None
+
     def _run_groups(self, groups: list[PointGroup]) -> list[PointResult]:
         runs, points = self.runs, points_in(groups)
         runs.total = max(runs.total, runs.started + len(points))

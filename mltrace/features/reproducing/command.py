@@ -12,9 +12,9 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from mltrace.comparison.compare import compare
+from mltrace.comparison.compare import Comparison, compare
 from mltrace.config import arguments, compose
-from mltrace.console import say, show
+from mltrace.console import say, show, stdout_to_stderr
 from mltrace.errors import UsageError
 from mltrace.features.reproducing import relocate, untracked
 from mltrace.features.reproducing.checkout import RunCheckout
@@ -253,8 +253,8 @@ def _compare_losses(old: Run, new: Run) -> str | None:
     return f"The losses are identical at all {len(steps)} steps that the original logged."
 
 
-def _comparison_text(old: Sequence[Run], hints: Hints, new: Sequence[Run]) -> str:
-    """Return the table that compares the new runs with the originals, and how the losses agree."""
+def _compared(old: Sequence[Run], hints: Hints, new: Sequence[Run]) -> tuple[Comparison, list[str]]:
+    """Compare the new runs with the originals, and say how their losses agree."""
     by_id = {run.id: run for run in old}
     pairs = [(by_id[run.tags[tag_names.REPRODUCES]], run) for run in new]
     lines = []
@@ -268,12 +268,18 @@ def _comparison_text(old: Sequence[Run], hints: Hints, new: Sequence[Run]) -> st
         # Two sweeps are compared arm by arm, and the arms are matched by name.
         new = [replace(after, name=before.name) for before, after in pairs]
     comparison = compare([old, new], hints.min_effect_pct / 100, hints.metric, better=hints.better)
-    return "\n".join([forms.as_text(comparison), *dict.fromkeys(lines)])
+    return comparison, list(dict.fromkeys(lines))
+
+
+def _comparison_text(old: Sequence[Run], hints: Hints, new: Sequence[Run]) -> str:
+    comparison, losses = _compared(old, hints, new)
+    return "\n".join([forms.as_text(comparison), *losses])
 
 
 def _reproduce(
     args: argparse.Namespace, old: list[Run], scratch: Path, project: Project | None
-) -> int:
+) -> tuple[int, Comparison | None]:
+    """Return the exit status, and the comparison with the originals if anything was run."""
     originals = [OriginalRun.load(run) for run in old]
     if len({run.tags.get(tag_names.MASKED_VALUES) for run in old} - {None}) > 1:
         raise UsageError(
@@ -287,9 +293,9 @@ def _reproduce(
     points = points_in(reproduction.groups)
     if args.strict and reproduction.drift:
         say("Nothing was run, as --strict allows no drift. Fix it, or drop --strict.")
-        return 1
+        return 1, None
     if args.dry_run or points[0].config.dry_run:
-        return 0
+        return 0, None
     commands = [command for point in points for command in point.plan.commands]
     if any(MASK in word for command in commands for word in command.argv):
         raise UsageError("The command holds a masked secret. Give the key that the drift names.")
@@ -303,7 +309,8 @@ def _reproduce(
     # The job's own output has pushed the first suggestion off the screen.
     if any(result.outcome == Outcome.FAILED for result in session.runs.results):
         reproduction.suggest_links()
-    return status
+    new = session.runs.all_runs()
+    return status, _compared(old, points[0].hints, new)[0] if new else None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -316,6 +323,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--link", action="append", default=[], metavar="PATH", help=link)
     add("--strict", action="store_true", help="run nothing if anything differs from the original")
     add("--dry-run", action="store_true", help="only show the command and what differs")
+    add("--json", action="store_true", help="print the comparison as JSON, and all else to stderr")
     add("--keep", action="store_true", help="keep the temporary checkout and the job's files in it")
 
 
@@ -327,7 +335,11 @@ def run(args: argparse.Namespace) -> int:
     scratch = Path(tempfile.mkdtemp(prefix="mltrace-")).resolve()
     try:
         with selected([args.run], None, source) as ((runs,), _):
-            return _reproduce(args, runs_to_reproduce(runs), scratch, project)
+            with stdout_to_stderr(args.json):
+                status, comparison = _reproduce(args, runs_to_reproduce(runs), scratch, project)
+            if args.json and comparison:
+                show(forms.as_json(comparison))
+            return status
     finally:
         if args.keep:
             say(f"The checkout is kept in {scratch}.")

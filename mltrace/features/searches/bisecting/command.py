@@ -3,12 +3,10 @@
 import argparse
 import hashlib
 import json
-import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +15,7 @@ from mltrace.comparison.compare import as_configured
 from mltrace.comparison.verdict import AUTO
 from mltrace.config import arguments, compose
 from mltrace.config.drafts import Draft
-from mltrace.console import say, show
+from mltrace.console import say, show, stdout_to_stderr
 from mltrace.errors import UsageError
 from mltrace.features.searches.bisecting.bisection import DEFAULT_ROUNDS
 from mltrace.features.searches.bisecting.checkouts import Checkouts
@@ -124,18 +122,6 @@ def _as_json(search: CommitSearch, checkouts: Checkouts) -> str:
     return json.dumps(search.first.redactor.tree(document), indent=1)
 
 
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Send what mltrace and its jobs print to standard error."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
-
-
 def run(args: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     parsed = arguments.parse(args.job, args.job_words)
@@ -148,8 +134,7 @@ def run(args: argparse.Namespace) -> int:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     with ExitStack() as resources:
-        if args.json:
-            resources.enter_context(_stdout_to_stderr())
+        resources.enter_context(stdout_to_stderr(args.json))
         scratch = tempfile.TemporaryDirectory(prefix="mltrace-", ignore_cleanup_errors=True)
         checkouts = Checkouts(
             repository, Path(resources.enter_context(scratch)).resolve(), args.link

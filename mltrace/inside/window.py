@@ -168,9 +168,12 @@ class Window:
         is_traced = os.path.exists(path) and not (self._is_training and os.path.exists(mark))
         if (SETTINGS["ranks"] and rank not in SETTINGS["ranks"]) or is_traced:
             return
-        os.makedirs(SETTINGS["folder"], exist_ok=True)
-        with suppress(FileNotFoundError):
-            os.remove(mark) if self._is_training else open(mark, "w").close()
+        if self._is_training:
+            with suppress(FileNotFoundError):
+                os.remove(mark)
+        else:
+            os.makedirs(SETTINGS["folder"], exist_ok=True)
+            open(mark, "w").close()
         self._path = path
         self._record(state="waiting")
         yield from self._wait_for_start()

@@ -234,6 +234,8 @@ def compare(
     # If two sweeps are compared arm by arm, the first arm stays the baseline of its own pair.
     passed_over = None if entries[0].is_baseline else arms[0]
     entries.sort(key=lambda entry: entry.arm is not baseline_arm)
+    first_good = next((arm for arm in arms if arm.good), arms[0])
+    has_one_baseline = all(entry.against is baseline_arm for entry in entries)
 
     # The more arms are tested, the wider each interval must be.
     tests = sum(e.arm in measured and e.against in measured for e in entries if not e.is_baseline)
@@ -241,7 +243,7 @@ def compare(
         tests *= len(LOOKS)
     for entry in entries:
         entry.arms = arms
-        entry.reference = passed_over if passed_over and passed_over.good else entry.against
+        entry.reference = first_good if has_one_baseline else entry.against
         if entry.arm in measured:
             own = measured[entry.arm]
             entry.identical_repeats = are_identical(own)

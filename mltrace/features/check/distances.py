@@ -21,6 +21,8 @@ _FLOORS = {FP32: 1e-4, TF32: 2e-3, BF16: 1e-2}
 # A gradient that should be 0, as of a bias before a norm, is only rounding noise. So this share of
 # the whole gradient is never counted against one parameter.
 _NEGLIGIBLE = {FP32: 1e-6, TF32: 2.0**-TF32, BF16: 2.0**-BF16}
+# Nor is this share of the other gradients in its module, as a long sum in fp32 errs more than that.
+_NEGLIGIBLE_IN_MODULE = 1e-3
 # A parameter's update is compared only if its gradient is this many times that share.
 _UPDATE_NEEDS = 10
 
@@ -81,16 +83,31 @@ def overflowed(step: Step, recording: Recording) -> bool:
     return recording.has_scaler and not math.isfinite(norm(step.tensors))
 
 
-def _gradient_errors(a: Step, b: Step, bits: int) -> Iterator[tuple[Measure, float]]:
+def _negligible(step: Step, base: Recording, bits: int) -> dict[str, float]:
+    """Return for each parameter how much of its gradient may be nothing but noise."""
+    modules = {key: each.name.rpartition(".")[0] for key, each in base.parameters.items()}
+    norms = {key: step.tensors.get(key, [0])[0] for key in modules}
+    squares: dict[str, float] = defaultdict(float)
+    for key, module in modules.items():
+        squares[module] += norms[key] ** 2 * bool(module)
+    others = {key: max(squares[modules[key]] - norms[key] ** 2, 0) ** 0.5 for key in modules}
+    least = _NEGLIGIBLE[bits] * norm(step.tensors)
+    return {key: max(least, _NEGLIGIBLE_IN_MODULE * size) for key, size in others.items()}
+
+
+def _gradient_errors(
+    a: Step, b: Step, base: Recording, bits: int
+) -> Iterator[tuple[Measure, float]]:
     sizes = norm(a.tensors), norm(b.tensors)
     pairs = {key: (a.tensors.get(key), b.tensors.get(key)) for key in a.tensors | b.tensors}
     distances = {key: distance(*pair) for key, pair in pairs.items()}
     yield Measure(Kind.GRADIENT), _relative(math.hypot(*distances.values()), *sizes)
     yield Measure(Kind.GRADIENT_SIZE), _gap(*sizes)
+    rounded, exact = _negligible(a, base, bits), _negligible(a, base, FP32)
     for key, pair in pairs.items():
         norms = [sketch[0] if sketch else 0 for sketch in pair]
         # No rounding makes a whole gradient 0.
-        negligible = _NEGLIGIBLE[bits if all(norms) else FP32] * min(sizes)
+        negligible = (rounded if all(norms) else exact)[key]
         yield Measure(Kind.GRADIENT, key), _relative(distances[key] - negligible, *norms)
     if a.clips and len(a.clips) == len(b.clips):
         gaps = (_gap(x[1], y[1]) for x, y in zip(a.clips, b.clips, strict=True))
@@ -98,10 +115,10 @@ def _gradient_errors(a: Step, b: Step, bits: int) -> Iterator[tuple[Measure, flo
 
 
 def _update_errors(a: Step, b: Step, base: Recording, bits: int) -> Iterator[tuple[Measure, float]]:
-    least, ratios = _UPDATE_NEEDS * _NEGLIGIBLE[bits] * norm(a.tensors), []
+    negligible, ratios = _negligible(a, base, bits), []
     for key in a.updates.keys() & b.updates.keys():
         gradient, parameter = a.tensors.get(key, [0])[0], base.parameters[key]
-        if not 0 < gradient < least:
+        if not 0 < gradient < _UPDATE_NEEDS * negligible[key]:
             x, y = a.updates[key], b.updates[key]
             # An update is a difference of weights, and so is exact only to their last bit.
             last_bit = 2.0 ** (1 - parameter.bits) * parameter.weights[0] / parameter.size**0.5
@@ -129,7 +146,7 @@ def errors(base: Recording, arm: Recording, bits: int) -> list[Errors]:
             # If only one optimizer skipped the step, their states differ from here on.
             compares_updates &= overflowed(a, base) == overflowed(b, arm)
         else:
-            found[-1] |= _gradient_errors(a, b, bits)
+            found[-1] |= _gradient_errors(a, b, base, bits)
             found[-1] |= _update_errors(a, b, base, bits) if compares_updates else ()
     return found
 

@@ -20,7 +20,8 @@ torch: Any = sys.modules["torch"]
 _SKETCH_LENGTH = 64
 # A prime, so that the columns of no matrix fall into the same buckets.
 _BUCKETS = 1021
-_CHUNK = 256 * _BUCKETS
+# A tensor is cut into this many chunks, as far as their size stays within these bounds.
+_CHUNKS, _MIN_CHUNK, _MAX_CHUNK = 64, 1 << 15, 1 << 20
 _MAX_ROWS = 2048
 # A longer row of integers is an image. Of an image, only a sample of the values is hashed.
 _MAX_TOKENS, _MAX_VALUES = 16384, 2039
@@ -30,9 +31,9 @@ _SHIFT_SHARE, _SHIFT_OF_ZEROS = 0.05, 0.005
 
 
 @functools.cache
-def _table(device: Any) -> Any:
+def _table(device: Any, size: int) -> Any:
     generator = torch.Generator().manual_seed(0)
-    bits = torch.randint(2, (2 * _CHUNK,), generator=generator, dtype=torch.int8, device="cpu")
+    bits = torch.randint(2, (2 * size,), generator=generator, dtype=torch.int8, device="cpu")
     return (2 * bits - 1).to(device)
 
 
@@ -45,19 +46,21 @@ def _projection() -> Any:
 
 def _signs(like: Any, *key: object) -> Any:
     """Return random signs for a chunk, which are the same in every process for the same key."""
-    start = zlib.crc32(repr(key).encode()) % _CHUNK
-    return _table(like.device)[start : start + like.numel()].view(like.shape)
+    size = max(1 << like.numel().bit_length(), _MIN_CHUNK)
+    start = zlib.crc32(repr(key).encode()) % size
+    return _table(like.device, size)[start : start + like.numel()].view(like.shape)
 
 
-def _chunks(tensor: Any) -> Iterator[Any]:
+def _chunks(tensor: Any, size: int = 0) -> Iterator[Any]:
     """Yield views that cover a tensor in its logical order."""
-    if tensor.numel() <= _CHUNK:
+    size = size or min(max(tensor.numel() // _CHUNKS, _MIN_CHUNK), _MAX_CHUNK)
+    if tensor.numel() <= size:
         yield tensor
     elif len(tensor) == 1:
-        yield from _chunks(tensor[0])
+        yield from _chunks(tensor[0], size)
     else:
-        for part in tensor.split(max(_CHUNK * len(tensor) // tensor.numel(), 1)):
-            yield from _chunks(part)
+        for part in tensor.split(max(size * len(tensor) // tensor.numel(), 1)):
+            yield from _chunks(part, size)
 
 
 def whole(tensor: Any) -> Any:

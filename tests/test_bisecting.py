@@ -15,6 +15,7 @@ from mltrace.features.searches.bisecting import wording
 from mltrace.features.searches.bisecting.bisection import Bisection
 from mltrace.features.searches.bisecting.checkouts import Checkouts
 from mltrace.features.searches.bisecting.repository import Repository
+from mltrace.record.catalogue import in_words
 from mltrace.record.run import Run
 from mltrace.sweep.search import drive
 from tests.helpers import OFFLINE, PYTHON, Workspace, git
@@ -142,7 +143,7 @@ def test_a_folder_without_a_repository_is_refused(command):
 @pytest.mark.parametrize(
     ("costs", "words"),
     [
-        ([1, 1, 1.15, 1.15], "Commit 2 made the job slower. By wall_s, 2 is 1.150 times"),
+        ([1, 1, 1.15, 1.15], "Commit 2 made the job slower. By wall time, 2 is 1.150 times"),
         ([1, None, 1.15, 1.15], "the change came with one of 1, 2."),
         ([1, 1.05, 1.05, 1.2], "only a part of the difference, as 3 is 1.200 times as slow as 0"),
         ([1, 1, 1, 0.8], "BAD is better than GOOD."),
@@ -173,7 +174,7 @@ def test_only_a_time_or_a_rate_is_called_slow(metric, worse, bad):
     found = find(history, lambda at: 1 + int(at), "0", "1")
     headline, amount = wording.blame(found, metric, 0.02, str)
     assert headline == f"Commit 1 made the job {worse}."
-    assert amount.startswith(f"By {metric}, 1 is 2.000 times as {bad} as 0 ")
+    assert amount.startswith(f"By {in_words(metric)}, 1 is 2.000 times as {bad} as 0 ")
 
 
 @pytest.mark.parametrize("slow", ["branch", "main", "both"])

@@ -32,12 +32,12 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     settings = ("-m", "env.PACE=1.0,0.8,1.2", "repeats=2", f"compare.metric={PACE}")
     done = ws.mltrace("run", *settings, "--", PYTHON, "job.py")
     assert [run.header.params["env.PACE"] for run in ws.runs()] == ["1.0", "0.8", "1.2"] * 2
-    assert f"env.PACE=0.8 wins: {PACE} is -20.0% against env.PACE=1.0." in done.stdout
+    assert f"as fast as env.PACE=1.0 in {PACE} (95% interval: 1.2" in done.stdout
     assert ("viewStateShareKey" in done.stdout) == SAVED_VIEWS
     colors = [run.header.tags["mlflow.runColor"] for run in ws.runs()]
     assert (len(set(colors)), colors[:3]) == (3, colors[3:])
     (sweep,) = ws.runs(sweeps=True)
-    assert "wins" in assert_landed(remote, sweep).data.tags["mlflow.note.content"]
+    assert "times as fast" in assert_landed(remote, sweep).data.tags["mlflow.note.content"]
     kept = json.loads(sweep.artifacts.comparison.with_suffix(".json").read_text())
     assert [(a["runs"], a["verdict"]) for a in kept["arms"]] == [
         (2, None),
@@ -50,10 +50,13 @@ def test_a_sweep_gives_verdicts_and_another_machine_gets_the_same(
     gated = elsewhere.mltrace(
         *asked, "--json", "--html", "r.html", "--max-regression", "5%", status=1
     )
-    gate = {"passed": False, "reasons": [f"{PACE} is +20.0% in env.PACE=1.2"]}
+    gate = {
+        "passed": False,
+        "reasons": [f"env.PACE=1.2 is 20.0% worse than its baseline in {PACE}"],
+    }
     assert json.loads(gated.stdout) == kept | {"gate": gate}
-    assert "+20.0% in env.PACE=1.2" in gated.stderr
-    assert "env.PACE=0.8 wins" in (elsewhere.path / "r.html").read_text()
+    assert "env.PACE=1.2 is 20.0% worse" in gated.stderr
+    assert "env.PACE=0.8 is 1.2" in (elsewhere.path / "r.html").read_text()
     ws.mltrace("compare", sweep.path, "--metric", PACE, "--max-regression", "25%")
 
     before = dict(os.environ)
@@ -75,7 +78,7 @@ def test_the_gate_compares_each_arm_with_the_arm_of_the_same_name(ws, command):
     old, same, new = (sweep.header.id for sweep in ws.runs(sweeps=True))
     gate = ("--metric", PACE, "--max-regression", "20%")
     command("compare", old, same, *gate)
-    assert "+300.0% in env.PACE=0.2" in command("compare", old, new, *gate, status=1)
+    assert "is 300.0% worse" in command("compare", old, new, *gate, status=1)
 
 
 def test_the_gate_sees_a_slowdown_in_an_arm_that_loses_a_repeat_in_both_sweeps():
@@ -84,9 +87,8 @@ def test_the_gate_sees_a_slowdown_in_an_arm_that_loses_a_repeat_in_both_sweeps()
         return [*runs, made_run("b", {}, "oom"), made_run("c", {}, "oom")]
 
     found = regressions(compare([sweep(100), sweep(50)], 0.02), 0.05)
-    assert [line.split()[:5] for line in found] == [
-        ["samples_per_s", "is", "-50.0%", "in", name] for name in ("a", "b")
-    ]
+    assert [line[0] for line in found if "is 50.0% worse" in line] == ["a", "b"]
+    assert len(found) == 2
 
 
 def test_a_run_named_twice_is_no_repeat_and_a_failure_fails_the_gate(ws, command):

@@ -12,6 +12,7 @@ from mltrace.comparison.arms import (
 )
 from mltrace.comparison.view import NotableTag, all_views
 from mltrace.record import tag_names
+from mltrace.record.catalogue import in_words
 from mltrace.record.model import Outcome
 from mltrace.record.notes import Note
 from mltrace.record.run import NAMES, Run
@@ -138,4 +139,4 @@ def comparability_warnings(arms: Sequence[Arm], metric: str) -> Iterator[str]:
         yield f"A run's {metric} is 0 or less, which gives no ratio, in {listing(zeros)}."
     batch_sizes = {arm.metrics.get("samples_per_step") or arm.config.get("bs") for arm in arms}
     if metric in ("step_time_s", "step_time_with_pauses_s", "wall_s") and len(batch_sizes) > 1:
-        yield f"The arms' batch sizes differ, so a lower {metric} does not mean a faster job."
+        yield f"The batch sizes differ, so a lower {in_words(metric)} does not mean a faster job."

@@ -13,6 +13,7 @@ from mltrace.comparison.view import without_pauses
 from mltrace.comparison.work import Change, Effect
 from mltrace.formats.observer import StepKind
 from mltrace.record import tag_names
+from mltrace.record.catalogue import in_words
 from mltrace.record.run import Run
 from mltrace.wording import listing
 
@@ -74,12 +75,13 @@ def _ignored_by_count(
 def _work_confounder(arms: list[Arm], changes: list[Change], metric: str) -> Confounder:
     names, effects = listing(c.name for c in changes), {c.effect for c in changes}
     anyway, plain = _if_same_work(metric), without_pauses(metric)
+    words = f"the {in_words(metric)}" if plain not in _COUNTS else "a rate of samples"
     count, _ = _COUNTS.get(plain, _COUNTS["samples_per_s"])
     if metric in ("wall_s", "client_s"):
-        reason = f"{names} may change how much work a run does, which {metric} does not show"
+        reason = f"{names} may change how much work a run does, which {words} does not show"
         remedy = "Make the job print its steps, and set samples_per_step. If the work is the same, "
     elif Effect.SAMPLE_SIZE in effects and plain != "tokens_per_s":
-        reason = f"{names} may change the size of a sample, which {metric} does not show"
+        reason = f"{names} may change the size of a sample, which {words} does not show"
         remedy = (
             "Give each arm its tokens or pixels in a step as tokens_per_step. If the size does not "
             "matter, "

@@ -240,6 +240,51 @@ _NCU_NAMES = {
 # for that reason, per instruction issued.
 STALL_PREFIX = "kernel/stall/"
 
+# What sentences call the metrics that arms are often compared by.
+_WORDS = {
+    "tokens_per_s": "tokens per second",
+    "samples_per_s": "samples per second",
+    "step_time_s": "step time",
+    "tokens_with_pauses_per_s": "tokens per second with pauses",
+    "samples_with_pauses_per_s": "samples per second with pauses",
+    "step_time_with_pauses_s": "step time with pauses",
+    "wall_s": "wall time",
+    "startup_s": "start-up time",
+    "warmup_s": "warm-up time",
+    "client_s": "client time",
+    "tflops_per_s": "TFLOP per second",
+    "mfu_pct": "MFU",
+    "train/loss": "training loss",
+    "gpu/peak_memory_mib": "peak GPU memory",
+    "gpu/energy_j": "energy",
+    "gpu/joules_per_sample": "energy per sample",
+    "host/peak_rss_mib": "peak host memory",
+    "torch/peak_allocated_mib": "peak tensor memory",
+    "torch/compile_s": "compile time",
+    "timeline/span_s": "traced time",
+    "kernel/duration_ns": "kernel time",
+    "attention/geomean_us": "attention time",
+    "capacity/requests_per_s": "capacity",
+    "capacity/tokens_per_s": "tokens per second at capacity",
+    "capacity/joules_per_token": "energy per token",
+    "client/median_latency_ms": "median latency",
+    "client/median_ttft_ms": "median time to first token",
+    "reported/output_throughput": "output tokens per second",
+    "reported/request_throughput": "requests per second",
+}
+_RATE = re.compile(r"throughput|_per_s(ec|econd)?(_|$)")
+_TIME = re.compile(r"_[num]?s(/|$)|runtime$|duration$|sec_per_step$")
+
+
+def in_words(name: str) -> str:
+    """Return what a sentence calls a metric. A rare one, or the user's own, keeps its key."""
+    return _WORDS.get(name, name)
+
+
+def is_speed(name: str, better: str | None) -> bool:
+    """Return whether a better value of a metric means "faster": it is a rate or a time."""
+    return better == ("higher" if _RATE.search(name) else "lower" if _TIME.search(name) else "")
+
 
 def better_direction(name: str) -> str | None:
     """Return whether a "higher" or a "lower" value is better, or None if that is not known.

@@ -9,11 +9,47 @@ from mltrace.comparison.caveats import why_no_value
 from mltrace.comparison.compare import Comparison, Entry
 from mltrace.comparison.confounders import Confounder, Kind
 from mltrace.comparison.view import Sameness, all_views
-from mltrace.report.layout import cell
-from mltrace.report.table import percent
+from mltrace.record.catalogue import in_words, is_speed
+from mltrace.report.layout import cell, stated
 from mltrace.wording import listing
 
 _UNDECIDED = (None, "inconclusive")
+# A factor gets more decimals if its interval needs them. A larger one says only that it is huge.
+_MAX_DECIMALS, _MAX_FACTOR = 3, 10_000
+
+
+def _factors(values: Sequence[float]) -> list[str]:
+    """Format a factor and its interval, with the decimals that tell 1 and the two ends apart."""
+    decimals, apart = 1 if values[0] >= 2 else 2, [1, *(values[1:] or values)]
+    while decimals < _MAX_DECIMALS and len({round(v, decimals) for v in apart}) < len(apart):
+        decimals += 1
+    return [f"{v:,.{decimals}f}" if v < _MAX_FACTOR else f"over {_MAX_FACTOR:,}" for v in values]
+
+
+def _lead(entry: Entry, comparison: Comparison) -> str:
+    """Say how far the better of an arm and its baseline is ahead, with the interval."""
+    assert entry.against
+    first, second, metric = entry.arm.name, entry.against.name, comparison.metric or ""
+    ratios = [entry.ratio, *(entry.interval or ())]
+    if comparison.loss(entry.ratio) > 0:
+        first, second, ratios = second, first, [1 / ratio for ratio in ratios]
+    ratios[1:] = sorted(ratios[1:], key=comparison.loss, reverse=True)
+    if is_speed(metric, comparison.better):
+        size, *ends = _factors([r if comparison.better == "higher" else 1 / r for r in ratios])
+        claim = f"{size} times as fast as"
+    else:
+        gains = [-comparison.loss(ratio) for ratio in ratios]
+        size, *ends = (f"{g:,.1%}" if abs(g) < _MAX_FACTOR else "no limit" for g in gains)
+        claim = f"{size} better than"
+    interval = f" (95% interval: {' to '.join(ends)})" if ends else ""
+    return f"{first} is {claim} {second} in {in_words(metric)}{interval}"
+
+
+def change_in_words(entry: Entry, comparison: Comparison) -> str:
+    """Return words such as "b is 25.0% worse than its baseline in step time"."""
+    loss, metric = comparison.loss(entry.ratio), in_words(comparison.metric or "")
+    amount = f"{abs(loss):,.1%} {'worse' if loss > 0 else 'better'}"
+    return f"{entry.arm.name} is {amount} than its baseline in {metric}"
 
 
 def answer(comparison: Comparison) -> str | None:
@@ -61,7 +97,7 @@ def about_one_arm(comparison: Comparison) -> list[str]:
             return [f"{run.outcome}. {headline}"]
     if arm.good and metric in arm.metrics:
         mean = f", the mean of {len(arm.good)} runs" if len(arm.good) > 1 else ""
-        return [f"{run.outcome}: {metric} is {cell(arm.metrics[metric])}{mean}"]
+        return [f"{run.outcome}: {stated(metric, arm.metrics[metric])}{mean}"]
     return [run.outcome]
 
 
@@ -73,7 +109,7 @@ def _answer_for_pairs(comparison: Comparison) -> str:
     comparable = [entry for entry in comparison.ranked if not entry.is_confounded]
     worst = max(comparable, key=lambda entry: comparison.loss(entry.ratio), default=None)
     if worst:
-        text += f". At worst, {comparison.metric} is {percent(worst.ratio)} in {worst.arm.name}"
+        text += f". At worst, {change_in_words(worst, comparison)}"
     return f"Each arm against the arm of the same name: {text}."
 
 
@@ -99,13 +135,12 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
         return [f"No comparison: {_why_no_comparison(comparison)}."]
 
     if winner is baseline:
-        runner_up = f"{percent(ranked[0].ratio)} in {ranked[0].arm.name}, the next best"
-        headline = f"{name} wins: {metric} is {runner_up}."
-        return [headline, *_support(ranked[0], metric), *_doubts_about(baseline, comparison)]
+        headline = _lead(ranked[0], comparison) + (
+            ", and beats the others too" if ranked[1:] else ""
+        )
+        return [f"{headline}.", *ranked[0].main_cause(metric), *_doubts_about(baseline, comparison)]
     if winner:
-        change = f"{metric} is {percent(winner.ratio)} against {name}"
-        parts = _with_check(f"{winner.arm.name} wins: {change}", winner)
-        parts += _support(winner, metric)
+        parts = _with_check(_lead(winner, comparison), winner) + winner.main_cause(metric)
         close = [e.arm.name for e in ranked if e is not winner and _are_tied(winner, e, comparison)]
         if close:
             parts.append(f"It is too close to {listing(close)} to say which is better.")
@@ -113,18 +148,14 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
 
     candidate = next((entry for entry in ranked if entry.verdict in _UNDECIDED), None)
     if candidate is None:
-        headline = f"No arm beats {name} in {metric} by {100 * comparison.min_effect:g}% or more."
-        return [headline, *_doubts_about(baseline, comparison)]
+        margin = f"in {in_words(metric or '')} by {100 * comparison.min_effect:g}% or more"
+        return [f"No arm beats {name} {margin}.", *_doubts_about(baseline, comparison)]
 
-    change = f"{metric} is {percent(candidate.ratio)} in {candidate.arm.name} against {name}"
+    change = _lead(candidate, comparison)
+    cause = _on_result(candidate, comparison) + candidate.main_cause(metric)
     if candidate.verdict == "inconclusive":
         headline = f"No winner: {change}, which may be noise or too small to matter."
-        return [
-            headline,
-            *_on_result(candidate, comparison),
-            *_support(candidate, metric),
-            "Add repeats.",
-        ]
+        return [headline, *cause, "Add repeats."]
     identical = [entry.arm.name for entry in (baseline, candidate) if entry.identical_repeats]
     if identical:
         return [
@@ -132,7 +163,6 @@ def _answer_for_arms(comparison: Comparison) -> list[str]:
             "identical, so they are one sample.",
             "Make them differ, for example with a new seed each.",
         ]
-    cause = _on_result(candidate, comparison) + candidate.main_cause(metric)
     kind = candidate.arm.representative.kind
     if any(kind == view.file_kind for view in all_views()):
         return [f"{change}, but one {kind} gives no verdict.", *cause]
@@ -183,17 +213,9 @@ def _other_checks(comparison: Comparison) -> list[str]:
         (e for e in comparison.ranked if e.verdict == "better" and e.arm.name in same), None
     )
     if winner and best and best is not winner:
-        parts.append(
-            f"The best that computes the same is {best.arm.name}, at {percent(best.ratio)}."
-        )
+        lead = _lead(best, comparison)
+        parts.append(f"The best that computes the same is {best.arm.name}: {lead}.")
     return parts
-
-
-def _support(entry: Entry, metric: str | None) -> list[str]:
-    """Give the interval of an arm's change and its main cause, as far as they are known."""
-    interval = " to ".join(map(percent, entry.interval or ()))
-    certainty = [f"The 95% interval of that change is {interval}."] if interval else []
-    return certainty + entry.main_cause(metric)
 
 
 def _are_tied(winner: Entry, other: Entry, comparison: Comparison) -> bool:

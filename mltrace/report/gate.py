@@ -1,7 +1,7 @@
 """The gate of `compare --max-regression`."""
 
 from mltrace.comparison.compare import Comparison
-from mltrace.report import table
+from mltrace.report.answer import change_in_words
 
 
 def regressions(comparison: Comparison, limit: float) -> list[str]:
@@ -23,8 +23,7 @@ def regressions(comparison: Comparison, limit: float) -> list[str]:
             reasons.append(f"{arm.name} gives no ratio of {metric}")
         elif comparison.loss(change.ratio) > limit and not entry.is_confounded:
             doubt = "" if change.verdict == "worse" else ", though that may be noise"
-            percent = table.percent(change.ratio)
-            reasons.append(f"{comparison.metric} is {percent} in {arm.name}{doubt}")
+            reasons.append(change_in_words(entry, comparison) + doubt)
         if entry.reference and entry.check and entry.check.is_different:
             reason = entry.check.reason.removesuffix(".")
             reasons.append(

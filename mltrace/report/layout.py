@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
+from mltrace.record.catalogue import KERNEL, SUMMARY, in_words
 from mltrace.wording import one_line
 
 # A spreadsheet takes a cell that starts with one of these for a formula.
@@ -18,6 +19,16 @@ def cell(value: float | None) -> str:
         return "-"
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{min(max(decimals, 0), 6)}f}"
+
+
+def stated(metric: str, value: float) -> str:
+    """Return words such as "312 samples per second" or "step time 0.0503 s"."""
+    words = in_words(metric)
+    unit = next((f" {each.unit}" for each in (*SUMMARY, *KERNEL) if each.name == metric), "")
+    if "per second" in words:
+        return f"{cell(value)} {words}"
+    # A key has its unit in it.
+    return f"{words} {cell(value)}{unit}" if unit and words != metric else f"{metric} {cell(value)}"
 
 
 def columns(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:

@@ -126,7 +126,7 @@ def series(*arms):
 
 
 def test_the_series_has_a_winner_and_the_identical_pair_has_none():
-    assert answer(compare([series("E")], 0.02)).startswith("E4_bs32_compile_ro wins")
+    assert answer(compare([series("E")], 0.02)).startswith("E4_bs32_compile_ro is ")
     assert answer(compare([series("A", "B")], 0.02)).startswith("No winner")
 
 

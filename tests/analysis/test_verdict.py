@@ -61,13 +61,13 @@ def test_the_interval_matches_a_textbook_case_and_never_overflows():
 @pytest.mark.parametrize(
     ("speeds", "noise", "repeats", "expected", "words"),
     [
-        ([100, 120, 90], 0.002, 5, ["better", "worse"], "arm1 wins: samples_per_s is +"),
+        ([100, 120, 90], 0.002, 5, ["better", "worse"], "arm1 is 1."),
         ([100, 120, 120.5], 0.002, 5, ["better"] * 2, "too close to arm1 to say which is better"),
-        ([100, 80], 0.001, 2, ["worse"], "arm0 wins"),
+        ([100, 80], 0.001, 2, ["worse"], "arm0 is 1.25"),
         ([100, 80], 0, 2, [None], "the repeats of arm0 and arm1 are identical"),
         ([100, 101], 0.001, 5, ["same"], "No arm beats arm0"),
         ([100, 103], 0.2, 3, ["inconclusive"], "No winner"),
-        ([100, 150], 0, 1, [None], "+50.0% in arm1 against arm0, but one run gives no verdict"),
+        ([100, 150], 0, 1, [None], "as arm0 in samples per second, but one run gives no verdict"),
     ],
 )
 def test_the_answer(speeds, noise, repeats, expected, words):
@@ -140,7 +140,8 @@ def test_two_sweeps_are_compared_arm_by_arm():
     new = repeated("slow", "wall_s", 1.0, 1.001, t=1) + repeated("fast", "wall_s", 0.8, 0.801, t=2)
     comparison = compare([old, new], 0.02)
     assert verdicts(comparison) == [None, "same", "worse"]
-    assert "1 same, 1 worse. At worst, wall_s is +299.3% in fast" in answer(comparison)
+    assert answer(comparison).endswith("is 299.3% worse than its baseline in wall time.")
+    assert "1 same, 1 worse. At worst, fast" in answer(comparison)
 
 
 def test_zeros_are_not_dropped_from_an_arm():

@@ -80,7 +80,7 @@ def test_the_headline_gives_the_check_of_the_winner(verdict, ending):
     _, b, c = comparison.entries
     b.check, c.check = Check(verdict, "Why."), Check(Sameness.SAME, "Why.")
     headline, *rest = answer.sentences(comparison)
-    assert headline.startswith("b wins")
+    assert headline.startswith("b is ")
     assert headline.endswith(ending)
     assert any("computes the same is c" in each for each in rest) == (verdict != Sameness.SAME)
     assert bool(regressions(comparison, 0.05)) == (verdict == Sameness.DIFFERENT)
@@ -105,7 +105,7 @@ def test_a_winner_is_doubted_by_its_loss_after_the_same_data(tmp_path, factor, i
     small = arm_of("b", 147, tmp_path, [factor / (8 * n) for n in range(1, 121)])
     comparison = compare([baseline + small], 0.02, "samples_per_s")
     headline = answer.sentences(comparison)[0]
-    assert headline.startswith("b wins")
+    assert headline.startswith("b is ")
     assert ("loss is worse after the same samples" in headline) == is_doubted
     assert ("check=true" in headline) == is_doubted
     if is_doubted:
@@ -118,6 +118,6 @@ def test_every_metric_counts_in_the_gate(command, monkeypatch):
     gate = ["compare", "sweep", "--max-regression", "5%"]
     command(*gate, "--metric", "samples_per_s")
     for first, second in (("samples_per_s", "wall_s"), ("wall_s", "samples_per_s")):
-        assert "wall_s is +99.0% in b" in command(
+        assert "b is 99.0% worse than its baseline in wall time" in command(
             *gate, "--metric", first, "--metric", second, status=1
         )

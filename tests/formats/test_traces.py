@@ -174,7 +174,7 @@ def test_two_traces_are_compared_by_operator_and_a_graph_by_class(command):
 def test_traces_without_steps_are_compared_by_their_spans(command, tmp_path):
     for name, events in (("a", SMALL), ("b", SMALL[:8])):
         (tmp_path / name).write_text(json.dumps({"traceEvents": events}))
-    assert "timeline/span_s is -77.0% in b against a" in command("compare", "a", "b")
+    assert "b is 4.3 times as fast as a in traced time" in command("compare", "a", "b")
     (tmp_path / "b").write_text("step=1 loss=2")
     assert "it is not a trace" in command("compare", "a", "b", status=2)
 

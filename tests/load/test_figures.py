@@ -244,7 +244,7 @@ def test_a_sweep_names_the_winner_in_total_and_for_each_gpu(tmp_path):
     assert not [key for key in one.metrics if key.startswith("by_stage/")]
     comparison = compare([[one, two]], 0.02)
     text = forms.as_text(comparison)
-    assert "capacity/requests_per_s is +50.0% in two" in text
+    assert "two is 1.50 times as fast as one in capacity" in text
     assert "In total, two serves 30.0 requests/s, and one 20.0." in text
     assert "For each GPU, one serves 20.0 requests/s, and two 15.0." in text
     assert "| 2 | capacity | 20.0 |" in forms.as_markdown(comparison)

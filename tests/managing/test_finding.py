@@ -45,7 +45,7 @@ def test_runs_are_listed_filtered_and_named(record, command, where):
     assert command("logs", "latest~1") == "the log of failed\n"
     assert command("logs", "latest", "-f").count("the log of new.") == 4
     gate = ("compare", "tag:baseline=main", "latest", "--max-regression")
-    assert "samples_per_s is -25.0% in b" in command(*gate, "5%", status=1)
+    assert "is 25.0% worse" in command(*gate, "5%", status=1)
     command(*gate, "30%")
     assert "There is no latest~3" in command("show", "latest~3", status=2)
     assert "There is no tag:odd=x' or 'a'='a" in command("show", "tag:odd=x' or 'a'='a", status=2)
@@ -58,7 +58,7 @@ def test_a_gate_takes_its_baseline_from_the_store_and_its_run_from_disk(record, 
     # The two have the same config and code, and must still not be taken for repeats.
     record.run("candidate", 90)
     gate = ("compare", "tag:baseline=main", "latest", "--max-regression", "5%")
-    assert "samples_per_s is -10.0%" in command(*gate, status=1)
+    assert "is 10.0% worse" in command(*gate, status=1)
     assert "add --uri" in command("show", "latest~1", status=2)
 
 

@@ -50,8 +50,7 @@ def twelve_arms(folder):
 def test_the_headline_and_the_labels_can_be_read_everywhere(tmp_path, page):
     page.set_content(report.render("sweep", twelve_arms(tmp_path)))
     winner, baseline = "model=…fp8 bs=6", "model=…bf16 bs=1"
-    assert page.inner_text("h1") == f"{winner} wins: samples_per_s is +109.9% against {baseline}."
-    assert "The 95% interval of that change is +10" in page.inner_text("header")
+    assert page.inner_text("h1").startswith(f"{winner} is 2.10 times as fast as {baseline} in")
     assert "model=…fp8 bs=1 (3 of 3 runs): No memory" in page.inner_text("header")
     assert "energy J" not in page.inner_text("thead")
     assert not page.locator("details table").is_visible()

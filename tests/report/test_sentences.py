@@ -30,15 +30,22 @@ def swept(*runs):
     return compare([[replace(run, sweep="s") for run in runs]], 0.02)
 
 
-def test_the_answer_says_how_sure_it_is():
-    speeds = {"a": (100, 101, 99), "b": (150, 151, 149)}
-    comparison = swept(*(made_run(n, {SPEED: v}) for n, values in speeds.items() for v in values))
-    low, high = comparison.entries[1].interval
-    assert answer(comparison) == (
-        f"b wins: {SPEED} is +50.0% against a. "
-        f"The 95% interval of that change is {low - 1:+.1%} to {high - 1:+.1%}."
-    )
-    assert json.loads(forms.as_json(comparison))["winner"] == "b"
+@pytest.mark.parametrize(
+    ("metric", "a", "b", "expected"),
+    [
+        (SPEED, 100, 150, "b is 1.50 times as fast as a in samples per second (@1.47 to 1.53)."),
+        (SPEED, 230, 100, "a is 2.3 times as fast as b in samples per second (@2.2 to 2.4)."),
+        ("wall_s", 9, 1, "b is 9.0 times as fast as a in wall time (@8.8 to 9.2)."),
+        ("my_ms", 1, 9, "a is 9.0 times as fast as b in my_ms (@8.8 to 9.2)."),
+        ("gpu/energy_j", 8, 10, "a is 20.0% better than b in energy (@18.2% to 21.8%)."),
+        ("accuracy", 8, 10, "b is 25.0% better than a in accuracy (@22.2% to 27.9%)."),
+    ],
+)
+def test_the_answer_names_the_better_arm_first_and_says_how_sure_it_is(metric, a, b, expected):
+    runs = [made_run(n, {metric: v * k}) for n, v in (("a", a), ("b", b)) for k in (0.99, 1, 1.01)]
+    comparison = compare([runs], 0.02, metric)
+    assert answer(comparison) == expected.replace("@", "95% interval: ")
+    assert json.loads(forms.as_json(comparison))["winner"] == expected[0]
 
 
 def test_figures_of_failed_arms_are_marked_and_their_causes_stand_next_to_the_answer():

@@ -82,7 +82,7 @@ def test_a_real_sweep_goes_on_when_it_is_resumed_with_auto(ws):
     assert preview.count("# vars.arm=") == 2
     done = ws.mltrace(*sweep, "repeats=auto", "resume=true", *command)
     assert "No verdict on vars.arm=1 after 3 repeats. Going on to 5." in done.stderr
-    assert "vars.arm=1 wins" in done.stdout
+    assert "times as fast as vars.arm=0" in done.stdout
     assert len(ws.runs()) == 10
     (own,) = ws.runs(sweeps=True)
     later = json.loads(ws.mltrace("compare", "latest", "--json", "--metric", metric[15:]).stdout)

@@ -108,7 +108,7 @@ def test_an_arm_that_has_ended_keeps_its_answer_when_the_others_are_interrupted(
 def test_the_best_value_is_not_the_largest():
     metric = "compare.metric=reported/fit_per_s"
     answer, rounds = simulated("search.goal=best", "vars.bs=2", "vars.fits=7", metric)
-    assert answer.sentences[0] == "The best vars.bs is 4, with a reported/fit_per_s of 100."
+    assert answer.sentences[0] == "The best vars.bs is 4, with reported/fit_per_s 100."
     assert "No smaller value" not in " ".join(answer.sentences)
     assert (sizes(rounds), answer.metrics) == ([2, 4, 8, 6, 5, 3], {"search/value": 4})
 

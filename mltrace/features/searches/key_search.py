@@ -17,7 +17,7 @@ from mltrace.jobs.values import flatten
 from mltrace.record.catalogue import SEARCH_VALUE, key_part
 from mltrace.record.model import Answer
 from mltrace.record.run import Run
-from mltrace.report.layout import cell
+from mltrace.report.layout import stated
 from mltrace.sweep.points import Point, PointGroup, plan_drafts, points_in, swept_word
 from mltrace.sweep.runs import PointResult
 from mltrace.sweep.search import InterruptedSearchError, Search, Steps
@@ -146,7 +146,7 @@ class _ArmSearch:
         best = self.found = best_of(scores)
         metric = self._trials.comparison().metric or ""
         values = [run.metrics[metric] for run in self._trials.ran[best] if metric in run.metrics]
-        figure = f", with a {metric} of {cell(fmean(values))}" if values else ""
+        figure = f", with {stated(metric, fmean(values))}" if values else ""
         self.answer = [f"The best {key} is {best}{figure}."]
         others = {value: score for value, score in scores.items() if value != best}
         close = [str(v) for v in sorted(others) if others[v] * (1 + self._effect) >= scores[best]]

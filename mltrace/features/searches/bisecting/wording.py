@@ -1,20 +1,17 @@
 """Put what a bisection found into sentences. The first is the headline."""
 
-import re
 from collections.abc import Callable
 
 from mltrace.comparison import caveats
 from mltrace.comparison.arms import group
 from mltrace.features.searches.bisecting.bisection import Finding, Slowdown
+from mltrace.record.catalogue import better_direction, in_words, is_speed
 from mltrace.record.run import Run
-
-# The name of a time or a rate has a unit of time in it, as in `wall_s` and `samples_per_s`.
-_TIME_OR_RATE = re.compile(r"_[mun]?s(_|/|$)")
 
 
 def _words(metric: str) -> tuple[str, str]:
     """Return the adjective for a poor value of the metric, and its comparative."""
-    return ("slow", "slower") if _TIME_OR_RATE.search(metric) else ("bad", "worse")
+    return ("slow", "slower") if is_speed(metric, better_direction(metric)) else ("bad", "worse")
 
 
 def _amount(slowdown: Slowdown, metric: str) -> str:
@@ -22,7 +19,7 @@ def _amount(slowdown: Slowdown, metric: str) -> str:
     slow, _ = _words(metric)
     return (
         f"{slowdown.new[:8]} is {slowdown.ratio:.3f} times as {slow} as {slowdown.old[:8]} "
-        f"(95% interval {low:.3f} to {high:.3f})"
+        f"(95% interval: {low:.3f} to {high:.3f})"
     )
 
 
@@ -42,7 +39,7 @@ def failure(commit: str, run: Run | None, metric: str) -> list[str]:
 def no_candidate(finding: Finding, metric: str, min_effect: float, rounds: int) -> list[str]:
     """Say why the search has arrived at no commit, although the ends were measured."""
     assert finding.ends
-    measured = f"By {metric}, {_amount(finding.ends, metric)}."
+    measured = f"By {in_words(metric)}, {_amount(finding.ends, metric)}."
     advice = f"To measure more closely, add repeats={2 * rounds}."
     if finding.step:
         return [
@@ -75,7 +72,7 @@ def blame(
             f"No commit is blamed: the change came with one of {names}.",
             "Only the last of them runs, so they cannot be told apart.",
         ]
-    sentences.append(f"By {metric}, {_amount(step, metric)}.")
+    sentences.append(f"By {in_words(metric)}, {_amount(step, metric)}.")
     if step.interval[1] < ends.interval[0] and ends.ratio / step.ratio > 1 + min_effect:
         ranges = [(ends.old, step.old), (step.new, ends.new)]
         others = " and ".join(f"`{old[:8]} {new[:8]}`" for old, new in ranges if old != new)

@@ -103,14 +103,14 @@ class Model:
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the tensors among a call's arguments, by their names."""
-        return named_arrays(chain(zip(self._names, args), kwargs.items()), self._torch.Tensor)
+        in_order = {name: kwargs[name] for name in self._names if name in kwargs} | kwargs
+        return named_arrays(chain(zip(self._names, args), in_order.items()), self._torch.Tensor)
 
     def main_input(self, inputs: dict[str, Any]) -> str | None:
         """Return the name of the input that holds the samples."""
         if _IDS in inputs:
             return _IDS
-        names = chain((name for name in self._names if name in inputs), inputs)
-        return next((n for n in names if inputs[n].ndim and not _NO_INPUT.fullmatch(n)), None)
+        return next((n for n in inputs if inputs[n].ndim and not _NO_INPUT.fullmatch(n)), None)
 
     def samples(self, inputs: dict[str, Any], name: str) -> int | None:
         """Return the number of samples in a call, or None if their axis is not clear."""

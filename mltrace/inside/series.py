@@ -36,6 +36,8 @@ _TRAINING_BACKWARDS = 5
 _BACKWARDS_IN_BATCH = 1.5
 # A kind of step is passed over if it went on for less than this share of the longest one's time.
 _MIN_TIME_SHARE = 0.3
+# What happened less often may only have come before the loop, and after it.
+_MIN_STEPS = 3
 _ORDER = (OPTIMIZER, BACKWARD, FUNCTION, BATCH, FORWARD)
 
 
@@ -88,6 +90,7 @@ class Series:
 def choose(every: Collection[Series]) -> Series | None:
     """Return the series whose steps are the job's, as far as the run so far shows."""
     known = [series for series in every if series.steps > (series.kind != OPTIMIZER)]
+    known = [series for series in known if series.steps >= _MIN_STEPS] or known
     backwards = max((series.steps for series in known if series.kind == BACKWARD), default=0)
     if backwards >= _TRAINING_BACKWARDS:
         known = [series for series in known if series.has_gradients]
@@ -99,5 +102,5 @@ def choose(every: Collection[Series]) -> Series | None:
     if batches and backwards >= _BACKWARDS_IN_BATCH * (batches[0] + 1):
         known = [series for series in known if series.kind != BACKWARD]
     return min(
-        known, key=lambda one: (_ORDER.index(one.kind), one.first_time - one.time), default=None
+        known, key=lambda one: (_ORDER.index(one.kind), -one.steps), default=None
     )

@@ -167,6 +167,35 @@ def compiled_without_a_break():
     return compiled(Descent, fullgraph=True)
 
 
+def compiled_with_the_model():
+    """Dynamo follows the call of a module that has a hook, while the observer watches and rests."""
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    model, optimizer = model_and_optimizer()
+    model.register_forward_hook(lambda _, __, output: output + 1)
+    forward = torch.compile(lambda batch: model(batch), backend=backend, fullgraph=True)
+    calls = getattr(sys.modules.get("_mltrace_inside.calls"), "CALLS", mock.Mock())
+    return train(forward, optimizer, after_step=lambda number: calls.rest(number % 2)), graphs
+
+
+def transformed():
+    """Do what follows a module's call with stand-ins for its tensors, and return the results."""
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4, padding_idx=0), torch.nn.Linear(4, 1))
+    ids = torch.randint(9, (2, 3))
+    model(ids)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        seen = [torch.jit.trace(model, ids).code, torch.fx.symbolic_trace(model).code]
+        seen += [torch.export.export(model, (ids,)).graph_module.code, torch.vmap(model)(ids).tolist()]
+        seen += [torch.jit.script(model)(ids).tolist(), pickle.dumps(vars(model).keys() - ()).count(b"mltrace")]
+    train(*model_and_optimizer())
+    return seen, sorted({str(warning.message) for warning in caught})
+
+
 def pauses():
     from torch.distributed import checkpoint
 
@@ -377,16 +406,20 @@ def lightning():
     Trainer(max_epochs=1, **options).fit(Module(), loader(2 * STEPS))
 
 
-def run(name):
+def run(name, loop):
     torch.manual_seed(0)
-    returned = globals()[name]()
+    returned = loop()
     print(json.dumps({"name": name, "pid": os.getpid(), "returned": returned}), flush=True)
 
 
-if __name__ == "__main__":
+def main(loops):
     torch.set_num_threads(1)
     model_and_optimizer()  # The first optimizer imports much of torch.
-    for scenario in sys.argv[1:]:
-        process = multiprocessing.get_context("fork").Process(target=run, args=(scenario,))
+    for name in sys.argv[1:]:
+        process = multiprocessing.get_context("fork").Process(target=run, args=(name, loops[name]))
         process.start()
         process.join()
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -19,7 +19,7 @@ SITE = ROOT / "mltrace" / "inside" / "site"
 STEPS = 30
 # What these return, such as their losses and compiled graphs, must not depend on the observer.
 COMPARED = ["plain", "workers", "scheduler", "compiled_adam", "compiled_without_a_break"]
-UNSEEN = [*COMPARED, "lazy_batches", "introspection"]
+UNSEEN = [*COMPARED, "lazy_batches", "introspection", "compiled_with_the_model", "transformed"]
 # The samples of one step.
 COUNTED = dict.fromkeys([*COMPARED, "gan", "overflows", "subclass", "for_each_parameter"], 8)
 COUNTED |= {"zero_redundancy": 8, "accumulation": 32, "accelerate": 16, "lightning": 16}
@@ -48,11 +48,11 @@ class Scenario:
         return [(one.step, *item) for one in read_scalars(path) for item in one.values.items()]
 
 
-def run_scenarios(folder, names, **variables):
+def run_scenarios(folder, names, script=SCENARIOS, **variables):
     private = {name: str(folder) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR")}
     environment = os.environ | private | {"WANDB_ERROR_REPORTING": "false"} | variables
     done = subprocess.run(
-        [PYTHON, SCENARIOS, *names], cwd=folder, env=environment, capture_output=True, text=True
+        [PYTHON, script, *names], cwd=folder, env=environment, capture_output=True, text=True
     )
     lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"name"')]
     assert [line["name"] for line in lines] == names, done.stderr[-6000:]

@@ -24,6 +24,8 @@ _MAX_RESIZED_SHARE = 0.25
 _MAX_PACKED_ROWS = 1.5
 # A mean is rounded to this many decimals, so that equal counts give a whole number.
 _DIGITS = 6
+# A loop generates if this share of its calls looks so. Other lengths also grow by one at times.
+_DECODING_SHARE = 0.7
 # The GPU may never report the padding of the last few spans.
 _MIN_CHECKED_SHARE = 0.5
 
@@ -196,7 +198,7 @@ def _with_tokens(
 ) -> Work:
     """`checked` has the positions whose padding was counted in all the steps, and that padding."""
     main = next(iter(models.values()))
-    if main.decoding > main.calls / 2:
+    if main.decoding > _DECODING_SHARE * main.calls:
         if _agree(work.samples or 0, main.rows):
             work = work._replace(samples=None, doubt=Doubt.DECODING)
         return work._replace(tokens=main.rows, is_generation=True)

@@ -166,6 +166,13 @@ def _default_metric(arms: Sequence[Arm]) -> str:
     return metric
 
 
+def _full_name(metric: str, arms: Sequence[Arm]) -> str:
+    """Let a figure that the job prints go by its own name, such as `score` for `train/score`."""
+    names = {name for arm in arms for name in arm.metrics if name.endswith(f"/{metric}")}
+    is_known = any(metric in arm.metrics for arm in arms)
+    return names.pop() if len(names) == 1 and not is_known and metric not in SPEEDS else metric
+
+
 def _value_warnings(entries: list[Entry], metric: str) -> Iterator[str]:
     """Yield warnings on the arms that have no value, or only one sample despite their repeats."""
     # An arm that failed is listed among the failures, with its cause.
@@ -221,7 +228,7 @@ def compare(
         names = "', '".join(arm.name for arm in arms[:20])
         raise UsageError(f"There is no arm '{baseline}'. Choose the baseline from '{names}'.")
     is_chosen = bool(metric)
-    metric = metric or _default_metric(arms)
+    metric = _full_name(metric, arms) if metric else _default_metric(arms)
     measurement = measure(arms, metric)
     measured = measurement.values
     better = better or better_direction(metric)

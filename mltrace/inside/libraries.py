@@ -57,6 +57,8 @@ WRAPPED = {
         "pipelines",
         {"DiffusionPipeline.register_modules": "patches.pipeline_created"},
     ),
+    # A distributed checkpoint steps a new optimizer once, to create its state.
+    "torch.distributed.checkpoint.state_dict": ("steps", {"_init_optim_state": "patches.ignore"}),
     "deepspeed.launcher.runner": (
         "deepspeed_launcher",
         {"parse_args": "deepspeed.arguments_parsed"},

@@ -101,6 +101,4 @@ def choose(every: Collection[Series]) -> Series | None:
     batches = [one.steps for one in known if one.kind == BATCH and one.has_gradients]
     if batches and backwards >= _BACKWARDS_IN_BATCH * (batches[0] + 1):
         known = [series for series in known if series.kind != BACKWARD]
-    return min(
-        known, key=lambda one: (_ORDER.index(one.kind), -one.steps), default=None
-    )
+    return min(known, key=lambda one: (_ORDER.index(one.kind), -one.steps), default=None)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from mltrace.comparison.compare import compare
+from mltrace.comparison.compare import as_configured, compare
 from mltrace.errors import UsageError
 from mltrace.features.searches.repeats import unsettled
 from mltrace.features.searches.trials import Trials
@@ -218,3 +218,51 @@ def test_a_study_whose_trials_resumed_from_each_other_has_no_best_one():
     with search_for("run", *words, "args.lr=1,2", "--", "true") as study:
         found, _ = simulate(study.steps(), lambda _: runs.pop(0))
     assert found.sentences[0].startswith("No best trial: ")
+
+
+def counted(name, seconds, with_pauses=None, clock="optimizer", **counts):
+    """An arm whose steps have the counts, as in `tokens=196`. Its name is the value of a mode."""
+    runs = []
+    for factor in (1, 1.001, 0.999):
+        times = {"per_s": seconds * factor, "with_pauses_per_s": (with_pauses or seconds) * factor}
+        metrics = dict(zip((STEP, "step_time_with_pauses_s"), times.values(), strict=True))
+        for unit, count in counts.items():
+            metrics |= {f"{unit}_{end}": count / time for end, time in times.items()}
+            metrics[f"{unit}_per_step"] = count
+        tags = {tag_names.STEP_TIME_FROM: clock}
+        runs.append(made_run(name, metrics, tags=tags, **{"args.mode": name}))
+    return runs
+
+
+def test_packing_wins_by_its_tokens():
+    arms = counted("pad", 1, samples=8, tokens=196) + counted("bfd", 2, samples=8, tokens=1019)
+    comparison = compare([arms], 0.02)
+    assert (comparison.metric, winner(comparison)) == ("tokens_per_s", "bfd")
+
+
+def test_samples_are_compared_if_only_some_arms_have_tokens():
+    arms = counted("old", 1, samples=8) + counted("new", 2, samples=8, tokens=64)
+    assert compare([arms], 0.02).metric == SPEED
+
+
+@pytest.mark.parametrize(("with_pauses", "expected"), [(1.3, "old"), (3, "new")])
+def test_long_pauses_are_shown_and_ranked(with_pauses, expected):
+    arms = counted("old", 1, with_pauses, samples=8) + counted("new", 1.2, samples=8)
+    comparison = compare([arms], 0.02)
+    assert winner(comparison) == expected
+    assert ("with pauses s" in table.cells(comparison)[0]) == (expected == "new")
+
+
+def test_steps_of_different_kinds_are_not_compared_by_their_time():
+    arms = counted("old", 1, clock="forward") + counted("new", 2, clock="batch")
+    assert winner(compare([arms], 0.02)) is None
+
+
+def test_a_printed_figure_is_compared_in_the_direction_given():
+    runs = [
+        made_run(name, {"train/score": n + 0.01 * k})
+        for n, name in enumerate("ab", 1)
+        for k in range(3)
+    ]
+    assert winner(as_configured(runs, Hints(metric="score", better="higher"))) == "b"
+    assert winner(as_configured(runs, Hints(metric="score", better="lower"))) == "a"

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from mltrace.features.training import ranks
+from mltrace.features.training import findings, ranks
+from mltrace.features.training.phases import Speed
 from mltrace.formats.observer import Identity, Process, ProcessReader, Span
 
 PACE = 0.05
@@ -134,6 +135,39 @@ def test_unclear_steps_give_no_figure():
     assert "different rates" in observed.notes[0]
 
 
+def test_pauses_that_recur_have_a_step_time_of_their_own():
+    rollouts = {step: [("evaluation", 0.4)] for step in range(9, 121, 8)}
+    metrics = figures(process(120, pauses=rollouts | {60: [("compilation", 5)]}))
+    assert metrics["step_time_s"] == pytest.approx(PACE)
+    assert metrics["step_time_with_pauses_s"] == pytest.approx(PACE + 0.4 / 8)
+    once = figures(process(pauses={100: [("checkpoint", 9)]}))
+    assert once["step_time_with_pauses_s"] == pytest.approx(PACE)
+
+
+def test_a_wait_for_data_counts_even_if_it_happens_once():
+    waiting = process(pauses={100: [(None, 2)]})
+    assert figures(waiting)["step_time_s"] == pytest.approx(PACE)
+    waiting.spans[99] = waiting.spans[99]._replace(wait_s=2)
+    assert figures(waiting)["step_time_s"] == pytest.approx(PACE + 2 / 199)
+
+
+@pytest.mark.parametrize("longest_first", [True, False])
+def test_a_pass_that_is_sorted_by_length_is_timed_whole(longest_first):
+    generator = random.Random(0)
+    extras = sorted((generator.expovariate(10) for _ in range(200)), reverse=longest_first)
+    metrics = figures(process(pace=0.01, pauses={n + 1: [(None, s)] for n, s in enumerate(extras)}))
+    assert metrics["step_time_s"] == pytest.approx(0.01 + sum(extras) / 200, rel=0.03)
+
+
+def test_slower_steps_with_larger_inputs_are_no_warm_up():
+    sizes = [100 if step < 60 else 10 for step in range(201)]
+    made = process(
+        pace=0.0, pauses={step: [(None, size / 1000)] for step, size in enumerate(sizes)}
+    )
+    made.spans[:] = [s._replace(models={"0": {"elements": sizes[s.step]}}) for s in made.spans]
+    assert figures(made)["step_time_s"] == pytest.approx(sum(sizes[2:]) / 199_000)
+
+
 def test_the_time_of_stopping_is_not_counted():
     stopped = process(pauses={n: [(None, 0.1)] for n in range(101, 201)}).cut(math.inf, 100)
     observed = ranks.combine([stopped], 0.0)
@@ -157,3 +191,10 @@ def test_records_are_read_as_they_grow_and_damaged_lines_are_skipped(tmp_path):
     assert reader.read()[0].steps == 1
     path.write_text(f"{first}\n{damage}{second}\n")
     assert [span.step for span in reader.read()[0].spans] == [1, 2]
+
+
+def test_the_findings_on_padding_and_on_garbage_collection():
+    found = findings.of(Speed({"padding_pct": 60, "garbage_collection_pct": 12}))
+    assert "2.5 times the tokens" in found["mltrace.finding.padding"]
+    assert "12%" in found["mltrace.finding.garbage_collection"]
+    assert findings.of(Speed({"padding_pct": 5, "garbage_collection_pct": 1})) == {}

@@ -88,6 +88,14 @@ def overflows():
     return int(optimizer.state[model[0].weight]["step"])
 
 
+def state_dict_first():
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model, optimizer = model_and_optimizer()
+    get_state_dict(model, optimizer)
+    train(model, optimizer)
+
+
 def subclass():
     class Clipped(torch.optim.Adam):
         def step(self):
@@ -190,8 +198,14 @@ def transformed():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         seen = [torch.jit.trace(model, ids).code, torch.fx.symbolic_trace(model).code]
-        seen += [torch.export.export(model, (ids,)).graph_module.code, torch.vmap(model)(ids).tolist()]
-        seen += [torch.jit.script(model)(ids).tolist(), pickle.dumps(vars(model).keys() - ()).count(b"mltrace")]
+        seen += [
+            torch.export.export(model, (ids,)).graph_module.code,
+            torch.vmap(model)(ids).tolist(),
+        ]
+        seen += [
+            torch.jit.script(model)(ids).tolist(),
+            pickle.dumps(vars(model).keys() - ()).count(b"mltrace"),
+        ]
     train(*model_and_optimizer())
     return seen, sorted({str(warning.message) for warning in caught})
 

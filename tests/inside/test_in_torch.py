@@ -23,7 +23,7 @@ UNSEEN = [*COMPARED, "lazy_batches", "introspection", "compiled_with_the_model",
 # The samples of one step.
 COUNTED = dict.fromkeys([*COMPARED, "gan", "overflows", "subclass", "for_each_parameter"], 8)
 COUNTED |= {"zero_redundancy": 8, "accumulation": 32, "accelerate": 16, "lightning": 16}
-COUNTED |= {"closure": 0}
+COUNTED |= {"closure": 0, "state_dict_first": 8}
 OTHERS = ["pauses", "unusual_batch", "closed_descriptors", "pickled_optimizer"]
 OTHERS += ["teacher", "in_a_thread", "two_loaders", "signal_handler", "saved_attributes"]
 OTHERS += ["tensorboard", "wandb", "mlflow"]

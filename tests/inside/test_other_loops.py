@@ -71,7 +71,13 @@ WITHOUT_TORCH = """
 
 @pytest.mark.parametrize(
     "name",
-    ["update", "job.update", "library.function", "library:Trainer.method", "library.Trainer.static"],
+    [
+        "update",
+        "job.update",
+        "library.function",
+        "library:Trainer.method",
+        "library.Trainer.static",
+    ],
 )
 def test_any_function_can_end_a_step(ws, name):
     ws.write("library.py", LIBRARY)

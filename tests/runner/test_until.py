@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -95,6 +96,45 @@ def test_the_step_time_that_ends_a_steady_job_is_the_one_that_it_reports(job, ac
     assert 3 <= result.metrics["steady_s"] <= max(3.1, 5.1 * result.metrics["step_time_s"])
     kinds = [note.kind for note in result.notes]
     assert (NoteKind.CLOCKS_DISAGREE in kinds) == (accumulation == 40)
+
+
+def run_steadily(job, extra_s, **pauses):
+    """Return the metrics of a job whose step takes longer by `extra_s(step)`."""
+    until, step = Until(job.live, None, lambda: job.now), 0
+    while Phase.STOPPING not in read_history(job.run.journal).phases:
+        step += 1
+        job.now += BATCH_S + extra_s(step)
+        job.step("main", step, **(pauses if extra_s(step) else {}))
+        if step % 3 == 0:
+            until.check()
+    return job.result().metrics
+
+
+@pytest.mark.parametrize("period", [25, 40, 55])
+def test_it_goes_on_until_a_stall_has_recurred(job, period):
+    metrics = run_steadily(job, lambda step: 1.0 * (step % period == 0))
+    assert metrics["step_time_s"] == pytest.approx(BATCH_S + 1 / period, rel=0.01)
+    assert metrics["steps"] <= 4 * period
+
+
+def test_a_stall_that_does_not_recur_is_left_out(job):
+    metrics = run_steadily(job, lambda step: 1.0 * (step == 50))
+    assert metrics["step_time_s"] == pytest.approx(BATCH_S)
+    assert 150 <= metrics["steps"] <= 220
+
+
+def test_it_goes_on_until_a_long_pause_has_recurred(job):
+    metrics = run_steadily(job, lambda step: 4.0 * (step % 50 == 0), evaluation=0.0)
+    assert metrics["step_time_with_pauses_s"] == pytest.approx(BATCH_S + 4 / 50)
+
+
+def test_a_restless_pace_is_stopped_soon_with_its_precision(job):
+    generator = random.Random(0)
+    extras = [generator.expovariate(1 / BATCH_S) / 2 for _ in range(2000)]
+    metrics = run_steadily(job, extras.__getitem__)
+    assert metrics["steady_s"] < 20
+    assert 1 < metrics["step_time_error_pct"] <= 5
+    assert metrics["step_time_s"] == pytest.approx(1.5 * BATCH_S, rel=0.06)
 
 
 def test_a_profiled_job_whose_steps_only_the_log_counts_is_stopped_too(job):

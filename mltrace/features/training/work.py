@@ -179,7 +179,8 @@ def _samples(models: Sequence[ModelWork], loaded: _Loaded | None, passes: float)
     if loaded:
         samples = _checked_samples(readable, loaded)
         return Work(samples, True, None if samples else Doubt.DISAGREEMENT)
-    own = _own_samples([model for model in readable if model.weight >= least_weight], passes)
+    others = (m for m in readable[1:] if m.weight >= least_weight and m.calls >= _MIN_COUNTED_SHARE)
+    own = _own_samples([readable[0], *others], passes)
     return Work(doubt=own) if isinstance(own, Doubt) else Work(own, True)
 
 

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mltrace.frames import load_runs, load_telemetry
+    from mltrace.frames import load_modules, load_operators, load_runs, load_series, load_telemetry
 
-__all__ = ["load_runs", "load_telemetry"]
+__all__ = ["load_modules", "load_operators", "load_runs", "load_series", "load_telemetry"]
 
 
 def __getattr__(name: str) -> object:

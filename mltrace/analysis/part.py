@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from mltrace.record.causes import Cause, CauseKind
+from mltrace.record.findings import with_figures
 from mltrace.record.journal import MetricPoint
 from mltrace.record.model import Outcome, Result
 from mltrace.record.notes import Note
@@ -85,6 +86,7 @@ def presentable(result: Result, redactor: Redactor) -> Result:
     return replace(
         result,
         cause=result.cause and _shortened(result.cause, redactor),
+        tags=with_figures(result.tags),
         metrics={k: float(v) for k, v in result.metrics.items() if math.isfinite(v)},
         notes=[Note.of(note).reworded(redactor.text(note)) for note in result.notes],
     )

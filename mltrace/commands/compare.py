@@ -61,8 +61,11 @@ def run(args: argparse.Namespace) -> int:
         directions=args.better,
         max_regression=args.max_regression,
         html=args.html,
+        # A gate, or a comment on a pull request, is about a change of the code.
+        of_code=args.max_regression is not None or args.render is forms.as_markdown,
     )
     show(args.render(comparison))
-    for failure in comparison.gate or ():
+    failures = comparison.gate.reasons if comparison.gate else []
+    for failure in failures:
         say(f"--max-regression {100 * args.max_regression:g}%: {failure}.")
-    return 1 if comparison.gate else 0
+    return 1 if failures else 0

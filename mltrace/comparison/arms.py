@@ -30,6 +30,7 @@ _ENVIRONMENT_LABELS = {
     tag_names.DRIVER: "driver",
     tag_names.POWER_LIMIT_W: "power limit",
 }
+CODE_LABELS = [_ENVIRONMENT_LABELS[tag] for tag in code_changes.TAGS]
 _MAX_KEYS_IN_NAME = 3
 
 
@@ -140,7 +141,7 @@ def explained_labels(arms: Sequence[Arm]) -> list[str]:
     is_one_changed_sweep = arms[0].code_change and len({arm.code_change for arm in arms}) == 1
     is_chosen = all(code_changes.is_chosen(arm.representative) for arm in arms)
     is_explained = is_one_changed_sweep or is_chosen
-    return [_ENVIRONMENT_LABELS[tag] for tag in code_changes.TAGS] if is_explained else []
+    return CODE_LABELS if is_explained else []
 
 
 def shorten_hash(text: str) -> str:

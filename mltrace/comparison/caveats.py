@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from mltrace.comparison.arms import (
+    CODE_LABELS,
     Arm,
     differing_keys,
     explained_labels,
@@ -77,16 +78,16 @@ def _swept_keys(arms: Sequence[Arm]) -> set[str]:
     return swept
 
 
-def _unintended_differences(arms: Sequence[Arm]) -> Iterator[str]:
+def _unintended_differences(arms: Sequence[Arm], of_code: bool) -> Iterator[str]:
     """Yield a warning for each thing that differs between the arms, apart from the swept keys."""
     notable = [NotableTag(tag_names.HOST, "host")]
     notable += [each for view in all_views() for each in view.notable_tags]
     labels = {each.tag: each.label for each in notable}
     follows_from = {"script hash": "script"} | {each.label: each.follows_from for each in notable}
     facts = {arm: {**arm.environment, **labelled_tags(arm.tags, labels)} for arm in arms}
-    swept = _swept_keys(arms)
+    swept, explained = _swept_keys(arms), CODE_LABELS if of_code else explained_labels(arms)
     for label in differing_keys(list(facts.values())):
-        if follows_from.get(label) in swept or label in explained_labels(arms):
+        if follows_from.get(label) in swept or label in explained:
             continue
         first_arm_with: dict[str, Arm] = {}
         for arm in arms:
@@ -124,11 +125,11 @@ def not_started(sweep: Run) -> Iterator[str]:
         yield f"Sweep {sweep.id} was cut short, so some of its runs may never have started."
 
 
-def comparability_warnings(arms: Sequence[Arm], metric: str) -> Iterator[str]:
+def comparability_warnings(arms: Sequence[Arm], metric: str, of_code: bool) -> Iterator[str]:
     """Yield a warning for each reason why comparing these arms on the metric may mislead."""
     if len(arms) < 2:
         return
-    yield from _unintended_differences(arms)
+    yield from _unintended_differences(arms, of_code)
     for view in all_views():
         yield from view.warnings(arms)
     profiled = [f"{arm.name} ({arm.profiler})" for arm in arms if arm.profiler]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from mltrace.comparison import caveats, confounders
 from mltrace.comparison.arms import Arm, group, left_out_remarks
@@ -81,6 +82,13 @@ class Entry:
         return {key: value for each in self.explanations for key, value in each.as_json().items()}
 
 
+class Gate(NamedTuple):
+    """What --max-regression found. It has passed if there is no reason why it fails."""
+
+    limit: float
+    reasons: list[str]
+
+
 @dataclass(frozen=True)
 class Comparison:
     # None if the arms have no metric that is worth comparing.
@@ -104,8 +112,7 @@ class Comparison:
     search_answer: list[str] = field(default_factory=list)
     # What the user named, but is missing from the comparison. A gate fails on each of these.
     omissions: list[str] = field(default_factory=list)
-    # With --max-regression: the reasons why the gate fails.
-    gate: list[str] | None = None
+    gate: Gate | None = None
 
     @property
     def arms(self) -> list[Arm]:
@@ -217,11 +224,13 @@ def compare(
     metric: str | None = None,
     baseline: str | None = None,
     better: str | None = None,
+    of_code: bool = False,
 ) -> Comparison:
     """Group the runs into arms, and compare each arm with the baseline.
 
     A selection is a list of runs that the user named together, such as one sweep. The baseline is
     the arm of that name if it has a value of the metric, or else the first arm that has one.
+    `of_code` says that the arms are meant to differ in their code, as for a pull request.
     """
     arms = sorted(group(selections), key=lambda arm: arm.name != baseline)
     if baseline is not None and arms[0].name != baseline:
@@ -273,7 +282,7 @@ def compare(
     warnings = [*_value_warnings(entries, metric), *measurement.warnings()]
     # An arm that failed early may have recorded too little, and would seem to differ in everything.
     usable = [arm for arm in arms if arm.good or arm in measured]
-    warnings += caveats.comparability_warnings(usable, metric)
+    warnings += caveats.comparability_warnings(usable, metric, of_code)
     warnings += caveats.disturbance_warnings(arms)
     found = [each for view in all_views() for each in view.tradeoffs(arms, min_effect, reasons)]
     warnings += left_out_remarks(selections)

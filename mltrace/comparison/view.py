@@ -107,6 +107,9 @@ class Tradeoff(NamedTuple):
     text: str
     # The finding in a few words, for when the report has given one of the same rule in full.
     brief: str
+    # The arm that it is about, and its figures, each named with its unit.
+    arm: str
+    figures: Mapping[str, float]
 
 
 class NotableTag(NamedTuple):

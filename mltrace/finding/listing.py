@@ -14,25 +14,35 @@ from typing import Any
 from mltrace.errors import UsageError
 from mltrace.record import annotations, owner, tag_names
 from mltrace.record.model import FORMAT_VERSION, Header
-from mltrace.record.run import UNFINISHED, Run
+from mltrace.record.run import NAMES, UNFINISHED, Run
 from mltrace.record.rundir import ANNOTATIONS, HEADER, JOINED, RESULT, RunDir
 
 # Two states that are shown in place of an outcome.
 RUNNING = "running"
 DAMAGED = "damaged"
 # The attributes that describe a run in JSON and in data frames.
-FIELDS = ("id", "name", "kind", "sweep", "created", "outcome", "cause")
+FIELDS = ("id", "name", "kind", "sweep", "created", "outcome", "cause", "commit")
+_PROVENANCE = f"artifacts/{NAMES.provenance}"
+
+
+def commit_of(run: Run) -> str | None:
+    """Return the run's commit. A listed run has that tag only in its journal, which can be long."""
+    if run.listed_from:
+        with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
+            return str(_read(run.listed_from, _PROVENANCE)["git"]["commit"] or "") or None
+    return run.tags.get(tag_names.COMMIT)
 
 
 def fields_of(run: Run) -> dict[str, Any]:
     """Return the run's FIELDS, with its cause as a sentence."""
     values = (run.id, run.name, run.kind, run.sweep, run.created, run.outcome)
-    return dict(zip(FIELDS, (*values, run.tags.get(tag_names.CAUSE)), strict=True))
+    return dict(zip(FIELDS, (*values, run.tags.get(tag_names.CAUSE), commit_of(run)), strict=True))
 
 
 def as_document(run: Run) -> dict[str, Any]:
     """Return the JSON fields that `ls` and `show` share."""
     return fields_of(run) | {
+        "tags": run.users_tags,
         "metrics": run.metrics,
         "excluded": run.is_excluded,
         "notes": annotations.notes_in(run.tags),

@@ -11,6 +11,7 @@ from mltrace.errors import UsageError
 from mltrace.finding.finder import finding
 from mltrace.finding.names import is_relative
 from mltrace.record.run import Run
+from mltrace.record.rundir import OUTPUTS
 from mltrace.tracking.notes import left_out
 from mltrace.upload.left_out import StoreCheck
 
@@ -38,11 +39,18 @@ def selected(names: Sequence[str], condition: str | None, uri: str | None) -> It
     Each sweep, folder of runs or file is a group, and so are the filter's result and each name
     such as `latest`. All the other single runs together form one more. Excluded and deleted runs
     are among them, and are marked. The runs' artifacts can be read until the block ends.
+
+    Without names or a filter, these are all the runs in outputs/, and then those in the store.
     """
     with finding(uri) as finder:
         check = StoreCheck(uri, left_out)
         groups: dict[str | None, list[Run]] = {}
         sweeps: dict[str, Run] = {}
+        if not names and condition is None:
+            is_local = any(not run.is_sweep for run in finder.local_runs)
+            names = [OUTPUTS] if is_local else []
+            # Every run passes the empty filter.
+            condition = "" if finder.has_store or not is_local else None
         for name in names:
             if os.path.isfile(name):  # noqa: PTH113 (Path raises an error for a very long name)
                 runs = (view.run_of_file(Path(name), finder.scratch) for view in all_views())

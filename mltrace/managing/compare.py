@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mltrace.comparison.compare import Comparison, compare, with_sweeps
+from mltrace.comparison.compare import Comparison, Gate, compare, with_sweeps
 from mltrace.console import say
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.finding.selection import selected
@@ -48,6 +48,7 @@ def compare_named(
     directions: Sequence[str],
     max_regression: float | None,
     html: Path | None,
+    of_code: bool,
 ) -> Comparison:
     """Compare the runs that are named or pass the filter `condition`. Write a report to `html`.
 
@@ -68,7 +69,7 @@ def compare_named(
             )
         comparisons = []
         for metric, better in _with_directions(metrics, directions):
-            comparison = compare(selections, min_effect, metric, baseline, better)
+            comparison = compare(selections, min_effect, metric, baseline, better, of_code)
             if metric and not (comparison.entries[0].difference or comparison.confounders):
                 raise UsageError(
                     f"No run that is ok has a {metric} above 0. Choose from the metrics of --json."
@@ -86,7 +87,9 @@ def compare_named(
             reasons = (
                 r for each in (comparison, *others) for r in regressions(each, max_regression)
             )
-            comparison = replace(comparison, gate=list(dict.fromkeys(reasons)))
+            comparison = replace(
+                comparison, gate=Gate(max_regression, list(dict.fromkeys(reasons)))
+            )
         if html:
             _write_report(html, comparison)
     return comparison

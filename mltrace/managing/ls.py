@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from mltrace.comparison.arms import shorten_hash
 from mltrace.errors import UsageError
 from mltrace.finding import listing, names
 from mltrace.finding.finder import Finder, finding
@@ -98,7 +99,10 @@ def _remark(run: Run) -> str:
     """Return whether the run is excluded, its latest note, and the cause of its failure."""
     excluded = "excluded" if run.is_excluded else None
     cause = run.tags.get(tag_names.CAUSE)
-    text = "; ".join(filter(None, [excluded, *annotations.notes_in(run.tags)[-1:], cause]))
+    return _cut("; ".join(filter(None, [excluded, *annotations.notes_in(run.tags)[-1:], cause])))
+
+
+def _cut(text: str) -> str:
     return text if len(text) <= _MAX_REMARK else f"{text[: _MAX_REMARK - 3]}..."
 
 
@@ -116,7 +120,10 @@ def as_table(runs: list[Run]) -> str:
         width = max(len(title), *map(len, texts))
         if set(texts) != {"-"}:
             columns[title.rjust(width)] = [text.rjust(width) for text in texts]
-    remarks = [_remark(run) for run in runs]
-    if any(remarks):
-        columns["remarks"] = remarks
+    optional = {
+        "commit": [shorten_hash(listing.commit_of(run) or "") for run in runs],
+        "tags": [_cut(" ".join(map("=".join, run.users_tags.items()))) for run in runs],
+        "remarks": [_remark(run) for run in runs],
+    }
+    columns |= {title: texts for title, texts in optional.items() if any(texts)}
     return aligned([list(columns), *zip(*columns.values(), strict=True)])

@@ -14,6 +14,7 @@ from mltrace.finding.finder import Found, finding
 from mltrace.finding.listing import RUNNING, as_document, is_running
 from mltrace.record import annotations, tag_names
 from mltrace.record.artifacts import Artifacts
+from mltrace.record.findings import figures_in
 from mltrace.record.model import MIN_EFFECT_PCT, Hints
 from mltrace.record.run import NAMES, UNFINISHED, Run
 from mltrace.record.rundir import RunDir
@@ -54,6 +55,7 @@ def _document(run: Run) -> dict[str, Any]:
     return as_document(run) | {
         "deleted": run.deleted,
         "findings": run.findings,
+        "figures": {name: figures_in(run.tags, name) for name in run.findings},
         "tags": run.tags,
         "params": run.params,
     }
@@ -65,7 +67,6 @@ def _facts(run: Run, found: Found) -> str:
     command = run.artifact(NAMES.command)
     lines = command.read_text(errors="replace").splitlines() if command else []
     advice = " (its mltrace has died; run `mltrace sync`)" if run.outcome == UNFINISHED else ""
-    own_tags = {k: v for k, v in run.tags.items() if not k.startswith(tag_names.OWN_PREFIXES)}
     has_report = folder and folder.artifacts.report.exists()
     facts = [
         ("id", run.id),
@@ -76,7 +77,7 @@ def _facts(run: Run, found: Found) -> str:
         ("cause", str(run.cause or "")),
         ("left out", run.why_left_out),
         *(("note", note) for note in annotations.notes_in(run.tags)),
-        ("tags", " ".join(f"{key}={value}" for key, value in own_tags.items())),
+        ("tags", " ".join(f"{key}={value}" for key, value in run.users_tags.items())),
         *((label, run.tags.get(tag)) for label, tag in _FACT_TAGS.items()),
         *(("command", line) for line in lines),
         ("report", str(folder.artifacts.report) if folder and has_report else None),

@@ -143,6 +143,10 @@ class Run:
         return (of_upload | {tag_names.OUTCOME: self.outcome, **self.tags}).get(key) == value
 
     @property
+    def users_tags(self) -> dict[str, str]:
+        return {k: v for k, v in self.tags.items() if not k.startswith(tag_names.OWN_PREFIXES)}
+
+    @property
     def is_excluded(self) -> bool:
         return annotations.is_excluded(self.tags)
 

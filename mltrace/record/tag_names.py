@@ -13,6 +13,8 @@ CAUSE = "mltrace.cause"
 CAUSE_KIND = "mltrace.cause_kind"
 CAUSE_FIELDS = "mltrace.cause_fields"
 FINDING_PREFIX = "mltrace.finding."
+# As JSON, the figures of the finding of the same name.
+FIGURES_PREFIX = "mltrace.figures."
 STEP_TIME_FROM = "mltrace.step_time_from"
 STEP_NAME = "mltrace.step_name"
 TOKENS_PER_STEP_FROM = "mltrace.tokens_per_step_from"

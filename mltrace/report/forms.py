@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 
-from mltrace.comparison.arms import differing_keys
-from mltrace.comparison.compare import Comparison, Entry
-from mltrace.comparison.view import Sections, all_views
+from mltrace.comparison.arms import Arm, differing_keys
+from mltrace.comparison.compare import Comparison, Entry, Gate
+from mltrace.comparison.view import Sections, Tradeoff, all_views
+from mltrace.record.findings import figures_in
 from mltrace.record.run import Run
 from mltrace.report import answer, sections, table
 from mltrace.report.layout import columns, csv_text
@@ -54,8 +55,23 @@ def _markdown_table(titles: list[str], rows: list[list[str]], left: int = 2) -> 
     return "\n".join([header, alignment, *body])
 
 
+def gate_as_markdown(gate: Gate | None) -> str:
+    if gate is None:
+        return ""
+    limit = f"The limit is a regression of {100 * gate.limit:g}%."
+    if not gate.reasons:
+        return f"**The performance gate passed.** {limit}"
+    reasons = _markdown_list(f"{reason}." for reason in gate.reasons)
+    return f"**The performance gate failed.** {limit}\n\n{reasons}"
+
+
+def gate_as_json(gate: Gate | None) -> dict[str, object]:
+    return {"gate": {"passed": not gate.reasons, "reasons": gate.reasons}} if gate else {}
+
+
 def as_markdown(comparison: Comparison) -> str:
     parts = [
+        gate_as_markdown(comparison.gate),
         markdown_text(answer.answer(comparison) or ""),
         *_markdown_sections(sections.problems(comparison)),
         _markdown_table(*table.cells(comparison)),
@@ -100,7 +116,16 @@ def _json_of_failure(runs: Sequence[Run], metric: str | None) -> dict[str, objec
     }
 
 
-def _json_of_arm(entry: Entry, metric: str | None) -> dict[str, object]:
+def _json_of_findings(arm: Arm, tradeoffs: Sequence[Tradeoff]) -> list[dict[str, object]]:
+    """Return an arm's findings: each kind once, from the first of its runs that has it."""
+    first_with = {kind: run for run in reversed(arm.runs) for kind in run.findings}
+    found = [(each.name, each.figures, each.text) for each in tradeoffs if each.arm == arm.name]
+    found += [(k, figures_in(run.tags, k), run.findings[k]) for k, run in first_with.items()]
+    return [{"kind": kind, "figures": figures, "text": text} for kind, figures, text in found]
+
+
+def _json_of_arm(entry: Entry, comparison: Comparison) -> dict[str, object]:
+    metric = comparison.metric
     return {
         "name": entry.arm.name,
         "outcome": entry.arm.outcome,
@@ -116,6 +141,7 @@ def _json_of_arm(entry: Entry, metric: str | None) -> dict[str, object]:
         "identical_repeats": entry.identical_repeats,
         "why_no_figure": entry.why_no_figure,
         "failures": [_json_of_failure(runs, metric) for runs in sections.runs_not_ok(entry.arm)],
+        "findings": _json_of_findings(entry.arm, comparison.findings),
         **entry.explained_as_json(),
         **({"check": entry.check._asdict()} if entry.check else {}),
     }
@@ -133,12 +159,10 @@ def as_json(comparison: Comparison) -> str:
         ],
         "not_started": comparison.not_started,
         "passed_over_baseline": comparison.passed_over.name if comparison.passed_over else None,
-        "arms": [_json_of_arm(entry, comparison.metric) for entry in comparison.entries],
+        "arms": [_json_of_arm(entry, comparison) for entry in comparison.entries],
         "differing_params": differing_keys([arm.config for arm in comparison.arms]),
         "columns": _table_metrics(comparison),
         "findings": sections.findings(comparison),
         "warnings": comparison.warnings,
     }
-    if comparison.gate is not None:
-        document["gate"] = {"passed": not comparison.gate, "reasons": comparison.gate}
-    return json.dumps(document, indent=1)
+    return json.dumps(document | gate_as_json(comparison.gate), indent=1)

@@ -12,6 +12,7 @@ from mltrace.process.echo import Echo
 from mltrace.process.supervised import StartError, Supervised
 from mltrace.record import clock, tag_names
 from mltrace.record.files import write_json
+from mltrace.record.findings import Finding, with_figures
 from mltrace.record.journal import Ended, Journal, Phase, Started, StopReason, Tags
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
@@ -154,7 +155,8 @@ class Execution:
         )
         self.recorder.note(text)
         # Unlike a note, a finding is also shown when the run is compared with others.
-        self.recorder.write(Tags({f"{tag_names.FINDING_PREFIX}suspended": text}))
+        finding = Finding(text, suspended_s=job.suspended_s)
+        self.recorder.write(Tags(with_figures({f"{tag_names.FINDING_PREFIX}suspended": finding})))
 
     def _snapshot(self, moment: str) -> None:
         """Add every field of the job's GPUs, as they are now, to the snapshots artifact."""

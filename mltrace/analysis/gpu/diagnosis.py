@@ -10,6 +10,7 @@ from statistics import median
 from mltrace.analysis.gpu.headroom import headroom
 from mltrace.analysis.gpu.resources import steady_means
 from mltrace.analysis.gpu.telemetry import DeviceStats
+from mltrace.record.findings import Finding
 
 # A GPU is starved below this utilization. Input is the cause if it takes this share of a step.
 _STARVED_BELOW_PCT = 70
@@ -35,23 +36,25 @@ def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
     evidence = f"it is busy for {busy:.0f}% of the steady phase"
     waiting = metrics.get("input_wait_pct")
     if waiting is None:
-        return {
-            "starved": f"The GPU is often idle: {evidence}. What it waits for is not known, as "
-            "no DataLoader was seen. To find out, time the wait for a batch and print "
+        text = (
+            f"The GPU is often idle: {evidence}. What it waits for is not known, as no DataLoader "
+            "was seen. To find out, time the wait for a batch and print "
             "`[profile] step=N data=12ms`."
-        }
+        )
+        return {"starved": Finding(text, util_pct=busy)}
     evidence += f", and waiting for data takes {waiting:.0f}% of a step"
+    name, text = "host_bound", f"The GPU waits for the host: {evidence}. Raise bs, or compile."
     if waiting >= _INPUT_BOUND_PCT:
-        return {"starved": f"The GPU is starved by input: {evidence}. {_FEED}"}
-    return {"host_bound": f"The GPU waits for the host: {evidence}. Raise bs, or compile."}
+        name, text = "starved", f"The GPU is starved by input: {evidence}. {_FEED}"
+    return {name: Finding(text, util_pct=busy, input_wait_pct=waiting)}
 
 
 def _starved_without_gpu(metrics: Mapping[str, float]) -> dict[str, str]:
     waiting = metrics.get("input_wait_pct", 0)
     if waiting < _INPUT_BOUND_PCT:
         return {}
-    evidence = f"waiting for data takes {waiting:.0f}% of a step"
-    return {"starved": f"The job is starved by input: {evidence}. {_FEED}"}
+    text = f"The job is starved by input: waiting for data takes {waiting:.0f}% of a step. {_FEED}"
+    return {"starved": Finding(text, input_wait_pct=waiting)}
 
 
 def _throttled(gpus: Gpus) -> dict[str, str]:
@@ -73,15 +76,18 @@ def _throttled(gpus: Gpus) -> dict[str, str]:
         loss = 100 * (1 - slow_mhz / top_mhz) if top_mhz else 0
         if share >= _THROTTLED_PCT and loss >= _CLOCK_LOSS_PCT:
             clocks = f"at {slow_mhz:,.0f} MHz against {top_mhz:,.0f}"
-            cases.append((share * loss, name, f"for {share:.0f}% of the {when}, {clocks}"))
+            figures = {"throttled_pct": share, "clock_mhz": slow_mhz, "top_clock_mhz": top_mhz}
+            cases.append((share * loss, name, f"for {share:.0f}% of the {when}, {clocks}", figures))
     if not cases:
         return {}
-    _, name, evidence = max(cases)
+    _, name, evidence, figures = max(cases)
     hot = gpus[name].fields.get("thermal_pct")
     if hot and hot.total >= gpus[name].fields["throttled_pct"].total / 2:
-        return {"throttled": f"Heat slowed {name} {evidence}. Check its cooling."}
+        return {
+            "throttled": Finding(f"Heat slowed {name} {evidence}. Check its cooling.", **figures)
+        }
     advice = "See whether its limit can be raised, and compare only runs with the same limit."
-    return {"throttled": f"The power limit slowed {name} {evidence}. {advice}"}
+    return {"throttled": Finding(f"The power limit slowed {name} {evidence}. {advice}", **figures)}
 
 
 def _lagging(gpus: Gpus) -> dict[str, str]:
@@ -100,7 +106,9 @@ def _lagging(gpus: Gpus) -> dict[str, str]:
             gap = _LAG_UTIL_POINTS if field == "util_pct" else _LAG_CLOCK_SHARE * others
             if others - values[name] >= gap:
                 evidence = f"{values[name]:,.0f}{unit}, against {others:,.0f}"
-                return {"lagging": f"{name} lags the other GPUs: {evidence}. {advice}"}
+                text = f"{name} lags the other GPUs: {evidence}. {advice}"
+                figures = {field: values[name], f"others_{field}": others}
+                return {"lagging": Finding(text, **figures)}
     return {}
 
 
@@ -120,7 +128,7 @@ def _headroom(metrics: Mapping[str, float]) -> dict[str, str]:
     """Report a peak of memory that leaves much room, or very little."""
     share = metrics.get("gpu/peak_memory_pct")
     text = "" if share is None else headroom(share)
-    return {"memory": text} if text else {}
+    return {"memory": Finding(text, peak_memory_pct=share)} if text else {}
 
 
 def diagnose(gpus: Gpus, metrics: Mapping[str, float], distorted: bool) -> dict[str, str]:

@@ -12,6 +12,7 @@ from mltrace.finalize.collector import Collector
 from mltrace.finalize.evidence import Evidence
 from mltrace.record import tag_names
 from mltrace.record.files import write_text
+from mltrace.record.findings import Finding
 from mltrace.record.run import NAMES
 from mltrace.wording import ANY_FIGURE, listing, one_line
 
@@ -134,17 +135,16 @@ def _collect(evidence: Evidence) -> Part:
     if not any(by_process):
         return Part(tags=tags)
     found = _distinct(by_process)
+    skips = evidence.result.metrics.get("torch/cuda_graph_skips", 0)
     findings = {
-        "graph_breaks": _graph_breaks(found),
-        "recompiles": _recompiles(found),
-        "compile_failed": _failures(found),
-        "cuda_graphs_skipped": _cuda_graphs(
-            found, evidence.result.metrics.get("torch/cuda_graph_skips", 0)
-        ),
+        "graph_breaks": (_graph_breaks(found), len(found[Kind.BREAK])),
+        "recompiles": (_recompiles(found), len(found[Kind.RECOMPILE])),
+        "compile_failed": (_failures(found), len(found[Kind.FAILED])),
+        "cuda_graphs_skipped": (_cuda_graphs(found, skips), skips),
     }
-    for name, sentences in findings.items():
+    for name, (sentences, count) in findings.items():
         if text := " ".join(sentences):
-            tags[tag_names.FINDING_PREFIX + name] = one_line(text)
+            tags[tag_names.FINDING_PREFIX + name] = Finding(one_line(text), count=count or None)
     if any(found.values()):
         write_text(evidence.artifacts.compiling, _as_text(found))
     return Part({"torch/graph_breaks": len(found[Kind.BREAK])}, tags)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from mltrace.formats.observer import Process
+from mltrace.record.findings import Finding
 
 # The cause of the pause in each step that a profiler disturbs.
 _TRACE = "trace"
@@ -85,10 +86,11 @@ def finding(processes: Sequence[Process], key: str, left_mib: float | None) -> s
     where = "GPU memory in tensors" if key == "gpu_mib" else "Host memory"
     whose = f" of rank {process.identity.rank}" if process.identity.world_size > 1 else ""
     text = f"{where}{whose} grows by {growth}."
+    step = None
     if left_mib is not None:
         # The processes share the host's memory, but each has a GPU of its own.
         rates = [each.mib_per_step for each, _ in found]
         rate = sum(rates) if key == "host_mib" else max(rates)
         step = growth.last_step + max(left_mib, 0) / rate
         text += f" At that rate it runs out near step {step:,.0f}."
-    return f"{text} {_ADVICE[key]}"
+    return Finding(f"{text} {_ADVICE[key]}", **growth._asdict(), runs_out_at_step=step)

@@ -10,6 +10,7 @@ from mltrace.features.ncu.top import TopKernel, launch_of
 from mltrace.features.traces.tables import kernel_label
 from mltrace.record import tag_names
 from mltrace.record.files import write_text
+from mltrace.record.findings import Finding
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.layout import csv_text
@@ -36,7 +37,7 @@ def describe(
     chosen = [TopKernel(**fields) for fields in json.loads(run.top_kernels.read_bytes())]
     captured = [launch_of(kernel, launches) for kernel in chosen]
     metrics: dict[str, float] = {}
-    tags = {}
+    tags: dict[str, str] = {}
     rows: list[Iterable[object]] = [_TITLES]
     for rank, (kernel, launch) in enumerate(zip(chosen, captured, strict=True), 1):
         counters = kernels.headline(launch) if launch else {}
@@ -47,7 +48,9 @@ def describe(
         metrics |= {f"top/{rank}/{name}": value for name, value in figures.items()}
         bound = kernels.bound(counters)
         sentence = _sentence(rank, kernel, bound)
-        tags[f"{tag_names.FINDING_PREFIX}top_{rank:02}"] = redactor.text(sentence)
+        tags[f"{tag_names.FINDING_PREFIX}top_{rank:02}"] = Finding(
+            redactor.text(sentence), **figures
+        )
         names = [kernel.name, kernel.operator, grid_text(tuple(kernel.grid))]
         rows.append([*names, kernel.calls, kernel.seconds, kernel.step_pct, kernel.busy_pct, bound])
     write_text(run.artifacts.ncu_top, redactor.text(csv_text(rows, line_end="\n")))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from mltrace.features.traces import classes, modules
 from mltrace.features.traces.profile import Profile, Row, by_class
+from mltrace.record.findings import Finding
 
 # A cause is worth a finding from this share of a step.
 _NOTABLE, _LARGE = 0.05, 0.2
@@ -46,10 +47,12 @@ def _host_waits(profile: Profile) -> str | None:
     else:
         return None
     times = "once" if profile.syncs == 1 else f"{round(profile.syncs, 1):,g} times"
-    return (
+    return Finding(
         f"The host waits for the GPU {times} a step{commonest_sync(profile)}{cost}. Keep values on "
         "the GPU and read them rarely, as .item(), float() and .cpu() all wait; and copy to the "
-        "GPU with non_blocking=True."
+        "GPU with non_blocking=True.",
+        cost_s=idle_s if cost else None,
+        syncs=profile.syncs,
     )
 
 
@@ -64,20 +67,23 @@ def _small_launches(profile: Profile) -> str | None:
     advice = "Use torch.compile or CUDA graphs, or raise the batch size."
     if commonest.work_class == classes.OPTIMIZER:
         advice = f"{commonest.calls:,.0f} are the optimizer's: give it fused=True or foreach=True."
-    return (
+    return Finding(
         f"The host cannot launch kernels fast enough: a step has {profile.launches:,.0f} launches "
         f"of {1e6 * profile.compute_s / profile.launches:.0f} us on average, and the GPU is idle "
-        f"for {_share(profile, idle_s)}. {advice}"
+        f"for {_share(profile, idle_s)}. {advice}",
+        cost_s=idle_s,
+        launches=profile.launches,
     )
 
 
 def _exposed_communication(profile: Profile) -> str | None:
     if profile.communication_s < _NOTABLE_COMMUNICATION * profile.step_s:
         return None
-    return (
+    return Finding(
         f"Communication that compute does not hide takes {_share(profile, profile.communication_s)}"
         ", which includes waiting for other ranks. Look for a slow rank; otherwise raise the batch "
-        "size, accumulate gradients under no_sync(), or tune the buckets."
+        "size, accumulate gradients under no_sync(), or tune the buckets.",
+        cost_s=profile.communication_s,
     )
 
 
@@ -86,9 +92,10 @@ def _pageable_copies(profile: Profile) -> str | None:
     seconds = _seconds(rows, classes.COPY)
     if not rows or seconds < _NOTABLE_COPIES * profile.step_s:
         return None
-    return (
+    return Finding(
         f"Copies from or to pageable memory take {_share(profile, seconds)}, and block the host. "
-        "Give the DataLoader pin_memory=True, and copy with non_blocking=True."
+        "Give the DataLoader pin_memory=True, and copy with non_blocking=True.",
+        cost_s=seconds,
     )
 
 
@@ -96,9 +103,10 @@ def _fp32_matmuls(profile: Profile) -> str | None:
     seconds = _seconds(profile.rows, classes.FP32_MATMUL)
     if not seconds or seconds < _NOTABLE * profile.step_s:
         return None
-    return (
+    return Finding(
         f"Matmuls in fp32, which do not use the tensor cores, take {_share(profile, seconds)}. Use "
-        "autocast with bf16, or allow TF32 with torch.set_float32_matmul_precision('high')."
+        "autocast with bf16, or allow TF32 with torch.set_float32_matmul_precision('high').",
+        cost_s=seconds,
     )
 
 
@@ -106,9 +114,10 @@ def _unfused_attention(profile: Profile) -> str | None:
     seconds = _seconds(profile.rows, classes.UNFUSED_ATTENTION)
     if not profile.on_gpu or not seconds or seconds < _NOTABLE * profile.step_s:
         return None
-    return (
+    return Finding(
         f"Attention runs as separate matmuls and a softmax, which take {_share(profile, seconds)}. "
-        "Use scaled_dot_product_attention; in transformers, attn_implementation='sdpa'."
+        "Use scaled_dot_product_attention; in transformers, attn_implementation='sdpa'.",
+        cost_s=seconds,
     )
 
 
@@ -120,10 +129,12 @@ def _unaligned_shapes(profile: Profile) -> str | None:
         return None
     size = shapes[0].cost.unaligned
     where = modules.listed(shapes[0].modules, modules.names(profile, are_summed=True))
-    return (
+    return Finding(
         f"A dimension of {size:,}{f' in {where}' if where else ''} is badly aligned, which rules "
         f"out the tensor cores' fastest kernels. Its calls take {_share(profile, seconds)}. "
-        f"Pad it to a multiple of 64, such as {size + -size % 64:,}."
+        f"Pad it to a multiple of 64, such as {size + -size % 64:,}.",
+        cost_s=seconds,
+        size=size,
     )
 
 
@@ -143,10 +154,12 @@ def _many_calls(profile: Profile) -> str | None:
         return None
     name = modules.names(profile, are_summed=False)[path] or "at the top of the model"
     what = "kernels" if profile.on_gpu else "calls of operators"
-    return (
+    return Finding(
         f"The module {name} ({profile.modules[path]}) has {count:,} of a step's {total:,} {what}, "
         f"and takes {_share(profile, seconds)}. If it loops in Python, as over the rows of a "
-        "batch, work on the whole tensor instead."
+        "batch, work on the whole tensor instead.",
+        cost_s=seconds,
+        calls=count,
     )
 
 
@@ -176,4 +189,4 @@ def of_loader(profile: Profile) -> dict[str, str]:
         f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. Add loader "
         "workers, or prepare the data ahead."
     )
-    return {"data_wait": text}
+    return {"data_wait": Finding(text, cost_s=profile.idle_for_data_s)}

@@ -8,6 +8,7 @@ from mltrace.features.training import observed, work
 from mltrace.features.training.phases import Speed
 from mltrace.formats.observer import Process
 from mltrace.record import tag_names
+from mltrace.record.findings import Finding
 
 _Metrics = dict[str, float]
 # Two step times agree if they differ by no more than this share.
@@ -104,10 +105,12 @@ def _straggler(trainers: Sequence[Process], ranks: Sequence[_Metrics]) -> dict[s
         next_s, late_s = sorted(values)[-2:]
         if late_s - next_s >= _LATE_SHARE * step_s:
             rank = trainers[values.index(late_s)].identity.rank
-            return {
-                f"{tag_names.FINDING_PREFIX}straggler": f"Rank {rank} holds the others up: in a "
+            text = (
+                f"Rank {rank} holds the others up: in a "
                 f"step of {1000 * step_s:.3g} ms, the time that it {activity} is "
                 f"{1000 * late_s:.3g} ms, and no other rank's is over {1000 * next_s:.3g} ms. "
                 "Check that rank's data, its CPU cores and its GPU."
-            }
+            )
+            finding = Finding(text, rank=rank, step_s=step_s, late_s=late_s, others_s=next_s)
+            return {f"{tag_names.FINDING_PREFIX}straggler": finding}
     return {}

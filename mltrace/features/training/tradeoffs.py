@@ -74,7 +74,9 @@ def _largest_batch(family: Sequence[Arm], key: str) -> Iterator[Tradeoff]:
     text = f"The largest batch is about {estimate}: {fitted[large].name} uses {used_pct:.0f}% of "
     text += f"the GPU's memory, and each sample adds {sample_mib:,.0f} MiB."
     brief = f"about {estimate}, from {fitted[large].name}"
-    yield Tradeoff("largest_batch", f"{text} Try {key}={estimate} to be sure.", brief)
+    text += f" Try {key}={estimate} to be sure."
+    figures = {"batch": estimate, "mib_per_sample": sample_mib}
+    yield Tradeoff("largest_batch", text, brief, fitted[large].name, figures)
 
 
 def _is_reduction(change: Difference, min_effect: float) -> bool:
@@ -114,10 +116,11 @@ def _compile_payback(eager: Arm, arm: Arm, min_effect: float) -> Iterator[Tradeo
     before, after = eager.values("step_time_s"), arm.values("step_time_s")
     steps = f"a step takes {1000 * fmean(after):.4g} ms instead of {1000 * fmean(before):.4g}"
     change = difference(before, after, "lower", min_effect)
+    figures = {"step_time_s": fmean(after), "eager_step_time_s": fmean(before)}
     if not _is_reduction(change, min_effect):
         advice = _NO_GAIN_ADVICE.get(change.verdict, "Leave it off.")
         text = f"Compiling shows no gain in {arm.name}: {steps}. {advice}"
-        yield Tradeoff("compile", text, f"no gain in {arm.name}")
+        yield Tradeoff("compile", text, f"no gain in {arm.name}", arm.name, figures)
         return
     # The median leaves out a first run that started slowly because its files were not cached.
     costs_s = [seconds - median(_overheads_s(eager)) for seconds in _overheads_s(arm)]
@@ -136,7 +139,8 @@ def _compile_payback(eager: Arm, arm: Arm, min_effect: float) -> Iterator[Tradeo
     elif 0 < warm_s < cold_s / 2:
         text += f"With its cache warm it takes {warm_s:.1f} s: {warm_s / saved_s:,.0f} steps. "
     text += "Compile for longer runs." if change.verdict else _SINGLE_RUNS
-    yield Tradeoff("compile", text, f"it {brief}")
+    figures |= {"cost_s": cold_s, "payback_steps": cold_s / saved_s}
+    yield Tradeoff("compile", text, f"it {brief}", arm.name, figures)
 
 
 def _compile_paybacks(
@@ -167,7 +171,8 @@ def _speed_against_energy(family: Sequence[Arm], min_effect: float) -> Iterator[
         text = f"{fastest.name} is the fastest, but {leanest.name} takes {1 - change.ratio:.0%} "
         text += f"less energy per sample and is {slowdown:.0%} slower."
         brief = f"{leanest.name} takes {1 - change.ratio:.0%} less than {fastest.name}"
-        yield Tradeoff("energy", f"{text} {advice}", brief)
+        figures = {"energy_ratio": change.ratio, "speed_ratio": 1 - slowdown}
+        yield Tradeoff("energy", f"{text} {advice}", brief, leanest.name, figures)
 
 
 def find(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mltrace.features.serving.load.stage import LATENCIES, Stage, Targets
+from mltrace.record.findings import Finding
 from mltrace.record.run import NAMES, Run
 from mltrace.wording import listing
 
@@ -106,7 +107,8 @@ def _doubts(test: LoadTest, output_tokens: int | None) -> Iterator[tuple[str, st
             slow_client.append(f"{stage.name} (it ran {lag_ms:.0f} ms late)")
     if few:
         text = f"A {test.targets.tail} needs {needed} answered requests, but {listing(few)}."
-        yield "few_requests", f"{text} The slowest request stands in for it. Raise load.seconds."
+        advice = "The slowest request stands in for it. Raise load.seconds."
+        yield "few_requests", Finding(f"{text} {advice}", requests_needed=needed)
     if short:
         text = f"A request takes much of the stage at {listing(short)}, so its rates are rough."
         yield "short_stage", f"{text} Raise load.seconds and load.warmup_s."
@@ -116,7 +118,8 @@ def _doubts(test: LoadTest, output_tokens: int | None) -> Iterator[tuple[str, st
     tokens = test.best.figures.get("mean_output_tokens") if test.best else None
     if tokens and output_tokens and tokens < _SHORT_ANSWER * output_tokens:
         text = f"The answers have {tokens:.0f} tokens on average, and not {output_tokens}."
-        yield "short_answers", f"{text} For sglang or vLLM, add client.args.body.ignore_eos=true."
+        text += " For sglang or vLLM, add client.args.body.ignore_eos=true."
+        yield "short_answers", Finding(text, output_tokens=tokens, asked_tokens=output_tokens)
 
 
 def findings(test: LoadTest, output_tokens: int | None) -> dict[str, str]:
@@ -124,9 +127,13 @@ def findings(test: LoadTest, output_tokens: int | None) -> dict[str, str]:
     stage = test.limiting
     if stage is None:
         text = f"The highest load that was measured, {test.stages[-1].name}, met the targets, so "
-        found = {"lower_bound": f"{text}the capacity is a lower bound."}
+        found = {
+            "lower_bound": Finding(
+                f"{text}the capacity is a lower bound.", **test.stages[-1].figures
+            )
+        }
     else:
         text = f"At {stage.name}, {' and '.join(stage.misses)}. {_cause(stage, test.targets)}"
         opening = "" if test.best else "No stage met the targets, so there is no capacity. "
-        found = {"capacity_limit": opening + text}
+        found = {"capacity_limit": Finding(opening + text, **stage.figures)}
     return found | dict(_doubts(test, output_tokens))

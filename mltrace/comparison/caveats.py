@@ -21,7 +21,7 @@ from mltrace.record.stored_result import notes_in
 from mltrace.wording import listing
 
 # These metrics are measured over the steady phase, so they are missing whenever the step time is.
-_NEEDS_STEP_TIME = re.compile(r"^(samples|tokens)_per_s$|per_sample$|steady|^warmup_s$")
+_NEEDS_STEP_TIME = re.compile(r"^(samples|tokens)_.*per_s$|per_sample$|steady|^warmup_s$")
 # The findings that put a run's figures in doubt, with the words for the warning.
 DISTURBANCES = {"throttled": "was throttled", "shared": "shared its GPU with another process"}
 

@@ -196,7 +196,7 @@ class OtherNodes:
             keys = ", ".join(_differing_params(self._run, other))
             if keys:
                 result = Part(invalid=f"node {rank} has a different {keys}").added_to(result)
-                metrics = without(result.metrics, "samples_per", "gpu/joules")
+                metrics = without(result.metrics, "samples_", "tokens_", "gpu/joules")
                 result = replace(result, metrics=metrics)
         finished = {rank for rank, run in self._others.items() if read_history(run.journal).ended}
         missing = [str(rank) for rank in range(1, self._node_count) if rank not in finished]

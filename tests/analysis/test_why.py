@@ -112,6 +112,15 @@ def test_other_batch_sizes_are_also_explained_for_one_sample(make_run):
     assert sum(part["delta_s"] for part in after["why_per_sample"]) == pytest.approx(change_s)
 
 
+def test_samples_of_other_lengths_are_explained_for_a_thousand_tokens(make_run):
+    runs = [make_run("none"), make_run("eager")]
+    for run, tokens in zip(runs, (1000, 5000), strict=True):
+        run.metrics["tokens_per_step"] = tokens
+    before, after = arms_of(*runs)
+    change_s = after["metrics"]["step_time_s"] / 5 - before["metrics"]["step_time_s"]
+    assert sum(part["delta_s"] for part in after["why_per_1000_tokens"]) == pytest.approx(change_s)
+
+
 def test_the_table_and_the_report_give_the_cause(make_run):
     comparison = compare([[make_run("none"), make_run("eager")]], 0.02)
     text, html = forms.as_text(comparison), page.render("", comparison)

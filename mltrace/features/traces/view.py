@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mltrace.comparison.arms import Arm
 from mltrace.comparison.compare import Comparison, Entry
-from mltrace.comparison.view import SPEEDS, Explanation, Sections, View
+from mltrace.comparison.view import SPEEDS, WITH_PAUSES, Explanation, Sections, View
 from mltrace.features.traces import as_run, clues
 from mltrace.features.traces.run_profile import RunProfile
 from mltrace.features.traces.why import KERNELS, OPERATORS, REST, Cause, Why, explain
@@ -96,11 +96,12 @@ class _Traced(Explanation):
     def main_cause(self, metric: str | None) -> list[str]:
         """Return a sentence on the largest cause in the direction of the metric's change."""
         unit, causes = "a step", self.why.causes
-        if metric == "samples_per_s" and self.why.per_sample is not None:
-            unit, causes = "a sample", self.why.per_sample
+        if metric != "step_time_s" and self.why.per_sample is not None:
+            unit, causes = self.why.sample, self.why.per_sample
         total_s = sum(cause.delta_s for cause in causes)
         cause = next((cause for cause in causes if cause.delta_s * total_s > 0), None)
-        if cause is None or metric not in SPEEDS:
+        # A trace does not explain the pauses.
+        if cause is None or metric not in WITH_PAUSES:
             return []
         if _may_be_from_cut(self.why, cause.label):
             return [_CUT]
@@ -111,7 +112,8 @@ class _Traced(Explanation):
 
     def as_json(self) -> dict[str, object]:
         per_sample = self.why.per_sample
-        more = {"why_per_sample": _json_of(per_sample)} if per_sample else {}
+        key = "why_per_1000_tokens" if self.why.is_per_tokens else "why_per_sample"
+        more = {key: _json_of(per_sample)} if per_sample else {}
         return {"why": _json_of(self.why.causes), **more}
 
 
@@ -141,7 +143,7 @@ def explained(comparison: Comparison) -> list[tuple[Arm, Arm, Why]]:
 
 def _traced_sections(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
     for baseline, arm, why in explained(comparison):
-        for unit, causes in (("a step", why.causes), ("a sample", why.per_sample)):
+        for unit, causes in (("a step", why.causes), (why.sample, why.per_sample)):
             if causes:
                 change = _more_or_less(sum(cause.delta_s for cause in causes))
                 heading = f"{arm.name} takes {change} {unit} than {baseline.name}"

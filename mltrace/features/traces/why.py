@@ -1,5 +1,6 @@
 """Explain the difference between two traced arms' step times, in parts that add up to it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -62,6 +63,13 @@ class Why:
     causes: list[Cause]
     # The same for one sample, if the arms have different batch sizes.
     per_sample: list[Cause] | None = None
+    # If the arms' samples have different lengths, a thousand tokens stand for a sample.
+    is_per_tokens: bool = False
+
+    @property
+    def sample(self) -> str:
+        return "per 1,000 tokens" if self.is_per_tokens else "a sample"
+
     # Without a GPU: how much of the two arms' operators was cut to fit their untraced steps.
     cut_s: float = 0.0
     # Whether the arms run other kernels, whose times hardly vary from run to run.
@@ -273,7 +281,11 @@ def explain(baseline: Arm, arm: Arm, min_effect: float) -> Why | None:
         has_other_kernels=old_kernels != new_kernels,
     )
     old, new = (each.values("step_time_s") for each in (baseline, arm))
-    first, second = (each.metrics.get("samples_per_step") for each in (baseline, arm))
+    first, second = (each.metrics.get("samples_per_step", 0) for each in (baseline, arm))
+    tokens = [each.metrics.get("tokens_per_step", 0) / 1000 for each in (baseline, arm)]
+    has_same_samples = first and math.isclose(tokens[0] * second, tokens[1] * first, rel_tol=0.05)
+    if all(tokens) and not has_same_samples:
+        why, (first, second) = replace(why, is_per_tokens=True), tokens
     if first and second and abs(second / first - 1) > 0.01:
         is_real = _is_real([s / first for s in old], [s / second for s in new], True, min_effect)
         per_sample = _causes(before, after, (first, second)) if is_real else []

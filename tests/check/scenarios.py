@@ -19,14 +19,17 @@ ROWS, BATCH = 96, 8
 
 
 class Rows(data.Dataset):
-    def __init__(self, count):
+    def __init__(self, count, is_cached):
+        self.shifts, self.is_cached = {}, is_cached
         self.inputs, self.labels = torch.randn(count, 4, 8), torch.randint(3, (count,))
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
-        return self.inputs[index] + numpy.float32(numpy.random.rand()), self.labels[index]
+        if index not in self.shifts or not self.is_cached:
+            self.shifts[index] = numpy.random.rand()
+        return self.inputs[index] + self.shifts[index], self.labels[index]
 
 
 class Stream(data.IterableDataset):
@@ -63,7 +66,7 @@ class Model(nn.Module):
 
 
 def make_loader(has):
-    rows = Rows(ROWS)
+    rows = Rows(ROWS, has("cached"))
     options = {"batch_size": BATCH * (1 + has("batch")) // (1 + has("split"))}
     options["num_workers"] = 2 * has("workers")
     if has("alike"):

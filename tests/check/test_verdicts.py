@@ -32,6 +32,7 @@ CASES = {
         "batch": ("different", "16 rows in place of 8"),
         "wide": ("different", "another model"),
         "reseeded": ("different", "epoch 2 repeats the order of epoch 1"),
+        "cached": ("different", "epoch 2 has 0 new rows in place of 96"),
         "workers+alike": ("different", "workers draw the same numbers"),
         "noisy": ("unknown", "draw different random numbers"),
         "short": ("unknown", "it took 4 in place of 8"),

@@ -34,6 +34,8 @@ _POLL_S = 0.1
 # A pass is stopped after this long, unless timeout_s is set, or once it has been silent this long
 # after its steps. It may be evaluating at the end of an epoch then.
 _TIMEOUT_S, _EPOCH_END_S = 900.0, 15.0
+# A job that has not imported torch by now is taken not to use it.
+_IMPORT_S = 120.0
 # If a script has none of these, it is stopped as soon as its models' outputs are recorded.
 _MAY_TRAIN = re.compile(r"backward|optim\b|optimizer|Trainer|\.fit\(|train", re.IGNORECASE)
 # A pass that fails after this many steps, as at the end of an epoch, has recorded all of them.
@@ -63,7 +65,8 @@ class _Finished(Watcher):
                     self._last_record = time.monotonic()
         compared, done = (len(self._ranks.get(kind, ())) for kind in (b"compared", b"done"))
         is_silent = (compared or done) and time.monotonic() > self._last_record + _EPOCH_END_S
-        if done >= self._world_size or is_silent or b"fault" in self._ranks:
+        lacks_torch = not self._ranks and self.job.running_s() > _IMPORT_S
+        if lacks_torch or done >= self._world_size or is_silent or b"fault" in self._ranks:
             self.job.stop(signal.SIGKILL)
 
 

@@ -127,11 +127,13 @@ def _step(records: Sequence[_Record], groups: Sequence[list[_Record]], length: i
 def _epochs(ranks: Sequence[_Process]) -> list[Epoch]:
     epochs: list[Epoch] = []
     before: list[int] = []
-    of_ranks: list[Any] = [p["epochs"][-1]["rows"] if p["epochs"] else [] for p in ranks]
-    for parts in zip(*of_ranks, strict=False):
+    records = [p["epochs"][-1] if p["epochs"] else {"rows": [], "orders": []} for p in ranks]
+    orders = records[0]["orders"]
+    for number, parts in enumerate(zip(*(record["rows"] for record in records), strict=False)):
         rows = [row for part in parts for row in part]
-        distinct = set(rows)
-        epochs.append(Epoch(len(rows), len(distinct), len(distinct - set(before)), rows == before))
+        # A stream has no indices, and its order is 0.
+        repeats = rows == before or (number > 0 and 0 != orders[number] == orders[number - 1])
+        epochs.append(Epoch(len(rows), len(set(rows) - set(before)), repeats))
         before = rows
     return epochs
 

@@ -63,7 +63,6 @@ class Step:
 @dataclass(frozen=True)
 class Epoch:
     rows: int
-    distinct_rows: int
     # The distinct rows that the epoch before it did not have, and whether it repeats that one.
     new_rows: int
     repeats_order: bool

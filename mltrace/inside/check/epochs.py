@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import time
 import weakref
+import zlib
 from contextlib import suppress
 from typing import Any
 
-from . import tensors
+from . import randomness, tensors
 from .output import around, end, write
 
 _EPOCHS = 2
@@ -25,6 +26,11 @@ class _Reading:
     def __init__(self) -> None:
         self.epochs: list[list[int]] = []
         self.rows: list[int] = []
+        # A hash of the indices of each complete epoch, and of this one's so far.
+        self.orders: list[int] = []
+        self.order = 0
+        # How many epochs the job has trained on, and the step at which this one began.
+        self.epoch, self.began = 0, randomness.state.steps
         self.batches = 0
         self.rows_read = self.batch_size = 0
         self.length: int | None = None
@@ -35,6 +41,7 @@ class _Reading:
     def complete(self) -> None:
         if self.rows:
             self.epochs.append(self.rows)
+            self.orders.append(self.order)
         self.rows, self.batches = [], 0
 
     def read_rest(self) -> bool:
@@ -60,11 +67,15 @@ class Epochs:
         self._is_waiting = False
         around(torch.utils.data.DataLoader, "__iter__", self._begin)
         around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next)
+        around(torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
 
     def _begin(self, original: Any, loader: Any) -> Any:
-        iterator = original(loader)
         reading, _ = self._readings.setdefault(id(loader.dataset), (_Reading(), loader.dataset))
-        reading.rows, reading.batches, reading.iterator = [], 0, weakref.ref(iterator)
+        reading.epoch += reading.began != randomness.state.steps
+        reading.began = randomness.state.steps
+        reading.rows, reading.batches, reading.order = [], 0, 0
+        iterator = original(loader)
+        reading.iterator = weakref.ref(iterator)
         if isinstance(loader.dataset, self._stream):
             reading.stream_workers = loader.num_workers
         else:
@@ -72,6 +83,16 @@ class Epochs:
                 reading.length = len(loader)
         iterator._mltrace_reading = reading
         return iterator
+
+    def _next_index(self, original: Any, iterator: Any) -> Any:
+        indices = original(iterator)
+        reading, dataset = self._readings.get(id(iterator._dataset), (_Reading(), None))
+        if type(indices) is not list or isinstance(dataset, self._stream):
+            return indices
+        reading.order = zlib.crc32(repr(indices).encode(), reading.order)
+        seeding = randomness.SeedingIndices(indices)
+        seeding.epoch = reading.epoch
+        return seeding
 
     def _next(self, original: Any, iterator: Any) -> Any:
         reading = getattr(iterator, "_mltrace_reading", None) or _Reading()
@@ -115,4 +136,4 @@ class Epochs:
 
     def record(self) -> None:
         if self.compared:
-            write("epochs", rows=self.compared.epochs[:_EPOCHS])
+            write("epochs", rows=self.compared.epochs[:_EPOCHS], orders=self.compared.orders)

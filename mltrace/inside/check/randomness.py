@@ -88,15 +88,21 @@ def _seed_sample(index: object) -> None:
         seed(zlib.crc32(repr(index).encode()))
 
 
-class _SeedingIndices(list):  # type: ignore[type-arg]
+class SeedingIndices(list):  # type: ignore[type-arg]
+    """A batch's indices. While it is fetched, each seeds the generators as it is handed out."""
+
+    epoch = 0
+    is_fetched = False
+
     def __iter__(self) -> Iterator[Any]:
         for index in super().__iter__():
-            _seed_sample(index)
+            if self.is_fetched:
+                _seed_sample((self.epoch, index))
             yield index
 
 
 def _fetch(original: Any, fetcher: Any, indices: Any) -> Any:
-    """Draw a sample's augmentation from its index, whichever worker loads it."""
+    """Draw a sample's augmentation from its index and epoch, whichever worker loads it."""
     worker = sys.modules["torch"].utils.data.get_worker_info()
     own = _states()
     _seed_sample(indices)
@@ -108,7 +114,9 @@ def _fetch(original: Any, fetcher: Any, indices: Any) -> Any:
                 original(fetcher, indices)
                 used = [n for n, now in _states().items() if _digest(now) != _digest(seeded[n])]
             write("worker", id=worker.id, states=[_digest(own[n]) for n in used])
-        return original(fetcher, _SeedingIndices(indices) if type(indices) is list else indices)
+        if isinstance(indices, SeedingIndices):
+            indices.is_fetched = True
+        return original(fetcher, indices)
     finally:
         _restore(own)
 

@@ -441,6 +441,7 @@ def _watch_graphs(recorder: Recorder) -> None:
 
 def start(_: object) -> None:
     """Begin the pass, once the job has imported torch."""
+    write("started")
     try:
         randomness.patch(sys.modules["torch"])
         recorder = Recorder()

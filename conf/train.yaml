@@ -15,6 +15,10 @@ tokens_per_step: null   # the same for tokens; by default both are counted at th
 step_on: auto           # what ends a step: optimizer, backward, batch, forward, or a function's name
 steps: ${unless:until,100}  # --max_steps
 until: null             # stop with the outcome ok: once the pace is `steady`, or after N steps
+speedups: []            # apply any of tf32, bf16, fused_optimizer, cudnn_benchmark, channels_last,
+                        # compile, cuda_graphs, workers and gc inside the job
+tune:
+  budget_s: 300         # the time that `mltrace tune` may take
 log_steps: 10           # --log_steps
 lr: ${unless:script,0.001}  # --lr
 compile: false          # true gives --torch_compile 1; a mode also gives --compile_mode MODE

@@ -113,6 +113,18 @@ FEATURES = {
         collectors="collector.COLLECTORS",
         views="view.VIEWS",
     ),
+    "tune": Feature(
+        commands={
+            "tune": Command(
+                "command",
+                "make an unmodified job faster, and say which edits do the same",
+                keeps_environment=True,
+                takes_job=True,
+            )
+        },
+        watchers="speedups.WATCHERS",
+        collectors="effects.COLLECTORS",
+    ),
     "reproducing": Feature(
         commands={
             "reproduce": Command(

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _IS_TRIAL = bool(os.environ.get("MLTRACE_OBSERVER_ORIGINALS"))
 IS_CHECK = bool(os.environ.get("MLTRACE_OBSERVER_CHECK"))
+HIDES_TRACKERS = bool(os.environ.get("MLTRACE_OBSERVER_TRACKERS"))
+HAS_SPEEDUPS = bool(os.environ.get("MLTRACE_OBSERVER_SPEEDUPS"))
 # The Unix times at which the sweep and this run began.
 _SWEEP_SPAN = [
     float(time) for time in os.environ.get("MLTRACE_OBSERVER_SWEEP_SPAN", "").split(",") if time

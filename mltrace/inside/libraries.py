@@ -113,7 +113,14 @@ PATCHED_FOR_CHECK = {
     "torch._inductor.config": "check.randomness.use_eager_numbers",
     "random": "check.randomness.seed_python",
     "numpy.random": "check.randomness.seed_numpy",
-    "wandb": "check.trackers.disable_wandb",
-    "mlflow.tracking._tracking_service.registry": "check.trackers.redirect_mlflow",
-    "mlflow.tracking._model_registry.registry": "check.trackers.redirect_mlflow",
 }
+
+# The same for a job that must create no run in the user's own projects.
+PATCHED_FOR_TRACKERS = {
+    "wandb": "trackers.disable_wandb",
+    "mlflow.tracking._tracking_service.registry": "trackers.redirect_mlflow",
+    "mlflow.tracking._model_registry.registry": "trackers.redirect_mlflow",
+}
+
+# The same for `speedups`, under the observer and in the pass alike.
+PATCHED_FOR_SPEEDUPS = {"torch": "speedups.start.start", "torch._dynamo": "hooks.hide_from_dynamo"}

@@ -271,6 +271,10 @@ def patch(name: str, module: Any) -> None:
         Part(f"files:{name}").run(files.announce_native_access, module)
     if records.FOLDER:
         Part(f"hooks:{name}").run(_add_hooks, name, module)
+    if files.HIDES_TRACKERS and name in libraries.PATCHED_FOR_TRACKERS:
+        _own_function(libraries.PATCHED_FOR_TRACKERS[name])(module)
+    if files.HAS_SPEEDUPS and name in libraries.PATCHED_FOR_SPEEDUPS:
+        _own_function(libraries.PATCHED_FOR_SPEEDUPS[name])(module)
     if files.IS_CHECK and name in libraries.PATCHED_FOR_CHECK:
         _own_function(libraries.PATCHED_FOR_CHECK[name])(module)
 

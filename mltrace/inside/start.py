@@ -23,6 +23,8 @@ _WATCHED = {
     *(files.NATIVE_ACCESS if files.IS_WATCHING else ()),
     *((*libraries.PATCHED, *libraries.WRAPPED) if _IS_OBSERVED else ()),
     *(libraries.PATCHED_FOR_CHECK if files.IS_CHECK else ()),
+    *(libraries.PATCHED_FOR_TRACKERS if files.HIDES_TRACKERS else ()),
+    *(libraries.PATCHED_FOR_SPEEDUPS if files.HAS_SPEEDUPS else ()),
     *(".".join(_STEP_ON[:length]) for length in range(1, len(_STEP_ON)) if _HAS_FUNCTION),
 }
 

@@ -17,6 +17,8 @@ from .lines import outwards
 OLDEST_TORCH = (2, 3)
 # Both `backward` and `grad` of torch.autograd call this.
 RUN_BACKWARD = "_engine_run_backward"
+# A module runs this in place of `_call_impl`, unless it is None.
+COMPILED_CALL = "_compiled_call_impl"
 # Inductor's counters, with their names as totals.
 _COUNTERS = {
     "fxgraph_cache_hit": "compiler_cache_hits",
@@ -231,3 +233,32 @@ def data_parallel_size(wrapper: Any) -> int:
 def reads_stream(iterator: Any) -> bool:
     """Return whether a DataLoader's iterator reads an IterableDataset."""
     return bool(iterator._dataset_kind == 1)
+
+
+def pytree() -> Any:
+    return sys.modules["torch.utils._pytree"]
+
+
+def copies(torch: Any, tensors: list[Any]) -> Any:
+    """Return a copy of each tensor, with one call."""
+    return torch._foreach_mul(tensors, 1) if tensors else ()
+
+
+def is_autocast_on(torch: Any, device: str) -> bool:
+    """Before torch 2.4, each device has a function of its own."""
+    if device != "cuda" and not hasattr(torch, "get_autocast_dtype"):
+        return bool(torch.is_autocast_cpu_enabled())
+    return bool(torch.is_autocast_enabled(*[device] * (device != "cuda")))
+
+
+def is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def compiled_graphs() -> int:
+    return int(sys.modules["torch._dynamo.utils"].counters["stats"]["unique_graphs"])
+
+
+def has_hooks(module: Any) -> bool:
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(vars(module).get(f"_{kind}_hooks") for kind in kinds)

@@ -46,6 +46,11 @@ class SearchConfig:
 
 
 @dataclass
+class TuneConfig:
+    budget_s: float
+
+
+@dataclass
 class SecretsConfig:
     names: Any
     exempt: Any
@@ -146,6 +151,8 @@ class SteppedConfig(JobConfig):
     tokens_per_step: Any
     step_on: str
     until: Any
+    speedups: Any
+    tune: TuneConfig
 
     def __post_init__(self) -> None:
         super().__post_init__()

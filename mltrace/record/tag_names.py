@@ -35,6 +35,8 @@ SEARCH = "mltrace.search"
 # With check=true: whether the run computes what the first of its sweep does, and why.
 CHECK = "mltrace.check"
 CHECK_REASON = "mltrace.check_reason"
+# With `speedups`: those that took effect, as in [tf32,compile].
+SPEEDUPS = "mltrace.speedups"
 # MLflow shows this tag as the run's description.
 DESCRIPTION = "mlflow.note.content"
 # MLflow draws the run in this colour.
@@ -65,6 +67,8 @@ REPRODUCES = "mltrace.reproduces"
 REPLACES = "mltrace.replaces"
 # On each run of `mltrace bisect`: GOOD..BAD.
 BISECTS = "mltrace.bisects"
+# On each run of `mltrace tune`: "survey", "trial" or "confirmation".
+TUNE_STAGE = "mltrace.tune_stage"
 # On the run that `mlflow run` made, if no job was recorded in it.
 DRY_RUN = "mltrace.dry_run"
 RESUMES = "mltrace.resumes"

@@ -82,8 +82,9 @@ class Point:
 
     @property
     def is_trial(self) -> bool:
-        """Whether the search for a key's value, or for a commit, has chosen it."""
-        return self.config.search.key is not None or tag_names.BISECTS in self.tags
+        """Whether the search for a key's value, a commit or speed-ups has chosen it."""
+        is_tagged = tag_names.BISECTS in self.tags or tag_names.TUNE_STAGE in self.tags
+        return self.config.search.key is not None or is_tagged
 
     @property
     def public_config(self) -> dict[str, Any]:

@@ -85,6 +85,7 @@ def _command(plan: Plan, run: RunDir, scratch: RunDir, is_disturbed: bool) -> Co
         MLTRACE_OBSERVER_DIR=None,
         MLTRACE_OBSERVER_STEPS=None,
         MLTRACE_OBSERVER_CHECK=json.dumps(settings),
+        MLTRACE_OBSERVER_TRACKERS=str(scratch.observer),
         PYTHONHASHSEED=command.environment(os.environ).get("PYTHONHASHSEED", "0"),
         TORCHINDUCTOR_CACHE_DIR=f"{cache}/mltrace_check",
         TORCHINDUCTOR_AUTOGRAD_CACHE="0",

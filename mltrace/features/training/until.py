@@ -51,13 +51,14 @@ class Until(Watcher):
         last_step: int | None,
         now: Callable[[], float] = clock.now,
         may_train: bool = False,
+        longest: tuple[float, int] = (_LONGEST_S, _LONGEST_STEPS),
     ) -> None:
         """Without `last_step`, the job is stopped once its step time is known."""
         live.keeps_ticks = True
         live.keeps_spans |= last_step is None
         self._live, self._last_step, self._now = live, last_step, now
         self._setting = f"until={last_step or 'steady'}"
-        self._may_train = may_train
+        self._may_train, self._longest = may_train, longest
         self._next_check = 0.0
         # When a loop was first seen that may be only an evaluation before the training.
         self._evaluating_since: float | None = None
@@ -135,7 +136,7 @@ class Until(Watcher):
         steady = total(found.steady)
         allowed = min(_STEADY_UNCERTAINTY * steady.seconds / _STEADY_S, _LOOSEST_UNCERTAINTY)
         is_known = found.uncertainty <= allowed and steady.seconds >= _STEADY_S
-        is_long = steady.seconds >= _LONGEST_S and steady.steps >= _LONGEST_STEPS
+        is_long = steady.seconds >= self._longest[0] and steady.steps >= self._longest[1]
         return (is_known and not found.may_stall) or is_long
 
 
@@ -153,6 +154,15 @@ def _add_watcher(plan: Plan, config: JobConfig) -> Plan:
     may_train = is_shell and bool(_TRAINING_WORD.search(launch_text(plan.command, plan)))
     watched = plan.with_watcher(partial(Until, last_step=last_step, may_train=may_train))
     return watched.with_observer_settings(STEPS=str(last_step or 0))
+
+
+def shortened(plan: Plan, seconds: float, steps: int) -> Plan:
+    """Have until=steady stop the job after this much steady training, however its pace varies."""
+    watchers = [
+        partial(make, longest=(seconds, steps)) if getattr(make, "func", None) is Until else make
+        for make in plan.watchers
+    ]
+    return replace(plan, watchers=tuple(watchers))
 
 
 WATCHERS = [step_on.add_to, _add_watcher]

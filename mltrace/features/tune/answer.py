@@ -1,0 +1,192 @@
+"""Put what a tuning has found into one screen, and into JSON."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from mltrace.comparison.verdict import Difference
+from mltrace.features.tune.effects import Effects
+from mltrace.features.tune.speedups import SPEEDUPS
+from mltrace.features.tune.tuning import NO_TIME, Choice, Names, Tuning
+from mltrace.record.model import Outcome
+from mltrace.record.run import Run
+from mltrace.wording import one_line
+
+# The metric of each figure that is compared, with its words and its factor.
+_FIGURES = {
+    "step_time_s": ("A step takes {} ms in place of {}.", 1000),
+    "torch/peak_allocated_mib": ("The GPU's tensors peak at {} MiB in place of {}.", 1),
+    "host/peak_rss_mib": ("The host's memory peaks at {} MiB in place of {}.", 1),
+    "gpu/joules_per_sample": ("A sample takes {} mJ in place of {}.", 1000),
+}
+# The findings that no speed-up can answer, or only this one.
+_FOR_THE_USER = {
+    **dict.fromkeys(("host_waits", "anomaly_mode", "padding", "unfused_attention", "many_calls")),
+    **dict.fromkeys(("unaligned_shapes", "exposed_communication", "graph_breaks", "recompiles")),
+    **dict.fromkeys(("straggler", "busy_host", "shared")),
+    **dict.fromkeys(("starved", "data_wait"), "workers"),
+}
+_MORE_TIME = "To go on, add resume=true, and raise tune.budget_s if you can."
+
+
+def _setting(names: Names) -> str:
+    return f"speedups=[{','.join(names)}]"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _times(found: Difference) -> str:
+    interval = " (95% interval: {:.2f} to {:.2f})".format(*found.interval) if found.interval else ""
+    return f"{found.ratio:.2f} times as fast{interval}"
+
+
+@dataclass
+class Findings:
+    tuning: Tuning
+    survey: Run | None = None
+    # Why the job as it is gave no speed.
+    failure: str = ""
+    has_ended: bool = False
+    effects: dict[Names, Effects] = field(default_factory=dict)
+    # The runs that confirm each set.
+    repeats: dict[Names, list[Run]] = field(default_factory=dict)
+
+    def _confirmed(self, choice: Choice | None) -> Difference | None:
+        found = self.tuning.speedup(choice.names) if choice else None
+        return found if found and found.verdict == "better" else None
+
+    def _why_not_confirmed(self, choice: Choice) -> str:
+        found = self.tuning.speedup(choice.names)
+        if failure := self.tuning.failure(choice.names):
+            return f"a repeat of {_setting(choice.names)} failed: {failure}"
+        if found and found.interval:
+            return f"in its repeats, {_setting(choice.names)} was not clearly faster: {_times(found)}"
+        gain = math.prod(choice.gains().values())
+        return (
+            f"{_setting(choice.names)} was {gain:.2f} times as fast in one trial, but "
+            "tune.budget_s ran out before that was confirmed"
+        )
+
+    def rejected(self) -> dict[str, str]:
+        """Return why each speed-up is not recommended."""
+        reasons, best, other = dict(self.tuning.rejected), self.tuning.verified, self.tuning.unverified
+        if other and not self._confirmed(other):
+            reasons = dict.fromkeys(other.names, self._why_not_confirmed(other)) | reasons
+        elif other:
+            reason = f"unverified: {other.check.reason.removesuffix('.')}"
+            reasons = dict.fromkeys(other.names, reason) | reasons
+        if best and not self._confirmed(best):
+            return reasons | dict.fromkeys(best.names, self._why_not_confirmed(best))
+        return {name: why for name, why in reasons.items() if not (best and name in best.names)}
+
+    def edits(self, choice: Choice) -> list[tuple[str, str, str]]:
+        """Return the speed-up, the line and the text of each edit."""
+        found = []
+        for name in choice.names:
+            speedup = SPEEDUPS[name]
+            for effect in self.effects[choice.names].of(name):
+                edit = speedup.framework_edits.get(effect.framework, speedup.edit)
+                found.append((name, effect.line, edit.format(effect.subject)))
+        return list(dict.fromkeys(found))
+
+    def _changes(self, choice: Choice) -> Iterator[str]:
+        arms = [[r for r in self.repeats[n] if r.outcome == Outcome.OK] for n in (choice.names, ())]
+        for metric, (words, factor) in _FIGURES.items():
+            if all(run.metrics.get(metric) for runs in arms for run in runs):
+                means = (fmean(run.metrics[metric] for run in runs) for runs in arms)
+                yield words.format(*(_figure(factor * mean) for mean in means))
+
+    @staticmethod
+    def _pay_off(choice: Choice) -> Iterator[str]:
+        for below, rung in zip(choice.ladder, choice.ladder[1:], strict=False):
+            saved_s, compile_s = below.trial.step_s - rung.trial.step_s, rung.trial.compile_s
+            if rung.names[-1] == "compile" and saved_s > 0 and compile_s:
+                step = math.ceil(compile_s / saved_s)
+                yield f"Compiling took {compile_s:.0f} s, and has paid off at step {step:,}."
+
+    def _parts(self, choice: Choice, names: list[str]) -> Iterator[str]:
+        gains = choice.gains()
+        for name in names:
+            share = math.log(gains[name]) / math.log(math.prod(gains.values()))
+            change = SPEEDUPS[name].may_change
+            yield f"- {name}: {share:.0%} of the gain in the trials. It may change {change}."
+            yield from (f"    {at}: {edit}" for of, at, edit in self.edits(choice) if of == name)
+
+    def _recommended(self, choice: Choice, found: Difference) -> Iterator[str]:
+        yield f"With {_setting(choice.names)}, the job is {_times(found)}."
+        yield f"The check says that it computes the same. {choice.check.reason}"
+        yield " ".join([*self._changes(choice), *self._pay_off(choice)])
+        yield ""
+        yield f"To use it now, give `mltrace run` '{_setting(choice.names)}'. To make it permanent:"
+        yield from self._parts(choice, list(choice.names))
+
+    def _advice(self, names: Names) -> list[str]:
+        """Return the survey's findings, and those of the best set's runs, that are still open."""
+        assert self.survey
+        runs = [self.survey, *self.repeats.get(names, [])[-1:]]
+        found = {name: text for run in runs for name, text in run.findings.items()}
+        texts = (found[n] for n, cure in _FOR_THE_USER.items() if n in found and cure not in names)
+        return list(texts)
+
+    def _lines(self) -> Iterator[str]:
+        best, other, rejected = self.tuning.verified, self.tuning.unverified, self.rejected()
+        found, of_other = self._confirmed(best), self._confirmed(other)
+        names = best.names if best and found else ()
+        lacked_time = NO_TIME in rejected.values() or any(
+            choice and not (self._confirmed(choice) or len(self.repeats.get((), [])) > 1)
+            for choice in (best, other)
+        )
+        if best and found:
+            yield from self._recommended(best, found)
+        elif of_other:
+            yield "Nothing helped that could be verified."
+        else:
+            yield "Nothing helped within tune.budget_s." if lacked_time else "Nothing helped."
+        if other and of_other:
+            yield from ("", f"Unverified: with {_setting(other.names)}, it is {_times(of_other)}.")
+            yield other.check.reason
+            yield from self._parts(other, [name for name in other.names if name not in names])
+        by_reason = defaultdict(list)
+        for name, why in rejected.items():
+            if not (other and of_other and name in other.names):
+                by_reason[why].append(name)
+        yield from ("", "Left out:") if by_reason else ()
+        yield from (f"- {', '.join(group)}: {why}." for why, group in by_reason.items())
+        yield from [_MORE_TIME] * lacked_time
+        if advice := self._advice(names):
+            yield from ("", "What only you can change:", *(f"- {text}" for text in advice))
+
+    def sentences(self) -> list[str]:
+        if self.failure == NO_TIME:
+            return ["tune.budget_s ran out before the job had a step time. Raise it."]
+        if self.failure:
+            log = f" See `mltrace logs {self.survey.id}`." if self.survey else ""
+            return [one_line(f"The job cannot be tuned: as it is, {self.failure}.{log}")]
+        if not self.has_ended:
+            return ["The tuning was interrupted.", "Add resume=true to go on."]
+        return list(map(one_line, self._lines()))
+
+    def _as_json(self, choice: Choice | None) -> dict[str, object] | None:
+        found = self._confirmed(choice)
+        if not (choice and found):
+            return None
+        return {
+            "speedups": choice.names,
+            "speedup": found.ratio,
+            "interval": found.interval,
+            "check": choice.check._asdict(),
+            "edits": [{"speedup": n, "line": at, "edit": text} for n, at, text in self.edits(choice)],
+        }
+
+    def as_json(self) -> dict[str, object]:
+        nothing = {"speedups": [], "speedup": 1, "interval": None, "check": None, "edits": []}
+        return {
+            **(self._as_json(self.tuning.verified) or nothing),
+            "rejected": self.rejected(),
+            "unverified": self._as_json(self.tuning.unverified),
+            "answer": "\n".join(self.sentences()),
+        }

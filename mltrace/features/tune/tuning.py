@@ -1,0 +1,263 @@
+"""Decide which speed-ups to try, which to keep, and whether the best set is really faster.
+
+The trials only choose a set. Its speed-up comes from new runs, as the best of several noisy trials
+would look better than it is.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from mltrace.comparison.verdict import LOOKS, Difference, difference
+from mltrace.comparison.view import Check, Sameness
+from mltrace.features.tune.speedups import SPEEDUPS, Costs
+from mltrace.sweep.search import Steps
+
+Names = tuple[str, ...]
+# A speed-up is tried if it promises this share of a step, and kept if its trial gains as much.
+_MIN_GAIN = 0.03
+# One that gained nothing is tried again once the others have made the job this much faster.
+_SECOND_CHANCE = 1.5
+# Each takes the other's place, which is tried only if the other gained less than this.
+_RIVALS, _CLEAR_GAIN = {"tf32": "bf16", "bf16": "tf32"}, 1.3
+_MIN_REPEATS = 2
+# The time that is kept free for a compilation, until one has been timed.
+_COMPILE_S = 30.0
+NO_TIME = "not tried, as tune.budget_s ran out"
+
+
+class Stage(StrEnum):
+    SURVEY = "survey"
+    TRIAL = "trial"
+    CONFIRMATION = "confirmation"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What one run showed."""
+
+    # The time for a unit of work, or None for a run that failed or gave no speed.
+    cost: float | None
+    costs: Costs | None = None
+    step_s: float = 0.0
+    # The relative uncertainty of the cost.
+    error: float = 0.0
+    # How long another such run would take, its pass of the check, and the compiling in it.
+    run_s: float = 0.0
+    pass_s: float = 0.0
+    compile_s: float = 0.0
+    failure: str = ""
+    # Why each speed-up that had no effect had none.
+    obstacles: dict[str, str] | None = None
+
+
+class Rung(NamedTuple):
+    """A set of speed-ups, and its trial. It has one more than the rung below."""
+
+    names: Names
+    trial: Measured
+
+
+class Choice(NamedTuple):
+    # The rungs up to the chosen set, from the job as it is.
+    ladder: list[Rung]
+    check: Check
+
+    @property
+    def names(self) -> Names:
+        return self.ladder[-1].names
+
+    def gains(self) -> dict[str, float]:
+        """Return how many times as fast each speed-up made the job in its trial."""
+        gains: dict[str, float] = {}
+        for below, rung in zip(self.ladder, self.ladder[1:], strict=False):
+            name = rung.names[-1]
+            gains[name] = _gain(below.trial, rung.trial) * gains.pop(_RIVALS.get(name, ""), 1)
+        return gains
+
+
+def _gain(before: Measured, after: Measured) -> float:
+    return (before.cost or math.nan) / (after.cost or math.nan)
+
+
+class Tuning:
+    def __init__(
+        self,
+        run: Callable[[Names, Stage, float], Steps[Measured]],
+        check: Callable[[Names], Check],
+        seconds_left: Callable[[], float],
+        min_effect: float,
+        say: Callable[[str], None],
+    ) -> None:
+        """`run` takes a time limit. `check` needs a confirmation's run of the set."""
+        self._run, self._check, self._seconds_left, self._say = run, check, seconds_left, say
+        self._min_effect = min_effect
+        # Why each speed-up is not in the best set.
+        self.rejected: dict[str, str] = {}
+        self.verified: Choice | None = None
+        self.unverified: Choice | None = None
+        # The runs that confirm each set. The empty one is the baseline.
+        self.repeats: dict[Names, list[Measured]] = defaultdict(list)
+        self._trials: dict[frozenset[str], Measured] = {}
+        self._checks: dict[Names, Check] = {}
+        self._ladder: list[Rung] = []
+        # The speed-ups that are left, each with the cost at which it was last tried.
+        self._left: dict[str, float] = {}
+        self._is_forced = False
+
+    def steps(self, survey: Measured, names: Sequence[str], is_forced: bool) -> Steps[None]:
+        """Search among these names. With `is_forced`, try them whatever the profile promises."""
+        self._ladder, self._is_forced = [Rung((), survey)], is_forced
+        self._left = dict.fromkeys(names, math.inf)
+        # The baseline may be one that nothing can be checked against.
+        can_verify = self._check(()).verdict is Sameness.SAME
+        while True:
+            yield from self._climb()
+            if len(self._ladder) == 1:
+                break
+            check = yield from self._checked(self._ladder[-1].names)
+            self._offer(Choice(self._ladder, check))
+            if check.verdict is Sameness.SAME or not (can_verify or check.is_different):
+                break
+            yield from self._drop_culprit(can_verify)
+        yield from self._confirm()
+
+    def _reserve_s(self, trial: Measured) -> float:
+        """Return the time that checking and confirming a set would take."""
+        return trial.pass_s + _MIN_REPEATS * (trial.run_s + self._ladder[0].trial.run_s)
+
+    def _next(self) -> str | None:
+        """Return the most promising speed-up that is left, and note why others are not tried."""
+        names, best = self._ladder[-1]
+        gains = Choice(self._ladder, Check.unknown("")).gains()
+        promises = {}
+        for name, tried_at in self._left.items():
+            if name in names or tried_at < _SECOND_CHANCE * (best.cost or 0):
+                continue
+            promise = SPEEDUPS[name].promise(best.costs) / best.step_s if best.costs else 0
+            if gains.get(_RIVALS.get(name, ""), 0) > _CLEAR_GAIN:
+                self.rejected.setdefault(name, f"not tried, as {_RIVALS[name]} takes its place")
+            elif promise < _MIN_GAIN and not self._is_forced:
+                self.rejected.setdefault(name, "not tried, as the profile promises too little")
+            else:
+                promises[name] = promise
+        return max(promises, key=lambda name: promises[name], default=None)
+
+    def _climb(self) -> Steps[None]:
+        while name := self._next():
+            below, best = self._ladder[-1]
+            names = (*(each for each in below if each != _RIVALS.get(name)), name)
+            had_trial, self._left[name] = math.isfinite(self._left[name]), best.cost or 0
+            if frozenset(names) not in self._trials:
+                compile_s = _COMPILE_S * (name == "compile")
+                # The first gain is worth knowing of, even if it cannot be confirmed.
+                limit_s = self._seconds_left() - (self._reserve_s(best) + compile_s) * bool(below)
+                if limit_s < best.run_s + compile_s:
+                    self.rejected[name] = self.rejected[name] if had_trial else NO_TIME
+                    continue
+                self._trials[frozenset(names)] = yield from self._run(names, Stage.TRIAL, limit_s)
+            self._judge(Rung(names, self._trials[frozenset(names)]))
+
+    def _judge(self, rung: Rung) -> None:
+        name, trial, best = rung.names[-1], rung.trial, self._ladder[-1].trial
+        gain, idle = _gain(best, trial), trial.obstacles or {}
+        needed = 1 + max(_MIN_GAIN, self._min_effect, math.hypot(best.error, trial.error) / 2)
+        if trial.cost is None or idle:
+            del self._left[name]
+            other = next(iter(idle), "")
+            why = f"no effect: {idle[name]}" if name in idle else f"{other} has no effect with it"
+            self.rejected[name] = trial.failure or why
+        elif gain < needed:
+            words = "slower" if gain < 1 / needed else "no clear gain"
+            self.rejected[name] = f"{words} ({gain:.2f} times as fast)"
+        else:
+            self.rejected.pop(name, None)
+            if _RIVALS.get(name) in self._ladder[-1].names:
+                self.rejected[_RIVALS[name]] = f"{name} is faster in its place"
+                del self._left[_RIVALS[name]]
+            self._ladder = [*self._ladder, rung]
+        self._say(f"{name}: {self.rejected.get(name, f'{gain:.2f} times as fast, so it stays')}.")
+
+    def _checked(self, names: Names) -> Steps[Check]:
+        """Check a set. The run that goes with its pass is the first of its repeats."""
+        if names not in self._checks:
+            trial = self._trials[frozenset(names)]
+            if self._seconds_left() < trial.pass_s + trial.run_s:
+                return Check.unknown("tune.budget_s ran out before it could be checked.")
+            yield from self._repeat(names)
+            self._checks[names] = self._check(names)
+            self._say(f"The check of [{','.join(names)}] says {self._checks[names].verdict}.")
+        return self._checks[names]
+
+    def _offer(self, choice: Choice) -> None:
+        """Keep the fastest set that is verified, and the fastest that may be right."""
+
+        def fastest(known: Choice | None) -> Choice:
+            is_known = known and _gain(known.ladder[-1].trial, choice.ladder[-1].trial) <= 1
+            return known if known and is_known else choice
+
+        if choice.check.verdict is Sameness.SAME:
+            self.verified = fastest(self.verified)
+        elif not choice.check.is_different:
+            self.unverified = fastest(self.unverified)
+
+    def _drop_culprit(self, can_verify: bool) -> Steps[None]:
+        """Find the lowest rung that fails its check, and go on from the one below."""
+        for height, rung in enumerate(self._ladder[1:], 1):
+            check = yield from self._checked(rung.names)
+            self._offer(Choice(self._ladder[: height + 1], check))
+            if check.is_different or (can_verify and check.verdict is not Sameness.SAME):
+                break
+        culprit, self._ladder = rung.names[-1], self._ladder[:height]
+        words = "it changes the results" if check.is_different else "unverified"
+        self.rejected[culprit] = f"{words}: {check.reason.removesuffix('.')}"
+        self._left.pop(culprit, None)
+        # The others were judged with the culprit, or passed over for it.
+        for name in self._left.keys() - set(self._ladder[-1].names):
+            self._left[name] = math.inf
+            self.rejected.pop(name, None)
+
+    def _repeat(self, names: Names) -> Steps[None]:
+        measured = yield from self._run(names, Stage.CONFIRMATION, self._seconds_left())
+        self.repeats[names].append(measured)
+
+    def _confirm(self) -> Steps[None]:
+        """Run the baseline and the chosen sets in turn, until their verdicts are settled."""
+        if self.verified and self.unverified:
+            tops = self.verified.ladder[-1].trial, self.unverified.ladder[-1].trial
+            self.unverified = self.unverified if _gain(*tops) > 1 + _MIN_GAIN else None
+        arms = [each.ladder[-1] for each in (self.verified, self.unverified) if each]
+        for count in range(1, LOOKS[-1] + 1):
+            # If time is short, it goes to the verified set.
+            while arms and self._seconds_for(arms, max(count, _MIN_REPEATS)) > self._seconds_left():
+                arms.pop()
+            for rung in (self._ladder[0], *arms) if arms else ():
+                if len(self.repeats[rung.names]) < count:
+                    yield from self._repeat(rung.names)
+            if count in LOOKS:
+                arms = [rung for rung in arms if self._is_unsettled(rung.names)]
+
+    def _seconds_for(self, arms: list[Rung], count: int) -> float:
+        rungs = self._ladder[0], *arms
+        return sum(max(count - len(self.repeats[r.names]), 0) * r.trial.run_s for r in rungs)
+
+    def _is_unsettled(self, names: Names) -> bool:
+        found = self.speedup(names)
+        return bool(found and found.verdict != "better" and found.ratio > 1 + self._min_effect)
+
+    def failure(self, names: Names) -> str:
+        """Return why a repeat of the set failed, or had no effect. A set with one is not offered."""
+        runs = self.repeats[names]
+        idle = (f"{name} had no effect: {why}" for r in runs for name, why in (r.obstacles or {}).items())
+        failures = (run.failure for run in runs if run.failure != NO_TIME)
+        return next(filter(None, failures), "") or next(idle, "")
+
+    def speedup(self, names: Names) -> Difference | None:
+        """Return how many times as fast a set is in its repeats. It needs two for a verdict."""
+        base, own = ([run.cost for run in self.repeats[each] if run.cost] for each in ((), names))
+        if not (base and own) or self.failure(names):
+            return None
+        return difference(own, base, "higher", self._min_effect, len(LOOKS))

@@ -159,7 +159,9 @@ def _add_watcher(plan: Plan, config: JobConfig) -> Plan:
 def shortened(plan: Plan, seconds: float, steps: int) -> Plan:
     """Have until=steady stop the job after this much steady training, however its pace varies."""
     watchers = [
-        partial(make, longest=(seconds, steps)) if getattr(make, "func", None) is Until else make
+        partial(Until, **make.keywords, longest=(seconds, steps))
+        if isinstance(make, partial) and make.func is Until
+        else make
         for make in plan.watchers
     ]
     return replace(plan, watchers=tuple(watchers))

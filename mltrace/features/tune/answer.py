@@ -64,7 +64,9 @@ class Findings:
         if failure := self.tuning.failure(choice.names):
             return f"a repeat of {_setting(choice.names)} failed: {failure}"
         if found and found.interval:
-            return f"in its repeats, {_setting(choice.names)} was not clearly faster: {_times(found)}"
+            return (
+                f"in its repeats, {_setting(choice.names)} was not clearly faster: {_times(found)}"
+            )
         gain = math.prod(choice.gains().values())
         return (
             f"{_setting(choice.names)} was {gain:.2f} times as fast in one trial, but "
@@ -73,7 +75,11 @@ class Findings:
 
     def rejected(self) -> dict[str, str]:
         """Return why each speed-up is not recommended."""
-        reasons, best, other = dict(self.tuning.rejected), self.tuning.verified, self.tuning.unverified
+        reasons, best, other = (
+            dict(self.tuning.rejected),
+            self.tuning.verified,
+            self.tuning.unverified,
+        )
         if other and not self._confirmed(other):
             reasons = dict.fromkeys(other.names, self._why_not_confirmed(other)) | reasons
         elif other:
@@ -179,7 +185,9 @@ class Findings:
             "speedup": found.ratio,
             "interval": found.interval,
             "check": choice.check._asdict(),
-            "edits": [{"speedup": n, "line": at, "edit": text} for n, at, text in self.edits(choice)],
+            "edits": [
+                {"speedup": n, "line": at, "edit": text} for n, at, text in self.edits(choice)
+            ],
         }
 
     def as_json(self) -> dict[str, object]:

@@ -66,7 +66,9 @@ class SpeedupSearch(Search):
         super().__init__([[self._point((), Stage.SURVEY, config.tune.budget_s)]])
         self._metric = self.first.hints.metric
         if self._metric not in (None, *SPEEDS):
-            raise UsageError(f"Tune compares speeds. Choose compare.metric from {', '.join(SPEEDS)}.")
+            raise UsageError(
+                f"Tune compares speeds. Choose compare.metric from {', '.join(SPEEDS)}."
+            )
         min_effect = self.first.hints.min_effect_pct / 100
         tuning = Tuning(self._run, self._check, self._seconds_left, min_effect, self._say)
         self.findings = Findings(tuning)

@@ -249,9 +249,13 @@ class Tuning:
         return bool(found and found.verdict != "better" and found.ratio > 1 + self._min_effect)
 
     def failure(self, names: Names) -> str:
-        """Return why a repeat of the set failed, or had no effect. A set with one is not offered."""
+        """Return why a repeat of the set failed or had no effect, which rules the set out."""
         runs = self.repeats[names]
-        idle = (f"{name} had no effect: {why}" for r in runs for name, why in (r.obstacles or {}).items())
+        idle = (
+            f"{name} had no effect: {why}"
+            for r in runs
+            for name, why in (r.obstacles or {}).items()
+        )
         failures = (run.failure for run in runs if run.failure != NO_TIME)
         return next(filter(None, failures), "") or next(idle, "")
 

@@ -28,7 +28,7 @@ def here() -> Place:
 
 
 def record(name: str, place: Place, subject: object, obstacle: str = "") -> None:
-    """Without an obstacle, the speed-up took effect. A later record of the subject replaces this."""
+    """Without an obstacle, the speed-up took effect. A later record replaces this."""
     if (name, place, subject, obstacle) not in _written:
         _written.add((name, place, subject, obstacle))
         fields = {"subject": str(subject), "obstacle": obstacle, **place._asdict()}

@@ -19,7 +19,7 @@ _NAME = "fused_optimizer"
 @dataclass
 class _Known:
     place: effects.Place
-    # The state and the number of groups that were examined. Loading a checkpoint replaces the state.
+    # The state and the number of groups that were examined. A checkpoint replaces the state.
     state: Any = None
     groups: int = 0
     is_fused: bool = False

@@ -262,3 +262,8 @@ def compiled_graphs() -> int:
 def has_hooks(module: Any) -> bool:
     kinds = ("forward", "forward_pre", "backward", "backward_pre")
     return any(vars(module).get(f"_{kind}_hooks") for kind in kinds)
+
+
+def has_compiled_cuda_graphs(device: int) -> bool:
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return bool(trees and trees.get_manager(device, create_if_none_exists=False))

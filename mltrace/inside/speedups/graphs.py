@@ -7,6 +7,7 @@ the arguments and the attributes that it was captured with. Any other call runs 
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 import warnings
@@ -33,10 +34,24 @@ class _CannotCaptureError(Exception):
     pass
 
 
-def _host_random_state() -> object:
-    numpy = sys.modules.get("numpy.random")
-    of_numpy = numpy and (numpy.get_state()[1].tobytes(), numpy.get_state()[2])
-    return random.getstate(), torch.get_rng_state().tolist(), of_numpy
+@contextmanager
+def _without_host_draws() -> Iterator[None]:
+    """Take back any random number that is drawn on the host, as a graph would repeat it."""
+    generators = [(random.getstate, random.setstate), (torch.get_rng_state, torch.set_rng_state)]
+    if numpy := sys.modules.get("numpy.random"):
+        generators.append((numpy.get_state, numpy.set_state))
+
+    def comparable(states: list[Any]) -> object:
+        return states[0], states[1].tolist(), pickle.dumps(states[2:])
+
+    before = [get() for get, _ in generators]
+    try:
+        yield
+        if comparable([get() for get, _ in generators]) != comparable(before):
+            raise _CannotCaptureError("the model draws random numbers on the host")
+    finally:
+        for (_, restore), state in zip(generators, before):
+            restore(state)
 
 
 def _leaves(outputs: list[Any]) -> Iterator[Any]:
@@ -93,10 +108,10 @@ class _Graph:
         self._held = unit.attributes(), [each.detach() for each in unit.model.weights]
         with torch.inference_mode(False):
             self.inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
-        versions, drawn = [each._version for each in self.inputs], _host_random_state()
+        versions = [each._version for each in self.inputs]
         stream = torch.cuda.Stream()
         with _with_aliases(unit.model.layers, unit.model.weights) as weights:
-            with _capturing(self.forward, stream):
+            with _without_host_draws(), _capturing(self.forward, stream):
                 self.results, self.structure = torch_internals.pytree().tree_flatten(
                     call(self.inputs)
                 )
@@ -105,8 +120,6 @@ class _Graph:
                 raise _CannotCaptureError("the model returns more than tensors on the GPU")
             if versions != [each._version for each in self.inputs]:
                 raise _CannotCaptureError("the model changes its input in place")
-            if drawn != _host_random_state():
-                raise _CannotCaptureError("the model draws random numbers on the host")
             self.has_gradient = [each.requires_grad for each in self.outputs]
             if any(self.has_gradient):
                 self._capture_backward([*self.inputs, *weights], stream)
@@ -178,6 +191,8 @@ class CudaGraphs(Unit):
 
     def obstacle(self) -> str:
         layers = self.model.layers
+        if torch_internals.has_compiled_cuda_graphs(self.model.device.index):
+            return "the script already uses them, through torch.compile"
         if any(isinstance(layer, torch.nn.RNNBase) for layer in layers):
             return "the model has a recurrent layer, whose weights cuDNN moves"
         if any(getattr(layer, "sparse", False) is True for layer in layers):

@@ -56,7 +56,11 @@ def _only_passes_on(module: Any) -> bool:
 
 
 def _is_within_a_call() -> bool:
-    return getattr(_thread, "is_inside", False) or torch_internals.is_in_backward_pass(torch)
+    """Return whether another model, a backward pass or the job's compiled code is running."""
+    compiler = hooks.dynamo.set_eval_frame(None)
+    is_inside = getattr(_thread, "is_inside", False) or torch_internals.is_in_backward_pass(torch)
+    hooks.dynamo.set_eval_frame(compiler)
+    return bool(is_inside or compiler)
 
 
 class Model:
@@ -106,14 +110,10 @@ class Model:
         return type(None), ()
 
 
-def _adopt(module: Any) -> None:
-    is_model = not (
-        _is_within_a_call()
-        or next(module.parameters(), None) is None
-        or torch.utils.data.get_worker_info()
-        or torch_internals.is_in_compiled_code()
-    )
-    vars(module)[_CALL] = Model(module) if is_model else None
+def _adopt(module: Any, is_outermost: bool) -> None:
+    is_model = is_outermost and next(module.parameters(), None) is not None
+    is_loading = torch.utils.data.get_worker_info()
+    vars(module)[_CALL] = Model(module) if is_model and not is_loading else None
 
 
 class _FirstCall:
@@ -122,7 +122,7 @@ class _FirstCall:
     def __get__(self, module: Any, owner: Any = None) -> Any:
         if module is None or hooks.dynamo.is_tracing():
             return None
-        _ADOPTING.run(_adopt, module)
+        _ADOPTING.run(_adopt, module, not _is_within_a_call())
         return vars(module).get(_CALL)
 
 

@@ -22,6 +22,7 @@ stop:
   grace_s: 10           # the signals are spread over this time, and KILL follows
 repeats: 1              # run each point this often, interleaved, or `auto`; verdicts need 2 or more
 allow: []               # outcomes that do not fail the exit status, such as [oom]
+verbose: false          # on a terminal, a sweep shows all that its jobs print
 dry_run: false          # print the command and run nothing
 parallel: false         # run points at the same time, each on `gpus` free GPUs of its own
 resume: false           # true or a sweep's name: run only the points that it lacks a result for

@@ -23,7 +23,12 @@ from mltrace.wording import listing
 # These metrics are measured over the steady phase, so they are missing whenever the step time is.
 _NEEDS_STEP_TIME = re.compile(r"^(samples|tokens)_.*per_s$|per_sample$|steady|^warmup_s$")
 # The findings that put a run's figures in doubt, with the words for the warning.
-DISTURBANCES = {"throttled": "was throttled", "shared": "shared its GPU with another process"}
+DISTURBANCES = {
+    "throttled": "was throttled",
+    "shared": "shared its GPU with another process",
+    "busy_host": "had a busy host",
+    "suspended": "was suspended",
+}
 
 
 def why_no_value(arm: Arm, metric: str) -> str:
@@ -49,10 +54,10 @@ def evidence_for_no_value(arm: Arm, metric: str) -> str:
     run = next(run for run in arm.good if metric not in run.metrics)
     if "step_time_s" not in run.metrics and _NEEDS_STEP_TIME.search(metric):
         metric = "step_time_s"
-    return " ".join(note for note in _notes(run) if metric in note.metrics)
+    return " ".join(note for note in notes_of(run) if metric in note.metrics)
 
 
-def _notes(run: Run) -> list[Note]:
+def notes_of(run: Run) -> list[Note]:
     try:
         return notes_in(run.read_json(NAMES.summary))
     except (ValueError, KeyError, TypeError):
@@ -113,6 +118,13 @@ def disturbance_warnings(arms: Sequence[Arm]) -> Iterator[str]:
             name, text = next(iter(texts.items()))
             example = f"In {name}: {text}" if len(texts) > 1 else text
             yield f"A run {words}, in {listing(texts)}. {example}"
+
+
+def disturbances(*arms: Arm) -> list[str]:
+    """Return a clause for each kind of disturbance in the counted runs, to follow "but"."""
+    found = [(k, a.name) for a in arms for run in a.good for k in run.findings if k in DISTURBANCES]
+    names = {kind: listing(name for each, name in found if each == kind) for kind, _ in found}
+    return [f"a run of {names[kind]} {DISTURBANCES[kind]}" for kind in names]
 
 
 def not_started(sweep: Run) -> Iterator[str]:

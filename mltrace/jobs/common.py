@@ -98,6 +98,7 @@ class JobConfig:
     stop: StopConfig
     repeats: Any
     allow: Any
+    verbose: bool
     dry_run: bool
     profiler: ProfilerConfig | None
     compare: CompareConfig

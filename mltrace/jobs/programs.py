@@ -35,6 +35,14 @@ if u.find_spec("mlflow"):
     raise SystemExit(m.version("mlflow") != {!r})
 """
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
+# The NAME of `python -m NAME`, or of a launcher's own -m.
+_MODULE = re.compile(
+    r"(?:python[\d.]*(?: -[XW] \S+| -\w+)*? -[A-Za-z]*?m ?"
+    r"|(?:torchrun|distributed\.run|launch|deepspeed|uv run) (?:(?!\.py ).)*?(?<= )"
+    r"(?:-m|--module) )(?=([A-Za-z_][\w.]*))"
+)
+# These modules only run the script or the module that follows them.
+_RUNS_ANOTHER = re.compile(r"torch\.distributed\.|(accelerate|deepspeed|cProfile|pdb|pytest)\b")
 
 
 def _which(name: str, config: JobConfig) -> str | None:
@@ -176,14 +184,20 @@ def check_arg_style(config: JobConfig, script: Path | None) -> None:
         )
 
 
+def name_of(argv: list[str], script: Path | None, program: str) -> str:
+    modules = (name for name in _MODULE.findall(" ".join(argv)) if not _RUNS_ANOTHER.match(name))
+    is_first = script and script.name in {Path(word).name for word in argv[:2]}
+    return (None if is_first else next(modules, None)) or (script or Path(program)).name
+
+
 def plan_command(config: JobConfig, argv: list[str], gpus: Selection, hints: Hints) -> Plan:
-    """Return the plan that runs a command with `args` added, named after its script or program."""
+    """Return the plan that runs a command with `args` added, named after what it runs."""
     argv, program = resolve(config, argv)
     cwd = working_dir(config)
     script = _script_in(argv, program, cwd)
     check_arg_style(config, script)
     return Plan(
-        default_name=(script or Path(program)).name,
+        default_name=name_of(argv, script, program),
         command=command(config, argv + flags(config.args, config.arg_style), gpus),
         gpus=gpus,
         hints=hints,

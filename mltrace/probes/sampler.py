@@ -1,8 +1,11 @@
 """Sample a job's GPUs and processes in a thread, and write the samples to its run directory."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
 
 import psutil
 
@@ -19,6 +22,18 @@ _FLUSH_EVERY_S = 0.5
 _STOP_TIMEOUT_S = 5.0
 
 
+def _core_seconds() -> dict[int, tuple[float, float]]:
+    """Return how long each core was busy, and idle. What a hypervisor took away counts as busy."""
+    seconds, tick_s = {}, 1 / os.sysconf("SC_CLK_TCK")
+    with suppress(OSError, ValueError), Path("/proc/stat").open("rb") as stat:
+        for name, *ticks in map(bytes.split, takewhile(lambda line: line[:3] == b"cpu", stat)):
+            user, nice, system, idle, iowait, _, _, stolen = map(int, ticks[:8])
+            if name[3:]:
+                busy = user + nice + system + stolen
+                seconds[int(name[3:])] = (busy * tick_s, (idle + iowait) * tick_s)
+    return seconds
+
+
 class _ProcessProbe:
     """Measures the CPU and memory use of a job's processes: the descendants of its keeper."""
 
@@ -30,6 +45,10 @@ class _ProcessProbe:
         self._known_pids: set[int] = set()
         self._cpu_s = 0.0
         self._time: float | None = None
+        # mltrace and its helpers, with the CPU time of each, and the cores' times at that sample.
+        self._own_s = {psutil.Process(): 0.0}
+        self._core_s: dict[int, tuple[float, float]] = {}
+        self._cores = os.sched_getaffinity(0)
 
     def _update_members(self) -> None:
         """Forget the processes that have ended, and add the job's new ones.
@@ -45,12 +64,28 @@ class _ProcessProbe:
                 process = psutil.Process(pid)
                 parent_of[process] = process.ppid()
         self._known_pids = pids
+        self._own_s |= {child: 0.0 for child, parent in parent_of.items() if parent == os.getpid()}
         # A new process can be the child of another new one, so add a generation at a time.
         parents = {self._keeper.pid, *self.members}
         while parents:
             children = {child.pid: child for child in parent_of if parent_of[child] in parents}
             parents = children.keys() - self.members.keys()
             self.members |= children
+
+    def _rest_of_cores(self) -> tuple[float, float]:
+        """Return how long the job's cores were busy, but not with mltrace, and idle since last."""
+        own_s, before, self._core_s = 0.0, self._core_s, _core_seconds()
+        for process, before_s in list(self._own_s.items()):
+            try:
+                self._own_s[process] = sum(
+                    process.cpu_times()[: 2 if process == self._keeper else 4]
+                )
+                own_s += self._own_s[process] - before_s
+            except psutil.Error:
+                del self._own_s[process]
+        cores = self._cores & before.keys() & self._core_s.keys()
+        busy_s, idle_s = (sum(self._core_s[c][n] - before[c][n] for c in cores) for n in (0, 1))
+        return busy_s - own_s, idle_s
 
     def sample(self, time: float) -> dict[str, float]:
         """Return the host's fields. The sample is empty once the keeper has ended."""
@@ -61,16 +96,24 @@ class _ProcessProbe:
             return {}
         # The time of a process that has ended is in the "children" times of whoever reaped it.
         cpu_s = keeper_times.children_user + keeper_times.children_system
-        rss = 0
+        rss, cores = 0, set()
         for process in self.members.values():
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 # These four are the user and system times of the process and of its dead children.
                 cpu_s += sum(process.cpu_times()[:4])
                 rss += process.memory_info().rss
+                cores |= os.sched_getaffinity(process.pid)
+        self._cores = cores or self._cores
+        busy_s, idle_s = self._rest_of_cores()
         sample = {"rss_mib": round(rss / 2**20, 1), "processes": len(self.members)} if rss else {}
         # CPU time is counted in ticks of 10 ms, which is too coarse for a shorter interval.
         if self._time is not None and time - self._time >= 0.25:
-            sample["cpu_pct"] = round(max(cpu_s - self._cpu_s, 0) / (time - self._time) * 100, 1)
+            job_s = max(cpu_s - self._cpu_s, 0)
+            seconds = {"cpu_pct": job_s}
+            # A sandbox may show no times for its cores.
+            if busy_s > 0 or idle_s > 0:
+                seconds |= {"other_cpu_pct": max(busy_s - job_s, 0), "idle_cpu_pct": max(idle_s, 0)}
+            sample |= {key: round(100 * s / (time - self._time), 1) for key, s in seconds.items()}
         self._cpu_s = max(cpu_s, self._cpu_s)
         self._time = time
         return sample

@@ -183,6 +183,8 @@ HOST_FIELDS = (
     Field("cpu_pct", "%", "mean", "CPU of the job's processes; 100 is one core"),
     Field("rss_mib", "MiB", "max", "Their resident memory; shared pages count for each process"),
     Field("processes", "count", None, "How many they are"),
+    Field("other_cpu_pct", "%", None, "Of the job's cores, taken by neither the job nor mltrace"),
+    Field("idle_cpu_pct", "%", None, "Of the job's cores, idle"),
 )
 
 KERNEL = (

@@ -19,6 +19,8 @@ class NoteKind(StrEnum):
     SEVERAL_BARS = "several_bars"
     # The log and the optimizer give different step times.
     CLOCKS_DISAGREE = "clocks_disagree"
+    # Any other reason why a figure that the run has may mislead.
+    DOUBT = "doubt"
 
 
 class Note(str):
@@ -39,8 +41,17 @@ class Note(str):
         """Return any note as a Note. A plain string is a remark."""
         return note if isinstance(note, Note) else cls(note)
 
+    @property
+    def is_doubt(self) -> bool:
+        return self.kind in (NoteKind.DOUBT, NoteKind.CLOCKS_DISAGREE)
+
     def reworded(self, text: str) -> "Note":
         return Note(text, self.kind, self.metrics)
+
+
+def doubt(text: str) -> Note:
+    """Mark a note as one that reports show above their figures."""
+    return Note(text, NoteKind.DOUBT)
 
 
 def why_no(metric: str, note: str) -> Note:

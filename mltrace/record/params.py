@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 # Config keys that do not change what a job does.
 _INCIDENTAL_KEY = re.compile(
-    r"name|repeats|allow|check|dry_run|resume|overrides|replicas?|first_gpu"
+    r"name|repeats|allow|check|verbose|dry_run|resume|overrides|replicas?|first_gpu"
     r"|nodes\.(rank|master|port)|(tracking|tags|compare|ports|secrets|search|tune)\..*"
 )
 # The hashes in stored sweeps cover these keys even at their defaults, so this never changes. Any

@@ -112,6 +112,8 @@ class RunDir:
         self.file_changes = self.observer / "changes"
         # An empty file, if the job may have failed because the observer is in PYTHONPATH.
         self.path_was_set = self.observer / "path_was_set"
+        # An empty file, if the command has something that can keep the observer out.
+        self.may_be_isolated = self.observer / "may_be_isolated"
         # For a search: the user's files that its running trials have changed. For a trial: the
         # programs that come first in its PATH.
         self.originals = self.raw / "originals"

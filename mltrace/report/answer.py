@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mltrace.comparison import losses
 from mltrace.comparison.arms import code_change_remarks
-from mltrace.comparison.caveats import why_no_value
+from mltrace.comparison.caveats import disturbances, why_no_value
 from mltrace.comparison.compare import Comparison, Entry
 from mltrace.comparison.confounders import Confounder, Kind
 from mltrace.comparison.view import Sameness, all_views
@@ -63,7 +63,7 @@ def sentences(comparison: Comparison) -> list[str]:
     if comparison.search_answer:
         # A search's trials are meant to differ in their work, and need not all be timed.
         loaded = _explained("But", [c for c in found if c.kind is Kind.LOADED])
-        doubts = loaded + _other_checks(comparison)
+        doubts = loaded + _other_checks(comparison) + _disturbed(comparison)
         return code_change_remarks(comparison.arms) + comparison.search_answer + doubts
     if len(comparison.entries) < 2:
         return _explained("The repeats are not comparable:", found)
@@ -71,11 +71,16 @@ def sentences(comparison: Comparison) -> list[str]:
         parts = [_answer_for_pairs(comparison), *_explained("Not comparable:", found)]
     else:
         parts = _explained("No winner:", found) or _answer_for_arms(comparison)
-    parts += _other_checks(comparison)
+    parts += _other_checks(comparison) + _disturbed(comparison)
     if comparison.passed_over and comparison.ranked:
         reason = why_no_value(comparison.passed_over, comparison.metric or "")
         parts.append(f"The baseline is {comparison.arms[0].name}, because {reason}.")
     return code_change_remarks(comparison.arms) + parts
+
+
+def _disturbed(comparison: Comparison) -> list[str]:
+    clauses = disturbances(*comparison.arms) if comparison.ranked else []
+    return [f"But {', and '.join(clauses)}."] if clauses else []
 
 
 def _explained(opening: str, confounders: Sequence[Confounder]) -> list[str]:

@@ -1,5 +1,6 @@
 """The gate of `compare --max-regression`."""
 
+from mltrace.comparison.caveats import disturbances
 from mltrace.comparison.compare import Comparison
 from mltrace.report.answer import change_in_words
 
@@ -23,6 +24,7 @@ def regressions(comparison: Comparison, limit: float) -> list[str]:
             reasons.append(f"{arm.name} gives no ratio of {metric}")
         elif comparison.loss(change.ratio) > limit and not entry.is_confounded:
             doubt = "" if change.verdict == "worse" else ", though that may be noise"
+            doubt += "".join(f", but {clause}" for clause in disturbances(baseline, arm)[:1])
             reasons.append(change_in_words(entry, comparison) + doubt)
         if entry.reference and entry.check and entry.check.is_different:
             reason = entry.check.reason.removesuffix(".")

@@ -1,25 +1,35 @@
-"""Show how a sweep gets on: the checking of its points, and the points that run in parallel.
+"""Show how a sweep gets on: the checking of its points, and the points that run.
 
-Each line of those points' output is printed with its point's name. On a terminal, a live table of
-their progress stays below those lines.
+On a terminal, a live table has a row for each running point, in place of its output. Wherever the
+output of parallel points is printed, each line has its point's name.
 """
 
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from mltrace import console
-from mltrace.report.layout import columns
+from mltrace.comparison.view import SPEEDS
+from mltrace.record.model import Outcome, Result
+from mltrace.report.layout import aligned, stated
+from mltrace.wording import one_line
 
 _MAX_LINE_BYTES = 1 << 16
 # Escape sequences are removed, because a cursor movement would overwrite other points' lines.
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COUNT_EVERY_S = 2.0
+# How much of a failed run's output is shown, in place of all.
+_TAIL_LINES, _MAX_TAIL_WIDTH = 15, 400
 _Item = TypeVar("_Item")
+
+
+def on_terminal() -> bool:
+    return os.isatty(1) and os.isatty(2)
 
 
 def counted(points: Iterable[_Item], total: int, done: str) -> Iterator[_Item]:
@@ -32,6 +42,11 @@ def counted(points: Iterable[_Item], total: int, done: str) -> Iterator[_Item]:
         yield point
 
 
+def _last_frame(line: bytes) -> str:
+    frame = line.rstrip(b"\r").rpartition(b"\r")[2]
+    return _ESCAPE_SEQUENCE.sub("", frame.decode(errors="replace"))
+
+
 @dataclass(eq=False)
 class ProgressLine:
     """One point's row in the live table. It also prints that point's output."""
@@ -39,6 +54,8 @@ class ProgressLine:
     name: str
     gpus: str | None
     total_steps: int | None
+    # Whether the output is held back, apart from its end if the point fails.
+    is_quiet: bool
     # The latest step, and its loss.
     progress: tuple[int, float] | None = None
     # The steps that the observer has counted. They are shown instead of the log's.
@@ -47,6 +64,7 @@ class ProgressLine:
     outcome: str | None = None
     started: float = field(default_factory=time.monotonic)
     _unfinished_line: bytes = b""
+    _tail: deque[str] = field(default_factory=lambda: deque(maxlen=_TAIL_LINES))
 
     @property
     def label(self) -> str:
@@ -57,24 +75,33 @@ class ProgressLine:
         """Print the lines that this data completes. Of a progress bar, print the last frame."""
         *lines, rest = (self._unfinished_line + data).split(b"\n")
         self._unfinished_line = rest[-_MAX_LINE_BYTES:]
-        last_frames = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-        texts = [_ESCAPE_SEQUENCE.sub("", frame.decode(errors="replace")) for frame in last_frames]
-        if texts:
-            console.show("\n".join(f"[{self.label}] {text}" for text in texts))
+        if self.is_quiet:
+            self._tail.extend(filter(str.strip, map(_last_frame, lines[-2 * _TAIL_LINES :])))
+        elif lines:
+            console.show("\n".join(f"[{self.label}] {_last_frame(line)}" for line in lines))
 
-    def close(self, outcome: str) -> None:
-        """Announce the point's outcome, and take its row out of the table."""
-        self.outcome = outcome
-        console.say(f"{self.label}: {outcome}")
+    def close(self, run_id: str, result: Result | None, is_accepted: bool) -> None:
+        """Announce how the point ended, and take its row out of the table."""
+        self.outcome = text = result.outcome if result else "no result"
+        if result and result.outcome == Outcome.OK:
+            known = [key for key in (*SPEEDS, "wall_s") if key in result.metrics]
+            text += "".join(f", {stated(key, result.metrics[key])}" for key in known[:1])
+        elif result and result.cause:
+            text += f": {result.cause.text}"
+        if self._tail and not is_accepted and self.outcome != Outcome.INTERRUPTED:
+            console.show("\n".join(f"  | {one_line(t[:_MAX_TAIL_WIDTH])}" for t in self._tail))
+            text += f". For the whole log, run `mltrace logs {run_id}`."
+        console.say(f"{self.label}: {text}")
 
     def cells(self) -> list[str]:
         seconds = f"{time.monotonic() - self.started:.0f}"
+        latest = _last_frame(self._unfinished_line) or (self._tail[-1] if self._tail else "")
         if not (self.progress or self.observed_steps):
-            return [self.label, "-", "-", seconds]
+            return [self.label, "-", "-", seconds, latest]
         logged_step, loss = self.progress or (0, None)
         of_total = f"/{self.total_steps}" if self.total_steps else ""
         step = f"{self.observed_steps or logged_step}{of_total}"
-        return [self.label, step, "-" if loss is None else f"{loss:.4g}", seconds]
+        return [self.label, step, "-" if loss is None else f"{loss:.4g}", seconds, latest]
 
 
 class Board(ExitStack):
@@ -87,29 +114,36 @@ class Board(ExitStack):
         self._done_before = done_before
         self._rows: list[ProgressLine] = []
 
-    def row(self, name: str, gpus: str | None, steps: int | None) -> ProgressLine:
+    def row(self, name: str, gpus: str | None, steps: int | None, verbose: bool) -> ProgressLine:
         """Add a row for a point that is starting, and return it."""
-        row = ProgressLine(name, gpus, steps)
+        row = ProgressLine(name, gpus, steps, is_quiet=on_terminal() and not verbose)
         self._rows.append(row)
         return row
 
     def _text(self) -> str:
         running = [row.cells() for row in self._rows if not row.outcome]
         done = self._done_before + len(self._rows) - len(running)
-        table = columns(["running", "step", "loss", "seconds"], running, left=1)
-        return f"\n{table}\n{done} of {self._total} points done"
+        table = aligned([["running", "step", "loss", "seconds", "output"], *running])
+        hint = ". verbose=true shows all output" * any(row.is_quiet for row in self._rows[-1:])
+        return f"\n{table}\n{done} of {self._total} points done{hint}"
 
     def __enter__(self) -> Self:
-        if os.isatty(1) and os.isatty(2):
+        if on_terminal():
             from rich.console import Console
             from rich.live import Live
             from rich.text import Text
 
-            terminal = Console(highlight=False, soft_wrap=True)
-            view = Live(console=terminal, get_renderable=lambda: Text(self._text()), transient=True)
+            terminal = Console(highlight=False)
+            # Drawing takes CPU time beside a job that is being timed, so it is done seldom.
+            view = Live(
+                console=terminal,
+                get_renderable=lambda: Text(self._text(), no_wrap=True, overflow="ellipsis"),
+                transient=True,
+                refresh_per_second=1,
+            )
             # Closing the view fails if the terminal has gone by then.
             self.enter_context(suppress(OSError))
             self.enter_context(view)
-            console.live_printers.append(lambda text: terminal.print(Text(text)))
+            console.live_printers.append(lambda text: terminal.print(Text(text), soft_wrap=True))
             self.callback(console.live_printers.pop)
         return self

@@ -28,6 +28,10 @@ _MAX_THREADS = 256
 _GIVES_DEFAULT = re.compile(r"""\$\{PYTHONPATH:?[-=](?!(""|'')?\})|(?<!! )-z +"?\$\{?PYTHONPATH""")
 # ${PYTHONPATH:+:$PYTHONPATH} and the like, which extend it without leaving an empty entry.
 _SKIPS_EMPTY = re.compile(r"""\$\{PYTHONPATH:?\+|(-n|! -z) +"?\$\{?PYTHONPATH""")
+_ISOLATES = re.compile(
+    r"python[\d.]*( -[XW] \S+| -\w+)*? -[bBdiOPqsuv]*[IES]|\benv -i|unset PYTHONPATH"
+    r"|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\b(docker|podman|apptainer|singularity|enroot) "
+)
 
 
 def launch_text(command: Command, plan: Plan) -> str:
@@ -57,9 +61,11 @@ def with_observer(command: Command, run: RunDir, plan: Plan) -> Command:
     run.observer.mkdir(exist_ok=True)
     observed = with_site(command, plan)
     is_python = plan.script and plan.script.suffix == ".py"
-    may_read_path = not is_python or "PYTHONPATH" in launch_text(command, plan)
-    if may_read_path and observed.env.get("PYTHONPATH") == str(SITE):
+    text = launch_text(command, plan)
+    if (not is_python or "PYTHONPATH" in text) and observed.env.get("PYTHONPATH") == str(SITE):
         run.path_was_set.touch()
+    if _ISOLATES.search(text):
+        run.may_be_isolated.touch()
     stale = dict.fromkeys(n for n in os.environ if n.startswith(_PREFIX) and n not in _INHERITED)
     settings = {"DIR": str(run.observer), "GPUS": plan.gpus.variable, **plan.observer_settings}
     return observed.with_env(**stale | {_PREFIX + name: value for name, value in settings.items()})

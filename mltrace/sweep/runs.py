@@ -16,6 +16,7 @@ from mltrace.record.colors import arm_color
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, append_events, read_history
 from mltrace.record.model import Header, Result
+from mltrace.record.notes import Note
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
 from mltrace.sweep.mlflow_project import Project
@@ -23,6 +24,7 @@ from mltrace.sweep.points import Point, PointGroup, replan
 from mltrace.tracking import address, default_store
 from mltrace.tracking.cursor import Cursor
 from mltrace.upload.uploader import Uploader, may_write
+from mltrace.wording import ANY_FIGURE
 
 
 @dataclass(frozen=True)
@@ -158,14 +160,14 @@ class RunRegistry:
         say(f"{progress}{point.name} -> {OUTPUTS}/{point.id}")
 
     def say_details(self, point: Point, run: RunDir, ended: Ended | None, result: Result) -> None:
-        """Call the plan's epilogues. Say the notes, unless a repeat or another trial had them."""
+        """Call the plan's epilogues. Say each note once, and a doubt once for each arm."""
         if ended:
             for epilogue in point.plan.epilogues:
                 epilogue(run, ended, result)
-        subject = "" if point.is_trial else point.name
-        for note in result.notes:
-            if (subject, note) not in self._notes_said:
-                self._notes_said.add((subject, note))
+        for note in map(Note.of, result.notes):
+            subject = point.name if note.is_doubt and not point.is_trial else ""
+            if (said := (subject, ANY_FIGURE.sub("", note))) not in self._notes_said:
+                self._notes_said.add(said)
                 say(f"{point.name}: {note}")
 
     def open_group(self, group: PointGroup, resources: ExitStack) -> list[tuple[Point, RunDir]]:

@@ -1,14 +1,14 @@
 """Run groups on this machine, one after another. The parallel runner also uses `run_group`."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
 from mltrace.errors import UsageError
 from mltrace.finalize import nodes
 from mltrace.probes.nvml import Gpu
 from mltrace.record.rundir import RunDir
-from mltrace.report.progress import Board
+from mltrace.report.progress import Board, on_terminal
 from mltrace.runner import gpus
 from mltrace.runner.barrier import Barrier
 from mltrace.runner.execute import Execution
@@ -26,14 +26,15 @@ def run_group(
 ) -> None:
     """Execute and finalize the points of one group, all at the same time.
 
-    If there is a board, it shows their progress, and each line of their output gets a label.
+    If there is a board, it shows their progress, and decides how their output is printed.
     """
     barrier = Barrier(len(members))
 
     def run_point(point: Point, run: RunDir) -> None:
         try:
             gpu_ids = ",".join(str(gpu.index) for gpu in point.plan.gpus.gpus)
-            row = board.row(point.name, gpu_ids, point.hints.steps) if board else None
+            verbose = point.config.verbose
+            row = board.row(point.name, gpu_ids, point.hints.steps, verbose) if board else None
             plan = replace(point.plan, is_trial=point.is_trial or point.plan.is_trial)
             execution = Execution(plan, run, point.redactor, interrupts, barrier, row)
             ended = execution.run(runs.uploader.start)
@@ -46,7 +47,7 @@ def run_group(
         # The run is safe by now, however long the terminal takes.
         execution.drain_output()
         if row:
-            row.close(finished.outcome)
+            row.close(point.id, finished.result, finished.acceptable)
         if finished.result:
             runs.say_details(point, run, ended, finished.result)
         runs.add_result(finished)
@@ -70,6 +71,12 @@ class SerialRunner:
         self._memory_before: dict[Gpu, float] = {}
 
     def run(self, groups: list[PointGroup]) -> None:
+        runs = self._runs
+        is_quiet = runs.sweep and on_terminal() and not any(g[0].config.verbose for g in groups)
+        with Board(runs.total, runs.started) if is_quiet else nullcontext() as board:
+            self._run(groups, board)
+
+    def _run(self, groups: list[PointGroup], board: Board | None) -> None:
         for group in groups:
             self._wait_for_gpu_memory(group)
             if self._interrupts.first:
@@ -81,7 +88,8 @@ class SerialRunner:
                 except UsageError as error:
                     self._runs.refuse(group, str(error))
                 else:
-                    run_group(self._runs.open_group(group, resources), self._runs, self._interrupts)
+                    members = self._runs.open_group(group, resources)
+                    run_group(members, self._runs, self._interrupts, board)
 
     def _with_folder_of_node_0(self, point: Point) -> Point:
         """Name the point's own folders after node 0's run, as each node has an id of its own."""

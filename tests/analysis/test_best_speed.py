@@ -35,10 +35,10 @@ def test_the_observer_is_preferred_and_a_log_that_disagrees_is_noted(factor, has
 
 
 def test_the_log_is_used_if_the_observer_saw_nothing_or_only_the_beginning():
-    for processes, words in (([], "python -I"), ([process(20)], "only the first steps")):
+    for processes in ([], [process(20)]):
         result = speed(logged(range(1, 201)), *processes)
         assert result.tags["mltrace.step_time_from"] == "log"
-        assert words in result.notes[-1]
+        assert ("observer saw only the first steps" in str(result.notes)) == bool(processes)
     assert not any("observer" in n for n in measure(logged(range(1, 201)), None, 0.0).notes)
 
 

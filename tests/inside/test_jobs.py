@@ -82,7 +82,8 @@ def test_observe_false_leaves_the_environment_alone(ws):
     ws.run_python(code, "observe=false")
     ws.run_python(code)
     off, on = (json.loads(run.log.read_text()) for run in ws.runs())
-    assert ["python -I" in str(run.result().notes) for run in ws.runs()] == [False, True]
+    assert ["step_on" in str(run.result().notes) for run in ws.runs()] == [False, True]
+    assert "python -I" not in str([run.result().notes for run in ws.runs()])
     assert off["PYTHONPATH"] == "mine"
     assert on["PYTHONPATH"].endswith("/inside/site:mine")
     assert on.keys() - off.keys() == {"MLTRACE_OBSERVER_DIR"}

@@ -3,9 +3,11 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
+from mltrace.jobs import programs
 from tests.helpers import FIXTURES, PYTHON
 
 DATA = "/path/to/data"
@@ -234,3 +236,22 @@ def test_bad_input_is_one_line_before_anything_starts(ws, args, message):
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert [path.name for path in ws.path.iterdir()] == ["conf"]
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("python3 -m pkg.train --config setup.py", "pkg.train"),
+        ("env A=1 python -X dev -umpkg.train -m 3", "pkg.train"),
+        ("bash -c 'cd x && python -m bench'", "bench"),
+        ("python -m torch.distributed.run --nproc 2 -m pkg.train", "pkg.train"),
+        ("torchrun --standalone --module pkg.train", "pkg.train"),
+        ("python -m torch.distributed.run setup.py -m big", "setup.py"),
+        ("python setup.py -m big", "setup.py"),
+        ("sort -m big", "sort"),
+    ],
+)
+def test_a_run_is_named_after_its_module(line, name):
+    argv = shlex.split(line)
+    script = Path("setup.py") if "setup.py" in argv else None
+    assert programs.name_of(argv, script, argv[0]) == name

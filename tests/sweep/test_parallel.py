@@ -9,6 +9,8 @@ from collections import Counter
 from contextlib import suppress
 from itertools import combinations
 
+import pytest
+
 from mltrace.record.journal import read_history
 from tests.helpers import OFFLINE, PYTHON, free_ports, wait_for
 
@@ -94,6 +96,25 @@ def test_a_terminal_shows_the_progress_and_ctrl_c_stops_all(ws):
     wait_for(lambda: shows(b"mltrace sync"), "the table")
     ws.finish(process, 130)
     assert [run.result().outcome for run in ws.runs()] == ["interrupted"] * 2
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_a_terminal_shows_only_the_end_of_a_failed_log_unless_it_is_verbose(ws, verbose):
+    ws.env["TERM"] = "xterm"
+    ours, theirs = pty.openpty()
+    job = ("--", "sh", "-c", 'seq -f "line$0-%g." 40; exit $0', "${vars.status}")
+    settings = ("-m", OFFLINE, "gpus=0", "vars.status=0,3", f"verbose={verbose}")
+    process = ws.start("run", *settings, *job, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    screen = bytearray()
+    with suppress(OSError):
+        while data := os.read(ours, 1 << 16):
+            screen += data
+    ws.finish(process, 1)
+    assert b"line3-39." in screen
+    assert (b"line0-39." in screen, b"line3-1." in screen) == (verbose, verbose)
+    assert (b"vars.status=0: ok, wall time" in screen) != verbose
+    assert (f"mltrace logs {ws.runs()[1].header.id}".encode() in screen) != verbose
 
 
 def test_what_cannot_be_shared_out_is_refused(ws):

@@ -22,6 +22,11 @@ _THROTTLED_PCT, _CLOCK_LOSS_PCT = 20, 5
 _LAG_CLOCK_SHARE, _LAG_UTIL_POINTS = 0.08, 15
 # A new process of the job's own looks foreign until the sampler next reads the process tree.
 _MIN_FOREIGN_SAMPLES = 3
+# Other work disturbs a job if it takes this share of the job's cores. If hardly any is idle, a
+# little is enough: some percent of one core, and a share of all.
+_OTHERS_SHARE = 0.5
+_MIN_IDLE_SHARE, _LITTLE_PCT, _LITTLE_SHARE = 0.2, 25, 0.03
+_MIN_HOST_SAMPLES = 2
 
 _FEED = "Add loader workers, or prepare the data ahead."
 
@@ -122,6 +127,25 @@ def _shared(gpus: Gpus) -> dict[str, str]:
             advice = "Its load and memory count as the job's; run again on a free GPU."
             return {"shared": f"Another process was on {name} {when}. {advice}"}
     return {}
+
+
+def busy_host(host: DeviceStats | None) -> dict[str, str]:
+    """Report other work on the cores that the job may use, in its steady phase if it has one."""
+    names = ("cpu_pct", "other_cpu_pct", "idle_cpu_pct")
+    stats = [host.fields[name] for name in names if host and name in host.fields]
+    if len(stats) < len(names) or stats[1].count < _MIN_HOST_SAMPLES:
+        return {}
+    is_steady = stats[1].steady_count >= _MIN_HOST_SAMPLES
+    job, others, idle = (each.steady_mean if is_steady else each.mean for each in stats)
+    whole = job + others + idle
+    is_crowded = idle < _MIN_IDLE_SHARE * whole and others >= _LITTLE_SHARE * whole
+    if others < _LITTLE_PCT or not (is_crowded or others >= _OTHERS_SHARE * whole):
+        return {}
+    text = (
+        f"Other work kept {others / 100:.1f} of the job's CPU cores busy, and left "
+        f"{idle / 100:.1f} idle. That can slow the job, so run it again on a quiet host."
+    )
+    return {"busy_host": Finding(text, cpu_pct=job, other_cpu_pct=others, idle_cpu_pct=idle)}
 
 
 def _headroom(metrics: Mapping[str, float]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from mltrace.analysis.gpu.telemetry import DeviceStats, Stats
+from mltrace.record.notes import doubt
 
 # Fewer samples of power than this say little about a run's energy.
 MIN_POWER_SAMPLES = 10
@@ -89,7 +90,7 @@ def _notes_on_sampling(gpus: Sequence[DeviceStats], has_energy: bool) -> list[st
         notes.append(
             f"The samples' times pause or go back, so {energy}the means are of the samples only."
         )
-    return list(dict.fromkeys(notes))
+    return list(map(doubt, dict.fromkeys(notes)))
 
 
 def _field_of_all(gpus: Sequence[DeviceStats], name: str) -> list[Stats]:

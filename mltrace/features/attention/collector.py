@@ -18,6 +18,7 @@ from mltrace.formats.text import FormatError
 from mltrace.record import tag_names
 from mltrace.record.files import replacing, write_json, write_text
 from mltrace.record.model import Attention
+from mltrace.record.notes import doubt
 from mltrace.record.rundir import ATTENTION_TABLES, RunDir
 from mltrace.record.secrets.redact import Redactor
 
@@ -78,7 +79,7 @@ def _summarise(run: RunDir, asked: Attention, covered: Coverage, rows: list[Atte
     tags = {}
     if asked.engine == "frontier":
         tags[tag_names.KV_PAGES] = "shared"
-        notes.append(_SHARED_PAGES)
+        notes.append(doubt(_SHARED_PAGES))
     elif asked.engine:
         tags[tag_names.KV_PAGES] = "distinct"
     warning = attention.impossible_rates(rows)

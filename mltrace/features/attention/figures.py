@@ -11,6 +11,7 @@ from statistics import geometric_mean, median
 
 from mltrace.features.attention.table import AttentionRow, Cell, read_attention
 from mltrace.formats.text import FormatError
+from mltrace.record.notes import doubt
 from mltrace.record.run import NAMES, Run
 from mltrace.record.rundir import ATTENTION_TABLES
 
@@ -119,7 +120,8 @@ def cross_check(rows: Sequence[AttentionRow]) -> tuple[dict[str, float], list[st
 
     Return the largest difference as a metric, and a note for each call on which they disagree.
     """
-    differences_pct, notes = [], []
+    differences_pct = []
+    notes: list[str] = []
     for row in rows:
         for phase, timing in row.timings.items():
             if not timing.get("do_bench_median"):
@@ -127,9 +129,7 @@ def cross_check(rows: Sequence[AttentionRow]) -> tuple[dict[str, float], list[st
             our_us, their_us = 1000 * timing["ms"], 1000 * timing["do_bench_median"]
             differences_pct.append(100 * abs(our_us / their_us - 1))
             if differences_pct[-1] > _AGREES_PCT and abs(our_us - their_us) > _AGREES_US:
-                notes.append(
-                    f"The {phase} of {row.cell} took {our_us:.1f} us, but {their_us:.1f} us by "
-                    "do_bench, which also counts any wait for the host."
-                )
+                text = f"The {phase} of {row.cell} took {our_us:.1f} us, but {their_us:.1f} us by "
+                notes.append(doubt(f"{text}do_bench, which also counts any wait for the host."))
     metrics = {"attention/do_bench_max_diff_pct": max(differences_pct)} if differences_pct else {}
     return metrics, notes

@@ -4,7 +4,6 @@ import functools
 import json
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -248,7 +247,8 @@ def plan(config: ServeConfig) -> Plan:
     )
     return replace(
         serving,
-        default_name=config.scenario or Path(serving.default_name).stem,
+        default_name=config.scenario
+        or serving.default_name.removesuffix(".py").removesuffix(".sh"),
         further_commands=(_client_command(config, url, gpus, has_stages),),
         ports=Ports(server.host, server_ports, config.port_stride),
         may_idle=True,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 from mltrace.analysis.part import Part, without
@@ -19,6 +20,11 @@ _UNSEEN = (
     "step_on={} did not happen twice. A function must be defined at the top of a module or of a "
     "class, and be called from Python by that name."
 )
+_KEPT_OUT = (
+    "The observer did not get into the job, so only its log can show steps. It cannot enter "
+    "`python -I`, a container, or a process whose PYTHONPATH was replaced."
+)
+_NAME_THE_STEP = "Or name the Python function that makes a step with step_on."
 _PRECISION = "After {:.0f} s of steady steps, step_time_s was known to within {:.1%}."
 _NO_STEPS = (
     "The job exited with status 0, but its log shows no training step, so it may not have trained. "
@@ -37,12 +43,16 @@ def _has_trained(evidence: Evidence) -> bool:
 def _notes_on_steps(evidence: Evidence, found: Part) -> list[str]:
     log = evidence.training.log
     if evidence.result.outcome in (Outcome.OK, Outcome.DIVERGED) or found.steady:
-        notes = []
+        notes: list[str] = []
         for note in map(Note.of, log.notes):
             if note.kind != NoteKind.UNKNOWN_FORMAT or not evidence.run.observer.exists():
                 notes.append(note)
             elif not _observer_saw_steps(evidence):
-                notes.append(note.reworded(f"{note} {speed.NOT_OBSERVED}"))
+                command = evidence.run.artifacts.command
+                is_python = command.exists() and re.search(rb"python|\.py\b", command.read_bytes())
+                notes.append(note.reworded(f"{note} {_NAME_THE_STEP}") if is_python else note)
+        if evidence.run.may_be_isolated.exists() and not evidence.processes:
+            notes.append(_KEPT_OUT)
         return [*notes, *found.notes]
     # Advice on log formats or on the number of steps does not help a job that has failed.
     if not _has_trained(evidence):

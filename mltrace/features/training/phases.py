@@ -22,7 +22,7 @@ from statistics import median
 from mltrace.analysis.part import Interval, Part
 from mltrace.features.training.intervals import EARLY_STEPS, Timing, total
 from mltrace.features.training.work import Work
-from mltrace.record.notes import Note, NoteKind, why_no
+from mltrace.record.notes import Note, NoteKind, doubt, why_no
 
 # Arrival times are accurate to about 5 ms, which is 1% of this.
 _MIN_STEADY_S = 0.5
@@ -72,8 +72,8 @@ _HARMLESS_BURST_SHARE = 0.25
 _HELD_BACK_SHARE = 0.25
 # Such delays may add up to this share of the steady steps.
 _MAX_DELAY_SHARE = 0.03
-_WHOLE_PASS = (
-    "The pace never settled, so step_time_s and the throughput are those of the whole pass."
+_WHOLE_PASS = doubt(
+    "The pace never settled, so the step time and the throughput are those of the whole pass."
 )
 
 
@@ -126,7 +126,7 @@ def split(timing: Timing, started: float) -> Speed:
     drift = _drift(steady)
     if drift and _WHOLE_PASS not in notes:
         change = f"{abs(drift):.0%} {'longer' if drift > 0 else 'less'}"
-        notes.append(f"Steps took {change} in the second half; step_time_s is the mean.")
+        notes.append(doubt(f"Steps took {change} in the second half; the step time is the mean."))
     speed = Speed(metrics, notes=notes, steady=stretches, is_startup_estimated=is_estimated)
     uncertainty = _uncertainty(_blocks(steady, stalls if cycles else ()))
     return replace(speed, uncertainty=uncertainty, may_stall=_may_stall_again(steady, stalls))

@@ -9,6 +9,7 @@ from mltrace.features.training.phases import Speed
 from mltrace.formats.observer import Process
 from mltrace.record import tag_names
 from mltrace.record.findings import Finding
+from mltrace.record.notes import doubt
 
 _Metrics = dict[str, float]
 # Two step times agree if they differ by no more than this share.
@@ -60,7 +61,7 @@ def _separate_trainings(trainers: Sequence[Process], started: float) -> Speed:
     # The start-up and the count of steps are not the job's, so only the pace is kept.
     kept = {k: v for k, v in longest.metrics.items() if k.startswith(("step_time", "steady_s"))}
     note = f"{len(trainers)} separate processes ran a loop. The figures are those of the longest."
-    return replace(longest, metrics=kept, work=work.Work(), notes=[*longest.notes, note])
+    return replace(longest, metrics=kept, work=work.Work(), notes=[*longest.notes, doubt(note)])
 
 
 def _forward_s(process: Process) -> _Metrics:

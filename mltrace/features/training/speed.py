@@ -19,11 +19,6 @@ from mltrace.record.notes import Note, NoteKind
 
 # What runs store as the name of the log's clock. The observer's are those of StepKind.
 LOG = "log"
-NOT_OBSERVED = (
-    "The observer saw no step. It cannot get into `python -I`, a container, or a process whose "
-    "PYTHONPATH was replaced. Outside PyTorch, name the function that makes a step with step_on."
-)
-_FROM_LOG = f"step_time_s comes from the log. {NOT_OBSERVED} observe=false turns it off."
 _OTHER_STEPS = (
     "step_time_s is that of the log's {:.0f} steps, in which the optimizer stepped only {} times. "
     "Train for longer to time the optimizer's steps."
@@ -97,7 +92,7 @@ def _why_from_log(observed: Speed, by_log: Speed) -> list[str]:
         return [_PARTLY_OBSERVED]
     steps, logged_steps = observed.metrics.get("steps"), total(by_log.steady).steps
     if not steps:
-        return observed.notes or [_FROM_LOG]
+        return observed.notes
     if accumulation.is_likely(logged_steps / steps):
         return [_OTHER_STEPS.format(by_log.metrics.get("steps", logged_steps), steps)]
     return []

@@ -8,7 +8,7 @@ import pyarrow.parquet
 from mltrace.analysis import outcome
 from mltrace.analysis.gpu import diagnosis, resources, telemetry
 from mltrace.analysis.gpu.telemetry import DeviceStats
-from mltrace.analysis.part import Part
+from mltrace.analysis.part import Part, without
 from mltrace.finalize.evidence import Evidence, uses_running_server
 from mltrace.record import tag_names
 from mltrace.record.files import replacing
@@ -58,12 +58,13 @@ def samples(evidence: Evidence) -> Part:
     metrics |= resources.host_metrics(devices)
     distorted = tag_names.TIMED_UNDER in header.tags
     findings = diagnosis.diagnose(gpus, earlier | metrics, distorted)
+    findings |= diagnosis.busy_host(devices.get("host"))
     if evidence.result.outcome == Outcome.OOM:
         # The cause gives the remedy, and this finding's advice may contradict it.
         findings.pop("memory", None)
     if uses_running_server(header):
-        # The other process on the GPU is the server.
-        findings.pop("shared", None)
+        # The other process, on the GPU and on the host, is the server.
+        findings = without(findings, "shared", "busy_host")
     tags = {tag_names.FINDING_PREFIX + name: text for name, text in findings.items()}
     return Part(metrics, tags, notes + gpu_notes)
 

@@ -65,15 +65,14 @@ class Why:
     per_sample: list[Cause] | None = None
     # If the arms' samples have different lengths, a thousand tokens stand for a sample.
     is_per_tokens: bool = False
-
-    @property
-    def sample(self) -> str:
-        return "per 1,000 tokens" if self.is_per_tokens else "a sample"
-
     # Without a GPU: how much of the two arms' operators was cut to fit their untraced steps.
     cut_s: float = 0.0
     # Whether the arms run other kernels, whose times hardly vary from run to run.
     has_other_kernels: bool = False
+
+    @property
+    def sample(self) -> str:
+        return "per 1,000 tokens" if self.is_per_tokens else "a sample"
 
 
 class Breakdown:

@@ -168,3 +168,24 @@ def test_hundreds_of_sweeps_leave_few_views_and_spare_the_users_own(store, monke
     keys = [view.save(opened, "0", f"s{n:03}", comparison, n) for n in range(200)]
     views = {tag.rpartition(".")[2] for tag in store.get_experiment("0").tags}
     assert views == {"mine", *keys[-30:]}
+
+
+def test_a_job_prints_the_json_that_compare_would(ws, command):
+    ws.write("job.py", "print('[train] step=1 loss=2.5')")
+    for settings in ((), ("-m", "env.A=1,2")):
+        done = ws.mltrace("run", "--json", OFFLINE, *settings, "--", PYTHON, "job.py", "--json")
+        assert json.loads(done.stdout) == json.loads(command("compare", "latest", "--json"))
+        assert "loss=2.5" in done.stderr
+    series = mltrace.load_series("latest~1")
+    assert series[["key", "step", "value"]].values.tolist() == [["train/loss", 1, 2.5]]
+    with pytest.raises(UsageError, match="Run it with profiler=timeline"):
+        mltrace.load_modules("latest~1")
+
+
+def test_a_finding_gives_programs_its_kind_and_figures(ws, command):
+    shutil.copytree(FIXTURES / "h100_runs" / "starved", ws.path / "outputs" / "starved")
+    ws.mltrace("outputs/starved", program=(PYTHON, "-m", "mltrace.finalize.steps"))
+    (arm,) = json.loads(command("compare", "starved", "--json"))["arms"]
+    figures = {finding["kind"]: finding["figures"] for finding in arm["findings"]}
+    assert round(figures["starved"]["util_pct"]) == 29
+    assert json.loads(command("show", "starved", "--json"))["figures"] == figures

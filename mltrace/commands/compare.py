@@ -4,16 +4,16 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
+from mltrace.comparison.compare import Comparison
+from mltrace.comparison.history import History
 from mltrace.comparison.view import all_views
 from mltrace.console import say, show
+from mltrace.errors import UsageError
 from mltrace.finding import names
-from mltrace.managing.compare import compare_named
+from mltrace.managing.compare import compare_named, history_of
 from mltrace.options import add_store_option
 from mltrace.record.model import MIN_EFFECT_PCT
-from mltrace.report import forms
-
-# The output formats other than plain text. Each has a flag of the same name.
-_FORMATS = {"json": forms.as_json, "markdown": forms.as_markdown, "csv": forms.as_csv}
+from mltrace.report import forms, history
 
 
 def _percentage(text: str) -> float:
@@ -39,33 +39,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-effect", type=_percentage, default=f"{MIN_EFFECT_PCT:g}%", metavar="N%", help=about)
     about = "exit 1 if an arm is worse by more than this, is not ok, or fails its check"
     add("--max-regression", type=_percentage, metavar="N%", help=about)
+    about = "follow each job through time, and name the commits at which its level changed"
+    add("--history", action="store_true", help=about)
     add("--html", type=Path, metavar="FILE", help="also write a report")
     group = parser.add_mutually_exclusive_group()
-    for name, render in _FORMATS.items():
+    for name in ("json", "markdown", "csv"):
         about = f"print the table as {name}"
-        group.add_argument(
-            f"--{name}", dest="render", action="store_const", const=render, help=about
-        )
-    parser.set_defaults(render=forms.as_text)
+        group.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=about)
+    parser.set_defaults(form="text")
 
 
 def run(args: argparse.Namespace) -> int:
     """Print the comparison. Return 1 if --max-regression was given and is not met."""
-    comparison = compare_named(
-        args.runs,
-        args.filter,
-        args.uri,
-        min_effect=args.min_effect,
-        metrics=args.metric,
-        baseline=args.baseline,
-        directions=args.better,
-        max_regression=args.max_regression,
-        html=args.html,
+    if args.html and args.html.is_dir():
+        raise UsageError(f"--html {args.html} is a folder. Name a file.")
+    if args.history and args.baseline:
+        raise UsageError("A history has no baseline. Leave --baseline out.")
+    options = {
+        "min_effect": args.min_effect,
+        "metrics": args.metric,
+        "directions": args.better,
+        "max_regression": args.max_regression,
+        "html": args.html,
+    }
+    result: Comparison | History
+    if args.history:
+        result = history_of(args.runs, args.filter, args.uri, **options)
+    else:
         # A gate, or a comment on a pull request, is about a change of the code.
-        of_code=args.max_regression is not None or args.render is forms.as_markdown,
-    )
-    show(args.render(comparison))
-    failures = comparison.gate.reasons if comparison.gate else []
+        of_code = args.max_regression is not None or args.form == "markdown"
+        options |= {"baseline": args.baseline, "of_code": of_code}
+        result = compare_named(args.runs, args.filter, args.uri, **options)
+    show(getattr(history if args.history else forms, f"as_{args.form}")(result))
+    failures = result.gate.reasons if result.gate else []
     for failure in failures:
         say(f"--max-regression {100 * args.max_regression:g}%: {failure}.")
     return 1 if failures else 0

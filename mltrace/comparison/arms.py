@@ -183,7 +183,10 @@ def _distinct_suffixes(arms: Sequence[Arm]) -> list[str]:
     if explained_labels(arms) and len({arm.code_version for arm in arms}) == len(arms):
         return [f"(code {arm.code_version})" if arm.code_version else "(no code)" for arm in arms]
     sweeps = [{"sweep": arm.runs[0].sweep or arm.runs[0].id} for arm in arms]
-    for maps in ([arm.config for arm in arms], [arm.environment for arm in arms], sweeps):
+    environments = [arm.environment for arm in arms]
+    # If the commits tell the arms apart, the hashes of their scripts add nothing.
+    plain = [{k: v for k, v in each.items() if k != "script hash"} for each in environments]
+    for maps in ([arm.config for arm in arms], plain, environments, sweeps):
         keys = differing_keys(maps)[:_MAX_KEYS_IN_NAME]
         suffixes = [" ".join(f"{k}={shorten_hash(m.get(k, '-'))}" for k in keys) for m in maps]
         if len(set(suffixes)) == len(arms):

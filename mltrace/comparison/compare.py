@@ -180,6 +180,10 @@ def _full_name(metric: str, arms: Sequence[Arm]) -> str:
     return names.pop() if len(names) == 1 and not is_known and metric not in SPEEDS else metric
 
 
+def metric_of(arms: Sequence[Arm], named: str | None) -> str:
+    return _full_name(named, arms) if named else _default_metric(arms)
+
+
 def _value_warnings(entries: list[Entry], metric: str) -> Iterator[str]:
     """Yield warnings on the arms that have no value, or only one sample despite their repeats."""
     # An arm that failed is listed among the failures, with its cause.
@@ -237,7 +241,7 @@ def compare(
         names = "', '".join(arm.name for arm in arms[:20])
         raise UsageError(f"There is no arm '{baseline}'. Choose the baseline from '{names}'.")
     is_chosen = bool(metric)
-    metric = _full_name(metric, arms) if metric else _default_metric(arms)
+    metric = metric_of(arms, metric)
     measurement = measure(arms, metric)
     measured = measurement.values
     better = better or better_direction(metric)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from mltrace.comparison.view import all_views
 from mltrace.errors import UsageError
-from mltrace.finding.finder import finding
-from mltrace.finding.names import is_relative
+from mltrace.finding.finder import Finder, finding
+from mltrace.finding.names import is_relative, tag_in
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS
 from mltrace.tracking.notes import left_out
@@ -32,8 +32,21 @@ def _without_duplicates(groups: Iterable[list[Run]]) -> Iterator[list[Run]]:
             yield list(new.values())
 
 
+def _all_runs(finder: Finder, check: StoreCheck) -> list[Run]:
+    runs = []
+    if any(not run.is_sweep for run in finder.local_runs):
+        found = finder.find(OUTPUTS)
+        runs = check.marked(found.jobs, found.folders)
+    # Every run passes the empty filter.
+    stored = finder.reader.matching("") if finder.has_store or not runs else []
+    local = {run.id for run in runs}
+    return runs + [run for run in stored if run.id not in local]
+
+
 @contextmanager
-def selected(names: Sequence[str], condition: str | None, uri: str | None) -> Iterator[Selected]:
+def selected(
+    names: Sequence[str], condition: str | None, uri: str | None, all_tagged: bool = False
+) -> Iterator[Selected]:
     """Yield the runs that are named or pass the filter `condition`, in groups, in the order given.
 
     Each sweep, folder of runs or file is a group, and so are the filter's result and each name
@@ -41,17 +54,20 @@ def selected(names: Sequence[str], condition: str | None, uri: str | None) -> It
     are among them, and are marked. The runs' artifacts can be read until the block ends.
 
     Without names or a filter, these are all the runs in outputs/, and then those in the store.
+    With `all_tagged`, tag:KEY=VALUE stands for all of those that have the tag.
     """
     with finding(uri) as finder:
         check = StoreCheck(uri, left_out)
         groups: dict[str | None, list[Run]] = {}
         sweeps: dict[str, Run] = {}
         if not names and condition is None:
-            is_local = any(not run.is_sweep for run in finder.local_runs)
-            names = [OUTPUTS] if is_local else []
-            # Every run passes the empty filter.
-            condition = "" if finder.has_store or not is_local else None
+            groups[None] = _all_runs(finder, check)
         for name in names:
+            if all_tagged and (tag := tag_in(name)):
+                groups[name] = [run for run in _all_runs(finder, check) if run.has_tag(*tag)]
+                if not groups[name]:
+                    raise UsageError(f"No run has the tag {'='.join(tag)}. See `mltrace ls`.")
+                continue
             if os.path.isfile(name):  # noqa: PTH113 (Path raises an error for a very long name)
                 runs = (view.run_of_file(Path(name), finder.scratch) for view in all_views())
                 if run := next(filter(None, runs), None):

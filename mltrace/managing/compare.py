@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mltrace.comparison import history
 from mltrace.comparison.compare import Comparison, Gate, compare, with_sweeps
 from mltrace.console import say
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.finding.selection import selected
 from mltrace.record.catalogue import better_direction
 from mltrace.record.files import write_text
+from mltrace.report import history as history_forms
 from mltrace.report.gate import regressions
 
+_NO_MATCH = "No mltrace run matches the filter. Check it, and --uri."
+_DAMAGED = "something damaged was left out of the comparison"
 
-def _write_report(path: Path, comparison: Comparison) -> None:
-    # The plotting library is slow to import, and only the report needs it.
-    from mltrace.report import page
 
-    html = page.render("mltrace compare", comparison)
+def _write_report(path: Path, html: str) -> None:
     try:
         write_text(path, html)
     except OSError as error:
@@ -56,11 +57,9 @@ def compare_named(
     """
     if not names and condition is None:
         raise UsageError("There is nothing to compare. Give a sweep's id, runs, or --filter.")
-    if html and html.is_dir():
-        raise UsageError(f"--html {html} is a folder. Name a file.")
     with damage_warnings(say) as damage, selected(names, condition, uri) as (selections, sweeps):
         if not selections:
-            raise UsageError("No mltrace run matches the filter. Check it, and --uri.")
+            raise UsageError(_NO_MATCH)
         emptied = [runs[0] for runs in selections if all(run.why_left_out for run in runs)]
         if len(emptied) == len(selections):
             raise UsageError(
@@ -79,7 +78,7 @@ def compare_named(
         is_as_run = len(selections) == 1 and not (metrics or baseline or condition)
         comparison = with_sweeps(comparison, sweeps, with_answer=is_as_run)
         # Damage that is found later affects only the report, and not the comparison.
-        omissions = ["something damaged was left out of the comparison"] if damage else []
+        omissions = [_DAMAGED] if damage else []
         omissions += [f"{run.sweep or run.id} is left out entirely" for run in emptied]
         warnings = [*damage, *comparison.warnings]
         comparison = replace(comparison, warnings=warnings, omissions=omissions)
@@ -91,5 +90,38 @@ def compare_named(
                 comparison, gate=Gate(max_regression, list(dict.fromkeys(reasons)))
             )
         if html:
-            _write_report(html, comparison)
+            # The template's library is slow to import, and only a report needs it.
+            from mltrace.report import page
+
+            _write_report(html, page.render("mltrace compare", comparison))
+    if history.is_one_job_over_time(comparison.arms):
+        say("These are one job at several commits. To see where it changed, add --history.")
     return comparison
+
+
+def history_of(
+    names: Sequence[str],
+    condition: str | None,
+    uri: str | None,
+    *,
+    min_effect: float,
+    metrics: Sequence[str],
+    directions: Sequence[str],
+    max_regression: float | None,
+    html: Path | None,
+) -> history.History:
+    """Follow each job among the runs through time, by each metric. By default all runs count."""
+    with damage_warnings(say) as damage, selected(names, condition, uri, True) as (selections, _):
+        if not selections:
+            raise UsageError(
+                _NO_MATCH if condition else "There is no run. Name a store with --uri."
+            )
+        runs = [run for runs in selections for run in runs]
+        found = history.of(runs, _with_directions(metrics, directions), min_effect)
+    found = replace(found, warnings=[*damage, *found.warnings])
+    if max_regression is not None:
+        reasons = history_forms.regressions(found, max_regression)
+        found = replace(found, gate=Gate(max_regression, reasons + [_DAMAGED] * bool(damage)))
+    if html:
+        _write_report(html, history_forms.as_html(found))
+    return found

@@ -44,12 +44,12 @@ def _markdown_list(lines: Iterable[str]) -> str:
     return "\n".join(f"- {markdown_text(line)}" for line in lines)
 
 
-def _markdown_sections(lists: Sections) -> Iterator[str]:
+def markdown_sections(lists: Sections) -> Iterator[str]:
     for heading, lines in lists.items():
         yield f"### {markdown_text(heading)}\n\n{_markdown_list(lines)}"
 
 
-def _markdown_table(titles: list[str], rows: list[list[str]], left: int = 2) -> str:
+def markdown_table(titles: list[str], rows: list[list[str]], left: int = 2) -> str:
     header, *body = (_markdown_row(map(markdown_text, row)) for row in (titles, *rows))
     alignment = _markdown_row(["---"] * left + ["---:"] * (len(titles) - left))
     return "\n".join([header, alignment, *body])
@@ -73,15 +73,15 @@ def as_markdown(comparison: Comparison) -> str:
     parts = [
         gate_as_markdown(comparison.gate),
         markdown_text(answer.answer(comparison) or ""),
-        *_markdown_sections(sections.problems(comparison)),
-        _markdown_table(*table.cells(comparison)),
+        *markdown_sections(sections.problems(comparison)),
+        markdown_table(*table.cells(comparison)),
         _markdown_list(table.remarks(comparison)),
         *(
             f"{markdown_text(more.heading)}\n\n"
-            + _markdown_table(more.titles, more.rows, more.text_columns)
+            + markdown_table(more.titles, more.rows, more.text_columns)
             for more in table.further_tables(comparison)
         ),
-        *_markdown_sections(sections.after_table(comparison)),
+        *markdown_sections(sections.after_table(comparison)),
     ]
     return "\n\n".join(filter(None, parts))
 

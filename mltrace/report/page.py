@@ -93,6 +93,12 @@ def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) 
             values["problems"] = {}
     if len(arms) > 1:
         values["notes"] = [note for each in side_by_side for note in each.notes]
+    return fill(values, names)
+
+
+def fill(values: dict[str, object], names: list[str]) -> str:
+    """Return the page with these values, and nothing in place of the others."""
+    values = {"postmortem": {}, "remarks": [], "notes": []} | values
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.filters["short"] = labels.shortener(names)
     return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(values)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+import mltrace
 from mltrace.features.serving import servers
 from tests.helpers import END_DDP, FIXTURES, OFFLINE, PYTHON, STANDINS, assert_landed, free_port
 
@@ -84,9 +85,10 @@ def test_the_chosen_steps_and_ranks_are_traced_and_count_in_no_timing(ws, store)
     assert "mltrace.timed_under" not in result.tags
     # The input needs no gradient, so there are two matmuls.
     assert result.metrics["step/flops"] == 2 * 2 * 8 * 64 * 64
-    assert run.artifacts.module_table.read_text().startswith(
-        "module,class,forward_s,backward_s\n,Linear,"
-    )
+    modules = mltrace.load_modules(run.path)
+    assert list(modules) == ["module", "class", "forward_s", "backward_s"]
+    assert modules.values[0, :2].tolist() == ["", "Linear"]
+    assert "aten::addmm" in mltrace.load_operators(run.path)["operator"].tolist()
     assert_landed(store, run)
 
 

@@ -14,7 +14,7 @@ _NOTABLE_COMMUNICATION, _NOTABLE_COPIES = 0.1, 0.01
 # better than the number of launches does.
 _MANY_SYNCS = 5
 _MANY_LAUNCHES = 100
-_NOTABLE_UNALIGNED = 0.02
+_NOTABLE_UNALIGNED, _NOTABLE_WAIT = 0.02, 0.1
 # The most time that the host plausibly takes to launch a kernel, Python included.
 LAUNCH_S = 100e-6
 
@@ -183,7 +183,7 @@ def find(profile: Profile) -> dict[str, str]:
 
 def of_loader(profile: Profile) -> dict[str, str]:
     """Name a slow loader that other faults may keep below the share at which a job is starved."""
-    if not profile.is_fitted or profile.idle_for_data_s < _NOTABLE * profile.step_s:
+    if not profile.is_fitted or profile.idle_for_data_s < _NOTABLE_WAIT * profile.step_s:
         return {}
     text = (
         f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. Add loader "

@@ -2,9 +2,9 @@
 
     python benchmarks/flops.py [JOB...]
 
-It needs a GPU, and torchvision, timm, transformers and peft. Each job times itself before and after
-its trace, and then counts one eager step with torch's FlopCounterMode. The jobs import their
-libraries at once, and use the GPU in turn.
+It needs a GPU, and torchvision, timm, transformers and peft. Each job times itself twice before its
+trace and once after it, and then counts one eager step with torch's FlopCounterMode. The jobs
+import their libraries at once, and use the GPU in turn.
 """
 
 import fcntl
@@ -80,7 +80,7 @@ def job(name, lock_path):
 
     timed_model = torch.compile(model) if name == "compiled" else model
     paces = []
-    for steps in (WARM_UP, TIMED, AROUND_TRACE, TIMED):
+    for steps in (WARM_UP, TIMED, TIMED, AROUND_TRACE, TIMED):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(steps):
@@ -89,7 +89,7 @@ def job(name, lock_path):
         paces.append((time.perf_counter() - start) / steps)
     with FlopCounterMode(display=False) as counter:
         step(model)
-    print("OWN", counter.get_total_flops(), paces[1], paces[3], flush=True)
+    print("OWN", counter.get_total_flops(), paces[1], paces[2], paces[4], flush=True)
     lock.close()
 
 
@@ -98,7 +98,7 @@ def measure(name, lock_path):
     settings = [
         "tracking.uri=offline",
         "profiler=timeline",
-        f"profiler.start={WARM_UP + TIMED + 3}",
+        f"profiler.start={WARM_UP + 2 * TIMED + 3}",
     ]
     command = [*MLTRACE, "run", *settings, "--", sys.executable, __file__, "--job", name, lock_path]
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
@@ -107,12 +107,13 @@ def measure(name, lock_path):
     if not (own and "step/flops" in metrics):
         print(f"{name}: no result\n{printed}", flush=True)
         return
-    counted, before_s, after_s = map(float, own[1].split())
+    counted, first_s, before_s, after_s = map(float, own[1].split())
     shares = ", ".join(map(" ".join, re.findall(r"(\S+%) of the busy time (\w+ \w+ \w+)", printed)))
     print(
         f"{name}: {counted / 1e12:.4f} TFLOP, {metrics['step/flops'] / counted - 1:+.3%};",
         f"{shares}; MFU {metrics.get('mfu_pct')};",
-        f"{1000 * before_s:.2f} ms, {after_s / before_s - 1:+.2%} after the trace",
+        f"{1000 * before_s:.2f} ms, {after_s / before_s - 1:+.2%} after the trace,",
+        f"{before_s / first_s - 1:+.2%} between two stretches before it",
         flush=True,
     )
 

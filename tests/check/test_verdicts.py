@@ -48,6 +48,7 @@ CASES = {
     },
     "infer": {
         "infer+bf16+warm": ("same", "the outputs agree"),
+        "infer+batch": ("different", "16 rows in place of 8"),
         "infer+flipped": ("different", "At step 1, the data differ"),
     },
 }
@@ -92,6 +93,14 @@ def test_the_noise_can_come_from_a_third_arm_and_without_any_there_is_no_verdict
     pair = recordings["split+workers"], recordings["sdpa"]
     assert verdict.judge(*pair).verdict == "unknown"
     assert verdict.judge(*pair, [recordings["hand+split"], recordings["base"]]).is_different
+
+
+def test_replicas_that_read_the_same_rows_differ_although_their_gradients_agree(recordings):
+    base = recordings["base"]
+    steps = [replace(s, data=replace(s.data, rows=2 * s.data.rows)) for s in base.steps]
+    twice = replace(base, steps=steps, ranks=2)
+    assert "50% of its rows are repeats" in verdict.judge(base, twice).reason
+    assert verdict.judge(base, replace(twice, is_sharded=True)).verdict == "same"
 
 
 def test_a_job_that_seeds_itself_at_random_cannot_be_checked(recordings):

@@ -91,7 +91,7 @@ def difference(base: Recording, arm: Recording, last: int) -> Check | None:
 def certain_difference(base: Recording, arm: Recording) -> Check | None:
     """Return a difference that needs no gradient to confirm it, as a mere change of form would."""
     pairs = _pairs(base, arm)
-    if pairs and _are_same(*pairs[0][1:]):
+    if pairs and base.parameters and _are_same(*pairs[0][1:]):
         return difference(base, arm, len(base.steps))
     return other_batch(base, arm) or _repeats(base, arm)
 
@@ -105,7 +105,10 @@ def may_be_fed_back(base: Recording, arm: Recording, step: int) -> bool:
 
 
 def later_difference(base: Recording, arm: Recording) -> Check | None:
-    """Return a verdict if the data differ in what the first steps do not show."""
+    """Return a verdict if the data differ in what the first steps' gradients do not show."""
+    # Ranks that split the model rightly share a batch. Replicas that do only repeat their work.
+    if arm.ranks > base.ranks and not arm.is_sharded and (found := _repeats(base, arm)):
+        return found
     if arm.workers_draw_alike and not base.workers_draw_alike:
         return Check.different(
             "From step 2 on, the data differ: its workers draw the same numbers."

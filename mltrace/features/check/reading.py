@@ -184,6 +184,7 @@ def read(folder: Path) -> Recording:
         seed=ranks[0][kind][0]["seed"],
         dropout=last["dropout"],
         ranks=len(ranks),
+        is_sharded=any(each["is_sharded"] or each["rank"] for group in groups for each in group),
         stream_workers=last["stream_workers"],
         workers_draw_alike=_workers_draw_alike(processes),
         by_hand=last["by_hand"],

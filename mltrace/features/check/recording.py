@@ -85,6 +85,7 @@ class Recording:
     seed: int = 0
     dropout: list[float] = field(default_factory=list)
     ranks: int = 1
+    is_sharded: bool = False
     # The DataLoader's workers if it reads a stream, and whether they share their random numbers.
     stream_workers: int | None = None
     workers_draw_alike: bool = False

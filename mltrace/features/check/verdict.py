@@ -112,7 +112,7 @@ def _judge(pair: Pair) -> Check:
     if base.dropout != arm.dropout:
         return Check.different(f"From step 1 on, {_other_dropout(base, arm)}.")
     if doubt := next(_doubts(pair), None):
-        return (pair.is_blurred and data.certain_difference(base, arm)) or Check.unknown(doubt)
+        return data.certain_difference(base, arm) or Check.unknown(doubt)
     gradients = pair.series(Measure(Kind.GRADIENT))
     subject = "gradients" if base.parameters else "outputs"
     agree = f"agree within {percent(max(gradients))}" if max(gradients) else "are identical"

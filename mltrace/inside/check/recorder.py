@@ -223,8 +223,11 @@ class Recorder:
         owner, name, position = self._parameters.get(parameter, unnamed)
         weights = self._weights[parameter] = Weights(parameter)
         facts = {"model": owner, "name": name, "position": position, "size": parameter.numel()}
-        bits = model.bits_of(parameter.dtype)
-        write("parameter", id=id(parameter), bits=bits, weights=weights.initial_sketch, **facts)
+        facts |= {
+            "bits": model.bits_of(parameter.dtype),
+            "is_sharded": hasattr(parameter, "full_tensor"),
+        }
+        write("parameter", id=id(parameter), weights=weights.initial_sketch, **facts)
 
     def update_begins(self, groups: dict[Any, dict[str, Any]]) -> None:
         self._has_gradients = True

@@ -121,10 +121,10 @@ def disturbance_warnings(arms: Sequence[Arm]) -> Iterator[str]:
 
 
 def disturbances(*arms: Arm) -> list[str]:
-    """Return a clause for each kind of disturbance in the counted runs, to follow "but"."""
+    """Return a clause for each kind of disturbance in the counted runs."""
     found = [(k, a.name) for a in arms for run in a.good for k in run.findings if k in DISTURBANCES]
     names = {kind: listing(name for each, name in found if each == kind) for kind, _ in found}
-    return [f"a run of {names[kind]} {DISTURBANCES[kind]}" for kind in names]
+    return [f"a run {DISTURBANCES[kind]} in {names[kind]}" for kind in names]
 
 
 def not_started(sweep: Run) -> Iterator[str]:

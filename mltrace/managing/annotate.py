@@ -4,11 +4,15 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from mltrace.comparison.arms import left_out_remarks
 from mltrace.console import say
 from mltrace.errors import UsageError, describe
+from mltrace.finalize.reports import description
 from mltrace.finding.finder import Found, finding
+from mltrace.managing.show import present_comparison
 from mltrace.record import annotations, tag_names
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir
@@ -128,6 +132,23 @@ def add_note(name: str, text: str, uri: str | None) -> list[str]:
     return [f"{one_line(run.id)}: noted: {text}" for run in runs]
 
 
+def _describe_again(name: str, uri: str | None) -> None:
+    """Give a sweep that has ended the description that fits the runs which count now."""
+    # A run can have been copied without its sweep.
+    with suppress(UsageError), finding(uri) as finder:
+        found = finder.find(name)
+        if not (found.sweep and found.jobs and tag_names.DESCRIPTION in found.sweep.tags):
+            return
+        comparison = present_comparison(found.sweep, found.jobs)
+        if left_out := left_out_remarks([found.jobs]):
+            left_out.append("The stored report may be from before that.")
+            comparison = replace(comparison, search_answer=[])
+        folder = _folder_of(found.sweep, found)
+        store = folder.header.store if folder else found.reader.name if found.reader else None
+        text = description(comparison, found.sweep, store, *left_out)
+        _add_tags(found, [found.sweep], {tag_names.DESCRIPTION: text}, uri)
+
+
 def exclude(names: Sequence[str], undo: bool, uri: str | None) -> Iterator[str]:
     """Leave runs out of comparisons, or count them again. Yield a line for each job."""
     with finding(uri) as finder:
@@ -143,3 +164,11 @@ def exclude(names: Sequence[str], undo: bool, uri: str | None) -> Iterator[str]:
                 state = "counts in comparisons again" if undo else "is left out of comparisons"
                 state = "was deleted in MLflow, and stays left out" if job.deleted else state
                 yield one_line(f"{job.id} ({job.name}) {state}.")
+    sweeps = {
+        str(job.folder.with_suffix("")) if job.folder else job.sweep
+        for found in named.values()
+        for job in found.jobs
+        if job.sweep
+    }
+    for sweep in sweeps:
+        _describe_again(sweep, uri)

@@ -93,7 +93,7 @@ def compare_named(
             # The template's library is slow to import, and only a report needs it.
             from mltrace.report import page
 
-            _write_report(html, page.render("mltrace compare", comparison))
+            _write_report(html, page.render("mltrace compare", comparison, html.parent))
     if history.is_one_job_over_time(comparison.arms):
         say("These are one job at several commits. To see where it changed, add --history.")
     return comparison

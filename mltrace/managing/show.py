@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mltrace.comparison.compare import as_configured, with_sweeps
+from mltrace.comparison.compare import Comparison, as_configured, with_sweeps
 from mltrace.comparison.view import all_views
 from mltrace.finalize import preview
 from mltrace.finding.finder import Found, finding
@@ -106,18 +106,21 @@ def _results_of_run(run: Run) -> list[str]:
     ]
 
 
-def _results_of_group(sweep: Run | None, jobs: list[Run]) -> list[str]:
+def present_comparison(sweep: Run | None, jobs: list[Run]) -> Comparison:
     """Return the comparison as it is now, with the settings that the sweep had."""
-    if not jobs:
-        return []
     params = jobs[0].params
     texts = {key: params.get(f"compare.{key}", "null") for key in ("metric", "better")}
     metric, better = (None if text == "null" else text for text in texts.values())
     min_effect_pct = float(params.get("compare.min_effect_pct", MIN_EFFECT_PCT))
     hints = Hints(metric=metric, better=better, min_effect_pct=min_effect_pct)
+    return with_sweeps(as_configured(jobs, hints), [sweep] if sweep else [], with_answer=True)
+
+
+def _results_of_group(sweep: Run | None, jobs: list[Run]) -> list[str]:
+    if not jobs:
+        return []
     notes = [f"{run.id}: {note}" for run in jobs for note in annotations.notes_in(run.tags)]
-    sweeps = [sweep] if sweep else []
-    table = forms.as_text(with_sweeps(as_configured(jobs, hints), sweeps, with_answer=True))
+    table = forms.as_text(present_comparison(sweep, jobs))
     return [_section("Notes", notes), "\n".join(map(one_line, table.split("\n")))]
 
 

@@ -125,6 +125,9 @@ class Run:
     withheld: ArtifactSource = _nothing
     # Its directory, if it was only listed. It then lacks its params, its artifacts and its journal.
     listed_from: str | None = None
+    # Where it was read from: its directory, or else its page in MLflow's UI.
+    folder: Path | None = None
+    mlflow_page: str | None = None
 
     @property
     def is_sweep(self) -> bool:
@@ -197,4 +200,5 @@ class Run:
             metrics=run_metrics(latest),
             artifact=unless_damaged(_files_in(folder.artifacts), header.id, tags),
             withheld=_files_in(folder.withheld),
+            folder=folder.path,
         )

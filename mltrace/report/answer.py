@@ -80,7 +80,7 @@ def sentences(comparison: Comparison) -> list[str]:
 
 def _disturbed(comparison: Comparison) -> list[str]:
     clauses = disturbances(*comparison.arms) if comparison.ranked else []
-    return [f"But {', and '.join(clauses)}."] if clauses else []
+    return [f"Caution: {'; '.join(clauses)}."] if clauses else []
 
 
 def _explained(opening: str, confounders: Sequence[Confounder]) -> list[str]:

@@ -70,10 +70,12 @@ def gate_as_json(gate: Gate | None) -> dict[str, object]:
 
 
 def as_markdown(comparison: Comparison) -> str:
+    lists = sections.after_table(comparison)
+    warnings = {"Warnings": lists.pop("Warnings")} if comparison.warnings else {}
     parts = [
         gate_as_markdown(comparison.gate),
         markdown_text(answer.answer(comparison) or ""),
-        *markdown_sections(sections.problems(comparison)),
+        *markdown_sections(sections.problems(comparison) | warnings),
         markdown_table(*table.cells(comparison)),
         _markdown_list(table.remarks(comparison)),
         *(
@@ -81,7 +83,7 @@ def as_markdown(comparison: Comparison) -> str:
             + markdown_table(more.titles, more.rows, more.text_columns)
             for more in table.further_tables(comparison)
         ),
-        *markdown_sections(sections.after_table(comparison)),
+        *markdown_sections(lists),
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -196,7 +196,7 @@ def as_html(history: History) -> str:
     values: dict[str, object] = {
         "title": "mltrace compare --history",
         "answer": sentences(history),
-        "sections": {"Warnings": history.warnings} if history.warnings else {},
+        "doubts": history.warnings,
         "drawings": by_commit.draw(history),
         "side_by_side": [
             SideBySide(t.heading, {row[2]: row[:2] + row[4:] for row in t.rows}, [], [])

@@ -7,18 +7,15 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from mltrace.comparison.arms import differing_keys, shorten_hash
+from mltrace.comparison.caveats import notes_of
 from mltrace.comparison.compare import Comparison
 from mltrace.comparison.view import all_views
-from mltrace.formats.logs.lines import file_lines
 from mltrace.record.run import NAMES, Run
-from mltrace.report import answer, labels, sections, table
+from mltrace.report import answer, evidence, labels, sections, table
 
 if TYPE_CHECKING:
     from mltrace.report.plots.chart import Drawing
 
-# How much of the end of a run's log is shown.
-_TAIL_LINES = 40
-_MAX_LINE_LENGTH = 400
 # In the table, an arm's label wraps only if it has more characters than this.
 _MAX_UNWRAPPED_LENGTH = 40
 
@@ -44,20 +41,12 @@ def _style_of(title: str, text: str) -> str:
     return {"-": "empty", "better": "better", "worse": "worse", "different": "worse"}.get(text, "")
 
 
-def _single_run_values(run: Run) -> dict[str, object]:
-    """Return the template's values that only the report of a single run has."""
-    log = run.artifact(NAMES.log(run.kind))
-    tail = list(file_lines(log, last_bytes=1 << 16))[-_TAIL_LINES:] if log else []
-    return {
-        "notes": run.read_json(NAMES.summary).get("notes", []),
-        "log": "\n".join(line[:_MAX_LINE_LENGTH] for line in tail),
-    }
-
-
-def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) -> str:
+def render(
+    title: str, comparison: Comparison, folder: Path = Path(), postmortem: Iterable[Path] = ()
+) -> str:
     """Return the HTML report. A single run is passed as a comparison with one arm.
 
-    The text files in `postmortem` are shown right under the headline.
+    It is to be saved in `folder`. The text files in `postmortem` are shown under the headline.
     """
     arms = comparison.arms
     names = [arm.name for arm in arms]
@@ -67,10 +56,17 @@ def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) 
     short_names = labels.short_names(names)
     side_by_side = [each for view in all_views() for each in view.side_by_side(arms)]
     titles, rows = table.cells(comparison)
+    tables, doubts = table.further_tables(comparison), sections.doubts(comparison)
+    lists = sections.after_table(comparison)
+    lists = {
+        k: rest for k, lines in lists.items() if (rest := [t for t in lines if t not in doubts])
+    }
     values: dict[str, object] = {
         "title": title,
         "answer": answer.sentences(comparison) or answer.about_one_arm(comparison),
         "problems": sections.problems(comparison),
+        "doubts": doubts,
+        "evidence": [evidence.of(arm, folder, tables) for arm in arms],
         "postmortem": {path.name: path.read_text(errors="replace") for path in postmortem},
         "winner": comparison.winner.arm.name if comparison.winner else None,
         "titles": titles,
@@ -79,15 +75,16 @@ def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) 
         "name_width": min(max(map(len, short_names)) + 2, _MAX_UNWRAPPED_LENGTH),
         "remarks": table.remarks(comparison),
         "notes": [],
-        "tables": table.further_tables(comparison),
-        "sections": sections.after_table(comparison),
+        "tables": tables,
+        "sections": lists,
         "drawings": _drawings(comparison),
         "names": names,
         "side_by_side": side_by_side,
         "config": config if short_names == names else {"full name": names} | config,
     }
     if len(arms) == 1 and len(arms[0].runs) == 1:
-        values |= _single_run_values(arms[0].runs[0])
+        values["notes"] = [note for note in notes_of(arms[0].runs[0]) if note not in doubts]
+        values["has_failed"] = bool(arms[0].runs[0].cause)
         if not comparison.not_started:
             # The headline has the cause.
             values["problems"] = {}
@@ -98,7 +95,7 @@ def render(title: str, comparison: Comparison, postmortem: Iterable[Path] = ()) 
 
 def fill(values: dict[str, object], names: list[str]) -> str:
     """Return the page with these values, and nothing in place of the others."""
-    values = {"postmortem": {}, "remarks": [], "notes": []} | values
+    values = {"postmortem": {}, "sections": {}, "remarks": [], "notes": []} | values
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.filters["short"] = labels.shortener(names)
     return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(values)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from mltrace.comparison.arms import Arm
-from mltrace.comparison.caveats import DISTURBANCES
+from mltrace.comparison.caveats import DISTURBANCES, notes_of
 from mltrace.comparison.compare import Comparison
 from mltrace.comparison.view import Sections, Tradeoff, all_views
 from mltrace.record.model import Outcome
@@ -35,6 +35,20 @@ def problems(comparison: Comparison) -> Sections:
         "Not finished": [*comparison.not_started, *_cause_lines(unfinished)],
     }
     return {heading: lines for heading, lines in lists.items() if lines}
+
+
+def doubts(comparison: Comparison) -> list[str]:
+    """Return all that puts the figures in doubt, for the top of a page."""
+    arms, lines = comparison.arms, list(comparison.warnings)
+    texts = [(arm.name, note) for arm in arms for note in notes_of(arm.representative)]
+    found: list[tuple[str, str]] = [(name, note) for name, note in texts if note.is_doubt]
+    if len(arms) > 1:
+        return lines + [f"{listing(names)}: {text}" for names, text in once(found)]
+    # Of several arms, the warnings say these.
+    found += [("", t) for run in arms[0].runs for k, t in run.findings.items() if k in DISTURBANCES]
+    if arms[0].profiler:
+        lines.append(f"It ran under {arms[0].profiler}, which distorts its times.")
+    return lines + [text for _, text in once((arms[0].name, text) for _, text in found)]
 
 
 def runs_not_ok(arm: Arm) -> list[list[Run]]:

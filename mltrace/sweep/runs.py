@@ -1,7 +1,7 @@
 """Create, number and close the run directories of one invocation, and have them uploaded."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import DEVNULL
@@ -11,7 +11,7 @@ from mltrace.console import say
 from mltrace.errors import UsageError, describe
 from mltrace.jobs.programs import may_use_another_mlflow
 from mltrace.process.supervised import run_helper
-from mltrace.record import clock, tag_names
+from mltrace.record import annotations, clock, tag_names
 from mltrace.record.colors import arm_color
 from mltrace.record.files import write_text
 from mltrace.record.journal import Ended, append_events, read_history
@@ -95,6 +95,10 @@ class RunRegistry:
         suffixes = (path.suffix[1:] for path in sweep.path.parent.glob(f"{sweep.header.id}.*"))
         self._next_number = max((int(n) + 1 for n in suffixes if n.isdigit()), default=0)
         sweep.reopen(first.redactor)
+        if sweep.annotations.exists():
+            # The description that `mltrace exclude` gave it would hide the new one.
+            with suppress(UsageError), annotations.editing(sweep) as saved:
+                saved.tags.pop(tag_names.DESCRIPTION, None)
         # The sweep's journal begins again, so its upload must begin again too.
         for cursor in Cursor.all_of(sweep):
             replace(cursor, done=False, journal_offset=0).save(sweep)

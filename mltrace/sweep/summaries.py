@@ -14,7 +14,7 @@ from mltrace.record.rundir import RunDir
 
 def write(sweep: RunDir) -> None:
     """Write the file, unless the sweep has no points."""
-    local = ("artifact", "withheld", "listed_from")
+    local = ("artifact", "withheld", "listed_from", "folder", "mlflow_page")
     names = [field.name for field in fields(Run) if field.name not in local]
     # The sweep's comparison has already reported any damage.
     with damage_warnings():

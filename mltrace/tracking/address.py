@@ -121,18 +121,24 @@ def _runs_page(uri: str, experiment_id: str) -> str:
     return f"{server}/#/experiments/{experiment_id}/runs"
 
 
-def run_link(uri: str, experiment_id: str, run_id: str) -> str:
-    return f"{_runs_page(uri, experiment_id)}/{run_id}?{urlencode(_CLASSIC_MODE)}"
+def run_page(uri: str, experiment_id: str, run_id: str) -> str | None:
+    return f"{_runs_page(uri, experiment_id)}/{run_id}" if has_mlflow_ui(uri) else None
 
 
-def sweep_with_its_run(sweep: str) -> str:
+def artifact_link(page: str, name: str | None) -> str:
+    """Return a link that shows an artifact of the run with that page, or else the page."""
+    artifact = f"/artifacts/{quote(os.fsencode(name))}" if name else ""
+    return f"{page}{artifact}?{urlencode(_CLASSIC_MODE)}"
+
+
+def _sweep_with_its_run(sweep: str) -> str:
     """Return a filter in MLflow's syntax for a sweep's jobs and its own run, with the verdict."""
     return f"tags.`{tag_names.SWEEP}` = '{sweep}'"
 
 
 def sweep_filter(sweep: str) -> str:
     """Return a filter that selects only the jobs of a sweep."""
-    return f"{sweep_with_its_run(sweep)} and {JOBS_ONLY}"
+    return f"{_sweep_with_its_run(sweep)} and {JOBS_ONLY}"
 
 
 def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:
@@ -141,5 +147,5 @@ def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> st
         # A filter in this link would keep the UI from applying the view.
         query = {**_CLASSIC_MODE, "compareRunsMode": "CHART", "viewStateShareKey": view}
     else:
-        query = {**_CLASSIC_MODE, "searchFilter": sweep_with_its_run(sweep)}
+        query = {**_CLASSIC_MODE, "searchFilter": _sweep_with_its_run(sweep)}
     return f"{_runs_page(uri, experiment_id)}?{urlencode(query, quote_via=quote)}"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mltrace.record import tag_names
 from mltrace.record.files import checked, write_json
+from mltrace.record.run import NAMES
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.tracking import address
 
@@ -69,6 +70,13 @@ class Cursor:
         except (FileNotFoundError, ValueError, TypeError):
             return None
 
+    @property
+    def page(self) -> str | None:
+        """Return the address of the run's page in MLflow's own UI, if it has one."""
+        if not (self.experiment_id and self.run_id):
+            return None
+        return address.run_page(self.store, self.experiment_id, self.run_id)
+
     def save(self, run: RunDir) -> None:
         write_json(_path(run, self.store), asdict(self))
 
@@ -107,17 +115,19 @@ def store_for_name(name: str, chosen: str | None) -> str:
 
 
 def whereabouts(cursor: Cursor, sweep: str | None) -> str:
-    """Return two lines that tell the user where an uploaded run or sweep can be seen.
+    """Tell the user where an uploaded run or sweep can be seen.
 
-    The second line is a link. For a store whose web address is not known, it gives the ids.
+    The last line is a link. For a store whose web address is not known, it gives the ids.
     """
     store, experiment, run = cursor.store, str(cursor.experiment_id), str(cursor.run_id)
-    if address.has_mlflow_ui(store):
+    if cursor.page:
+        # A run's own page opens on its hashes, and the report on its answer or its cause.
+        report = NAMES.report.name if NAMES.report.name in cursor.artifacts else None
+        what, links = "", [address.artifact_link(cursor.page, report)]
         if sweep:
-            link = address.sweep_link(store, experiment, sweep, cursor.view)
-        else:
-            link = address.run_link(store, experiment, run)
-        return f"In MLflow{address.how_to_serve(store)}:\n{link}"
+            what = ", the report and then the runs"
+            links.append(address.sweep_link(store, experiment, sweep, cursor.view))
+        return "\n".join([f"In MLflow{address.how_to_serve(store)}{what}:", *links])
     if cursor.workspace_url:
         page = f"{cursor.workspace_url}/ml/experiments/{experiment}"
         return f"In MLflow:\n{page}" if sweep else f"In MLflow:\n{page}/runs/{run}"

@@ -35,11 +35,12 @@ def set_tags(store: Store, run_id: str, tags: Mapping[str, str]) -> bool:
             return False
         for key, value in tags.items():
             if value:
-                client.set_tag(run_id, key, value)
+                client.set_tag(run_id, key, value[:_MAX_DESCRIPTION])
             elif key in stored.data.tags:
                 client.delete_tag(run_id, key)
-        description = before = stored.data.tags.get(tag_names.DESCRIPTION, "")
-        for note in annotations.notes_in(tags):
+        present = {**stored.data.tags, **tags}
+        description = before = present.get(tag_names.DESCRIPTION, "")
+        for note in annotations.notes_in(present if tag_names.DESCRIPTION in tags else tags):
             # Markdown shows an indented line as it is.
             block = f"Note:\n\n    {note}\n"
             if block not in description and len(description) + len(block) < _MAX_DESCRIPTION:

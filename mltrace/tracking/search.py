@@ -148,6 +148,7 @@ class StoreReader:
             metrics=run_metrics(stored.data.metrics),
             artifact=unless_damaged(functools.partial(self._artifact, info.run_id), run_id, tags),
             deleted=_is_deleted(stored),
+            mlflow_page=address.run_page(self._store.uri, info.experiment_id, info.run_id),
         )
 
     def _artifact(self, run_id: str, name: Path) -> Path | None:

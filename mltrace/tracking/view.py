@@ -31,6 +31,8 @@ _ATTENTION_CURVES = {
     "prefill": ("us_by_length", "Prefill: µs by number of tokens"),
 }
 _GPU_SERIES = ("gpu0/util_pct", "gpu0/memory_mib", "gpu0/power_w")
+_DESCRIPTION_COLUMN = "attributes.`Description`"
+_FIGURE_WIDTH = 140
 _VISIBLE = {"deleted": False, "isGenerated": False}
 
 
@@ -105,28 +107,34 @@ def _sections(comparison: Mapping[str, Any]) -> Iterator[_Section]:
 def _state(sweep: str, comparison: Mapping[str, Any]) -> dict[str, object]:
     """Return the view's content, in the UI's format."""
     params = [f"params.`{key}`" for key in comparison["differing_params"][:_MAX_PARAMS]]
-    metrics = [f"metrics.`{key}`" for key in comparison["columns"]]
+    keys = sorted(comparison["columns"], key=lambda key: key != comparison["metric"])
+    metrics = [f"metrics.`{key}`" for key in keys]
     sections: list[dict[str, object]] = []
     charts: list[dict[str, object]] = []
     for number, (name, columns, own_charts) in enumerate(_sections(comparison)):
-        uuid = f"mltrace-{number}"
+        # With the same ids, the UI would keep the labels of the view that it showed before.
+        uuid = f"{_KEY_PREFIX}{sweep}-{number}"
         layout = {"columns": columns, "display": True, "isReordered": True}
         sections.append({"uuid": uuid, "name": name, **layout, **_VISIBLE})
         place = {"metricSectionId": uuid, "runsCountToCompare": _MAX_RUNS, **_VISIBLE}
         charts += [{"uuid": f"{uuid}-{n}", **place, **chart} for n, chart in enumerate(own_charts)]
-    # The description is the verdict of the sweep's own run, and the cause of a run that failed.
-    texts = ["attributes.`Description`", f"tags.`{tag_names.OUTCOME}`"]
+    texts = [f"tags.`{tag_names.OUTCOME}`"]
     if any("check" in arm for arm in comparison["arms"]):
         texts.append(f"tags.`{tag_names.CHECK}`")
+    # A narrow window has room for two columns. The description is the cause, if a run failed.
+    order = [*metrics[:1], _DESCRIPTION_COLUMN, *texts, *metrics[1:], *params]
     return {
-        "searchFilter": address.sweep_with_its_run(sweep),
+        # A view cannot hide a run, and the sweep's own would take a place in every legend.
+        "searchFilter": address.sweep_filter(sweep),
         "orderByKey": "attributes.start_time",
         "orderByAsc": True,
         "startTime": "ALL",
         "lifecycleFilter": "Active",
         "datasetsFilter": [],
         "modelVersionFilter": "All Runs",
-        "selectedColumns": [*texts, *params, *metrics],
+        "selectedColumns": [_DESCRIPTION_COLUMN, *texts, *params, *metrics],
+        "columnOrder": order,
+        "columnWidths": dict.fromkeys([*metrics, *texts], _FIGURE_WIDTH),
         "runsHiddenMode": "SHOW_ALL",
         "compareRunCharts": charts,
         "compareRunSections": sections,

@@ -125,7 +125,7 @@ def test_the_table_and_the_report_give_the_cause(make_run):
     comparison = compare([[make_run("none"), make_run("eager")]], 0.02)
     text, html = forms.as_text(comparison), page.render("", comparison)
     assert "eager takes 19.1 ms more a step than none: kernels +21.0 ms, idle -3.52 ms" in text
-    assert "The main cause, at +19.7 ms a step, is unfused attention" in text.splitlines()[-1]
+    assert "The main cause, at +19.7 ms a step in eager, is unfused" in text.splitlines()[-1]
     assert "What a step consists of" in html
     assert "unfused attention: +19.7 ms</text>" in html
 
@@ -272,4 +272,4 @@ def test_without_a_gpu_the_cause_has_its_module_unless_its_time_was_cut_to_fit(m
 
 def test_anomaly_mode_is_the_cause_of_the_calls_that_it_slows(make_run):
     comparison = cpu_arms(make_run, (10, 9), (20, 40), {"mltrace.finding.anomaly_mode": "On."})
-    assert "The main cause, at +10.0 ms a step, is anomaly mode" in forms.as_text(comparison)
+    assert re.search(r"at \+10.0 ms a step in \S+, is anomaly mode", forms.as_text(comparison))

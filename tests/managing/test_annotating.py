@@ -35,6 +35,21 @@ def test_an_excluded_run_is_left_out_until_that_is_undone(record, command, where
     assert (arms["a"], "excluded" in warnings) == (["s.000", "s.002"], False)
 
 
+def test_the_description_of_a_sweep_follows_exclusions_and_keeps_its_notes(
+    record, command, store, where
+):
+    record.sweep("s", {"a": 100, "b_2": 200, "c*": 300})
+    where()
+    command("note", "latest", "a note")
+    command("sync")
+    for flags, opening in (([], "b_2 is 2.0"), (["--undo"], "    c* is 3.0")):
+        command("exclude", "s.002", "s.005", *flags)
+        (stored,) = store.search_runs(["1"], "tags.`mltrace.id` = 's'")
+        description = stored.data.tags["mlflow.note.content"]
+        assert description.startswith(opening)
+        assert ("Left out" in description, description.count("a note")) == (not flags, 1)
+
+
 def test_a_gate_fails_if_its_baseline_is_left_out(record, command):
     record.sweep("old", {"a": 100, "b": 200})
     record.sweep("new", {"a": 100, "b": 200})

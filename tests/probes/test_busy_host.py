@@ -50,5 +50,5 @@ def test_the_answer_and_the_gate_name_a_busy_host():
     runs = [made_run("a", {"wall_s": s}) for s in (1, 1.01)]
     runs += [made_run("b", {"wall_s": s}, tags=busy) for s in (1.2, 1.21)]
     comparison = compare([runs], 0.02)
-    assert answer(comparison).endswith("But a run of b had a busy host.")
-    assert regressions(comparison, 0.05)[0].endswith("but a run of b had a busy host")
+    assert answer(comparison).endswith("Caution: a run had a busy host in b.")
+    assert regressions(comparison, 0.05)[0].endswith("but a run had a busy host in b")

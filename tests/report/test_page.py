@@ -5,15 +5,22 @@ import math
 import re
 from dataclasses import replace
 from html import unescape
+from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
+from playwright.sync_api import expect
 
 from mltrace.comparison.compare import compare
 from mltrace.features.attention import charts as attention
 from mltrace.features.attention.table import AttentionRow, Cell, SequenceGroup
-from mltrace.record.run import NAMES
+from mltrace.record.files import write_json, write_text
+from mltrace.record.notes import doubt
+from mltrace.record.run import NAMES, Run
+from mltrace.record.stored_result import as_json
 from mltrace.report import page as report
 from tests.helpers import made_run
+from tests.recorded import record_run
 
 MODEL = "model=/mnt/shared/checkpoints/meta-llama/Llama-3.1-8B-Instruct"
 # Each text of the charts: what it says, its size on the screen, its colour, and whether it is cut.
@@ -79,6 +86,34 @@ def test_the_headline_and_the_labels_can_be_read_everywhere(tmp_path, page):
         assert min(text["pixels"] for text in texts) >= 11
         assert {(text["color"], text["cut"]) for text in texts} == {(style["color"], False)}
     assert len(backgrounds) == 2
+
+
+def test_each_arm_leads_to_its_files_and_doubts_come_first(tmp_path, page):
+    runs = []
+    for name in ("a #1", "b"):
+        folder = record_run(tmp_path, name)
+        write_text(folder.artifacts.traces / "rank0.json.gz", "")
+        write_text(folder.artifacts.operator_table, "")
+        write_text(folder.artifacts.log("run"), f"the output of {name}\n")
+        notes = [doubt(f"Steps of {name} drift."), "A remark."]
+        write_json(folder.artifacts.summary, as_json(replace(folder.result(), notes=notes)))
+        runs.append(replace(Run.of(folder, None), name=name, kind="run"))
+    page.set_viewport_size({"width": 1280, "height": 800})
+    for shown in (runs, runs[:1]):
+        path = tmp_path / "some where" / "report.html"
+        write_text(path, report.render("t", compare([shown], 0.02), path.parent))
+        page.goto(path.as_uri())
+        assert "Steps of a #1 drift." in page.inner_text("header")
+        assert "A remark." not in page.inner_text("header")
+        for number, run in enumerate(shown):
+            for kind, name in (("log", "job.log"), ("trace", ".gz"), ("tables", "operators.csv")):
+                page.locator(".figures tbody tr").nth(number).get_by_text(kind).click()
+                link = page.locator(":target + ul").get_by_text(name)
+                expect(link).to_be_in_viewport()
+                target = Path(unquote(link.evaluate("a => a.pathname")))
+                assert target.is_file()
+                assert target.is_relative_to(run.folder)
+            expect(page.get_by_text(f"the output of {run.name}")).to_be_visible()
 
 
 def test_names_stay_text_in_charts():

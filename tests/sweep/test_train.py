@@ -49,36 +49,44 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     ws.env["XDG_STATE_HOME"] = str(ws.path / "state")
     ws.start("ui", "--port", port, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     wait_for(lambda: listening(port), "mltrace ui")
-    link = done.stdout.split()[-1].replace(":5000/", f":{port}/")
+    to_report, link = done.stdout.replace(":5000/", f":{port}/").split()[-2:]
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(to_report)
+    report = page.frame_locator("iframe")
+    expect(report.locator("h1")).to_be_in_viewport(timeout=60_000)
+    expect(report.locator("[id^=loss-] path")).to_have_count(3)
+    report.get_by_role("row", name="bs=64").get_by_role("link", name="tables").click()
+    expect(report.get_by_role("heading", name="The tables of bs=64")).to_be_in_viewport()
+    report.get_by_role("row", name="bs=16").get_by_role("link", name="log").click()
+    expect(report.get_by_text("[train] step=30").first).to_be_in_viewport()
+    with page.context.expect_page() as opened:
+        report.get_by_role("link", name=".000/job.log").click(modifiers=["ControlOrMeta"])
+    run_id = assert_landed(client, ws.runs()[0]).info.run_id
+    opened.value.wait_for_url(f"http://127.0.0.1:{port}/**/{run_id}/artifacts/job.log*")
+    opened.value.close()
+
     page.goto(link)
     for bs in (16, 32, 64):
         expect(page.get_by_role("link", name=f"bs={bs}").first).to_be_visible(timeout=60_000)
-    expect(page.get_by_role("link", name=sweep.header.name).first).to_be_visible()
     expect(page.get_by_text("stranger")).to_have_count(0)
     assert f"at http://127.0.0.1:{port}\n" in ws.mltrace("ui").stdout
     if "viewStateShareKey" not in link:
         assert not SAVED_VIEWS
         return
     section = page.get_by_test_id("draggable-chart-cards-grid").first
-    for axis in ("Step", "Relative Time"):
-        card = section.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=axis)
+    for axis, metric in (("Step", "train/loss"), ("Relative Time", "cpu_pct")):
+        card = section.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=metric)
+        card.scroll_into_view_if_needed()
         expect(card.locator(".js-line").nth(2)).to_be_attached(timeout=60_000)
-        for bs in (16, 32, 64):
-            expect(card).to_contain_text(f"bs={bs}")
-    page.screenshot(path=ws.path / "view.png")
+        for text in (axis, "bs=16", "bs=32", "bs=64"):
+            expect(card).to_contain_text(text)
+        expect(card).not_to_contain_text("sweep")
     page.goto("about:blank")
     page.goto(link.replace("CHART", "TABLE"))
-    for column in ("Description", "bs", "mltrace.outcome", "wall_s"):
-        header = page.get_by_role("columnheader", name=column, exact=True).first
-        expect(header).to_be_attached(timeout=60_000)
-
-    stored = assert_landed(client, sweep).info
-    run_page = f"{link.partition('?')[0]}/{stored.run_id}"
-    page.goto(f"{run_page}/artifacts/report.html?workflowType=machine_learning")
-    report = page.frame_locator("iframe")
-    expect(report.get_by_role("cell", name="bs=64")).to_be_visible(timeout=60_000)
-    expect(report.locator("[id^=loss-] path")).to_have_count(3)
-    page.screenshot(path=ws.path / "report.png")
+    for column in ("_per_s", "Description"):
+        header = page.get_by_role("columnheader", name=column).first
+        expect(header).to_be_in_viewport(timeout=60_000)
+    assert not {"`", "\\"} & set("".join(page.get_by_role("gridcell").all_inner_texts()))
 
 
 def test_an_unmodified_trainer_script_on_two_processes(ws, store):

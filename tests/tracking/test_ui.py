@@ -26,9 +26,9 @@ def saved_view(store, monkeypatch):
         pytest.skip("this MLflow gets a plain link")
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
-    def save(*runs):
+    def save(*runs, sweep="s"):
         comparison = json.loads(forms.as_json(compare([runs], 0.02)))
-        key = view.save(Store(store.tracking_uri), "0", "s", comparison, 0)
+        key = view.save(Store(store.tracking_uri), "0", sweep, comparison, 0)
         packed = json.loads(store.get_experiment("0").tags[f"mlflow.sharedViewState.{key}"])
         return json.loads(zlib.decompress(base64.b64decode(packed["state"].partition(";")[2])))
 
@@ -41,6 +41,12 @@ def test_a_failed_run_is_never_the_best_bar(saved_view, failed_s, has_bars):
     state = saved_view(*runs, made_run("b", {"wall_s": failed_s}, "failed"))
     assert any(chart["type"] == "BAR" for chart in state["compareRunCharts"]) == has_bars
     assert state["compareRunSections"][0]["name"] == "This sweep. Grey runs are not ok"
+
+
+def test_no_two_sweeps_share_a_chart_whose_labels_the_ui_would_keep(saved_view):
+    first, second = (saved_view(made_run("a", {"wall_s": 1}), sweep=name) for name in "st")
+    ids = [chart["uuid"] for state in (first, second) for chart in state["compareRunCharts"]]
+    assert len(set(ids)) == len(ids) > 2
 
 
 def test_attention_curves_get_the_width_that_their_titles_need(saved_view):
@@ -78,8 +84,8 @@ def test_links_name_the_port_that_the_ui_had_to_take(ws, store, command, monkeyp
         printed = command("ui")
     port = started[0][started[0].index("--port") + 1]
     assert f"change {usual} to {port}." in printed
-    assert address.run_link(store.tracking_uri, "0", "r").startswith(f"http://127.0.0.1:{port}/")
-    assert address.run_link("sqlite:////other.db", "0", "r").startswith("http://127.0.0.1:5000/")
+    assert address.run_page(store.tracking_uri, "0", "r").startswith(f"http://127.0.0.1:{port}/")
+    assert address.run_page("sqlite:////other.db", "0", "r").startswith("http://127.0.0.1:5000/")
     command("ui")
     assert started[1] == started[0]
 

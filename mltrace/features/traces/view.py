@@ -92,6 +92,8 @@ class _Traced(Explanation):
     why: Why
     # Whether repeats show that the change is no noise.
     is_confirmed: bool
+    # The headline may name either arm first, so the sentence says which one it is about.
+    arm: str
 
     def main_cause(self, metric: str | None) -> list[str]:
         """Return a sentence on the largest cause in the direction of the metric's change."""
@@ -105,7 +107,7 @@ class _Traced(Explanation):
             return []
         if _may_be_from_cut(self.why, cause.label):
             return [_CUT]
-        size = f"at {signed_ms(cause.delta_s)} {unit}"
+        size = f"at {signed_ms(cause.delta_s)} {unit} in {self.arm}"
         if self.is_confirmed or (cause.group == KERNELS and self.why.has_other_kernels):
             return [f"The main cause, {size}, is {cause.what}."]
         return [f"If that is not noise, the likely cause, {size}, is {cause.what}."]
@@ -179,7 +181,9 @@ class _Causes(View):
         self, baseline: Arm, entry: Entry, metric: str, min_effect: float
     ) -> Explanation | None:
         if why := explain(baseline, entry.arm, min_effect):
-            return _Traced(why, is_confirmed=entry.verdict in ("better", "worse"))
+            return _Traced(
+                why, is_confirmed=entry.verdict in ("better", "worse"), arm=entry.arm.name
+            )
         if metric in SPEEDS and entry.verdict != "same" and abs(entry.ratio - 1) >= min_effect:
             return _Untraced(clues.find(baseline, entry.arm))
         return None

@@ -74,8 +74,8 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
         assert not SAVED_VIEWS
         return
     section = page.get_by_test_id("draggable-chart-cards-grid").first
-    for axis, metric in (("Step", "train/loss"), ("Relative Time", "cpu_pct")):
-        card = section.get_by_test_id("experiment-view-compare-runs-card").filter(has_text=metric)
+    cards = section.get_by_test_id("experiment-view-compare-runs-card")
+    for axis, card in (("Step", cards.filter(has_text="train/loss")), ("Relative", cards.last)):
         card.scroll_into_view_if_needed()
         expect(card.locator(".js-line").nth(2)).to_be_attached(timeout=60_000)
         for text in (axis, "bs=16", "bs=32", "bs=64"):

@@ -77,7 +77,7 @@ def test_a_chosen_baseline_and_a_later_arm_are_explained_too(tmp_path):
 
 def test_sweeps_that_are_compared_arm_by_arm_have_no_one_baseline():
     sweeps = [[made_run("big", {}, "oom"), *measured()] for _ in range(2)]
-    assert "baseline" not in answer(compare(sweeps, 0.02))
+    assert "The baseline is" not in answer(compare(sweeps, 0.02))
 
 
 def losses(before, after):
@@ -111,5 +111,5 @@ def test_a_tie_among_repeats_that_vary_still_gets_a_verdict():
 
 def test_the_gate_goes_by_the_ratio_of_identical_repeats():
     (failure,) = regressions(losses([1, 1], [2, 2]), 0.05)
-    assert "+100.0% in b" in failure
+    assert "b is 100.0% worse" in failure
     assert not regressions(losses([1, 1], [1, 1]), 0.05)

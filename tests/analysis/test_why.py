@@ -239,7 +239,7 @@ def test_the_next_step_for_profiled_arms_without_a_breakdown(make_run, profiler,
 def test_without_a_gpu_the_rest_of_a_step_is_put_into_words(make_run):
     on_cpu = {NAMES.step_profile: replace(profile_of("none"), on_gpu=False).as_json()}
     runs = [make_run("none", files=on_cpu), make_run("slow", "none", slower=2, files=on_cpu)]
-    assert "a step, is the rest, which is time outside the operators" in forms.as_text(
+    assert "in slow, is the rest, which is time outside the operators" in forms.as_text(
         compare([runs], 0.02)
     )
 

@@ -75,12 +75,15 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
         return
     section = page.get_by_test_id("draggable-chart-cards-grid").first
     cards = section.get_by_test_id("experiment-view-compare-runs-card")
-    for axis, card in (("Step", cards.filter(has_text="train/loss")), ("Relative", cards.last)):
-        card.scroll_into_view_if_needed()
+    for axis, metric in (("Step", "train/loss"), ("Relative Time", "cpu_pct")):
+        card = cards.filter(has_text=metric)
         expect(card.locator(".js-line").nth(2)).to_be_attached(timeout=60_000)
         for text in (axis, "bs=16", "bs=32", "bs=64"):
             expect(card).to_contain_text(text)
         expect(card).not_to_contain_text("sweep")
+        # The UI makes only the charts that are on the screen.
+        card.get_by_role("heading").hover()
+        page.mouse.wheel(0, 400)
     page.goto("about:blank")
     page.goto(link.replace("CHART", "TABLE"))
     for column in ("_per_s", "Description"):

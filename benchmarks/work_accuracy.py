@@ -46,6 +46,10 @@ JOBS = {
 }
 
 
+# The loaders and the saves of these jobs make their pace uneven, so they are timed for longer.
+LONGER = ("dcgan", "imagenet-evaluate", "packed")
+
+
 def measure(name, places, lock):
     command, step, count = JOBS[name]
     folder = harness.folder() / "job"
@@ -54,7 +58,14 @@ def measure(name, places, lock):
         (folder / link).symlink_to(places["data"] / target)
     (folder / "images/val").symlink_to("train")
     (folder / "configurator.py").symlink_to(places["gpt"] / "configurator.py")
-    job = [sys.executable, HERE / "work_probe.py", lock, step, count]
+    job = [
+        sys.executable,
+        HERE / "work_probe.py",
+        lock,
+        step,
+        count,
+        "14" if name in LONGER else "4",
+    ]
     job += command.format(**places).split()
     done = subprocess.run(
         [*harness.MLTRACE, "run", "tracking.uri=offline", "--", *job],
@@ -63,6 +74,7 @@ def measure(name, places, lock):
         text=True,
     )
     if not (folder / "clock.json").exists():
+        (lock / f"{name}.ready").touch()
         print(f"{name} failed:\n{done.stdout[-1500:]}{done.stderr[-1500:]}", flush=True)
         return
     own = json.loads((folder / "clock.json").read_text())

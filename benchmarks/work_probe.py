@@ -1,6 +1,6 @@
 """Run a script unchanged, and time and count its steps without the observer's help.
 
-python work_probe.py FOLDER STEP COUNT SCRIPT [ARGUMENT...]
+python work_probe.py FOLDER STEP COUNT SECONDS SCRIPT [ARGUMENT...]
 
 After its first steps, the script waits for its turn among the jobs that share the folder. It is
 then timed between two waits for the GPU, and ended. See work_accuracy.py for STEP and COUNT.
@@ -20,8 +20,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 FOLDER, STEP, COUNT = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
-WAITS_AT, STARTS_AT, SECONDS = 3, 5, float(os.environ.get("PROBE_SECONDS", "5"))
-LONGEST_WAIT_S = float(os.environ.get("PROBE_WAIT_S", "150"))
+WAITS_AT, STARTS_AT, SECONDS = 3, 5, float(sys.argv[4])
+LONGEST_WAIT_S = 600
 # The script's own loops add their counts here too.
 torch.probe_counts = counts = []
 turn = (FOLDER / "turn").open("a")
@@ -89,6 +89,6 @@ if COUNT == "labels":
     after(iterator, "__next__", lambda _, batch: counts.append(len(batch[1])))
 elif COUNT.startswith("ids"):
     after(torch.nn.functional, "embedding", count_ids)
-sys.argv = sys.argv[4:]
+sys.argv = sys.argv[5:]
 sys.path.insert(0, str(Path(sys.argv[0]).parent))
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 from mltrace.record.files import read_lines
 
 _MAX_UNCLEAR_SHARE = 0.05
-# A job that has called a model a few times may well go on to other work, and has no loop yet.
-_MIN_LOOP_STEPS = 10
 # This many spans show how far a process can be ahead of its records.
 LATEST_SPANS = 20
 # HOST-PID-TIME.jsonl
@@ -79,6 +77,7 @@ class ModelWork(NamedTuple):
     has_gradients: bool
     # Whether it is only an embedding.
     is_embedding: bool
+    is_frozen: bool
     calls: float = 0
     # The lengths of its main input's first two axes, and that input's size.
     rows: float = 0
@@ -93,8 +92,9 @@ class ModelWork(NamedTuple):
     # Its token ids with their padding, and those of them in which padding can be recognised.
     positions: float = 0
     padded: float = 0
-    # The calls that look like a step of generation, and those of `generate` itself.
+    # The calls that look like a step of generation, their new tokens, and the calls of `generate`.
     decoding: float = 0
+    new_tokens: float = 0
     generated: float = 0
 
     @property
@@ -110,6 +110,8 @@ class Padding(NamedTuple):
     time: float
     positions: int
     padding: int
+    # If the model declares no padding, `padding` counts the ids that repeat the three before them.
+    is_declared: bool
 
 
 class Identity(NamedTuple):
@@ -133,6 +135,11 @@ class Identity(NamedTuple):
     # Whether its steps have backward passes. If not: whether its code shows that it can train.
     is_training: bool = True
     may_train: bool = False
+
+    @property
+    def may_be_prelude(self) -> bool:
+        """Return whether the steps may only come before the job's real work, such as a training."""
+        return self.is_chosen and not self.is_training
 
     @property
     def step_on(self) -> str:
@@ -240,18 +247,17 @@ class Process:
     @property
     def awaits_training(self) -> bool:
         """Return whether it has an optimizer, and any steps so far are only an evaluation's."""
-        is_evaluating = self.identity.is_chosen and not self.identity.is_training
-        return self.has_optimizer and (is_evaluating or not self.steps)
+        return self.has_optimizer and (self.identity.may_be_prelude or not self.steps)
 
-    def padding_within(self, spans: Sequence[Span]) -> dict[str, tuple[int, int]]:
+    def padding_within(self, spans: Sequence[Span]) -> dict[tuple[str, bool], tuple[int, int]]:
         """Return the positions that were checked in some spans, and their padding, by the model."""
         ends, wanted = [span.time for span in self.spans], {span.time for span in spans}
-        found: dict[str, tuple[int, int]] = {}
+        found: dict[tuple[str, bool], tuple[int, int]] = {}
         for one in self.padding:
             index = bisect_left(ends, one.time)
             if index < len(ends) and ends[index] in wanted:
-                positions, padding = found.get(one.model, (0, 0))
-                found[one.model] = positions + one.positions, padding + one.padding
+                positions, padding = found.get((one.model, one.is_declared), (0, 0))
+                found[one.model, one.is_declared] = positions + one.positions, padding + one.padding
         return found
 
     @property
@@ -287,7 +293,7 @@ class Process:
                 while spans and spans[-1].step >= span.step:
                     spans.pop()
                 spans.append(span)
-                self.progress += not name or span.step >= _MIN_LOOP_STEPS
+                self.progress += not self.identity.may_be_prelude and spans is self.spans
             case "batch":
                 self.progress += 1
             case "group":

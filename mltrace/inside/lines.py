@@ -53,3 +53,11 @@ def mentions_training() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def caller_of_module() -> str:
+    """Return the name of the function that has called the module which the observer looks at."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OBSERVER):
+        frame = frame.f_back
+    return str(frame.f_code.co_name)

@@ -39,6 +39,7 @@ _KINDS = {"": {OPTIMIZER, BACKWARD, FUNCTION, BATCH, FORWARD}, OPTIMIZER: _ONLY_
 COMPILER = part("compilation")
 GPU_CLOCK = part("gpu_clock")
 PAUSES = part("pauses")
+STEPS = part("steps")
 TOTALS = part("totals")
 WINDOW = part("profiler")
 WORK = part("work")
@@ -72,7 +73,7 @@ class Loop:
         self._memory_due = 0.0
         self._memory_step = self._parameters = 0
         self._awaits_backward = self._has_optimizer = self._is_traced = False
-        self._rested_spans = 0
+        self._rested_spans, self._closure_step = 0, -1
         self._evaluated: weakref.ref[Any] | None = None
 
     @property
@@ -117,14 +118,19 @@ class Loop:
         self._parameters = len(parameters)
         self.gpu = next((device for device in devices if device.type == "cuda"), None)
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, accumulates: bool) -> None:
+        """Count a backward pass. That of `autograd.grad` accumulates no gradients."""
         # One within a module's call computes the model's output, such as a force.
         if CALLS.depth or get_ident() != CALLS.thread:
             return
         if self.captured is not None:
-            self.captured.append(self.backward_ended)
+            self.captured.append(partial(self.backward_ended, accumulates))
             return
-        self.work.backwards += 1
+        # An optimizer such as L-BFGS repeats its closure on one batch.
+        is_repeated = bool(STEPS.threads_inside) and self._closure_step == self.counter.steps
+        if STEPS.threads_inside:
+            self._closure_step = self.counter.steps
+        self.work.backwards += (accumulates or BACKWARD in self._kinds) and not is_repeated
         if BACKWARD in self._kinds:
             self._batch_gradients = True
             self._count(BACKWARD, BACKWARD, "", True, self.loaders.first_training_time)
@@ -183,6 +189,7 @@ class Loop:
             if tally not in self._series:
                 began = started if tally.calls == 1 else None
                 self._series[tally] = Series(FORWARD, tally.model.name, tally.has_gradients, began)
+                self._series[tally].size = max(tally.model.parameters, 1)
             self._step(self._series[tally], tally.calls)
 
     def _count(self, kind: str, key: object, *about: Any) -> None:

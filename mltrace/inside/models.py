@@ -29,7 +29,8 @@ class Padding(NamedTuple):
     """The positions in which `tensor` equals `value` are padding."""
 
     tensor: Any
-    value: int
+    # This is None if nothing declares any padding. Runs of one id are then counted, as its sign.
+    value: int | None
     # The padding id also ends a text, and so is a real token unless it follows itself.
     ends_text: bool = False
 
@@ -79,6 +80,8 @@ class Model:
         weighted = [layer for layer in layers if len(layer._parameters)]
         parameters = [p for layer in weighted for p in layer._parameters.values() if p is not None]
         self.name = next(filter(_NO_WRAPPER.match, (type(layer).__name__ for layer in layers)), "")
+        self.is_frozen = not any(one.requires_grad for one in parameters)
+        self.can_generate = hasattr(type(module), "generate")
         self.gpu = next((one.device for one in parameters if one.is_cuda), None)
         self.parameters = sum(map(_size, parameters))
         self._names = [*_argument_names(layers), *map(str, range(_MAX_NAMELESS))]
@@ -135,7 +138,7 @@ class Model:
         is_edges = other.ndim == 2 and other.shape[0] == 2 != shape[0]
         return bool(is_square or is_edges)
 
-    def ids(self, inputs: dict[str, Any], name: str) -> Iterator[tuple[Any, Padding | None]]:
+    def ids(self, inputs: dict[str, Any], name: str) -> Iterator[tuple[Any, Padding]]:
         """Yield each tensor of token ids, with what shows its padding."""
         if not self._is_ids(inputs[name]) or (inputs[name].ndim < 2 and name != _IDS):
             return
@@ -150,24 +153,27 @@ class Model:
     def _is_ids(self, tensor: Any) -> bool:
         return tensor.dtype in (self._torch.int64, self._torch.int32)
 
-    def _padding(
-        self, inputs: dict[str, Any], ids: Any, prefixes: tuple[str, ...]
-    ) -> Padding | None:
-        masks = {
-            name.removeprefix(prefix): mask
-            for name, mask in inputs.items()
-            if name.endswith("mask") and mask.ndim == 2
-            for prefix in prefixes
-        }
-        mask = masks.pop("attention_mask", None)
+    def _padding(self, inputs: dict[str, Any], ids: Any, prefixes: tuple[str, ...]) -> Padding:
+        def mask_named(*names: str) -> Any:
+            masks = (inputs.get(prefix + name) for name in names for prefix in prefixes)
+            return next((mask for mask in masks if mask is not None and mask.ndim == 2), None)
+
+        mask = mask_named("attention_mask")
         # With a cache, the mask also covers the earlier tokens.
         if mask is not None and mask.shape[0] == ids.shape[0] and mask.shape[1] >= ids.shape[-1]:
             return Padding(mask if mask.shape == ids.shape else mask[:, -ids.shape[-1] :], 0)
         if self._pad_id is not None:
             return Padding(ids, self._pad_id, self._pad_ends_text)
-        for name in ("key_padding_mask", "padding_mask", "pad_mask", "attn_mask", "mask"):
-            mask = masks.get(name)
-            if mask is not None and mask.shape in (ids.shape, ids.shape[::-1]):
-                # Some models mark the tokens, and others the padding. A row starts with a token.
-                return Padding(mask == mask[:, :1], 0)
-        return None
+        mask = mask_named("key_padding_mask", "padding_mask", "pad_mask")
+        if mask is not None and mask.shape in (ids.shape, ids.shape[::-1]):
+            return _of_either_sense(mask != 0)
+        mask = mask_named("attn_mask", "mask")
+        # A square mask may be the causal one.
+        if mask is not None and mask.shape == ids.shape != ids.shape[::-1]:
+            return _of_either_sense(mask == 0)
+        return Padding(ids, None)
+
+
+def _of_either_sense(is_padding: Any) -> Padding:
+    """A mask's name only suggests what it marks. It marks the tokens if it marks a whole row."""
+    return Padding(is_padding ^ is_padding.all(1).any(), 1)

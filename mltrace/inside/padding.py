@@ -30,10 +30,10 @@ class PaddingCounter:
         # The counts that the GPU may not have reached yet, each with its event and its record.
         self._pending: deque[tuple[Any, Any, dict[str, Any]]] = deque()
 
-    def add(self, model: str, tensor: Any, value: int, ends_text: bool) -> None:
+    def add(self, model: str, tensor: Any, value: int | None, ends_text: bool) -> None:
         """The last three are the fields of a models.Padding."""
         is_readable = tensor.is_cpu or (tensor.is_cuda and not _IS_UNDER_NCU)
-        if type(tensor) is not self._torch.Tensor or not is_readable:
+        if type(tensor) is not self._torch.Tensor or not is_readable or self._would_show():
             return
         address = tensor.data_ptr()
         self._copies = self._copies or address in self._addresses
@@ -47,19 +47,29 @@ class PaddingCounter:
         if len(held) >= _MAX_TENSORS or self._positions >= _MAX_POSITIONS:
             self.count(records.now())
 
+    def _would_show(self) -> bool:
+        """Return whether the job's own tracer or profiler would record what is computed now."""
+        return torch_internals.is_tracing(self._torch) or torch_internals.is_profiling(self._torch)
+
     def count(self, time: float) -> None:
         """Start to count what has been added up to this time, and record the finished counts."""
         held, self._held, self._addresses, self._positions = self._held, {}, set(), 0
-        for (model, value, ends_text, _, device), tensors in held.items():
-            is_padding = torch_internals.flattened(self._torch, tensors) == value
+        for (model, value, ends_text, _, device), tensors in (
+            held.items() if held and not self._would_show() else ()
+        ):
+            flat = torch_internals.flattened(self._torch, tensors)
+            if value is None:
+                repeats = flat[1:] == flat[:-1]
+                is_padding = repeats[2:] & repeats[1:-1] & repeats[:-2]
+            else:
+                is_padding = flat == value
             positions, event = is_padding.numel(), None
             count = (is_padding[1:] & is_padding[:-1] if ends_text else is_padding).sum()
             if device.type == "cuda":
                 count, event = count.to("cpu", non_blocking=True), self._torch.cuda.Event()
                 event.record(self._torch.cuda.current_stream(device))
-            self._pending.append(
-                (event, count, {"model": model, "time": time, "positions": positions})
-            )
+            fields = {"model": model, "time": time, "positions": positions}
+            self._pending.append((event, count, fields | {"is_declared": value is not None}))
         self.write_finished()
 
     def write_finished(self) -> None:

@@ -15,12 +15,11 @@ from typing import Any, cast
 from . import batches, files, generation, hooks, libraries, records, step_function, torch_internals
 from .calls import CALLS
 from .hooks import Call, Handler, Part, part
-from .loop import COMPILER, PAUSES, TOTALS, WINDOW, Loop
+from .loop import COMPILER, PAUSES, STEPS, TOTALS, WINDOW, Loop
 from .memory import OutOfMemory
 from .period import Graphs
 from .responder import Responder
 
-STEPS = part("steps")
 LOADERS = part("data_loaders")
 GENERATION = part("generation")
 GRAPHS = part("cuda_graphs")
@@ -115,6 +114,10 @@ def _function_returned(call: Call) -> None:
 def script_begins(path: list[str]) -> None:
     """The script's own function ends the steps. `path` is its name within the script."""
     step_function.in_script(path, _function_returned)
+
+
+def _backward_ended(call: Call) -> None:
+    _loops[-1].backward_ended(call.kwargs.get("accumulate_grad", True))
 
 
 def _module_returned(call: Call) -> None:
@@ -232,7 +235,7 @@ def patch_torch(torch: Any) -> None:
     CALLS.part.run(
         CALLS.watch, torch, lambda call: _loops[-1].module_called(call), _module_returned
     )
-    CALLS.part.run(CALLS.watch_backward, torch, lambda _: _loops[-1].backward_ended())
+    CALLS.part.run(CALLS.watch_backward, torch, _backward_ended)
 
     _hook(PAUSES, "nn.Module.eval", lambda call: _loops[-1].eval_called(call.args[0]))
     _hook(PAUSES, "serialization.save", _saved)

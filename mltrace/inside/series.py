@@ -50,6 +50,8 @@ class Series:
         # The records of the optimizer's steps have no such field.
         self.fields = {} if kind == OPTIMIZER else {"series": f"{kind}-{id(self):x}"}
         self.steps = 0
+        # Of a model's calls: its parameters.
+        self.size = 1
         self.first_time = self.time = self.due = self.length_s = 0.0
         # What holds up the current step: each cause, with its seconds if they are known.
         self.pauses: dict[str, float] = {}
@@ -94,11 +96,16 @@ def choose(every: Collection[Series]) -> Series | None:
     backwards = max((series.steps for series in known if series.kind == BACKWARD), default=0)
     if backwards >= _TRAINING_BACKWARDS:
         known = [series for series in known if series.has_gradients]
-    # A pass over the data that feeds no module may only compute its mean or its vocabulary.
-    known = [series for series in known if series.has_gradients is not None] or known
+    # An earlier pass over the data that fed no module only computed its mean or its vocabulary.
+    last_time = max((one.time for one in known if one.has_gradients is not None), default=0.0)
+    known = [one for one in known if one.has_gradients is not None or one.time > last_time]
     longest_s = max((series.time - series.first_time for series in known), default=0.0)
     known = [one for one in known if one.time - one.first_time >= _MIN_TIME_SHARE * longest_s]
     batches = [one.steps for one in known if one.kind == BATCH and one.has_gradients]
     if batches and backwards >= _BACKWARDS_IN_BATCH * (batches[0] + 1):
         known = [series for series in known if series.kind != BACKWARD]
-    return min(known, key=lambda one: (_ORDER.index(one.kind), -one.steps), default=None)
+    return min(
+        known,
+        key=lambda one: (one.has_gradients is None, _ORDER.index(one.kind), -one.steps * one.size),
+        default=None,
+    )

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 from collections import Counter
 from typing import Any, NamedTuple
 
-from . import torch_internals
+from . import lines, torch_internals
 from .models import Model, Padding
 
-# The caller of a module is at most this many frames from where its input is read.
-_CALLER_DEPTH = 10
+# A loop generates once its input has grown by one token in this many calls in a row.
+_GROWTHS = 3
 _MAX_SHAPES = 4096
 _ids = itertools.count()
 
@@ -47,9 +46,12 @@ class Tally:
         self._name = ""
         self._shape: Any = ()
         self._longest = 0
+        # The signs of a loop that generates, and the new tokens of each call at the latest shape.
+        self._is_in_generate = False
+        self._growths = self._width = self._new_tokens = self._calls_before = 0
         # Reading a call takes long, so the counts are kept for each shape and number of arguments.
         # With them go the place of the tensor that shows the padding, and how it shows that.
-        self._known: dict[object, tuple[dict[str, int], Any, tuple[int, bool]]] = {}
+        self._known: dict[object, tuple[dict[str, int], Any, tuple[Any, bool]]] = {}
 
     @property
     def weight(self) -> int:
@@ -66,6 +68,9 @@ class Tally:
     def _add_up(self) -> None:
         totals, repeats, self._repeats = self._totals, self._repeats, 0
         totals["calls"] += repeats
+        if self._new_tokens:
+            totals["decoding"] += repeats
+            totals["new_tokens"] += repeats * self._new_tokens
         for name, count in self._counts.items():
             totals[name] += repeats * count
 
@@ -96,15 +101,18 @@ class Tally:
             return Reading({"opaque": 1})
         main, shape = inputs[name], inputs[name].shape
         counts = {"rows": shape[0], "columns": math.prod(shape[1:2]), "elements": shape.numel()}
-        # A DTensor has the shape of all ranks' parts together.
-        samples = None if hasattr(main, "device_mesh") else self.model.samples(inputs, name)
-        counts |= {"unclear": 1} if samples is None else {"samples": samples}
         ids = list(self.model.ids(inputs, name)) if self.model.has_embedding else []
-        paddings = tuple(padding for _, padding in ids if padding)
+        caller = lines.caller_of_module()
+        # A DTensor has the shape of all ranks' parts together. And if the job calls `forward`
+        # itself, this is only a layer, which may get the frames of a clip.
+        is_unclear = hasattr(main, "device_mesh") or (caller == "forward" and not ids)
+        samples = None if is_unclear else self.model.samples(inputs, name)
+        counts |= {"unclear": 1} if samples is None else {"samples": samples}
+        paddings = tuple(padding for _, padding in ids)
         if ids:
             counts["positions"] = sum(tensor.numel() for tensor, _ in ids)
-            counts["padded"] = sum(padding.tensor.numel() for padding in paddings)
-            counts["decoding"] = not self.has_gradients and self._is_decoding(shape)
+            counts["padded"] = sum(one.tensor.numel() for one in paddings if one.value is not None)
+            self._is_in_generate |= self.model.can_generate and caller == "generate"
         self._place, self._name = _place(main, args, kwargs), name
         if shape != self._shape:
             self._reshaped(shape, counts)
@@ -114,20 +122,23 @@ class Tally:
             self._known[shape, len(args), len(kwargs)] = counts, place, (how[0], bool(how[1]))
         return Reading(counts, paddings)
 
-    def _is_decoding(self, shape: Any) -> bool:
-        """Recognise a loop that generates: it gives one new token, or is named `generate`."""
-        self._longest = max([self._longest, *shape[1:2]])
-        frame: Any = sys._getframe()
-        for _ in range(_CALLER_DEPTH):
-            frame = frame.f_back or frame
-            if frame.f_code.co_name == "generate":
-                return True
-        return shape[1:] == (1,) and self._longest > 1
-
     def _reshaped(self, shape: Any, counts: dict[str, int]) -> None:
-        before, self._shape = self._shape, shape
+        before, self._shape, calls = self._shape, shape, self.calls - self._calls_before
+        self._calls_before = self.calls
         if before and before[0] != shape[0] and self._name != "input_ids":
             self._totals["resized"] += 1
-        # Without a cache, a loop that generates gives all the text so far.
-        elif counts.get("decoding") is False and not self.has_gradients:
-            self._totals["decoding"] += shape[1:] == tuple(length + 1 for length in before[1:])
+        if self.has_gradients or "positions" not in counts or len(shape) != 2:
+            return
+        self._add_up()
+        # Without a cache, a loop that generates gives all the text so far, up to some length.
+        growth = [now - earlier for now, earlier in zip(shape, before)]
+        if calls == 1 and growth in ([0, 1], [1, 0]):
+            self._growths, self._width = min(self._growths + 1, 2 * _GROWTHS), shape[growth[0]]
+        else:
+            self._growths = max(self._growths - _GROWTHS, 0)
+        self._longest = max(self._longest, shape[1])
+        if self._growths >= _GROWTHS:
+            self._new_tokens = self._width
+        else:
+            has_cache = shape[1] == 1 < self._longest
+            self._new_tokens = shape[0] if has_cache or self._is_in_generate else 0

@@ -86,7 +86,12 @@ class Work:
         ]:
             model = tally.model
             constants = {"parameters": model.parameters, "has_gradients": tally.has_gradients}
-            models[tally.id] = {**added[tally.id], **constants, "is_embedding": model.is_embedding}
+            models[tally.id] = {
+                **added[tally.id],
+                **constants,
+                "is_embedding": model.is_embedding,
+                "is_frozen": model.is_frozen,
+            }
         samples = own.pop("samples", 0)
         return {
             "batches": own.pop("batches", 0),

@@ -159,6 +159,12 @@ def test_a_pass_that_is_sorted_by_length_is_timed_whole(longest_first):
     assert metrics["step_time_s"] == pytest.approx(0.01 + sum(extras) / 200, rel=0.03)
 
 
+def test_batches_that_were_ready_at_the_start_are_warm_up():
+    starved = process(60, pace=0.01, pauses={step: [(None, 0.04)] for step in range(11, 61)})
+    starved.spans[10:] = [span._replace(wait_s=0.04) for span in starved.spans[10:]]
+    assert figures(starved)["step_time_s"] == pytest.approx(0.05)
+
+
 def test_slower_steps_with_larger_inputs_are_no_warm_up():
     sizes = [100 if step < 60 else 10 for step in range(201)]
     made = process(

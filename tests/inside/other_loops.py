@@ -146,6 +146,100 @@ def two_views():
     each(loader(), lambda batch: model(torch.cat([batch, -batch])).sum().backward())
 
 
+def encoder_and_given_decoder():
+    model, targets = t5(), torch.tensor([[2, 3, 1], [2, 1, 0]])
+    ids = torch.tensor([[2, 2, 2, 1], [2, 1, 0, 0]])
+    inputs = {"input_ids": ids, "attention_mask": ids != 0, "decoder_input_ids": targets}
+    repeat(lambda: model(**inputs).logits.sum().backward())
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(99, 2)
+
+    def forward(self, ids, pad_mask=None, mask=None):
+        return self.embedding(ids).sum()
+
+
+LEFT_PADDED = torch.tensor([[1, 2, 3, 4, 5, 6], [0, 0, 0, 0, 0, 6]])
+
+
+def train_text(ids, **masks):
+    model = Text()
+    repeat(lambda: model(ids, **masks).backward())
+
+
+def hidden_padding():
+    train_text(LEFT_PADDED)
+
+
+def mask_of_the_padding():
+    train_text(LEFT_PADDED, pad_mask=LEFT_PADDED == 0)
+
+
+def mask_of_the_other_sense():
+    train_text(LEFT_PADDED, pad_mask=LEFT_PADDED != 0)
+
+
+def causal_mask():
+    train_text(torch.arange(9).view(3, 3), mask=torch.ones(3, 3).tril())
+
+
+def frozen_teacher():
+    student, teacher, ids = Text(), Text().requires_grad_(False), torch.arange(6).view(2, 3)
+    repeat(lambda: (student(ids) - teacher(ids)).backward())
+
+
+@torch.no_grad()
+def decoding_with_a_cropped_context():
+    """The sequence's axis comes first."""
+    model, lengths = Text(), iter(range(1, 99))
+    repeat(lambda: model(torch.randint(99, (min(next(lengths), 9), 2))))
+
+
+def transform_outside_a_loader():
+    transform, model = nn.Sequential(nn.Flatten(0)), nn.Linear(4, 64)
+    infer = torch.no_grad()(model)
+    repeat(lambda: infer(torch.stack([transform(torch.ones(2, 2)) for _ in range(8)])))
+
+
+def training_outside_torch():
+    model = nn.Linear(4, 1)
+    for _ in range(5):
+        model(torch.ones(99, 4))
+    each(loader(), lambda _: time.sleep(0.02))
+
+
+def repeated_closure():
+    model, optimizer = scenarios.model_and_optimizer(torch.optim.LBFGS)
+
+    def closure():
+        loss = model(torch.randn(8, 4)).square().sum()
+        loss.backward()
+        return loss
+
+    repeat(lambda: optimizer.step(closure))
+
+
+def adversarial_training():
+    model, optimizer = scenarios.model_and_optimizer()
+    batch = torch.ones(8, 4, requires_grad=True)
+
+    def step():
+        (gradient,) = torch.autograd.grad(model(batch).sum(), batch)
+        model(batch + gradient).sum().backward()
+        optimizer.step()
+
+    repeat(step)
+
+
+@torch.no_grad()
+def forward_called_directly():
+    model = nn.Sequential(nn.Flatten(0, 1), nn.Linear(4, 1))
+    repeat(lambda: model.forward(torch.ones(2, 5, 4)))
+
+
 def collecting():
     model = nn.Linear(4, 1)
     gc.freeze()

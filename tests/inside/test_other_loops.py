@@ -25,6 +25,18 @@ EXPECTED = {
     "refilled_buffer": ("backward", 2, 8),
     "recurrent_cell": ("backward", None, None),
     "two_views": ("backward", None, None),
+    "encoder_and_given_decoder": ("backward", 2, 6 + 5),
+    "hidden_padding": ("backward", 2, None),
+    "mask_of_the_padding": ("backward", 2, 7),
+    "mask_of_the_other_sense": ("backward", 2, 7),
+    "causal_mask": ("backward", 3, 9),
+    "frozen_teacher": ("backward", 2, 6),
+    "decoding_with_a_cropped_context": ("forward", None, 2),
+    "transform_outside_a_loader": ("forward", 8, None),
+    "training_outside_torch": ("batch", 8, None),
+    "repeated_closure": ("optimizer", None, None),
+    "adversarial_training": ("optimizer", None, None),
+    "forward_called_directly": ("forward", None, None),
     "collecting": ("forward", 8, None),
 }
 

@@ -5,7 +5,7 @@ from mltrace.inside import loop, patches
 
 
 def test_the_reader_knows_the_observers_ids():
-    parts = (patches.STEPS, patches.LOADERS, loop.WINDOW, loop.WORK)
+    parts = (loop.STEPS, patches.LOADERS, loop.WINDOW, loop.WORK)
     assert [part.name for part in parts] == list(ObserverPart)
 
 

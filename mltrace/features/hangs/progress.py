@@ -37,11 +37,12 @@ class Progress:
             and psutil.pid_exists(process.pid)
             for process in self.processes
         )
+        steps = sum(process.steps for process in self.processes)
         if is_observed:
             count = (True, sum(process.progress for process in self.processes))
         else:
-            count = (False, sum(log.stat().st_size for log in self._logs if log.exists()))
-        steps = sum(process.steps for process in self.processes)
+            # After a loop that only calls a model, the job may go on to other work.
+            count = (False, steps + sum(log.stat().st_size for log in self._logs if log.exists()))
         if steps != self._steps:
             self._steps, self._step_time = steps, now
         if count == self._count:
@@ -70,7 +71,8 @@ class Progress:
         """Return whether the job's loop is yet to begin. An evaluation may come before it."""
         if any(process.steps and process.identity.is_training for process in self.processes):
             return False
-        return not self.is_observed or any(process.awaits_training for process in self.processes)
+        has_begun = self.is_observed or self._steps
+        return not has_begun or any(process.awaits_training for process in self.processes)
 
     @property
     def is_stalled(self) -> bool:

@@ -26,6 +26,11 @@ _KEPT_OUT = (
 )
 _NAME_THE_STEP = "Or name the Python function that makes a step with step_on."
 _PRECISION = "After {:.0f} s of steady steps, step_time_s was known to within {:.1%}."
+_LONGEST_EXIT_S = 4.0
+_PRELUDE = (
+    "No step_time_s: the job spent longer on other work after its loop than in it. To time the "
+    "loop anyway, set step_on."
+)
 _NO_STEPS = (
     "The job exited with status 0, but its log shows no training step, so it may not have trained. "
     "Read the log. If it did train, describe its lines with patterns.NAME=REGEX."
@@ -63,10 +68,22 @@ def _notes_on_steps(evidence: Evidence, found: Part) -> list[str]:
     ]
 
 
+def _is_only_a_prelude(evidence: Evidence) -> bool:
+    """Return whether the job went on to other work after its loop, for longer than that took."""
+    loops = [p.spans for p in evidence.processes if p.spans and p.identity.may_be_prelude]
+    if not loops or evidence.result.outcome != Outcome.OK or math.isfinite(evidence.measured_until):
+        return False
+    first, last = min(spans[0].time for spans in loops), max(spans[-1].time for spans in loops)
+    return evidence.result.ended - last > max(last - first, _LONGEST_EXIT_S)
+
+
 def step_times(evidence: Evidence) -> Part:
     """Time the training steps by the observer's records, or else by when log lines arrived."""
     processes = evidence.processes if evidence.run.observer.exists() else None
-    found = speed.measure(evidence.training, processes, evidence.started.time)
+    is_prelude = _is_only_a_prelude(evidence)
+    found = speed.measure(evidence.training, [] if is_prelude else processes, evidence.started.time)
+    if is_prelude and not found.steady:
+        found = found.adding({}, why_no("step_time_s", _PRELUDE))
     if tag_names.TIMED_UNDER in evidence.run.header.tags:
         # Such a job is often not a training, and its steps are of no interest.
         return replace(found, tags=without(found.tags, tag_names.FINDING_PREFIX), notes=[])

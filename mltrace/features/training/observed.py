@@ -24,6 +24,8 @@ _CAUSES = {"eval_mode": "evaluation", "no_grad": "evaluation"}
 _ROUTINE_SHARE = 0.9
 # If a pause of this share of the time before it recurs, it can change a comparison.
 _LONG_PAUSE_SHARE = 0.25
+# A loop that waits for data for this share of its time is faster while its workers are ahead.
+_LOADER_BOUND_SHARE = 0.1
 # The inputs' sizes change if one half of the run has this many times the other's.
 _CHANGING_SIZES = 1.2
 # The GPU may never report the last few spans. Its clock failed if it reported under this share.
@@ -145,8 +147,18 @@ def _has_changing_sizes(spans: Sequence[_TimedSpan]) -> bool:
     return max(sizes) > _CHANGING_SIZES * min(sizes) > 0
 
 
+def _without_prefetched(spans: list[_TimedSpan]) -> list[_TimedSpan]:
+    """Drop the first steps of a loop that waits for data, if their batches were ready before."""
+    share = sum(t.span.wait_s for t in spans) / (sum(t.host_seconds for t in spans) or 1)
+    early = spans[: len(spans) // 3] if share > _LOADER_BOUND_SHARE else []
+    waits = [timed.span.wait_s > share * timed.host_seconds / 2 for timed in early]
+    # If only a few spans wait, the others are usual ones.
+    waiting = sum(timed.span.wait_s > share * timed.host_seconds / 2 for timed in spans)
+    return spans[waits.index(True) :] if any(waits) and waiting > len(spans) / 5 else spans
+
+
 def _timing(process: Process, spans: Sequence[_TimedSpan]) -> Timing:
-    working = [timed for timed in spans if not timed.pauses]
+    working = _without_prefetched([timed for timed in spans if not timed.pauses])
     intervals, began = [timed.interval for timed in working], process.identity.first_batch_time
     has_changing_sizes = _has_changing_sizes(working)
     has_data = has_changing_sizes or any(timed.span.batches for timed in working)

@@ -6,13 +6,17 @@ from dataclasses import replace
 from mltrace.analysis.training import Training
 from mltrace.features.training.phases import Speed
 from mltrace.record import tag_names
-from mltrace.record.notes import Note
+from mltrace.record.notes import Note, why_no
 
 # The Trainer's closing speeds have three decimals, so one below this has too few digits.
 _ROUNDING, _MIN_CLOSING_SPEED = 0.0005, 0.05
 # The share by which its other closing figures may be off, and by which its steps may be unknown.
 _CLOSING_ERROR, _MAX_STEPS_SPREAD = 0.0015, 0.01
 _SAMPLED = "The steps are so short that the tokens were counted in only {:.0%} of them."
+_HIDDEN_PADDING = (
+    "No tokens_per_s: the ids look padded, but the model gets no attention mask and has no padding "
+    "id. Set tokens_per_step."
+)
 _FROM_MODEL = "the model's input"
 # The step's two times, by what the name of a rate ends in.
 _TIMES = {"per_s": "step_time_s", "with_pauses_per_s": "step_time_with_pauses_s"}
@@ -34,6 +38,8 @@ def added_to(speed: Speed, training: Training, may_accumulate: bool = False) -> 
         speed = replace(speed.adding(_rates(speed, "tokens", tokens)), tags=tags)
     if work.tokens and work.counted_share < 1:
         speed = speed.adding({}, _SAMPLED.format(work.counted_share))
+    if work.hides_padding and not tokens:
+        speed = speed.adding({}, why_no("tokens_per_s", _HIDDEN_PADDING))
     if work.padding is not None:
         speed = speed.adding({"padding_pct": 100 * work.padding})
     candidates = {

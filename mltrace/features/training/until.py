@@ -95,8 +95,7 @@ class Until(Watcher):
         return None
 
     def _may_be_evaluating(self, processes: Sequence[Process]) -> bool:
-        loops = [p for p in processes if p.steps and p.identity.is_chosen]
-        loops = [process for process in loops if not process.identity.is_training]
+        loops = [p for p in processes if p.steps and p.identity.may_be_prelude]
         has_optimizer = any(process.has_optimizer for process in loops)
         if not (loops and (has_optimizer or self._may_train or loops[0].identity.may_train)):
             return False

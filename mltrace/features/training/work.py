@@ -26,6 +26,8 @@ _MAX_PACKED_ROWS = 1.5
 _DIGITS = 6
 # A loop generates if this share of its calls looks so. Other lengths also grow by one at times.
 _DECODING_SHARE = 0.7
+# Ids look padded if this share of them is in runs. More than that is a benchmark's constant input.
+_RUNS_SHARES = (0.02, 0.995)
 # The GPU may never report the padding of the last few spans.
 _MIN_CHECKED_SHARE = 0.5
 
@@ -51,6 +53,8 @@ class Work(NamedTuple):
     # The share of the positions that are padding.
     padding: float | None = None
     is_generation: bool = False
+    # Whether the ids look padded, although the model does not show by what.
+    hides_padding: bool = False
     # The share of the steps in which the models' inputs were counted.
     counted_share: float = 1
 
@@ -124,7 +128,8 @@ def _models(counted: Sequence[tuple[Span, float]]) -> dict[str, ModelWork]:
     }
     # In a training, the calls without gradients are a teacher's or a rollout's.
     trained = {name: model for name, model in models.items() if model.has_gradients}
-    if any(model.calls >= _MIN_COUNTED_SHARE for model in trained.values()):
+    has_trained = any(model.calls >= _MIN_COUNTED_SHARE for model in trained.values())
+    if has_trained and _mean(counted, "backwards"):
         models = trained
     return dict(sorted(models.items(), key=lambda item: -item[1].weight))
 
@@ -134,11 +139,11 @@ def _gets_whole_batches(model: ModelWork, loaded: _Loaded) -> bool:
     if _agree(model.rows, loaded.rows):
         # The rows are nodes, or one packed row. But a collate function may also drop some samples.
         return not _MAX_PACKED_ROWS * loaded.batches < model.rows < loaded.samples
-    each_is_whole = _agree(model.rows / model.calls, loaded.samples / loaded.batches)
+    lengths = (model.rows, model.columns) if model.unclear else (model.rows,)
+    each_is_whole = any(_agree(n / model.calls, loaded.samples / loaded.batches) for n in lengths)
     return (
         _agree(model.elements, loaded.elements)
-        or (bool(model.unclear) and _agree(model.columns, loaded.samples))
-        or (each_is_whole and model.calls > loaded.batches)
+        or (each_is_whole and model.calls >= (1 - _AGREEMENT) * loaded.batches)
         or _agree(model.calls, loaded.samples)
     )
 
@@ -189,23 +194,33 @@ def _token_models(models: dict[str, ModelWork]) -> dict[str, ModelWork]:
     least_weight = _MIN_WEIGHT_SHARE * next(iter(models.values())).weight
     with_ids = [(name, model) for name, model in models.items() if model.positions]
     whole = {n: m for n, m in with_ids if m.weight >= least_weight and not m.is_embedding}
+    # A frozen teacher gets the same ids as the model that is trained.
+    whole = {name: model for name, model in whole.items() if not model.is_frozen} or whole
     # A loop may call its layers one by one. The positions and the types have embeddings too.
     embeddings = [(name, model) for name, model in with_ids if model.is_embedding]
     return whole or dict(sorted(embeddings, key=lambda one: (one[1].positions, one[1].padded))[-1:])
 
 
 def _with_tokens(
-    work: Work, models: dict[str, ModelWork], checked: dict[str, tuple[int, int]], steps: int
+    work: Work,
+    models: dict[str, ModelWork],
+    checked: dict[tuple[str, bool], tuple[int, int]],
+    steps: int,
 ) -> Work:
     """`checked` has the positions whose padding was counted in all the steps, and that padding."""
     main = next(iter(models.values()))
     if main.decoding > _DECODING_SHARE * main.calls:
-        if _agree(work.samples or 0, main.rows):
+        if not work.samples or _agree(work.samples, main.rows):
             work = work._replace(samples=None, doubt=Doubt.DECODING)
-        return work._replace(tokens=main.rows, is_generation=True)
+        return work._replace(
+            tokens=main.new_tokens * main.calls / main.decoding, is_generation=True
+        )
     takers, padding = _token_models(models), 0.0
     for name, model in takers.items():
-        seen, found = checked.get(name, (0, 0))
+        seen, repeated = checked.get((name, False), (0, 0))
+        if _RUNS_SHARES[0] * seen < repeated < _RUNS_SHARES[1] * seen:
+            return work._replace(hides_padding=True)
+        seen, found = checked.get((name, True), (0, 0))
         if seen < _MIN_CHECKED_SHARE * model.padded * steps:
             return work
         padding += model.padded * found / seen if model.padded else 0

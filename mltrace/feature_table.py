@@ -124,6 +124,7 @@ FEATURES = {
         },
         watchers="speedups.WATCHERS",
         collectors="effects.COLLECTORS",
+        views="view.VIEWS",
     ),
     "reproducing": Feature(
         commands={

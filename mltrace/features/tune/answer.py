@@ -95,8 +95,9 @@ class Findings:
         for name in choice.names:
             speedup = SPEEDUPS[name]
             for effect in self.effects[choice.names].of(name):
-                edit = speedup.framework_edits.get(effect.framework, speedup.edit)
-                found.append((name, effect.line, edit.format(effect.subject)))
+                setting = speedup.framework_edits.get(effect.framework)
+                line = effect.framework_line if setting else effect.line
+                found.append((name, line, (setting or speedup.edit).format(effect.subject)))
         return list(dict.fromkeys(found))
 
     def _changes(self, choice: Choice) -> Iterator[str]:

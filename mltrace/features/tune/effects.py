@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mltrace.analysis.part import Part
 from mltrace.finalize.collector import STEPPED, Collector
 from mltrace.finalize.evidence import Evidence
+from mltrace.features.tune.view import listed
 from mltrace.record import tag_names
 from mltrace.record.files import read_lines
 from mltrace.record.rundir import RunDir
@@ -26,7 +27,9 @@ class Effect(NamedTuple):
     line: str
     # The model, the optimizer, or the number of workers.
     subject: str
+    # The framework that runs that line, and the line that started the framework.
     framework: str
+    framework_line: str
     obstacle: str
 
 
@@ -51,12 +54,8 @@ class Effects:
         return "" if self.of(name) else next(obstacles, _UNSEEN.get(name, _MODEL_UNSEEN))
 
 
-def asked_for(param: str | None) -> list[str]:
-    return [name for name in (param or "").strip("[]").split(",") if name not in ("", "null")]
-
-
 def _collect(evidence: Evidence) -> Part:
-    names = asked_for(evidence.run.header.params.get("speedups"))
+    names = listed(evidence.run.header.params.get("speedups"))
     if not (names and evidence.history.started):
         return Part()
     effects = Effects(evidence.run)

@@ -108,7 +108,7 @@ class SpeedupSearch(Search):
         run, effects = Run.of(result.run, result.result), Effects(result.run)
         metrics, survey = run.metrics, self.findings.survey or run
         if run.outcome == Outcome.TIMEOUT and not self._config.timeout_s:
-            return Measured(None, failure=NO_TIME)
+            return Measured(None, failure=NO_TIME, is_cut=True)
         if run.outcome != Outcome.OK:
             return Measured(None, failure=f"it ended as {run.outcome}: {run.cause}")
         self._metric = self._metric or as_configured([run], self.first.hints).metric

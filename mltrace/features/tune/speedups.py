@@ -80,7 +80,10 @@ SPEEDUPS = {
         "rounding, and dropout's random numbers",
         "Before the loop, add fast = torch.compile(model) for {}. Call that here, and go on "
         "saving the model itself.",
-        {"trainer": "Give TrainingArguments torch_compile=True."},
+        {
+            "trainer": "Give TrainingArguments torch_compile=True.",
+            "lightning": "Give the Trainer torch.compile(model) in place of the model.",
+        },
         helps_cpu=True,
     ),
     "cuda_graphs": Speedup(

@@ -7,7 +7,7 @@ would look better than it is.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -21,8 +21,11 @@ Names = tuple[str, ...]
 _MIN_GAIN = 0.03
 # One that gained nothing is tried again once the others have made the job this much faster.
 _SECOND_CHANCE = 1.5
-# Each takes the other's place, which is tried only if the other gained less than this.
-_RIVALS, _CLEAR_GAIN = {"tf32": "bf16", "bf16": "tf32"}, 1.3
+# A smaller gain than this must show twice, and leaves room for a rival to take its place.
+_CLEAR_GAIN = 1.25
+_RIVALS = {"tf32": "bf16", "bf16": "tf32"}
+# A trial is stopped once it has taken this many times as long as the best so far.
+_PATIENCE = 3
 _MIN_REPEATS = 2
 # The time that is kept free for a compilation, until one has been timed.
 _COMPILE_S = 30.0
@@ -50,8 +53,10 @@ class Measured:
     pass_s: float = 0.0
     compile_s: float = 0.0
     failure: str = ""
+    # Whether it was stopped at its time limit.
+    is_cut: bool = False
     # Why each speed-up that had no effect had none.
-    obstacles: dict[str, str] | None = None
+    obstacles: dict[str, str] = field(default_factory=dict)
 
 
 class Rung(NamedTuple):
@@ -146,25 +151,43 @@ class Tuning:
                 promises[name] = promise
         return max(promises, key=lambda name: promises[name], default=None)
 
+    def _spare_s(self, name: str) -> float:
+        """Return the time that trials may take. A first gain is worth knowing even unconfirmed."""
+        names, best = self._ladder[-1]
+        reserve_s = self._reserve_s(best) + _COMPILE_S * (name == "compile")
+        return self._seconds_left() - (reserve_s if names else 0)
+
+    def _try(self, names: Names, name: str) -> Steps[Measured]:
+        best = self._ladder[-1].trial
+        patience_s = _PATIENCE * (best.run_s + best.compile_s) + _COMPILE_S
+        limit_s = min(self._spare_s(name), math.inf if name == "compile" else patience_s)
+        trial = yield from self._run(names, Stage.TRIAL, limit_s)
+        if trial.is_cut and limit_s == patience_s:
+            return Measured(None, failure=f"it hung or was far slower, for {limit_s:.0f} s")
+        return trial
+
     def _climb(self) -> Steps[None]:
         while name := self._next():
             below, best = self._ladder[-1]
             names = (*(each for each in below if each != _RIVALS.get(name)), name)
             had_trial, self._left[name] = math.isfinite(self._left[name]), best.cost or 0
             if frozenset(names) not in self._trials:
-                compile_s = _COMPILE_S * (name == "compile")
-                # The first gain is worth knowing of, even if it cannot be confirmed.
-                limit_s = self._seconds_left() - (self._reserve_s(best) + compile_s) * bool(below)
-                if limit_s < best.run_s + compile_s:
+                if self._spare_s(name) < best.run_s + _COMPILE_S * (name == "compile"):
                     self.rejected[name] = self.rejected[name] if had_trial else NO_TIME
                     continue
-                self._trials[frozenset(names)] = yield from self._run(names, Stage.TRIAL, limit_s)
-            self._judge(Rung(names, self._trials[frozenset(names)]))
+                self._trials[frozenset(names)] = yield from self._try(names, name)
+            yield from self._judge(Rung(names, self._trials[frozenset(names)]))
 
-    def _judge(self, rung: Rung) -> None:
-        name, trial, best = rung.names[-1], rung.trial, self._ladder[-1].trial
-        gain, idle = _gain(best, trial), trial.obstacles or {}
+    def _judge(self, rung: Rung) -> Steps[None]:
+        (below, best), name, trial = self._ladder[-1], rung.names[-1], rung.trial
+        gain, idle, rival = _gain(best, trial), trial.obstacles, _RIVALS.get(name, "")
         needed = 1 + max(_MIN_GAIN, self._min_effect, math.hypot(best.error, trial.error) / 2)
+        has_time = self._seconds_left() > self._reserve_s(trial) + best.run_s + trial.run_s
+        if needed <= gain < _CLEAR_GAIN and has_time:
+            # One of the two runs may have been lucky.
+            before = yield from self._try(below, "")
+            again = _gain(before, (yield from self._try(rung.names, name)))
+            gain = again if again < needed else gain
         if trial.cost is None or idle:
             del self._left[name]
             other = next(iter(idle), "")
@@ -175,9 +198,9 @@ class Tuning:
             self.rejected[name] = f"{words} ({gain:.2f} times as fast)"
         else:
             self.rejected.pop(name, None)
-            if _RIVALS.get(name) in self._ladder[-1].names:
-                self.rejected[_RIVALS[name]] = f"{name} is faster in its place"
-                del self._left[_RIVALS[name]]
+            if rival in below:
+                self.rejected[rival] = f"{name} is faster in its place"
+                self._left.pop(rival, None)
             self._ladder = [*self._ladder, rung]
         self._say(f"{name}: {self.rejected.get(name, f'{gain:.2f} times as fast, so it stays')}.")
 
@@ -185,7 +208,9 @@ class Tuning:
         """Check a set. The run that goes with its pass is the first of its repeats."""
         if names not in self._checks:
             trial = self._trials[frozenset(names)]
-            if self._seconds_left() < trial.pass_s + trial.run_s:
+            # A verified set must not lose the time that confirming it takes.
+            needed_s = self._reserve_s(trial) if self.verified else trial.pass_s + trial.run_s
+            if self._seconds_left() < needed_s:
                 return Check.unknown("tune.budget_s ran out before it could be checked.")
             yield from self._repeat(names)
             self._checks[names] = self._check(names)
@@ -251,12 +276,8 @@ class Tuning:
     def failure(self, names: Names) -> str:
         """Return why a repeat of the set failed or had no effect, which rules the set out."""
         runs = self.repeats[names]
-        idle = (
-            f"{name} had no effect: {why}"
-            for r in runs
-            for name, why in (r.obstacles or {}).items()
-        )
-        failures = (run.failure for run in runs if run.failure != NO_TIME)
+        idle = (f"{name} had no effect: {why}" for r in runs for name, why in r.obstacles.items())
+        failures = (run.failure for run in runs if not run.is_cut)
         return next(filter(None, failures), "") or next(idle, "")
 
     def speedup(self, names: Names) -> Difference | None:

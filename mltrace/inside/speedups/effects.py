@@ -12,19 +12,32 @@ from .. import lines, records
 # The `names` of the speed-ups, and the `share` of the machine that is the job's. In a `survey`,
 # none is applied, and the records say which could be.
 SETTINGS = json.loads(os.environ["MLTRACE_OBSERVER_SPEEDUPS"])
-_FRAMEWORKS = {"lightning/": "lightning", "/transformers/trainer.py": "trainer"}
+_FRAMEWORKS = {
+    "/lightning/pytorch/": "lightning",
+    "/pytorch_lightning/": "lightning",
+    "/transformers/trainer.py": "trainer",
+}
 _written: set[tuple[object, ...]] = set()
 
 
 class Place(NamedTuple):
-    line: str = ""
+    line: str
     framework: str = ""
+    # The job's line that started the framework.
+    framework_line: str = ""
+
+
+def _own_line(stack: list[tuple[str, int]]) -> str:
+    return lines.own_line(stack).partition(" (in ")[0]
 
 
 def here() -> Place:
     stack = list(lines.outwards(sys._getframe()))
-    found = (name for path, _ in stack for part, name in _FRAMEWORKS.items() if part in path)
-    return Place(lines.own_line(stack).partition(" (in ")[0], next(found, ""))
+    for depth, (path, _) in reversed(list(enumerate(stack))):
+        for part, framework in _FRAMEWORKS.items():
+            if part in path:
+                return Place(_own_line(stack), framework, _own_line(stack[depth:]))
+    return Place(_own_line(stack))
 
 
 def record(name: str, place: Place, subject: object, obstacle: str = "") -> None:

@@ -52,7 +52,10 @@ def _obstacle(torch: Any, optimizer: Any) -> str:
     return ""
 
 
-def _with_steps_on_host(_: Any, saved: dict[str, Any]) -> None:
+def _as_unfused(optimizer: Any, saved: dict[str, Any]) -> None:
+    # A job may save because its step was interrupted.
+    for group, own in zip(saved["param_groups"], _optimizers[optimizer].own):
+        group["fused"] = own
     for key, state in saved["state"].items():
         if "step" in state:
             saved["state"][key] = {**state, "step": state["step"].cpu()}
@@ -84,7 +87,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
         known.state, known.groups = optimizer.state, len(optimizer.param_groups)
         known.is_fused = effects.may_apply(_NAME, known.place, subject, obstacle)
         if known.is_fused:
-            optimizer.register_state_dict_post_hook(_with_steps_on_host, prepend=True)
+            optimizer.register_state_dict_post_hook(_as_unfused, prepend=True)
             for parameter, state in optimizer.state.items():
                 if "step" in state:
                     state["step"] = state["step"].to(parameter.device)

@@ -1,0 +1,135 @@
+"""The search among speed-ups, on simulated jobs."""
+
+import math
+import random
+
+import pytest
+
+from mltrace.comparison.view import Check, Sameness
+from mltrace.features.tune.answer import Findings
+from mltrace.features.tune.speedups import SPEEDUPS, Costs
+from mltrace.features.tune.tuning import NO_TIME, Measured, Stage, Tuning
+from mltrace.sweep.search import drive
+from tests.helpers import made_run
+
+RUN_S = 10
+EVERYTHING = Costs(*[0.3] * len(Costs._fields))
+
+
+class NoEffects(dict):
+    """Stands in for the lines of a job, which only the edits need."""
+
+    def __missing__(self, _):
+        return self
+
+    def of(self, _):
+        return []
+
+
+class Job:
+    """Each speed-up divides the step by its gain. A gain may also be what goes wrong."""
+
+    def __init__(self, gains, verdicts=None, budget_s=1000, noise=0.005, seed=0, costs=EVERYTHING):
+        self.gains, self.verdicts, self.costs = gains, verdicts or {}, costs
+        self.left_s, self.noise, self.random = budget_s, noise, random.Random(seed)
+        self.runs = []
+        self.tuning = Tuning(self.run, self.check, lambda: self.left_s, 0.02, lambda _: None)
+        self.findings = Findings(self.tuning, made_run("survey", {}), effects=NoEffects())
+        survey = self.measured(())
+        drive(self.tuning.steps(survey, list(gains), is_forced=False), lambda _: [])
+        self.findings.has_ended = True
+        self.findings.repeats = {
+            names: [made_run("", {"step_time_s": run.step_s}) for run in runs]
+            for names, runs in self.tuning.repeats.items()
+        }
+        self.answer = self.findings.as_json()
+
+    def measured(self, names):
+        gains = [self.gains[name] for name in names]
+        if "crash" in gains:
+            return Measured(None, failure="it ended as failed: RuntimeError")
+        idle = {name: "the script already uses it" for name in names if self.gains[name] == "idle"}
+        step_s = self.random.gauss(1, self.noise) / math.prod(
+            1.1 if g == "idle" else g for g in gains
+        )
+        compile_s = 20 * ("compile" in names)
+        return Measured(step_s, self.costs, step_s, 0, RUN_S, 2, compile_s, obstacles=idle)
+
+    def run(self, names, stage, limit_s):
+        yield []
+        self.runs.append((names, stage))
+        if any(self.gains[name] == "hang" for name in names):
+            self.left_s -= limit_s
+            return Measured(None, failure=NO_TIME, is_cut=True)
+        self.left_s -= RUN_S
+        return self.measured(names)
+
+    def check(self, names):
+        verdicts = [self.verdicts[name] for name in ("", *names) if name in self.verdicts]
+        return Check(min(verdicts, default=Sameness.SAME), "The reason.")
+
+
+def test_it_combines_what_helps_and_says_why_the_rest_is_left_out():
+    gains = {"workers": 2, "gc": "crash", "bf16": 0.8, "tf32": 1.5, "compile": 1.6}
+    job = Job(gains | {"cuda_graphs": "idle", "channels_last": "hang", "fused_optimizer": 1})
+    assert set(job.answer["speedups"]) == {"workers", "tf32", "compile"}
+    low, high = job.answer["interval"]
+    assert low < 4.8 < high < 5.2
+    reasons = {name: why.split()[0] for name, why in job.answer["rejected"].items()}
+    assert reasons == {
+        **{"gc": "it", "bf16": "slower", "cuda_graphs": "no"},
+        **{"channels_last": "it", "fused_optimizer": "no"},
+    }
+    assert "hung" in job.answer["rejected"]["channels_last"]
+    assert "- workers: 44% of the gain" in job.answer["answer"]
+    # It saves an eighth of a second in each step.
+    assert "Compiling took 20 s, and has paid off at step 1" in job.answer["answer"]
+    confirmations = [bool(names) for names, stage in job.runs if stage is Stage.CONFIRMATION]
+    assert confirmations == [True, False, False, True, False, True]
+
+
+def test_what_the_profile_does_not_support_is_not_tried():
+    job = Job({"workers": 2, "gc": 2}, costs=Costs(0.5, *[0] * 7))
+    assert {names for names, _ in job.runs} == {(), ("workers",)}
+    assert job.answer["rejected"] == {"gc": "not tried, as the profile promises too little"}
+
+
+@pytest.mark.parametrize("culprit", ["workers", "bf16", "gc"])
+def test_a_set_that_computes_something_else_is_never_offered(culprit):
+    gains = {"workers": 2, "bf16": 3, "gc": 1.5}
+    answer = Job(gains, {culprit: Sameness.DIFFERENT}).answer
+    assert set(answer["speedups"]) == gains.keys() - {culprit}
+    assert answer["rejected"] == {culprit: "it changes the results: The reason"}
+    assert answer["unverified"] is None
+
+
+def test_an_undecided_set_is_offered_beside_the_best_verified_one():
+    answer = Job({"workers": 2, "bf16": 3, "tf32": 1.5}, {"bf16": Sameness.UNKNOWN}).answer
+    assert set(answer["speedups"]) == {"workers", "tf32"}
+    assert set(answer["unverified"]["speedups"]) == {"workers", "bf16"}
+    assert answer["unverified"]["speedup"] == pytest.approx(6, rel=0.03)
+    assert answer["rejected"] == {"bf16": "unverified: The reason"}
+
+
+def test_nothing_is_recommended_for_a_job_that_cannot_be_checked():
+    answer = Job({"workers": 2, "bf16": 3}, {"": Sameness.UNKNOWN}).answer
+    assert (answer["speedups"], answer["speedup"]) == ([], 1)
+    assert set(answer["unverified"]["speedups"]) == {"workers", "bf16"}
+
+
+def test_noise_is_seldom_a_win():
+    useless = dict.fromkeys(SPEEDUPS, 1)
+    answers = [Job(useless, noise=0.08, seed=seed).answer for seed in range(100)]
+    assert sum(bool(answer["speedups"]) for answer in answers) <= 3
+    assert answers[0]["answer"].startswith("Nothing helped.")
+
+
+@pytest.mark.parametrize("budget_s", range(0, 200, 13))
+def test_it_keeps_to_its_budget_and_accounts_for_every_speed_up(budget_s):
+    gains = {"workers": 2, "bf16": 3, "gc": 1.1, "compile": 1.5}
+    job = Job(gains, {"bf16": Sameness.UNKNOWN}, budget_s=budget_s)
+    assert job.left_s >= 0
+    assert sorted([*job.answer["speedups"], *job.answer["rejected"]]) == sorted(gains)
+    assert bool(job.answer["speedups"]) == bool(job.answer["interval"])
+    if not job.answer["speedups"]:
+        assert "raise tune.budget_s" in job.answer["answer"]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from .lines import outwards
@@ -267,3 +267,21 @@ def has_hooks(module: Any) -> bool:
 def has_compiled_cuda_graphs(device: int) -> bool:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     return bool(trees and trees.get_manager(device, create_if_none_exists=False))
+
+
+def _is_declared_causal(_mask: Any, is_causal: bool | None = None, _size: Any = None) -> bool:
+    return is_causal is True
+
+
+@contextmanager
+def without_reading_masks() -> Iterator[None]:
+    """Keep nn.Transformer from waiting for the GPU to see whether its mask is causal.
+
+    It then applies the mask as it would any other.
+    """
+    module: Any = sys.modules["torch.nn.modules.transformer"]
+    detect, module._detect_is_causal_mask = module._detect_is_causal_mask, _is_declared_causal
+    try:
+        yield
+    finally:
+        module._detect_is_causal_mask = detect

@@ -57,7 +57,7 @@ def test_tune_finds_the_slow_loader_and_rejects_a_crash_and_another_training(ws)
     rejected = answer["rejected"]
     assert "view size is not compatible" in rejected["channels_last"]
     assert rejected["bf16"].startswith("it changes the results: At step 1")
-    assert rejected["tf32"] == "no effect: the model is not on a GPU"
+    assert rejected["tf32"] == "no effect, as the model is not on a GPU"
     assert checkpoint.read_text() == "the user's own"
 
     runs = len(ws.runs())
@@ -92,7 +92,8 @@ SAVING_JOB = """
     assert (types, output.dtype) == ([torch.bfloat16] * 4, torch.float32)
     model[0]._forward_hooks.clear()
 
-    layouts = [{k: (v.dtype, v.stride()) for k, v in s.items()} for s in (own[0], model.state_dict())]
+    states = own[0], model.state_dict()
+    layouts = [{key: (v.dtype, v.stride()) for key, v in state.items()} for state in states]
     assert layouts[0] == layouts[1]
     assert optimizer.state_dict()["param_groups"] == own[1]["param_groups"]
     assert b"mltrace" not in saved(model)

@@ -25,7 +25,7 @@ _FIGURES = {
 _FOR_THE_USER = {
     **dict.fromkeys(("host_waits", "anomaly_mode", "padding", "unfused_attention", "many_calls")),
     **dict.fromkeys(("unaligned_shapes", "exposed_communication", "graph_breaks", "recompiles")),
-    **dict.fromkeys(("straggler", "busy_host", "shared")),
+    **dict.fromkeys(("memory", "straggler", "busy_host", "shared")),
     **dict.fromkeys(("starved", "data_wait"), "workers"),
 }
 _MORE_TIME = "To go on, add resume=true, and raise tune.budget_s if you can."

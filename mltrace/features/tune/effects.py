@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mltrace.analysis.part import Part
+from mltrace.features.tune.view import listed
 from mltrace.finalize.collector import STEPPED, Collector
 from mltrace.finalize.evidence import Evidence
-from mltrace.features.tune.view import listed
 from mltrace.record import tag_names
 from mltrace.record.files import read_lines
 from mltrace.record.rundir import RunDir

@@ -155,7 +155,7 @@ class SpeedupSearch(Search):
         is_on_cpu = self._profile is not None and not self._profile.on_gpu
         for name in self._candidates:
             if obstacle := findings.effects[()].obstacle(name):
-                findings.tuning.rejected[name] = f"no effect: {obstacle}"
+                findings.tuning.rejected[name] = f"no effect, as {obstacle}"
             elif is_on_cpu and not (SPEEDUPS[name].helps_cpu or is_forced):
                 findings.tuning.rejected[name] = "not tried, as the job uses no GPU"
             else:

@@ -90,7 +90,8 @@ SPEEDUPS = {
         lambda costs: 0.7 * costs.launches,
         "what the model's Python code does, which no longer runs in each step",
         "Before the loop, pass {} and an example of its inputs to "
-        "torch.cuda.make_graphed_callables. That needs fixed shapes, and one call for each update.",
+        "torch.cuda.make_graphed_callables. That needs fixed shapes and one call for each update, "
+        "and an nn.Transformer must be given is_causal.",
     ),
     "workers": Speedup(
         lambda costs: 0.9 * costs.data_wait,

@@ -191,7 +191,9 @@ class Tuning:
         if trial.cost is None or idle:
             del self._left[name]
             other = next(iter(idle), "")
-            why = f"no effect: {idle[name]}" if name in idle else f"{other} has no effect with it"
+            why = (
+                f"no effect, as {idle[name]}" if name in idle else f"{other} has no effect with it"
+            )
             self.rejected[name] = trial.failure or why
         elif gain < needed:
             words = "slower" if gain < 1 / needed else "no clear gain"

@@ -20,7 +20,7 @@ class _Speedups(View):
             asked = [name for run in runs for name in listed(run.params.get("speedups"))]
             applied = {name for run in runs for name in listed(run.tags[tag_names.SPEEDUPS])}
             if idle := [name for name in asked if name not in applied]:
-                yield f"In {arm.name}, {listing(idle)} had no effect, and so explains no difference."
+                yield f"In {arm.name}, {listing(idle)} had no effect, and explains no difference."
 
 
 VIEWS = [_Speedups()]

@@ -16,9 +16,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
+from traceback import walk_tb
 from typing import Any
 
-from .. import torch_internals
+from .. import lines, torch_internals
 from ..calls import CALLS
 from .models import Unit, torch
 
@@ -247,9 +248,14 @@ class CudaGraphs(Unit):
             own = iter(tensors)
             given = [next(own) if torch.is_tensor(each) else each for each in leaves]
             positional, named = tree.tree_unflatten(given, structure)
-            return self.inner(*positional, **named)
+            with torch_internals.without_reading_masks():
+                return self.inner(*positional, **named)
 
         graph = key and (self._graphs.get(key) or self._capture(key, call_with, inputs))
+        if not graph and self._seen[key] == _WARM_UP_CALLS:
+            # The last warm-up must take the same path as the capture.
+            with torch_internals.without_reading_masks():
+                return self.inner(*args, **kwargs)
         # A second call before the backward pass would overwrite what that needs.
         if not isinstance(graph, _Graph) or graph.pending():
             return self.inner(*args, **kwargs)
@@ -281,7 +287,9 @@ class CudaGraphs(Unit):
         except Exception as error:
             self._is_on = False
             self._graphs.clear()
-            first_line = str(error).partition("\n")[0]
-            is_known = isinstance(error, _CannotCaptureError)
-            self.record(first_line if is_known else f"the capture failed ({first_line})")
+            why = str(error).partition("\n")[0]
+            if not isinstance(error, _CannotCaptureError):
+                stack = [(f.f_code.co_filename, n) for f, n in walk_tb(error.__traceback__)]
+                why = f"the capture failed at {lines.own_line(reversed(stack))}: {why}"
+            self.record(why)
         return self._graphs.get(key)

@@ -55,7 +55,9 @@ def _files(
 
 def _read_csv(path: Path, *text_columns: str) -> pd.DataFrame:
     # pandas would take a name such as "0" for a number, and "" or "NA" for a missing value.
-    return pd.read_csv(path, converters=dict.fromkeys(text_columns, str))
+    missing = {"value": ["nan"], "time": [""]}
+    types = dict.fromkeys(text_columns, str)
+    return pd.read_csv(path, dtype=types, keep_default_na=False, na_values=missing)
 
 
 def load_telemetry(run: _Name, *, uri: str | None = None) -> pd.DataFrame:

@@ -8,6 +8,7 @@ that it already has.
 import json
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
@@ -50,6 +51,8 @@ _MAX_TEXT_LENGTH = 6000
 _MAX_NAME_LENGTH = 250
 # While an artifact is uploaded, the store is asked this often whether it is still there.
 _HEARTBEAT_S = 1.0
+# Saving the cursor costs as much as storing a small artifact, which does no harm if it is repeated.
+_SAVE_EVERY_S = 1.0
 
 
 class _Text(NamedTuple):
@@ -69,6 +72,16 @@ def _texts(kind: str, values: Mapping[str, str]) -> list[_Text]:
         _Text(kind, key, value.replace("\0", "")[:_MAX_TEXT_LENGTH])
         for key, value in values.items()
     ]
+
+
+def _records_of(result: Result) -> list[_Record]:
+    tags = {**result.tags, tag_names.OUTCOME: str(result.outcome), **cause_tags(result.cause)}
+    if result.outcome != Outcome.OK:
+        # A run that ended early has a short time, which must not look like a result.
+        tags[tag_names.COLOR] = GREY
+    ended_ms = int(result.ended * 1000)
+    points = [MetricPoint(key, value, ended_ms, 0) for key, value in result.metrics.items()]
+    return [*points, *_texts("tag", tags)]
 
 
 def is_complete(stored: "MlflowRun") -> bool:
@@ -106,6 +119,8 @@ class Shipment:
         self._store = store
         self._on_progress = on_progress
         self.cursor = Cursor.load(run, store.uri)
+        # Whether this attempt has created the MLflow run, which then has no outdated tags.
+        self._is_new = False
 
     def ship(self) -> None:
         """Send what the store lacks. If the run is final, close it and mark its cursor as done."""
@@ -119,29 +134,45 @@ class Shipment:
                 self._stored_run()
             raise
 
-    def ship_series(self) -> None:
-        """Send the params, and the points and tags that the journal has so far."""
+    def ship_series(self, result: Result | None = None) -> None:
+        """Send the params, the journal so far and any result, in few batches of whole events."""
         if self.cursor.run_id is None:
             self._find_or_create_run()
         if self.cursor.done:
             return
+        batch: list[_Record] = []
         if not self.cursor.described:
-            self._send(_texts("param", self._new_params()) + _texts("tag", self._run.header.tags))
-            self.cursor.described = True
+            batch += _texts("param", self._new_params()) + _texts("tag", self._run.header.tags)
+        batch_end = self.cursor.journal_offset
+        for event, event_end in read_events(self._run.journal, batch_end):
+            records: Sequence[_Record] = []
+            if isinstance(event, Points):
+                records = event.points
+            elif isinstance(event, Tags):
+                records = _texts("tag", event.tags)
+            if len(batch) + len(records) > MAX_POINTS:
+                self._ship_batch(batch, batch_end)
+                batch = []
+            batch += records
+            batch_end = event_end
+        self._ship_batch(batch + (_records_of(result) if result else []), batch_end)
+
+    def _ship_batch(self, batch: list[_Record], end_offset: int) -> None:
+        self._send(batch)
+        if end_offset != self.cursor.journal_offset or not self.cursor.described:
+            self.cursor.journal_offset, self.cursor.described = end_offset, True
             self._save_progress()
-        self._ship_journal()
 
     def _ship(self) -> None:
         # Read the result first: if there is one, the journal and the artifacts no longer change.
         result = self._run.result()
-        self.ship_series()
+        self.ship_series(result)
         if self.cursor.done:
             return
         if result is None:
             artifacts = self._run.artifacts.files()
             self._ship_files(self._run.preview.files() | artifacts)
             return
-        self._ship_result(result)
         try:
             self._ship_files(self._run.artifacts.files())
         except StoreError as error:
@@ -218,7 +249,7 @@ class Shipment:
             start_ms = int(header.created * 1000)
             with self._store.session() as client:
                 created = client.create_run(cursor.experiment_id, start_ms, tags, name)
-            cursor.run_id = created.info.run_id
+            cursor.run_id, self._is_new = created.info.run_id, True
         self._save_progress()
 
     def _is_already_imported(self, stored: "MlflowRun") -> bool:
@@ -230,40 +261,9 @@ class Shipment:
         same_source_of_times = stored.data.tags.get(tag) == header.tags.get(tag)
         return bool(header.hints.imported) and is_complete(stored) and same_source_of_times
 
-    def _ship_journal(self) -> None:
-        """Send the journal's new points and tags, in batches of whole events."""
-        batch: list[_Record] = []
-        batch_end = self.cursor.journal_offset
-        for event, event_end in read_events(self._run.journal, batch_end):
-            records: Sequence[_Record] = []
-            if isinstance(event, Points):
-                records = event.points
-            elif isinstance(event, Tags):
-                records = _texts("tag", event.tags)
-            if len(batch) + len(records) > MAX_POINTS:
-                self._ship_journal_batch(batch, batch_end)
-                batch = []
-            batch += records
-            batch_end = event_end
-        self._ship_journal_batch(batch, batch_end)
-
-    def _ship_journal_batch(self, batch: list[_Record], end_offset: int) -> None:
-        if end_offset != self.cursor.journal_offset:
-            self._send(batch)
-            self.cursor.journal_offset = end_offset
-            self._save_progress()
-
-    def _ship_result(self, result: Result) -> None:
-        tags = {**result.tags, tag_names.OUTCOME: str(result.outcome), **cause_tags(result.cause)}
-        if result.outcome != Outcome.OK:
-            # A run that ended early has a short time, which must not look like a result.
-            tags[tag_names.COLOR] = GREY
-        ended_ms = int(result.ended * 1000)
-        points = [MetricPoint(key, value, ended_ms, 0) for key, value in result.metrics.items()]
-        self._send([*points, *_texts("tag", tags)])
-
     def _ship_files(self, files: Mapping[str, Path]) -> None:
         """Upload the files that are new or have changed since they were last sent."""
+        saved, sent = time.monotonic(), dict(self.cursor.artifacts)
         for name, path in files.items():
             try:
                 stat = path.stat()
@@ -285,7 +285,12 @@ class Shipment:
                     raise  # The server stores the artifacts, so the error is already about it.
                 raise artifact_store_error(error, address.public(location)) from error
             self.cursor.artifacts[name] = version
-            self._save_progress()
+            self._on_progress()
+            if time.monotonic() - saved > _SAVE_EVERY_S:
+                self.cursor.save(self._run)
+                saved = time.monotonic()
+        if self.cursor.artifacts != sent:
+            self.cursor.save(self._run)
 
     def _upload(self, name: str, path: Path, size: int) -> None:
         folder = PurePosixPath(name).parent.as_posix()
@@ -322,12 +327,12 @@ class Shipment:
 
     def _close(self, result: Result) -> None:
         self._delete_duplicates()
-        stored = self._active_run()
+        stored_tags = {} if self._is_new else self._active_run().data.tags
         self._save_view(result)
         # If the run was closed before, as a resumed sweep was, it may still have these tags.
         outdated = {tag_names.UPLOAD_INCOMPLETE, *CAUSE_TAGS} - cause_tags(result.cause).keys()
         with self._store.session() as client:
-            for tag in stored.data.tags.keys() & outdated:
+            for tag in stored_tags.keys() & outdated:
                 client.delete_tag(self._run_id, tag)
             self._set_status(client, result)
         # This comes after the result, whose description would replace the notes in it.
@@ -380,7 +385,9 @@ class Shipment:
         ]
         texts = [record for record in batch if isinstance(record, _Text)]
         params = [Param(text.key, text.value) for text in texts if text.kind == "param"]
-        tags = [RunTag(text.key, text.value) for text in texts if text.kind == "tag"]
+        # Of several values of a tag, the last counts.
+        latest = {text.key: text.value for text in texts if text.kind == "tag"}
+        tags = [RunTag(*tag) for tag in latest.items()]
         with self._store.session() as client:
             client.log_batch(self._run_id, metrics, params, tags, synchronous=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,14 @@ def folder():
 
 def quietly(command, cwd):
     return subprocess.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def cost(command, cwd):
+    """Return the seconds that a command takes, and the CPU seconds of all its processes."""
+    began, cpu_s = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    assert quietly(command, cwd).wait() == 0
+    used_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu_s
+    return time.perf_counter() - began, used_s
 
 
 def runs(cwd):

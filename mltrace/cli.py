@@ -15,6 +15,7 @@ from mltrace import feature_table
 from mltrace.console import say
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.feature_table import Command
+from mltrace.imports import starting_up
 from mltrace.tracking.store import client_environment
 
 COMMANDS = {
@@ -79,11 +80,12 @@ def _dispatch(argv: list[str]) -> int:
     name = argv[0] if argv else ""
     if name in COMMANDS:
         return _run_command(name, argv[1:])
-    from mltrace.jobs.kinds import all_kinds
+    with starting_up():
+        from mltrace.jobs.kinds import all_kinds
 
-    if name in all_kinds():
-        from mltrace.commands.job import launch
-
+        if is_job := name in all_kinds():
+            from mltrace.commands.job import launch
+    if is_job:
         return launch(name, argv[1:])
     return _run_without_command(
         argv, {key: row.summary for key, row in (all_kinds() | COMMANDS).items()}

@@ -32,6 +32,18 @@ def hidden(*packages: str) -> Iterator[None]:
 
 
 @contextmanager
+def starting_up() -> Iterator[None]:
+    """Seldom look for garbage in the block, and never again among the objects that it leaves."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(GC_THRESHOLD)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
+
+
+@contextmanager
 def lean_analysis() -> Iterator[None]:
     """Spare needless work in a process that analyses one run and then exits."""
     gc.set_threshold(GC_THRESHOLD)

@@ -5,6 +5,8 @@ It runs as a process of its own, so that the measuring process never loads its h
 """
 
 import csv
+import json
+import resource
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -143,9 +145,16 @@ def _save_readings(log: Iterable[Observation], artifacts: Artifacts) -> Iterator
         artifacts.profile.unlink()
 
 
+def _serve() -> None:
+    """Finalize each run that a line of standard input names, as `sweep.finalizer` asks."""
+    for line in sys.stdin:
+        finalize(RunDir(Path(json.loads(line))))
+        print("finalized", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, flush=True)
+
+
 if __name__ == "__main__":
     try:
         with lean_analysis():
-            finalize(RunDir(Path(sys.argv[1])))
+            finalize(RunDir(Path(sys.argv[1]))) if sys.argv[1:] else _serve()
     except (OSError, UsageError) as failure:
         sys.exit(describe(failure))

@@ -36,11 +36,14 @@ _LOCATION_VARIABLE = re.compile(
 _LIST_PACKAGES = """
 import sys
 sys.path[:] = filter(None, sys.path)
-import importlib.metadata as m, platform
+import importlib.metadata as m, platform, re
 print("# Python", platform.python_version(), sys.executable)
 found = {}
 for d in m.distributions():
-    fields = d.metadata
+    # Parsing all of the metadata would take the job much more CPU time.
+    head = (d.read_text("METADATA") or "").partition("\\n\\n")[0]
+    fields = dict(re.findall(r"(?m)^(Name|Version): (.+)", head))
+    fields = fields if len(fields) == 2 else d.metadata
     found.setdefault(str(fields["Name"]), fields["Version"])
 for name in sorted(found, key=str.lower):
     print("%s==%s" % (name, found[name]))

@@ -1,5 +1,6 @@
 """Render a run or a comparison as one self-contained HTML file, from the template page.html."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -96,6 +97,11 @@ def render(
 def fill(values: dict[str, object], names: list[str]) -> str:
     """Return the page with these values, and nothing in place of the others."""
     values = {"postmortem": {}, "sections": {}, "remarks": [], "notes": []} | values
+    return _template().render(values, shorten=labels.shortener(names))
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
-    environment.filters["short"] = labels.shortener(names)
-    return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(values)
+    environment.filters["short"] = jinja2.pass_context(lambda page, text: page["shorten"](text))
+    return environment.from_string(Path(__file__).with_name("page.html").read_text())

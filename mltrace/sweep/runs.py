@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from subprocess import DEVNULL
 
 from mltrace.config.drafts import Placement
 from mltrace.console import say
 from mltrace.errors import UsageError, describe
 from mltrace.jobs.programs import may_use_another_mlflow
-from mltrace.process.supervised import run_helper
 from mltrace.record import annotations, clock, tag_names
 from mltrace.record.colors import arm_color
 from mltrace.record.files import write_text
@@ -19,6 +17,7 @@ from mltrace.record.model import Header, Result
 from mltrace.record.notes import Note
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir, new_id
+from mltrace.sweep.finalizer import Finalizer
 from mltrace.sweep.mlflow_project import Project
 from mltrace.sweep.points import Point, PointGroup, replan
 from mltrace.tracking import address, default_store
@@ -70,6 +69,7 @@ class RunRegistry:
         # The runs that were handed to the uploader, each with the address of its store.
         self.uploading: list[tuple[RunDir, str]] = []
         self._uploads = uploads
+        self._finalizer = Finalizer()
         self._working_dir = outputs.resolve().parent
         self._default_store = address.default(self._working_dir)
         self._project = project
@@ -241,7 +241,7 @@ class RunRegistry:
                 append_events(run.journal, [ended])
         except OSError as error:
             say(f"Cannot record the end of {run.header.name} ({describe(error)}).")
-        reason = run_helper("finalize.steps", str(run.path), stdin=DEVNULL, process_group=0)
+        reason = self._finalizer.finalize(run)
         if reason:
             advice = " What was recorded is kept: remove the cause, then run `mltrace sync`."
             say(f"Cannot summarise {run.path} ({reason}).{'' if run.is_gone else advice}")

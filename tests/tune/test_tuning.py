@@ -14,6 +14,7 @@ from tests.helpers import made_run
 
 RUN_S = 10
 EVERYTHING = Costs(*[0.3] * len(Costs._fields))
+LOADER = EVERYTHING._replace(data_wait=0.9)
 
 
 class NoEffects(dict):
@@ -133,3 +134,11 @@ def test_it_keeps_to_its_budget_and_accounts_for_every_speed_up(budget_s):
     assert bool(job.answer["speedups"]) == bool(job.answer["interval"])
     if not job.answer["speedups"]:
         assert "raise tune.budget_s" in job.answer["answer"]
+
+
+@pytest.mark.parametrize("budget_s", range(60, 200, 7))
+def test_an_undecided_check_leaves_time_to_confirm_another_set(budget_s):
+    job = Job(
+        {"workers": 2, "gc": 1.5, "bf16": 3}, {"bf16": Sameness.UNKNOWN}, budget_s, costs=LOADER
+    )
+    assert "workers" in job.answer["speedups"]

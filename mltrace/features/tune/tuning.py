@@ -20,7 +20,7 @@ Names = tuple[str, ...]
 # A speed-up is tried if it promises this share of a step, and kept if its trial gains as much.
 _MIN_GAIN = 0.03
 # One that gained nothing is tried again once the others have made the job this much faster.
-_SECOND_CHANCE = 1.5
+_SECOND_CHANCE = 1.15
 # A smaller gain than this must show twice, and leaves room for a rival to take its place.
 _CLEAR_GAIN = 1.25
 _RIVALS = {"tf32": "bf16", "bf16": "tf32"}
@@ -143,8 +143,8 @@ class Tuning:
             if name in names or tried_at < _SECOND_CHANCE * (best.cost or 0):
                 continue
             promise = SPEEDUPS[name].promise(best.costs) / best.step_s if best.costs else 0
-            if gains.get(_RIVALS.get(name, ""), 0) > _CLEAR_GAIN:
-                self.rejected.setdefault(name, f"not tried, as {_RIVALS[name]} takes its place")
+            if name == "tf32" and gains.get("bf16", 0) > _CLEAR_GAIN:
+                self.rejected.setdefault(name, "not tried, as bf16 takes its place")
             elif promise < _MIN_GAIN and not self._is_forced:
                 self.rejected.setdefault(name, "not tried, as the profile promises too little")
             else:
@@ -155,6 +155,9 @@ class Tuning:
         """Return the time that trials may take. A first gain is worth knowing even unconfirmed."""
         names, best = self._ladder[-1]
         reserve_s = self._reserve_s(best) + _COMPILE_S * (name == "compile")
+        if "bf16" in (*names, name):
+            # Its check often cannot decide, and a set without it must then be checked too.
+            reserve_s += best.pass_s + best.run_s
         return self._seconds_left() - (reserve_s if names else 0)
 
     def _try(self, names: Names, name: str) -> Steps[Measured]:

@@ -128,11 +128,12 @@ def _unaligned_shapes(profile: Profile) -> str | None:
     if not (profile.on_gpu and shapes) or seconds < _NOTABLE_UNALIGNED * profile.step_s:
         return None
     size = shapes[0].cost.unaligned
+    if_fp32 = ", once they run in TF32 or bf16" if shapes[0].cost.dtype == "fp32" else ""
     where = modules.listed(shapes[0].modules, modules.names(profile, are_summed=True))
     return Finding(
         f"A dimension of {size:,}{f' in {where}' if where else ''} is badly aligned, which rules "
         f"out the tensor cores' fastest kernels. Its calls take {_share(profile, seconds)}. "
-        f"Pad it to a multiple of 64, such as {size + -size % 64:,}.",
+        f"Pad it to a multiple of 64, such as {size + -size % 64:,}{if_fp32}.",
         cost_s=seconds,
         size=size,
     )

@@ -21,13 +21,13 @@ from harness import MLTRACE, ROOT, folder, runs
 SWEEPS = [
     ("gpt", "compile", ""),
     ("mlp", "compile bf16", "repeated_stream"),
-    ("cnn", "ddp workers", "ddp_without_sampler no_set_epoch"),
+    ("cnn", "ddp workers", "no_set_epoch"),
     ("lstm", "tf32 accumulation fused_optimizer", "no_zero_grad lr_5_percent_off no_clipping"),
     ("encoder", "bf16 sdpa checkpointing", "dropped_mask detached_branch sdpa_without_dropout"),
     ("resnet", "bf16 channels_last fused_optimizer", "no_zero_grad eval_mode lr_5_percent_off"),
     ("gpt", "tf32 bf16 sdpa", "dropped_mask undivided_loss unshifted_labels"),
     ("mlp", "tf32 accumulation", "undivided_loss bf16_weights label_smoothing"),
-    ("cnn", "fp16", "bf16_weights no_weight_decay"),
+    ("cnn", "fp16", "ddp_without_sampler bf16_weights no_weight_decay"),
 ]
 # What a fixed tolerance on the losses could be applied to. The best of these is the peer.
 LOSS_GAPS = {

@@ -3,6 +3,7 @@
 python scenarios.py FOLDER NAME[+disturbed]...
 """
 
+import gc
 import os
 import sys
 import types
@@ -130,6 +131,9 @@ def main():
     output = sys.modules["_mltrace_inside.check.output"]
     # mltrace would kill a process that waits.
     output.threading = types.SimpleNamespace(Event=lambda: os._exit(0))
+    # The pass looks through all objects for models. Torch's own would take most of the test's time.
+    gc.freeze()
+    gc.unfreeze = lambda: None
     for name in sys.argv[2:]:
         folder = Path(sys.argv[1], name)
         folder.mkdir()

@@ -111,7 +111,7 @@ class Pair:
         worst = max(reversed(keys), key=own.__getitem__)
         text = f"in {len(keys)} of {len(parameters)} parameters, most in {parameters[worst].name}"
         # A fault in the backward pass spreads from its place towards the model's input.
-        is_clue = kind is Kind.GRADIENT and keys[-1] not in (worst, [*parameters][-1])
+        is_clue = kind is Kind.GRADIENT and keys[-1] not in (worst, *[*parameters][-2:])
         return f"{text}, and in none after {parameters[keys[-1]].name}" if is_clue else text
 
     def describe(self, excess: Excess) -> str:

@@ -155,6 +155,8 @@ class View:
     counts: tuple[str, ...] = ()
     # The prefixes of the metrics that a profiler measures itself, and so does not distort.
     undistorted: tuple[str, ...] = ()
+    # The findings that put a run's figures in doubt. A page shows them first.
+    doubts: tuple[str, ...] = ()
     notable_tags: tuple[NotableTag, ...] = ()
     # The module whose list CHARTS has its `report.plots.ChartMaker`s. It is imported only when a
     # page is drawn, as it needs matplotlib.

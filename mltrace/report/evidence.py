@@ -66,7 +66,9 @@ def _files(run: Run, folder: Path) -> Iterator[tuple[str, str | None, str | None
 def _figures(runs: Sequence[Run]) -> Iterator[Table]:
     keys = sorted({key for run in runs for key in run.metrics})
     if keys:
-        rows = [[key, *(cell(run.metrics.get(key)) for run in runs)] for key in keys]
+        rows = [
+            [key, *(cell(run.metrics.get(key)).removesuffix(".00") for run in runs)] for key in keys
+        ]
         yield Table("All figures", ["metric", *(run.id for run in runs)], rows, text_columns=1)
 
 

@@ -39,16 +39,16 @@ def problems(comparison: Comparison) -> Sections:
 
 def doubts(comparison: Comparison) -> list[str]:
     """Return all that puts the figures in doubt, for the top of a page."""
-    arms, lines = comparison.arms, list(comparison.warnings)
-    texts = [(arm.name, note) for arm in arms for note in notes_of(arm.representative)]
-    found: list[tuple[str, str]] = [(name, note) for name, note in texts if note.is_doubt]
-    if len(arms) > 1:
-        return lines + [f"{listing(names)}: {text}" for names, text in once(found)]
-    # Of several arms, the warnings say these.
-    found += [("", t) for run in arms[0].runs for k, t in run.findings.items() if k in DISTURBANCES]
-    if arms[0].profiler:
+    arms, metric, views = comparison.arms, comparison.metric or "", all_views()
+    kinds = {*DISTURBANCES, *(kind for view in views for kind in view.doubts)}
+    others = {kind for arm in arms for run in arm.runs for kind in run.findings} - kinds
+    lines = [*comparison.warnings, *_run_finding_lines(arms, replaced=others)]
+    notes = ((a.name, note) for a in arms for note in notes_of(a.representative) if note.is_doubt)
+    lines += [f"{listing(names)}: {text}" if arms[1:] else text for names, text in once(notes)]
+    # Of several arms, the warnings say this.
+    if arms[0].profiler and not (arms[1:] or any(metric.startswith(v.undistorted) for v in views)):
         lines.append(f"It ran under {arms[0].profiler}, which distorts its times.")
-    return lines + [text for _, text in once((arms[0].name, text) for _, text in found)]
+    return lines
 
 
 def runs_not_ok(arm: Arm) -> list[list[Run]]:

@@ -249,6 +249,7 @@ def test_a_sweep_names_the_winner_in_total_and_for_each_gpu(tmp_path):
     assert "For each GPU, one serves 20.0 requests/s, and two 15.0." in text
     assert "| 2 | capacity | 20.0 |" in forms.as_markdown(comparison)
     html = page.render("sweep", comparison)
+    assert "Raise load.seconds" not in html.partition("</header>")[2]
     assert all(f'id="ttft_ms-{part}"' in html for part in (0, 1, "target"))
 
 

@@ -91,6 +91,7 @@ def _lines(comparison: Comparison) -> Iterator[str]:
 
 class Capacity(View):
     rank = 10
+    doubts = ("few_requests", "short_stage", "slow_client", "short_answers")
     charts = "mltrace.features.serving.load.charts"
 
     def default_metric(self, arms: Sequence[Arm]) -> str | None:

@@ -75,11 +75,8 @@ class Findings:
 
     def rejected(self) -> dict[str, str]:
         """Return why each speed-up is not recommended."""
-        reasons, best, other = (
-            dict(self.tuning.rejected),
-            self.tuning.verified,
-            self.tuning.unverified,
-        )
+        best, other = self.tuning.verified, self.tuning.unverified
+        reasons = self.tuning.rejected
         if other and not self._confirmed(other):
             reasons = dict.fromkeys(other.names, self._why_not_confirmed(other)) | reasons
         elif other:

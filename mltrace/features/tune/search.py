@@ -125,7 +125,7 @@ class SpeedupSearch(Search):
             step_s=metrics["step_time_s"],
             error=metrics.get("step_time_error_pct", 0) / 100,
             run_s=metrics["wall_s"] - (1 - _WARM_SHARE) * compile_s + _FINALIZE_S,
-            pass_s=metrics.get("startup_s", 0) + compile_s + _PASS_S,
+            pass_s=survey.metrics.get("startup_s", 0) + compile_s + _PASS_S,
             compile_s=compile_s,
             obstacles={name: why for name in names if (why := effects.obstacle(name))},
         )

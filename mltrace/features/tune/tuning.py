@@ -216,7 +216,11 @@ class Tuning:
             # A verified set must not lose the time that confirming it takes.
             needed_s = self._reserve_s(trial) if self.verified else trial.pass_s + trial.run_s
             if self._seconds_left() < needed_s:
-                return Check.unknown("tune.budget_s ran out before it could be checked.")
+                gain = _gain(self._ladder[0].trial, trial)
+                return Check.unknown(
+                    f"[{','.join(names)}] was {gain:.2f} times as fast in one trial, but "
+                    "tune.budget_s ran out before its check."
+                )
             yield from self._repeat(names)
             self._checks[names] = self._check(names)
             self._say(f"The check of [{','.join(names)}] says {self._checks[names].verdict}.")

@@ -30,6 +30,11 @@ class _Known:
 _optimizers: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
 
 
+def _layout(tensor: Any) -> list[int]:
+    """The stride of an axis of length 1 is arbitrary, as in the gradient of a 1x1 convolution."""
+    return [stride for stride, length in zip(tensor.stride(), tensor.shape) if length > 1]
+
+
 def _obstacle(torch: Any, optimizer: Any) -> str:
     groups = optimizer.param_groups
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
@@ -45,7 +50,7 @@ def _obstacle(torch: Any, optimizer: Any) -> str:
         is_plain = type(each) in (torch.nn.Parameter, torch.Tensor) and each.is_floating_point()
         if not is_plain or each.device.type not in devices or any(t.is_sparse for t in alike):
             return "the fused kernels do not take these parameters"
-        if any(tensor.stride() != each.stride() for tensor in alike):
+        if any(_layout(tensor) != _layout(each) for tensor in alike):
             return "a parameter and its state have different layouts"
         if group.get("momentum") and state.get("momentum_buffer") is None:
             return "fused SGD needs a gradient for every parameter from the first step on"

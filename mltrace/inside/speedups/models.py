@@ -79,6 +79,7 @@ class Model:
         self.inputs = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
         is_sharded = type(self.module).__name__.startswith(_SHARDING_CLASSES)
         call: Callable[..., Any] = self.plain_call
+        self.applied: list[str] = []
         for kind in _units:
             unit = kind(self, call)
             if is_sharded and kind.name not in ("tf32", "cudnn_benchmark", "gc"):
@@ -89,6 +90,7 @@ class Model:
                 obstacle = unit.obstacle()
             if effects.may_apply(kind.name, self.place, self.name, obstacle):
                 unit.apply()
+                self.applied.append(kind.name)
                 call = unit.call
         self.inputs = []
         return call

@@ -66,6 +66,8 @@ class Tf32(_Switch):
         return bool(matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32)
 
     def obstacle(self) -> str:
+        if Bf16.name in self.model.applied:
+            return "bf16 takes its place"
         if not any(each.ndim == 2 for each in self.model.weights):
             return "the model has no matrix of weights, and convolutions use TF32 by default"
         return super().obstacle() or _precision_obstacle(self.model)

@@ -246,8 +246,8 @@ class Process:
 
     @property
     def awaits_training(self) -> bool:
-        """Return whether it has an optimizer, and any steps so far are only an evaluation's."""
-        return self.has_optimizer and (self.identity.may_be_prelude or not self.steps)
+        """Return whether it has an optimizer that has yet to step, as during an accumulation."""
+        return self.has_optimizer and (self.identity.is_chosen or not self.steps)
 
     def padding_within(self, spans: Sequence[Span]) -> dict[tuple[str, bool], tuple[int, int]]:
         """Return the positions that were checked in some spans, and their padding, by the model."""

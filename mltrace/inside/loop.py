@@ -257,7 +257,7 @@ class Loop:
         )
         WORK.run(replicas.record, self.work.modules, self.loaders.replicas, self.world_size)
         if self._torch:
-            awaits_training = may_train or (is_chosen and not is_training and self._has_optimizer)
+            awaits_training = may_train or (is_chosen and self._has_optimizer)
             WINDOW.run(self.window.start_again, is_training, awaits_training)
 
     def _move_window(self, window: Window) -> None:

@@ -81,7 +81,7 @@ def test_a_job_without_a_gpu_can_be_starved(wait_pct, findings):
 
 
 def test_the_progress_line_shows_the_observers_steps():
-    line = ProgressLine("a", None, 100, observed_steps=7)
+    line = ProgressLine("a", None, 100, False, observed_steps=7)
     assert line.cells()[1:3] == ["7/100", "-"]
     line.progress = 14, 0.5
     assert line.cells()[1:3] == ["7/100", "0.5"]

@@ -79,6 +79,14 @@ def test_it_waits_for_the_optimizer_however_far_the_log_is_ahead(job):
     assert any("the optimizer stepped only 3 times" in note for note in job.result().notes)
 
 
+def test_the_backward_passes_of_a_first_accumulation_are_no_steps(job):
+    job.observe("main", "optimizer")
+    job.observe("main", "process", step_kind="backward", is_chosen=True, series="backward")
+    job.observe("main", "span", series="backward", **Span(7, job.now, 0, 0, 0, 0, {})._asdict())
+    Until(job.live, 3, lambda: job.now).check()
+    assert Phase.STOPPING not in read_history(job.run.journal).phases
+
+
 def test_it_is_not_held_back_by_a_process_that_has_ended(job):
     job.step("short", 2)
     job.run_until(30, accumulation=2)

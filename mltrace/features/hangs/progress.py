@@ -69,7 +69,7 @@ class Progress:
     @property
     def awaits_first_step(self) -> bool:
         """Return whether the job's loop is yet to begin. An evaluation may come before it."""
-        if any(process.steps and process.identity.is_training for process in self.processes):
+        if any(process.steps and not process.identity.is_chosen for process in self.processes):
             return False
         has_begun = self.is_observed or self._steps
         return not has_begun or any(process.awaits_training for process in self.processes)

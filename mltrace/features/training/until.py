@@ -27,7 +27,7 @@ from mltrace.runner.watchers import Watcher
 # varies from run to run, so more repeats then tell more than a longer run would.
 _STEADY_UNCERTAINTY, _STEADY_S, _LOOSEST_UNCERTAINTY = 0.01, 3.0, 0.05
 # A loop without gradients goes on for this long first, if there are signs that training may follow.
-_EVALUATION_S = 60.0
+_EVALUATION_S, _SAYS_AFTER_S = 60.0, 10.0
 _TRAINING_WORD = re.compile(r"train|fine.?tun", re.IGNORECASE)
 # A job whose pace varies too much for that is stopped after this much steady training.
 _LONGEST_S, _LONGEST_STEPS = 120.0, 100
@@ -62,6 +62,7 @@ class Until(Watcher):
         self._next_check = 0.0
         # When a loop was first seen that may be only an evaluation before the training.
         self._evaluating_since: float | None = None
+        self._has_said = False
         # This is set once the job has run as far as it was to.
         self._stop: SafeStop | None = None
 
@@ -95,15 +96,18 @@ class Until(Watcher):
         return None
 
     def _may_be_evaluating(self, processes: Sequence[Process]) -> bool:
-        loops = [p for p in processes if p.steps and p.identity.may_be_prelude]
+        loops = [
+            p for p in processes if p.steps and (p.identity.may_be_prelude or p.awaits_training)
+        ]
         has_optimizer = any(process.has_optimizer for process in loops)
         if not (loops and (has_optimizer or self._may_train or loops[0].identity.may_train)):
             return False
-        if self._evaluating_since is None:
-            self._evaluating_since = self._now()
+        self._evaluating_since = self._evaluating_since or self._now()
+        if not self._has_said and self._now() - self._evaluating_since >= _SAYS_AFTER_S:
+            self._has_said = True
             say(
-                f"{self._setting} waits, as the job's loop may be an evaluation before its "
-                f"training. To stop this loop, add step_on={loops[0].identity.step_on}."
+                f"{self._setting} waits, as the job's training may be yet to take its "
+                f"first step. To stop this loop, add step_on={loops[0].identity.step_on}."
             )
         return has_optimizer or self._now() - self._evaluating_since < _EVALUATION_S
 

@@ -10,6 +10,7 @@ from mltrace.finalize.collector import STEPPED, Collector
 from mltrace.finalize.evidence import Evidence
 from mltrace.record import tag_names
 from mltrace.record.files import read_lines
+from mltrace.record.model import Outcome
 from mltrace.record.rundir import RunDir
 
 _PREFIX = b'{"type": "speedup",'
@@ -62,6 +63,9 @@ def _collect(evidence: Evidence) -> Part:
     idle = {name: obstacle for name in names if (obstacle := effects.obstacle(name))}
     applied = ",".join(name for name in names if name not in idle)
     notes = [f"The speed-up {name} had no effect: {why}." for name, why in idle.items()]
+    if evidence.result.outcome != Outcome.OK:
+        # The job may have ended before the speed-up's turn.
+        notes = []
     return Part(tags={tag_names.SPEEDUPS: f"[{applied}]"}, notes=notes)
 
 

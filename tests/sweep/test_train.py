@@ -108,7 +108,7 @@ def test_an_unmodified_trainer_script_on_two_processes(ws, store):
     assert stored_points(store, stored.info.run_id, "train/loss") == expected
     assert stored.data.metrics["steps"] == 60
     assert stored.data.metrics["samples_per_step"] == 16
-    assert stored.data.tags["mltrace.samples_per_step_from"] == "the Trainer's closing figures"
+    assert stored.data.tags["mltrace.samples_per_step_from"] == "the model's input"
     assert log in done.stdout
 
 

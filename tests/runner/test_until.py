@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from mltrace.features.training.stopping import SafeStop
 from mltrace.features.training.until import Until
 from mltrace.finalize.steps import finalize
 from mltrace.formats.observer import LATEST_SPANS, Span
@@ -85,6 +86,15 @@ def test_the_backward_passes_of_a_first_accumulation_are_no_steps(job):
     job.observe("main", "span", series="backward", **Span(7, job.now, 0, 0, 0, 0, {})._asdict())
     Until(job.live, 3, lambda: job.now).check()
     assert Phase.STOPPING not in read_history(job.run.journal).phases
+
+
+def test_a_step_that_was_logged_just_before_a_save_does_not_end_that_save(job):
+    job.live.job.is_stopping = False
+    stop = SafeStop(job.run, job.live.job, iter([4, 6]).__next__)
+    # The log showed step 5. Then the job logged step 6, and deleted its old checkpoint.
+    job.run.file_changes.write_text(".")
+    assert not stop.is_due([], 5)
+    assert not stop.is_due([], 6)
 
 
 def test_it_is_not_held_back_by_a_process_that_has_ended(job):

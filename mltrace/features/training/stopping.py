@@ -7,7 +7,7 @@ Where the observer sees the steps, it holds each process in one. See inside/stop
 
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
@@ -51,14 +51,16 @@ def _trainers(processes: Sequence[Process]) -> list[Process]:
 
 
 class SafeStop:
-    def __init__(self, run: RunDir, job: Supervised, logged_steps: int) -> None:
+    def __init__(self, run: RunDir, job: Supervised, read_steps: Callable[[], int]) -> None:
+        """`read_steps` returns how many steps the log shows now."""
+        self._read_steps = read_steps
         self.held_since: float | None = None
         self._run, self._job = run, job
         self._keeper = psutil.Process(job.keeper_pid)
         self._other_nodes = [other for _, other in peers(run)]
         self._saves = Saves()
         self._signalled_at = 0.0
-        self._decided_at, self._decided_time = logged_steps, clock.now()
+        self._decided_at, self._decided_time = read_steps(), clock.now()
         # The job's count of changes to files, and the logged step and the time of the last one.
         self._changes, self._busy_step, self._quiet_since = 0, 0, 0.0
         # When a save was first seen after each logged step.
@@ -111,6 +113,9 @@ class SafeStop:
         self._changes = counter.stat().st_size if counter.exists() else 0
         if not self._is_saving(logged_steps) and self._changes == before:
             return False
+        # The job may have logged a step and begun its save since the log was read. That step must
+        # not pass for the end of the save.
+        logged_steps = self._read_steps()
         self._busy_step, self._quiet_since = logged_steps, clock.now()
         # At first, a log cannot be told from a save.
         if self._changes != before or self._quiet_since > self._decided_time + 2 * LOG_AFTER_S:

@@ -70,8 +70,7 @@ class Until(Watcher):
         live, began = self._live, self._now()
         if began < self._next_check:
             return None
-        live.read_log()
-        processes, logged_steps = live.read_processes(), log_clock.steps_taken(live.training)
+        logged_steps, processes = self._logged_steps(), live.read_processes()
         if self._stop:
             is_due = self._stop.is_due(processes, logged_steps)
             live.is_held = bool(self._stop.held_since)
@@ -87,13 +86,17 @@ class Until(Watcher):
         if math.isinf(stop_time):
             self._next_check = began + (self._now() - began) / _CHECK_SHARE
             return None
-        self._stop = SafeStop(live.run, live.job, logged_steps)
+        self._stop = SafeStop(live.run, live.job, self._logged_steps)
         with live.recorder.guard("recording the job's stop"):
             live.recorder.write(Phase(Phase.STOPPING, stop_time))
             self._stop.request(live.read_processes())
         name = live.run.header.name
         say(f"{name} has reached {self._setting}, and will be stopped at its next step.")
         return None
+
+    def _logged_steps(self) -> int:
+        self._live.read_log()
+        return log_clock.steps_taken(self._live.training)
 
     def _may_be_evaluating(self, processes: Sequence[Process]) -> bool:
         loops = [

@@ -75,8 +75,8 @@ def module_calls(base: Any, modules: list[Any]) -> Iterator[tuple[Any, str, Any]
     yield base, "_call_impl", base._call_impl
     for module in modules:
         # Module.compile() sets this.
-        if compiled := vars(module).get("_compiled_call_impl"):
-            yield module, "_compiled_call_impl", compiled
+        if compiled := vars(module).get(COMPILED_CALL):
+            yield module, COMPILED_CALL, compiled
 
 
 def quick_record_function(torch: Any, name: str) -> Any:
@@ -214,9 +214,7 @@ def limit_first_scale(scaler: Any, limit: float) -> None:
 
 def is_tracing(torch: Any) -> bool:
     """Return whether tensors are stand-ins now, as under jit.trace, export or vmap."""
-    bindings = torch._C
-    is_transformed = bindings._functorch.peek_interpreter_stack() is not None
-    return bool(is_transformed or bindings._len_torch_dispatch_stack() or bindings._is_tracing())
+    return is_in_transform(torch) or bool(torch._C._len_torch_dispatch_stack())
 
 
 def flattened(torch: Any, tensors: list[Any]) -> Any:

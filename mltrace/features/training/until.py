@@ -132,7 +132,8 @@ class Until(Watcher):
 
     def _is_steady(self, processes: Sequence[Process], log_counts: bool) -> bool:
         training, started = self._live.training, self._live.job.started
-        found = speed.measure(training, [p.cut(math.inf, math.inf) for p in processes], started)
+        # The job is measured as it would be if it were stopped now.
+        found = speed.measure(training, [replace(p, was_cut=True) for p in processes], started)
         if found.tags.get(tag_names.STEP_TIME_FROM, speed.LOG) == speed.LOG:
             if not log_counts:
                 # The optimizer may yet give a step time, and the log's may be that of a batch.

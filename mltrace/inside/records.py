@@ -30,17 +30,14 @@ class _RecordFile:
         # The start time tells apart two processes that had the same id.
         name = f"{os.uname().nodename}-{os.getpid()}-{now():.3f}.jsonl"
         self._path = os.path.join(FOLDER, name)
-        self._open()
-
-    def _open(self) -> None:
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        self._identity = os.fstat(self._descriptor)
+        self._file: tuple[int, os.stat_result] | None = None
 
     def append(self, line: str) -> None:
-        if not is_open(self._descriptor, self._identity):
-            self._open()
+        if self._file is None or not is_open(*self._file):
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            self._file = descriptor, os.fstat(descriptor)
         # Nothing is buffered, so a kill loses nothing and a fork repeats nothing.
-        os.write(self._descriptor, line.encode())
+        os.write(self._file[0], line.encode())
 
 
 _files: dict[int, _RecordFile] = {}
@@ -52,7 +49,8 @@ def write(record_type: str, **fields: object) -> None:
         return
     pid = os.getpid()
     if pid not in _files:
-        _files[pid] = _RecordFile()
+        # Two threads may get here at once, and must end up with one file.
+        _files.setdefault(pid, _RecordFile())
     _files[pid].append(json.dumps({"type": record_type, **fields}) + "\n")
 
 

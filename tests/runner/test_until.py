@@ -1,8 +1,8 @@
 """When `until` decides to stop a job, which here is only its files and a simulated clock."""
 
 import json
-import os
 import random
+import subprocess
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -68,8 +68,10 @@ def job(tmp_path):
     run = RunDir(tmp_path / "run")
     run.create(Header("run", "run", "job", STARTED, "test", None), Redactor()).release()
     run.observer.mkdir()
-    supervised = SimpleNamespace(started=STARTED, keeper_pid=os.getpid())
-    with closing(Recorder(Journal(run.journal))) as recorder:
+    # This process would not do as the keeper: its servers write files, as a job that saves does.
+    keeper = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    supervised = SimpleNamespace(started=STARTED, keeper_pid=keeper.pid)
+    with keeper, closing(Recorder(Journal(run.journal))) as recorder:
         recorder.write(Started(STARTED))
         yield Job(LiveJob(None, run, supervised, Redactor(), recorder, run))
 
@@ -90,8 +92,10 @@ def test_the_backward_passes_of_a_first_accumulation_are_no_steps(job):
 
 def test_a_step_that_was_logged_just_before_a_save_does_not_end_that_save(job):
     job.live.job.is_stopping = False
-    stop = SafeStop(job.run, job.live.job, iter([4, 6]).__next__)
+    logged = 4
+    stop = SafeStop(job.run, job.live.job, lambda: logged)
     # The log showed step 5. Then the job logged step 6, and deleted its old checkpoint.
+    logged = 6
     job.run.file_changes.write_text(".")
     assert not stop.is_due([], 5)
     assert not stop.is_due([], 6)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mltrace.comparison.view import Check
 from mltrace.features.check import verdict
+from mltrace.features.check.distances import FAULT_SIZE, Kind
 from mltrace.features.check.recording import Recording
 from mltrace.record.run import NAMES, Run
 
@@ -31,3 +32,10 @@ def check(baseline: Iterable[Run], arm: Iterable[Run], others: Iterable[Run] = (
     """
     paths = filter(None, (run.artifact(NAMES.check) for run in others))
     return verdict.judge(_recording(baseline), _recording(arm), map(read, paths))
+
+
+def rounding_hides_faults(baseline: Iterable[Run], bits: int) -> bool:
+    """Return whether an arm that rounds differently, in this precision, may well be `unknown`."""
+    recording = _recording(baseline)
+    noise = recording.noise.get(str(min(bits, recording.bits)), {})
+    return noise.get(Kind.GRADIENT, 0) > FAULT_SIZE

@@ -20,8 +20,9 @@ torch: Any = sys.modules["torch"]
 _SKETCH_LENGTH = 64
 # A prime, so that the columns of no matrix fall into the same buckets.
 _BUCKETS = 1021
-# A tensor is cut into this many chunks, as far as their size stays within these bounds.
-_CHUNKS, _MIN_CHUNK, _MAX_CHUNK = 64, 1 << 15, 1 << 20
+# A tensor is cut into this many chunks, as far as their size stays within these bounds. Fewer would
+# need more memory, and more would take longer, as each costs some forty launches in a step.
+_CHUNKS, _MIN_CHUNK, _MAX_CHUNK = 16, 1 << 15, 1 << 20
 _MAX_ROWS = 2048
 # A longer row of integers is an image. Of an image, only a sample of the values is hashed.
 _MAX_TOKENS, _MAX_VALUES = 16384, 2039
@@ -180,15 +181,15 @@ class Weights:
     def __init__(self, parameter: Any) -> None:
         self.parameter = parameter
         self._initial = whole(parameter).to("cpu", copy=True)
+        self._exact = torch.promote_types(self._initial.dtype, torch.float32)
         self.initial_sketch = sketch(parameter)
         size = self.initial_sketch[0] / max(self._initial.numel(), 1) ** 0.5
         self._shift = _SHIFT_SHARE * size or _SHIFT_OF_ZEROS
         self._step, self._error = 0, 0.0
 
     def _held(self) -> Iterator[Any]:
-        exact = torch.promote_types(self._initial.dtype, torch.float32)
         for number, chunk in enumerate(_chunks(self._initial)):
-            values = chunk.to(self.parameter.device).to(exact)
+            values = chunk.to(self.parameter.device).to(self._exact)
             if self._step:
                 values = values + self._shift * _signs(values, number, self._step).float()
             yield _disturbed(values, self._error, number, self._step).to(chunk.dtype)
@@ -204,9 +205,10 @@ class Weights:
         Adam turns a gradient that is only rounding noise into a full step. This leaves those out.
         """
         pairs = zip(_chunks(whole(self.parameter)), self._held())
-        changes = (now.double() - before for now, before in pairs)
-        norm = sketch(gradient)[0] if gradient is not None else 0
+        changes = (now.to(self._exact) - before for now, before in pairs)
+        parts = [] if gradient is None else list(_chunks(whole(gradient)))
+        norm = float(sum(chunk.float().square().sum().double() for chunk in parts)) ** 0.5
         if not norm:
             return _sketch(change / self._initial.numel() ** 0.5 for change in changes)
-        weights = (chunk.float().abs() / norm for chunk in _chunks(whole(gradient)))
+        weights = (chunk.float().abs() / norm for chunk in parts)
         return _sketch(change * weight for change, weight in zip(changes, weights))

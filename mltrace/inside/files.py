@@ -38,6 +38,8 @@ NATIVE_ACCESS: "dict[str, dict[str, tuple[int, str, int | None]]]" = {
     "safetensors.torch": {"load_file": (0, "filename", os.O_RDONLY)},
     "h5py": {"File.__init__": (1, "name", None)},
 }
+_CACHES = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+OWN_CACHE = f"{_CACHES}/mltrace"
 # These folders hold no checkpoints, and other jobs may be using them. A variable whose name ends
 # in one of the suffixes names another such folder.
 _TOOL_FOLDERS = (
@@ -60,7 +62,11 @@ _recorded: "set[str]" = set()
 
 def is_users(path: str) -> bool:
     """Return whether an absolute path may be one of the user's own files."""
-    caches = (value for name, value in os.environ.items() if name.endswith(_CACHE_VARIABLES))
+    caches = [value for name, value in os.environ.items() if name.endswith(_CACHE_VARIABLES)]
+    caches.append(os.path.realpath(OWN_CACHE))
+    # If its creation were undone, every cache within it would go too.
+    if path == os.path.dirname(caches[-1]):
+        return False
     run = os.environ.get("MLTRACE_RUN_DIR", "")
     # The timed run follows a check's pass into the same output folder, and must not resume from it.
     run = run if IS_CHECK else os.path.basename(run)

@@ -303,10 +303,17 @@ class _ExecuteAndPatch:
         return self._execute.__reduce__()
 
 
+def _keep_bytecode() -> None:
+    """Spare a trial or a pass the compiling of its libraries, which many images have not done."""
+    sys.pycache_prefix, sys.dont_write_bytecode = f"{files.OWN_CACHE}/__pycache__", False
+
+
 def find_spec(name: str, path: Any, target: Any) -> ModuleSpec | None:
     """Find a module as Python would, and have it patched once it has run."""
     specs = (finder.find_spec(name, path, target) for finder in sys.meta_path)
     spec: Any = next(filter(None, specs), None)
     if spec is not None:
         spec.loader.exec_module = _ExecuteAndPatch(name, spec.loader)
+        if name == "torch" and files.HIDES_TRACKERS and not os.path.exists(spec.cached or ""):
+            _keep_bytecode()
     return cast("ModuleSpec | None", spec)

@@ -1,6 +1,7 @@
 """A search's trials leave the user's files as they were, however the job changes them."""
 
 import os
+import py_compile
 import signal
 import subprocess
 from pathlib import Path
@@ -133,6 +134,21 @@ def test_a_project_may_lie_under_a_folder_with_a_tools_name(tmp_path, folder):
     env = {"PYTHONPATH": str(SITE), "MLTRACE_OBSERVER_ORIGINALS": str(tmp_path)}
     output = subprocess.check_output([PYTHON, "-B", "-c", code], cwd=project, env=env)
     assert output == b"True False False\n"
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_tuning_keeps_the_bytecode_that_an_image_lacks(tmp_path, is_compiled):
+    home, kept, library = tmp_path / "home", tmp_path / "kept", tmp_path / "torch.py"
+    home.mkdir()
+    kept.mkdir()
+    library.touch()
+    if is_compiled:
+        py_compile.compile(library)
+    env = {f"MLTRACE_OBSERVER_{name}": str(kept) for name in ("ORIGINALS", "TRACKERS")}
+    env |= {"PYTHONPATH": str(SITE), "HOME": str(home)}
+    subprocess.run([PYTHON, "-B", "-c", "import torch"], cwd=tmp_path, env=env, check=True)
+    assert len(list(home.glob(".cache/mltrace/**/torch.*.pyc"))) == (not is_compiled)
+    assert not list(kept.glob("*.created"))
 
 
 def test_a_trial_that_cannot_be_protected_is_stopped(ws):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 
@@ -12,7 +13,6 @@ from mltrace.features.tune.tuning import NO_TIME, Measured, Stage, Tuning
 from mltrace.sweep.search import drive
 from tests.helpers import made_run
 
-RUN_S = 10
 EVERYTHING = Costs(*[0.3] * len(Costs._fields))
 LOADER = EVERYTHING._replace(data_wait=0.9)
 
@@ -30,14 +30,19 @@ class NoEffects(dict):
 class Job:
     """Each speed-up divides the step by its gain. A gain may also be what goes wrong."""
 
-    def __init__(self, gains, verdicts=None, budget_s=1000, noise=0.005, seed=0, costs=EVERYTHING):
+    # The seconds of a run, of a pass of the check, and of compiling with a cold cache.
+    run_s, pass_s, compile_s, is_gpu_bound = 10, 2, 20, False
+
+    def __init__(
+        self, gains, verdicts=None, budget_s=1000, noise=0.005, seed=0, costs=EVERYTHING, doubt=()
+    ):
         self.gains, self.verdicts, self.costs = gains, verdicts or {}, costs
         self.left_s, self.noise, self.random = budget_s, noise, random.Random(seed)
         self.runs = []
         self.tuning = Tuning(self.run, self.check, lambda: self.left_s, 0.02, lambda _: None)
         self.findings = Findings(self.tuning, made_run("survey", {}), effects=NoEffects())
         survey = self.measured(())
-        drive(self.tuning.steps(survey, list(gains), is_forced=False), lambda _: [])
+        drive(self.tuning.steps(survey, list(gains), False, set(doubt)), lambda _: [])
         self.findings.has_ended = True
         self.findings.repeats = {
             names: [made_run("", {"step_time_s": run.step_s}) for run in runs]
@@ -53,16 +58,21 @@ class Job:
         step_s = self.random.gauss(1, self.noise) / math.prod(
             1.1 if g == "idle" else g for g in gains
         )
-        compile_s = 20 * ("compile" in names)
-        return Measured(step_s, self.costs, step_s, 0, RUN_S, 2, compile_s, obstacles=idle)
+        compile_s = self.compile_s * ("compile" in names)
+        seconds = self.run_s, self.pass_s + compile_s, compile_s
+        return Measured(step_s, self.costs, step_s, 0, *seconds, self.is_gpu_bound, obstacles=idle)
 
     def run(self, names, stage, limit_s):
         yield []
+        seconds, is_first = self.run_s, (names, stage) not in self.runs
+        if is_first and names:
+            seconds += self.pass_s * (stage is Stage.CONFIRMATION)
+            seconds += self.compile_s * ("compile" in names)
         self.runs.append((names, stage))
-        if any(self.gains[name] == "hang" for name in names):
+        if seconds > limit_s or any(self.gains[name] == "hang" for name in names):
             self.left_s -= limit_s
             return Measured(None, failure=NO_TIME, is_cut=True)
-        self.left_s -= RUN_S
+        self.left_s -= seconds
         return self.measured(names)
 
     def check(self, names):
@@ -82,7 +92,8 @@ def test_it_combines_what_helps_and_says_why_the_rest_is_left_out():
         **{"channels_last": "it", "fused_optimizer": "no"},
     }
     assert "hung" in job.answer["rejected"]["channels_last"]
-    assert "- workers: 44% of the gain" in job.answer["answer"]
+    share = re.search(r"- workers: (\d+)% of the gain", job.answer["answer"])[1]
+    assert int(share) == pytest.approx(100 * math.log(2) / math.log(4.8), abs=1)
     # It saves an eighth of a second in each step.
     assert "Compiling took 20 s, and has paid off at step 1" in job.answer["answer"]
     confirmations = [bool(names) for names, stage in job.runs if stage is Stage.CONFIRMATION]
@@ -104,12 +115,36 @@ def test_a_set_that_computes_something_else_is_never_offered(culprit):
     assert answer["unverified"] is None
 
 
-def test_an_undecided_set_is_offered_beside_the_best_verified_one():
-    answer = Job({"workers": 2, "bf16": 3, "tf32": 1.5}, {"bf16": Sameness.UNKNOWN}).answer
+@pytest.mark.parametrize("doubt", [(), ["bf16"]])
+def test_an_undecided_set_is_offered_beside_the_best_verified_one(doubt):
+    gains = {"workers": 2, "bf16": 3, "tf32": 1.5}
+    answer = Job(gains, {"bf16": Sameness.UNKNOWN}, doubt=doubt).answer
     assert set(answer["speedups"]) == {"workers", "tf32"}
     assert set(answer["unverified"]["speedups"]) == {"workers", "bf16"}
     assert answer["unverified"]["speedup"] == pytest.approx(6, rel=0.03)
     assert answer["rejected"] == {"bf16": "unverified: The reason"}
+
+
+def test_a_job_that_amplifies_rounding_needs_two_checks_for_both_sets():
+    doubt = {"bf16": 1.3, "channels_last": 1.3, "cudnn_benchmark": 1.3}
+    job = Job(doubt | {"workers": 1.6}, dict.fromkeys(doubt, Sameness.UNKNOWN), doubt=doubt)
+    assert job.answer["speedups"] == ("workers",)
+    assert set(job.answer["unverified"]["speedups"]) == {"workers", *doubt}
+    assert len({names for names, stage in job.runs if names and stage is Stage.CONFIRMATION}) == 2
+
+
+@pytest.mark.parametrize(("verdict", "offered"), [("same", 2), ("different", 1)])
+def test_a_doubtful_speed_up_still_gets_its_check(verdict, offered):
+    answer = Job({"workers": 2, "bf16": 3}, {"bf16": Sameness(verdict)}, doubt=["bf16"]).answer
+    assert (len(answer["speedups"]), answer["unverified"]) == (offered, None)
+
+
+@pytest.mark.parametrize("compile_s", range(10, 200, 10))
+def test_a_slow_compilation_never_costs_the_gains_before_it(compile_s):
+    times = {"run_s": 12, "pass_s": 12, "compile_s": compile_s, "is_gpu_bound": True}
+    gains = {"bf16": 2.5, "fused_optimizer": 1.08, "compile": 2.3}
+    job = type("Transformer", (Job,), times)(gains, budget_s=230)
+    assert set(job.answer["speedups"]) == gains.keys() - ({"compile"} if compile_s > 60 else set())
 
 
 def test_nothing_is_recommended_for_a_job_that_cannot_be_checked():
@@ -138,7 +173,6 @@ def test_it_keeps_to_its_budget_and_accounts_for_every_speed_up(budget_s):
 
 @pytest.mark.parametrize("budget_s", range(60, 200, 7))
 def test_an_undecided_check_leaves_time_to_confirm_another_set(budget_s):
-    job = Job(
-        {"workers": 2, "gc": 1.5, "bf16": 3}, {"bf16": Sameness.UNKNOWN}, budget_s, costs=LOADER
-    )
+    gains = {"workers": 2, "gc": 1.5, "bf16": 3}
+    job = Job(gains, {"bf16": Sameness.UNKNOWN}, budget_s, costs=LOADER, doubt=["bf16"])
     assert "workers" in job.answer["speedups"]

@@ -9,16 +9,18 @@ from statistics import fmean
 from mltrace.comparison.verdict import Difference
 from mltrace.features.tune.effects import Effects
 from mltrace.features.tune.speedups import SPEEDUPS
-from mltrace.features.tune.tuning import NO_TIME, Choice, Names, Tuning
+from mltrace.features.tune.tuning import NO_TIME, Choice, Names, Tuning, setting, unconfirmed
 from mltrace.record.model import Outcome
 from mltrace.record.run import Run
 from mltrace.wording import one_line
 
+# This counts the pages that workers share once for each of them.
+_HOST_MEMORY = "host/peak_rss_mib"
 # The metric of each figure that is compared, with its words and its factor.
 _FIGURES = {
     "step_time_s": ("A step takes {} ms in place of {}.", 1000),
     "torch/peak_allocated_mib": ("The GPU's tensors peak at {} MiB in place of {}.", 1),
-    "host/peak_rss_mib": ("The host's memory peaks at {} MiB in place of {}.", 1),
+    _HOST_MEMORY: ("The host's memory peaks at {} MiB in place of {}.", 1),
     "gpu/joules_per_sample": ("A sample takes {} mJ in place of {}.", 1000),
 }
 # The findings that no speed-up can answer, or only this one.
@@ -29,10 +31,6 @@ _FOR_THE_USER = {
     **dict.fromkeys(("starved", "data_wait"), "workers"),
 }
 _MORE_TIME = "To go on, add resume=true, and raise tune.budget_s if you can."
-
-
-def _setting(names: Names) -> str:
-    return f"speedups=[{','.join(names)}]"
 
 
 def _figure(value: float) -> str:
@@ -62,16 +60,12 @@ class Findings:
     def _why_not_confirmed(self, choice: Choice) -> str:
         found = self.tuning.speedup(choice.names)
         if failure := self.tuning.failure(choice.names):
-            return f"a repeat of {_setting(choice.names)} failed: {failure}"
+            return f"a repeat of {setting(choice.names)} failed: {failure}"
         if found and found.interval:
             return (
-                f"in its repeats, {_setting(choice.names)} was not clearly faster: {_times(found)}"
+                f"in its repeats, {setting(choice.names)} was not clearly faster: {_times(found)}"
             )
-        gain = math.prod(choice.gains().values())
-        return (
-            f"{_setting(choice.names)} was {gain:.2f} times as fast in one trial, but "
-            "tune.budget_s ran out before that was confirmed"
-        )
+        return unconfirmed(choice.names, math.prod(choice.gains().values()))
 
     def rejected(self) -> dict[str, str]:
         """Return why each speed-up is not recommended."""
@@ -100,7 +94,8 @@ class Findings:
     def _changes(self, choice: Choice) -> Iterator[str]:
         arms = [[r for r in self.repeats[n] if r.outcome == Outcome.OK] for n in (choice.names, ())]
         for metric, (words, factor) in _FIGURES.items():
-            if all(run.metrics.get(metric) for runs in arms for run in runs):
+            is_inflated = metric == _HOST_MEMORY and "workers" in choice.names
+            if all(run.metrics.get(metric) for runs in arms for run in runs) and not is_inflated:
                 means = (fmean(run.metrics[metric] for run in runs) for runs in arms)
                 yield words.format(*(_figure(factor * mean) for mean in means))
 
@@ -121,18 +116,20 @@ class Findings:
             yield from (f"    {at}: {edit}" for of, at, edit in self.edits(choice) if of == name)
 
     def _recommended(self, choice: Choice, found: Difference) -> Iterator[str]:
-        yield f"With {_setting(choice.names)}, the job is {_times(found)}."
+        yield f"With {setting(choice.names)}, the job is {_times(found)}."
         yield f"The check says that it computes the same. {choice.check.reason}"
         yield " ".join([*self._changes(choice), *self._pay_off(choice)])
         yield ""
-        yield f"To use it now, give `mltrace run` '{_setting(choice.names)}'. To make it permanent:"
+        yield f"To use it now, give `mltrace run` '{setting(choice.names)}'. To make it permanent:"
         yield from self._parts(choice, list(choice.names))
 
     def _advice(self, names: Names) -> list[str]:
         """Return the survey's findings, and those of the best set's runs, that are still open."""
         assert self.survey
-        runs = [self.survey, *self.repeats.get(names, [])[-1:]]
-        found = {name: text for run in runs for name, text in run.findings.items()}
+        when = "Without speed-ups: " if names else ""
+        found = {name: when + text for name, text in self.survey.findings.items()}
+        for run in self.repeats.get(names, [])[-1:]:
+            found |= run.findings
         texts = (found[n] for n, cure in _FOR_THE_USER.items() if n in found and cure not in names)
         return list(texts)
 
@@ -140,7 +137,7 @@ class Findings:
         best, other, rejected = self.tuning.verified, self.tuning.unverified, self.rejected()
         found, of_other = self._confirmed(best), self._confirmed(other)
         names = best.names if best and found else ()
-        lacked_time = NO_TIME in rejected.values() or any(
+        lacked_time = self.tuning.lacked_time or any(
             choice and not (self._confirmed(choice) or len(self.repeats.get((), [])) > 1)
             for choice in (best, other)
         )
@@ -149,9 +146,9 @@ class Findings:
         elif of_other:
             yield "Nothing helped that could be verified."
         else:
-            yield "Nothing helped within tune.budget_s." if lacked_time else "Nothing helped."
+            yield "No speed-up was confirmed in time." if lacked_time else "Nothing helped."
         if other and of_other:
-            yield from ("", f"Unverified: with {_setting(other.names)}, it is {_times(of_other)}.")
+            yield from ("", f"Unverified: with {setting(other.names)}, it is {_times(of_other)}.")
             yield other.check.reason
             yield from self._parts(other, [name for name in other.names if name not in names])
         by_reason = defaultdict(list)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from mltrace.comparison.compare import as_configured
 from mltrace.comparison.view import SPEEDS, Check
@@ -19,7 +20,7 @@ from mltrace.features.tune import costs
 from mltrace.features.tune.answer import Findings
 from mltrace.features.tune.effects import Effects
 from mltrace.features.tune.speedups import SPEEDUPS, with_speedups
-from mltrace.features.tune.tuning import NO_TIME, Measured, Names, Stage, Tuning
+from mltrace.features.tune.tuning import NO_TIME, Measured, Names, Stage, Tuning, setting
 from mltrace.jobs.common import SteppedConfig
 from mltrace.jobs.values import names_of
 from mltrace.record import tag_names
@@ -34,8 +35,10 @@ from mltrace.sweep.search import InterruptedSearchError, Search, Steps
 
 # A run is stopped after this much steady training, even if its pace still varies.
 _STEADY_S, _STEADY_STEPS = 5.0, 10
-# The time that mltrace takes after a run, and that a pass takes beyond the job's start-up.
+# The time that mltrace takes after a run, and the least that a pass takes beyond its start-up.
 _FINALIZE_S, _PASS_S = 2.0, 2.0
+_SURVEY_PASSES = 3
+_GPU_BOUND_PCT = 90
 # With its cache warm, the compiler takes about this share of its first time.
 _WARM_SHARE = 0.3
 # Such an outcome only rejects a speed-up. A resumed search keeps it.
@@ -73,6 +76,8 @@ class SpeedupSearch(Search):
         tuning = Tuning(self._run, self._check, self._seconds_left, min_effect, self._say)
         self.findings = Findings(tuning)
         self._profile: Profile | None = None
+        # How long a pass of the check took in the survey, and the longest compilation so far.
+        self._pass_s = self._cold_s = 0.0
         self._runs: dict[Names, list[Run]] = defaultdict(list)
         self.findings.repeats = self._runs
 
@@ -83,9 +88,8 @@ class SpeedupSearch(Search):
         say(f"{self.first.redactor.text(text)} [{max(self._seconds_left(), 0):.0f} s left]")
 
     def _point(self, names: Names, stage: Stage, limit_s: float) -> Point:
-        setting = f"speedups=[{','.join(names)}]"
         profiler = "timeline" if stage is Stage.SURVEY else "none"
-        draft = self._composer.trial([setting, f"profiler={profiler}"])
+        draft = self._composer.trial([setting(names), f"profiler={profiler}"])
         draft.config.until = self._config.until or "steady"
         draft.config.check = stage is Stage.SURVEY or (stage is Stage.CONFIRMATION and bool(names))
         draft.config.repeats = 1
@@ -99,7 +103,7 @@ class SpeedupSearch(Search):
         # A resumed search must not take a trial for a repeat.
         identity = hashlib.sha256(f"{point.identity} {stage}".encode()).hexdigest()[:16]
         tags = point.tags | {tag_names.POINT: identity, tag_names.TUNE_STAGE: stage.value}
-        name = setting if names else "survey" if stage is Stage.SURVEY else "baseline"
+        name = setting(names) if names else "survey" if stage is Stage.SURVEY else "baseline"
         return replace(point, name=name, plan=plan.with_preparation(_without_trackers), tags=tags)
 
     def _measured(self, result: PointResult, names: Names) -> Measured:
@@ -119,14 +123,18 @@ class SpeedupSearch(Search):
             return Measured(None, failure="its steps are of another kind than the baseline's")
         self.findings.effects[names] = effects
         compile_s = metrics.get("torch/compile_s", 0)
+        self._cold_s = max(self._cold_s, compile_s)
+        pass_s = max(self._pass_s, survey.metrics.get("startup_s", 0) + _PASS_S)
         return Measured(
             cost=1 / value if better_direction(self._metric or "") == "higher" else value,
             costs=costs.of(self._profile, run),
             step_s=metrics["step_time_s"],
             error=metrics.get("step_time_error_pct", 0) / 100,
-            run_s=metrics["wall_s"] - (1 - _WARM_SHARE) * compile_s + _FINALIZE_S,
-            pass_s=survey.metrics.get("startup_s", 0) + compile_s + _PASS_S,
+            run_s=metrics["wall_s"] - max(compile_s - _WARM_SHARE * self._cold_s, 0) + _FINALIZE_S,
+            # A pass has a cache of its own.
+            pass_s=pass_s + (self._cold_s if compile_s else 0),
             compile_s=compile_s,
+            is_gpu_bound=metrics.get("gpu/steady_util_pct", 0) >= _GPU_BOUND_PCT,
             obstacles={name: why for name in names if (why := effects.obstacle(name))},
         )
 
@@ -142,11 +150,13 @@ class SpeedupSearch(Search):
         return checks.check(baseline, self._runs[names] if names else baseline)
 
     def _tune(self) -> Steps[None]:
-        findings = self.findings
+        findings, began = self.findings, self._now()
         (result,) = yield self.groups
         if result.run:
             findings.survey = Run.of(result.run, result.result)
             self._profile = costs.profile_of(findings.survey)
+            run_s = findings.survey.metrics.get("wall_s", 0) + _FINALIZE_S
+            self._pass_s = (self._now() - began - run_s) / _SURVEY_PASSES
         survey = self._measured(result, ())
         if survey.cost is None:
             findings.failure = survey.failure
@@ -161,7 +171,10 @@ class SpeedupSearch(Search):
             else:
                 names.append(name)
         self._say(f"A step takes {1000 * survey.step_s:.3g} ms as it is.")
-        yield from findings.tuning.steps(survey, names, is_forced)
+        assert findings.survey
+        blurs = partial(checks.rounding_hides_faults, [findings.survey])
+        doubtful = {name for name in names if (bits := SPEEDUPS[name].bits) and blurs(bits)}
+        yield from findings.tuning.steps(survey, names, is_forced, doubtful)
 
     def steps(self) -> Steps[Answer]:
         with suppress(InterruptedSearchError):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mltrace.errors import UsageError
+from mltrace.features.check.recording import BF16, FP32, TF32
 from mltrace.jobs.common import JobConfig, SteppedConfig
 from mltrace.jobs.values import names_of, require_positive
 from mltrace.probes import nvml
@@ -37,6 +38,8 @@ class Speedup:
     framework_edits: Mapping[str, str] = field(default_factory=dict)
     # Whether `tune` also tries it on a job without a GPU.
     helps_cpu: bool = False
+    # If it changes how the gradients are rounded: the precision, unless the job's own is lower.
+    bits: int | None = None
 
 
 _ROUNDING = "rounding"
@@ -46,6 +49,7 @@ SPEEDUPS = {
         "rounding, as matmuls keep 11 bits of their inputs",
         "Before this, set torch.backends.cuda.matmul.allow_tf32 = True.",
         {"trainer": "Give TrainingArguments tf32=True."},
+        bits=TF32,
     ),
     "bf16": Speedup(
         lambda costs: 0.8 * costs.fp32_matmuls + 0.4 * (costs.matmuls + costs.convolutions),
@@ -55,6 +59,7 @@ SPEEDUPS = {
             "trainer": "Give TrainingArguments bf16=True.",
             "lightning": 'Give the Trainer precision="bf16-mixed".',
         },
+        bits=BF16,
     ),
     "fused_optimizer": Speedup(
         lambda costs: 0.6 * costs.optimizer,
@@ -68,12 +73,14 @@ SPEEDUPS = {
         "rounding, which may then differ from run to run",
         "Before this, set torch.backends.cudnn.benchmark = True.",
         {"lightning": "Give the Trainer benchmark=True."},
+        bits=FP32,
     ),
     "channels_last": Speedup(
         lambda costs: 0.3 * costs.convolutions,
         _ROUNDING,
         "Give {} its images as .contiguous(memory_format=torch.channels_last).",
         helps_cpu=True,
+        bits=FP32,
     ),
     "compile": Speedup(
         lambda costs: 0.5 * costs.small_work + 0.1 * costs.launches,
@@ -85,6 +92,7 @@ SPEEDUPS = {
             "lightning": "Give the Trainer torch.compile(model) in place of the model.",
         },
         helps_cpu=True,
+        bits=FP32,
     ),
     "cuda_graphs": Speedup(
         lambda costs: 0.7 * costs.launches,

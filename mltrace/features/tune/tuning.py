@@ -6,7 +6,7 @@ would look better than it is.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -21,13 +21,15 @@ Names = tuple[str, ...]
 _MIN_GAIN = 0.03
 # One that gained nothing is tried again once the others have made the job this much faster.
 _SECOND_CHANCE = 1.15
-# A smaller gain than this must show twice, and leaves room for a rival to take its place.
+# A smaller gain than this leaves room for a rival to take its place. It must also show twice,
+# unless the GPU sets the pace, which then hardly varies from run to run.
 _CLEAR_GAIN = 1.25
 _RIVALS = {"tf32": "bf16", "bf16": "tf32"}
 # A trial is stopped once it has taken this many times as long as the best so far.
 _PATIENCE = 3
 _MIN_REPEATS = 2
-# The time that is kept free for a compilation, until one has been timed.
+# The time that is kept free for a compilation, until one has been timed. The trial compiles, and so
+# does its pass of the check.
 _COMPILE_S = 30.0
 NO_TIME = "not tried, as tune.budget_s ran out"
 
@@ -52,6 +54,7 @@ class Measured:
     run_s: float = 0.0
     pass_s: float = 0.0
     compile_s: float = 0.0
+    is_gpu_bound: bool = False
     failure: str = ""
     # Whether it was stopped at its time limit.
     is_cut: bool = False
@@ -88,6 +91,18 @@ def _gain(before: Measured, after: Measured) -> float:
     return (before.cost or math.nan) / (after.cost or math.nan)
 
 
+def _compile_s(name: str) -> float:
+    return _COMPILE_S * (name == "compile")
+
+
+def setting(names: Names) -> str:
+    return f"speedups=[{','.join(names)}]"
+
+
+def unconfirmed(names: Names, gain: float) -> str:
+    return f"{setting(names)} was {gain:.2f} times as fast in one trial, but tune.budget_s ran out"
+
+
 class Tuning:
     def __init__(
         self,
@@ -102,6 +117,7 @@ class Tuning:
         self._min_effect = min_effect
         # Why each speed-up is not in the best set.
         self.rejected: dict[str, str] = {}
+        self.lacked_time = False
         self.verified: Choice | None = None
         self.unverified: Choice | None = None
         # The runs that confirm each set. The empty one is the baseline.
@@ -112,30 +128,58 @@ class Tuning:
         # The speed-ups that are left, each with the cost at which it was last tried.
         self._left: dict[str, float] = {}
         self._is_forced = False
+        self._doubtful: Set[str] = frozenset()
 
-    def steps(self, survey: Measured, names: Sequence[str], is_forced: bool) -> Steps[None]:
-        """Search among these names. With `is_forced`, try them whatever the profile promises."""
-        self._ladder, self._is_forced = [Rung((), survey)], is_forced
+    def steps(
+        self, survey: Measured, names: Sequence[str], is_forced: bool, doubtful: Set[str]
+    ) -> Steps[None]:
+        """Search among these names. With `is_forced`, try them whatever the profile promises.
+
+        The check is not expected to decide on the `doubtful` ones. They are tried last, so that one
+        ladder holds both the verified set and the unverified one.
+        """
+        self._ladder, self._is_forced, self._doubtful = [Rung((), survey)], is_forced, doubtful
         self._left = dict.fromkeys(names, math.inf)
         # The baseline may be one that nothing can be checked against.
         can_verify = self._check(()).verdict is Sameness.SAME
         while True:
             yield from self._climb()
+            self._descend_in_time()
             if len(self._ladder) == 1:
                 break
             check = yield from self._checked(self._ladder[-1].names)
             self._offer(Choice(self._ladder, check))
             if check.verdict is Sameness.SAME or not (can_verify or check.is_different):
                 break
-            yield from self._drop_culprit(can_verify)
+            if check.is_different or doubtful.isdisjoint(self._ladder[-1].names):
+                yield from self._drop_culprit(can_verify)
+            else:
+                self._drop_doubtful(check)
         yield from self._confirm()
 
-    def _reserve_s(self, trial: Measured) -> float:
+    def _reserve_s(self, names: Names, trial: Measured) -> float:
         """Return the time that checking and confirming a set would take."""
-        return trial.pass_s + _MIN_REPEATS * (trial.run_s + self._ladder[0].trial.run_s)
+        arms = [trial]
+        if not self._doubtful.isdisjoint(names):
+            arms += [rung.trial for rung in self._sure_rungs()[1:][-1:]]
+        own_s = sum(arm.pass_s + _MIN_REPEATS * arm.run_s for arm in arms)
+        return own_s + _MIN_REPEATS * self._ladder[0].trial.run_s
+
+    def _sure_rungs(self) -> list[Rung]:
+        return [rung for rung in self._ladder if self._doubtful.isdisjoint(rung.names)]
+
+    def _descend_in_time(self) -> None:
+        """Give up the highest rungs if their check would leave no time to confirm any."""
+        while len(self._ladder) > 2 and self._ladder[-1].names not in self._checks:
+            *lower, (names, trial) = self._ladder
+            if self._reserve_s(names, trial) <= self._seconds_left():
+                break
+            self.rejected[names[-1]] = unconfirmed(names, _gain(lower[0].trial, trial))
+            self._ladder, self.lacked_time = lower, True
+            self._left.pop(names[-1], None)
 
     def _next(self) -> str | None:
-        """Return the most promising speed-up that is left, and note why others are not tried."""
+        """Return the speed-up that promises most for its time, and note why some are not tried."""
         names, best = self._ladder[-1]
         gains = Choice(self._ladder, Check.unknown("")).gains()
         promises = {}
@@ -148,16 +192,14 @@ class Tuning:
             elif promise < _MIN_GAIN and not self._is_forced:
                 self.rejected.setdefault(name, "not tried, as the profile promises too little")
             else:
-                promises[name] = promise
+                seconds = best.run_s + 2 * _compile_s(name)
+                promises[name] = name not in self._doubtful, promise / seconds
         return max(promises, key=lambda name: promises[name], default=None)
 
     def _spare_s(self, name: str) -> float:
         """Return the time that trials may take. A first gain is worth knowing even unconfirmed."""
         names, best = self._ladder[-1]
-        reserve_s = self._reserve_s(best) + _COMPILE_S * (name == "compile")
-        if "bf16" in (*names, name):
-            # Its check often cannot decide, and a set without it must then be checked too.
-            reserve_s += best.pass_s + best.run_s
+        reserve_s = self._reserve_s((*names, name), best) + _compile_s(name)
         return self._seconds_left() - (reserve_s if names else 0)
 
     def _try(self, names: Names, name: str) -> Steps[Measured]:
@@ -167,6 +209,7 @@ class Tuning:
         trial = yield from self._run(names, Stage.TRIAL, limit_s)
         if trial.is_cut and limit_s == patience_s:
             return Measured(None, failure=f"it hung or was far slower, for {limit_s:.0f} s")
+        self.lacked_time |= trial.is_cut
         return trial
 
     def _climb(self) -> Steps[None]:
@@ -175,8 +218,9 @@ class Tuning:
             names = (*(each for each in below if each != _RIVALS.get(name)), name)
             had_trial, self._left[name] = math.isfinite(self._left[name]), best.cost or 0
             if frozenset(names) not in self._trials:
-                if self._spare_s(name) < best.run_s + _COMPILE_S * (name == "compile"):
+                if self._spare_s(name) < best.run_s + _compile_s(name):
                     self.rejected[name] = self.rejected[name] if had_trial else NO_TIME
+                    self.lacked_time |= not had_trial
                     continue
                 self._trials[frozenset(names)] = yield from self._try(names, name)
             yield from self._judge(Rung(names, self._trials[frozenset(names)]))
@@ -185,8 +229,9 @@ class Tuning:
         (below, best), name, trial = self._ladder[-1], rung.names[-1], rung.trial
         gain, idle, rival = _gain(best, trial), trial.obstacles, _RIVALS.get(name, "")
         needed = 1 + max(_MIN_GAIN, self._min_effect, math.hypot(best.error, trial.error) / 2)
-        has_time = self._seconds_left() > self._reserve_s(trial) + best.run_s + trial.run_s
-        if needed <= gain < _CLEAR_GAIN and has_time:
+        has_time = self._seconds_left() > self._reserve_s(*rung) + best.run_s + trial.run_s
+        is_sure = gain >= _CLEAR_GAIN or (best.is_gpu_bound and trial.is_gpu_bound)
+        if gain >= needed and has_time and not is_sure:
             # One of the two runs may have been lucky.
             before = yield from self._try(below, "")
             again = _gain(before, (yield from self._try(rung.names, name)))
@@ -214,13 +259,10 @@ class Tuning:
         if names not in self._checks:
             trial = self._trials[frozenset(names)]
             # A verified set must not lose the time that confirming it takes.
-            needed_s = self._reserve_s(trial) if self.verified else trial.pass_s + trial.run_s
-            if self._seconds_left() < needed_s:
-                gain = _gain(self._ladder[0].trial, trial)
-                return Check.unknown(
-                    f"[{','.join(names)}] was {gain:.2f} times as fast in one trial, but "
-                    "tune.budget_s ran out before its check."
-                )
+            least_s = trial.pass_s + trial.run_s
+            if self._seconds_left() < (self._reserve_s(names, trial) if self.verified else least_s):
+                self.lacked_time = True
+                return Check.unknown(unconfirmed(names, _gain(self._ladder[0].trial, trial)))
             yield from self._repeat(names)
             self._checks[names] = self._check(names)
             self._say(f"The check of [{','.join(names)}] says {self._checks[names].verdict}.")
@@ -253,6 +295,12 @@ class Tuning:
         for name in self._left.keys() - set(self._ladder[-1].names):
             self._left[name] = math.inf
             self.rejected.pop(name, None)
+
+    def _drop_doubtful(self, check: Check) -> None:
+        for name in self._doubtful & set(self._ladder[-1].names):
+            self.rejected[name] = f"unverified: {check.reason.removesuffix('.')}"
+        self._ladder = self._sure_rungs()
+        self._left = {n: cost for n, cost in self._left.items() if n not in self._doubtful}
 
     def _repeat(self, names: Names) -> Steps[None]:
         measured = yield from self._run(names, Stage.CONFIRMATION, self._seconds_left())

@@ -17,6 +17,7 @@ import pytest
 from filelock import FileLock
 
 from mltrace.cli import main
+from tests import preloaded
 from tests.helpers import (
     PYTHON,
     ROOT,
@@ -29,7 +30,8 @@ from tests.helpers import (
 )
 from tests.standins.proxy import Proxy
 
-for name in [name for name in os.environ if name.startswith(("MLFLOW_", "MLTRACE_RUN", "SLURM"))]:
+NOT_INHERITED = ("MLFLOW_", "MLTRACE_RUN", "SLURM", "PYTHONPATH")
+for name in [name for name in os.environ if name.startswith(NOT_INHERITED)]:
     del os.environ[name]
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -60,8 +62,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Where Python keeps no bytecode, every process that a test starts would compile mltrace."""
+    gc.set_threshold(50_000)
     if not hasattr(config, "workerinput"):
+        preloaded.install_start_up()
+        # Where Python keeps no bytecode, every process that a test starts would compile mltrace.
         compileall.compile_dir(ROOT / "mltrace", quiet=1)
 
 
@@ -73,7 +77,6 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """With torch and MLflow loaded, searching all objects for garbage takes much of the time."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def skip_end_to_end(*_args, **_options):

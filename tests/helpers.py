@@ -141,6 +141,8 @@ class Workspace:
         self.path = path
         self.env = dict(os.environ)
         self.started = []
+        # Whether the finalize and sync processes may be forks of tests/preloaded.
+        self.forks_helpers = True
 
     def write(self, name, text):
         path = self.path / name
@@ -168,14 +170,17 @@ class Workspace:
             "stderr": subprocess.PIPE,
         }
         command = [*map(str, program), *map(str, args)]
-        process = subprocess.Popen(command, cwd=self.path, env=self.env, **options | popen)
+        env = dict(self.env)
+        if self.forks_helpers and preloaded.can_run(self.path, env):
+            env["PRELOADED_SERVER"] = preloaded.server_address()
+        process = subprocess.Popen(command, cwd=self.path, env=env, **options | popen)
         self.started.append(process)
         return process
 
     def fork(self, *args):
         """Start mltrace quickly, as a fork of tests/preloaded. The process has no children."""
         if preloaded.can_run(self.path, self.env):
-            return self.start(*args, program=preloaded.mltrace_command())
+            return self.start(*args, program=preloaded.command("mltrace"))
         return self.start(*args)
 
     def finish(self, process, status=0):

@@ -4,27 +4,25 @@ import shutil
 import subprocess
 import sysconfig
 import venv
-
-import pytest
+import zipfile
 
 from mltrace.formats.observer import ProcessReader
 from tests.helpers import PYTHON, assert_landed
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed(ws, store, source, origin):
-    if origin == "wheel":
-        subprocess.run([PYTHON, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)
-        (requirement,) = source.glob("dist/*.whl")
-    else:
-        requirement = f"git+file://{source}"
+def test_git_installs_the_wheels_files_and_they_run_a_job(ws, store, source):
+    subprocess.run([PYTHON, "-m", "build", "--wheel", "--no-isolation"], cwd=source, check=True)
     home = ws.path / "venv"
     venv.create(home, symlinks=True)
     # A plain path entry does not run the .pth files there, so the checkout stays out of reach.
     (site,) = home.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     pip = ["-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "-I"]
-    subprocess.run([home / "bin" / "python", *pip, requirement], check=True)
+    subprocess.run([home / "bin" / "python", *pip, f"git+file://{source}"], check=True)
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        built = {name: wheel.read(name) for name in wheel.namelist() if name.startswith("mltrace/")}
+    files = (path for path in site.glob("mltrace/**/*") if path.is_file() and path.suffix != ".pyc")
+    assert {str(path.relative_to(site)): path.read_bytes() for path in files} == built
     shutil.rmtree(source)
 
     settings = ("bs=4", "steps=30", "profiler=timeline", "profiler.start=15")

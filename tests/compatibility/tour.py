@@ -308,7 +308,7 @@ def job_endings(ws):
     }
     ws.replay_ncu()
     keep_python_path(ws)
-    processes = {case: ws.start("run", OFFLINE, *line) for case, line in lines.items()}
+    processes = {case: ws.fork("run", OFFLINE, *line) for case, line in lines.items()}
     wait_for((ws.path / "started").exists, "the job to start")
     processes["SIGTERM"].send_signal(signal.SIGTERM)
     statuses = {case: ws.finish(process, None).returncode for case, process in processes.items()}

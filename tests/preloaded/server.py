@@ -2,43 +2,29 @@
 
 import gc
 import importlib
+import io
 import marshal
 import multiprocessing
 import os
 import pkgutil
 import runpy
 import select
-import signal
 import socket
 import sys
 import threading
 from contextlib import suppress
 
 import mltrace
-from mltrace.process import supervised
 from mltrace.tracking.store import client_environment
-from tests.preloaded import client_command
 
-# The keeper is not among these: it must be the job's ancestor, and it starts quickly.
-FORKED_HELPERS = ("finalize.", "upload.", "tracking.")
 NEVER_IMPORTED = ("__main__", "inside", "workloads", "scripts")
 LIBRARIES = (
     "matplotlib.backends.backend_svg",
     "mlflow.store.tracking.sqlalchemy_store",
     "pyarrow.parquet",
+    "rich.console",
+    "rich.table",
 )
-
-
-def fork_helpers_too(address):
-    usual_command = supervised.helper_command
-
-    def helper_command(name):
-        is_forked = name.startswith(FORKED_HELPERS)
-        return client_command(address, f"mltrace.{name}") if is_forked else usual_command(name)
-
-    supervised.helper_command = helper_command
-    # mltrace raises the priority of a starved sync process, but would see only its client.
-    os.nice = lambda _: 0
 
 
 def import_all(package):
@@ -51,13 +37,33 @@ def import_all(package):
                     import_all(module)
 
 
+def warm_up():
+    """Fill the caches that each fork would otherwise fill for itself."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.plugins import Plugins
+    from matplotlib.figure import Figure
+    from omegaconf import OmegaConf
+    from sqlalchemy.orm import configure_mappers
+
+    from mltrace.report import page
+
+    Plugins.instance()
+    OverridesParser.create().parse_overrides(["a.b=c", "+d=[1,2.5]", "e='f',${g}"])
+    OmegaConf.resolve(OmegaConf.create({"a": "${oc.select:b,1}/${c}", "c": 1}))
+    page._template()
+    configure_mappers()
+    figure = Figure()
+    figure.subplots().plot([1])
+    figure.savefig(io.BytesIO(), format="svg")
+
+
 def preload():
     gc.disable()
     with client_environment():
         import_all(mltrace)
         for name in LIBRARIES:
             importlib.import_module(name)
-    importlib.import_module("hydra.core.plugins").Plugins.instance()
+    warm_up()
     gc.freeze()
     gc.enable()
 
@@ -72,11 +78,10 @@ def run_module(streams, argv, cwd, env):
     os.environ.clear()
     os.environ.update(env)
     sys.path[:1] = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
-    if "PYTHONPATH" in env:
-        # That path has the stand-in for NVML.
+    if "standins/nvml" in env.get("PYTHONPATH", ""):
         importlib.reload(importlib.import_module("pynvml"))
     sys.argv = argv
-    if argv[0] != "mltrace":
+    if "." in argv[0]:
         sys.modules.pop(argv[0], None)
     runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
 
@@ -104,20 +109,22 @@ def serve(client):
 
 def main():
     listener = socket.socket(fileno=int(sys.argv[1]))
-    fork_helpers_too(listener.getsockname())
+    # mltrace raises the priority of a starved sync process, but would see only its client.
+    os.nice = lambda _: 0
     preload()
-    # This leaves no zombies.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         client, _ = listener.accept()
         if os.fork() == 0:
             try:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 listener.close()
                 serve(client)
             finally:
                 os._exit(0)
         client.close()
+        # Unlike ignoring SIGCHLD, this lets `time` count the forks' CPU time.
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
 
 if __name__ == "__main__":

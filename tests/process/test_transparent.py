@@ -85,6 +85,7 @@ def test_under_torchrun_user_signals_a_suspension_and_a_descriptor_reach_the_wor
 
 
 def test_a_user_signal_reaches_every_parallel_point_and_spares_shells_and_helpers(ws, store):
+    ws.forks_helpers = False
     ws.replay_gpus(gpus=2, idle=True, serial=os.urandom(4).hex())
     ws.write("job.py", LISTENER)
     shell = ["bash", "-c", f"trap 'echo after' EXIT; {PYTHON} job.py"]
@@ -123,6 +124,7 @@ def test_a_shell_gets_a_user_signal_only_if_it_has_a_trap_for_it(ws, traps, rece
 
 
 def test_a_job_without_a_handler_dies_and_a_signal_between_points_is_dropped(ws):
+    ws.forks_helpers = False
     command = ["sh", "-c", "echo ready; exec sleep $NAP"]
     process = ws.start("run", OFFLINE, "-m", "env.NAP=300,0", "--", *command)
     ws.await_log("ready")

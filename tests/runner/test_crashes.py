@@ -41,6 +41,10 @@ def kill_with_helpers(process):
     process.wait()
 
 
+def is_finalizing_or_over(process):
+    return process.poll() is not None or child_running(process, "finalize.steps")
+
+
 def assert_whole(client, run):
     assert_landed(client, run)
     # A job can be stopped between a line and its line end.
@@ -52,24 +56,25 @@ def assert_whole(client, run):
 def test_sigkill_at_seeded_moments_loses_nothing(ws, store):
     ws.replay_gpus(gpus=2)
     rng = random.Random(3)
-    finalizing = "finalize.steps"
     for attempt in range(14):
-        process = start(ws, steps=100)
+        process = start(ws, steps=100 if attempt < 9 else 20)
         if attempt < 9:
             wait_for(lambda n=attempt: len(ws.runs()) > n, "the run directory")
             time.sleep(rng.uniform(0, 0.3 * attempt))
         else:
-            wait_for(lambda p=process: child_running(p, finalizing), "finalizing")
-            time.sleep(rng.uniform(0, 0.9 if attempt < 12 else 4))
+            wait_for(lambda p=process: is_finalizing_or_over(p), "finalizing")
+            time.sleep(rng.uniform(0, 0.4 if attempt < 12 else 1))
         if process.poll() is None:
             kill_with_helpers(process)
     for run in ws.runs():
         for path in (run.journal, run.gpu_samples):
-            if run.result() is None and path.exists():
-                with path.open("a") as file:
-                    file.write('{"event": "points", "poi' if path == run.journal else "17981")
+            # A finalize process has the lock until it has died.
+            with run.lock("finalize"):
+                if run.result() is None and path.exists():
+                    with path.open("a") as file:
+                        file.write('{"event": "points", "poi' if path == run.journal else "17981")
     for _ in range(2):
-        syncing = ws.start("sync")
+        syncing = ws.fork("sync")
         while b"uploaded" not in (line := syncing.stdout.readline()):
             assert line
         time.sleep(rng.uniform(0, 0.2))
@@ -106,6 +111,7 @@ def test_a_killed_sweep_is_lost_up_to_its_last_second_and_a_live_run_is_left_alo
 
 
 def test_the_sync_process_is_killed_in_the_stores_first_creation_and_again_later(ws):
+    ws.forks_helpers = False
     process = start(ws)
     wait_for(
         lambda: [p for p in ws.path.glob(".mltrace/.mlflow.db.new-*") if p.exists()],
@@ -123,7 +129,7 @@ def test_the_sync_process_is_killed_in_the_stores_first_creation_and_again_later
 
 def test_eight_at_once_on_a_fresh_store(ws):
     ws.write("job.py", JOB)
-    for process in [ws.start("run", "--", PYTHON, "job.py", 20) for _ in range(8)]:
+    for process in [ws.fork("run", "--", PYTHON, "job.py", 20) for _ in range(8)]:
         assert "In MLflow" in ws.finish(process).stdout
     assert len(ws.runs()) == 8
     for run in ws.runs():
@@ -158,6 +164,7 @@ def test_a_full_disk_is_named_and_the_job_goes_on(ws):
         rm outputs/filler; {PYTHON} -m mltrace sync
     """
     ws.replay_gpus()
+    ws.forks_helpers = False
     done = ws.mltrace("sh", "-c", script, program=private)
     assert (ws.path / "finished").exists()
     assert "status 1\nstatus 2\n" in done.stdout

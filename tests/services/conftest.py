@@ -24,6 +24,12 @@ def running(command, folder, **options):
         end_tree(process)
 
 
+@pytest.fixture(autouse=True)
+def real_helpers(ws):
+    """A fork would run outside Slurm's job."""
+    ws.forks_helpers = False
+
+
 @pytest.fixture(scope="module")
 def home():
     """With a short path, for sockets, and open to the user that PostgreSQL runs as."""

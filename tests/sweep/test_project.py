@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mltrace.sweep.mlflow_project import Project
+from tests import preloaded
 from tests.helpers import PYTHON, assert_landed, free_port, git, listening, wait_for
 
 
@@ -19,7 +20,7 @@ def mlflow_run(ws, store):
     def run(uri, entry, *params, flags=(), status=0):
         words = ["run", uri, "-e", entry, "--env-manager", "local", *flags]
         words += [word for param in params for word in ("-P", param)]
-        return ws.mltrace(*words, program=[PYTHON, "-m", "mlflow"], status=status)
+        return ws.mltrace(*words, program=preloaded.command("mlflow"), status=status)
 
     return run
 

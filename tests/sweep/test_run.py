@@ -59,6 +59,7 @@ def test_repeats_interleave_and_names_stay_text(ws):
 
 
 def test_a_running_job_shows_in_mlflow(ws, store):
+    ws.forks_helpers = False
     ws.replay_gpus()
     job = """
         import os, time

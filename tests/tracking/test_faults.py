@@ -64,6 +64,7 @@ def test_a_server_that_is_out_from_the_start(ws, proxy, remote, fault, message):
 def test_a_server_that_dies_midway(ws, proxy, remote):
     ws.write("job.py", JOB)
     # New interpreters, so that the light import of MLflow meets a server.
+    ws.forks_helpers = False
     process = ws.start("run", "tracking.wait_s=2", "--", PYTHON, "job.py")
     ws.await_log("loss")
     wait_for(

@@ -8,7 +8,7 @@ import pytest
 
 from mltrace.features.memory import gpu, growth, host_memory
 from mltrace.finalize.steps import finalize
-from mltrace.formats.observer import LATEST_SPANS, Process, ProcessReader, Span
+from mltrace.formats.observer import LATEST_SPANS, Identity, Process, ProcessReader, Span
 from mltrace.record.journal import Ended, Started, append_events
 from tests.helpers import FIXTURES
 from tests.recorded import STARTED, record_run
@@ -111,6 +111,13 @@ def test_growth_gives_the_step_at_which_memory_runs_out():
     assert "64 MiB a step" in growth.finding(processes, "gpu_mib", None)
     assert "near step 1,144" in growth.finding(processes, "gpu_mib", 64_000)
     assert growth.finding(processes, "host_mib", 1000) is None
+
+
+def test_a_loop_that_collects_its_outputs_has_no_leak_unless_memory_runs_short():
+    memory = {step: {"host_mib": 2.0 * step} for step in range(1, 101)}
+    loop = [Process(Identity(is_training=False), memory=memory)]
+    found = [bool(growth.finding(loop, "host_mib", left_mib)) for left_mib in (8000, 800, None)]
+    assert found == [False, True, True]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,9 @@ _MIN_STEPS = 8
 _EVEN_SHARE = 0.4
 # Less growth than this may only be a cache, or the allocators' own behaviour.
 _MIN_MIB = {"gpu_mib": 16, "host_mib": 64}
+# A loop that does not train usually collects its outputs. Its growth is reported only if memory
+# would run out within this many times its steps.
+_INFERENCE_HORIZON = 10
 _ADVICE = {
     "gpu_mib": "Look for tensors that are kept, such as losses or outputs in a list: keep "
     "`.item()` or `.detach().cpu()` of them instead.",
@@ -92,5 +95,7 @@ def finding(processes: Sequence[Process], key: str, left_mib: float | None) -> s
         rates = [each.mib_per_step for each, _ in found]
         rate = sum(rates) if key == "host_mib" else max(rates)
         step = growth.last_step + max(left_mib, 0) / rate
+        if not process.identity.is_training and step > _INFERENCE_HORIZON * growth.last_step:
+            return None
         text += f" At that rate it runs out near step {step:,.0f}."
     return Finding(f"{text} {_ADVICE[key]}", **growth._asdict(), runs_out_at_step=step)

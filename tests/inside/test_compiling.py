@@ -63,7 +63,8 @@ def test_breaks_recompilations_and_fall_backs_get_their_lines_and_reasons(ws):
     assert result.metrics["torch/graph_breaks"] == 3
     assert re.findall(r"(job.py:\d+):", breaks) == list(map(line, ("nested", "branch", "loop")))
     assert f"{line('branch')}: Data-dependent branching" in breaks
-    assert "eager for all of loops() at job.py:8." in breaks
+    assert re.search(rf"{line('nested')}: [^;]*\(print\)", breaks)
+    assert "eager for loops() from job.py:8 on." in breaks
     assert f"expected 2, actual 3 (2 times, varies() at {line('varies')})" in recompiles
     assert f"varies() at {line('varies')} fell back to eager" in recompiles
     assert f"fails() at {line('fails')}: RuntimeError: no such kernel" in failed

@@ -20,6 +20,8 @@ from mltrace.wording import ANY_FIGURE, listing, one_line
 _MAX_LISTED, _MAX_REASON_LENGTH = 8, 140
 _SKIP_WORDS = re.compile(r"^skipping cudagraphs? due to |\.? Found from *:.*")
 _BREAK_RESULT = re.compile(r"L\['___stack\d+'\]|___stack\d+")
+# torch's first line may only be "Unsupported method call". Its explanation then names the method.
+_CULPRIT = re.compile(r"Explanation: Dynamo does not know how to trace [^`\n]*`([\w.]*\w)\.?`")
 _HEADINGS = {
     Kind.BREAK: "Graph break",
     Kind.RECOMPILE: "Recompilation",
@@ -46,6 +48,8 @@ def _distinct(by_process: Sequence[list[Event]]) -> _Events:
 def _reason(event: Event) -> str:
     first_line = _SKIP_WORDS.sub("", event.text.strip().partition("\n")[0]).partition("  #")[0]
     reason = _BREAK_RESULT.sub("(a value from its graph break)", first_line).rstrip(". ")
+    if culprit := _CULPRIT.search(event.text):
+        reason += f" ({culprit[1]})"
     is_long = len(reason) > _MAX_REASON_LENGTH
     return f"{reason[:_MAX_REASON_LENGTH]} [...]" if is_long else reason or "torch gives no reason"
 
@@ -75,7 +79,8 @@ def _graph_breaks(found: _Events) -> Iterator[str]:
         places = "one place" if len(breaks) == 1 else f"{len(breaks)} places"
         yield f"torch.compile breaks its graph in {places}: {_with_reasons(breaks)}."
         if skipped := found[Kind.SKIPPED]:
-            yield f"It falls back to eager for all of {listing(map(_where, skipped))}."
+            functions = listing(f"{each.function}() from {each.line} on" for each in skipped)
+            yield f"It falls back to eager for {functions}."
         yield "Move such code out of the compiled function, or write it with tensor operations."
 
 

@@ -17,6 +17,7 @@ from threading import get_ident
 from typing import Any
 
 from . import torch_internals
+from .models import layers_of
 
 # The classes that only wrap a model, each with its attribute for it. They are left out of names.
 _WRAPPERS = {
@@ -34,16 +35,6 @@ def _children(module: Any) -> dict[str, Any]:
     return {name: child for name, child in named.items() if child is not None}
 
 
-def _size(module: Any) -> int:
-    """Return the number of modules in a tree. A module may hold its own parent."""
-    seen, waiting = set(), [module]
-    while waiting:
-        if id(module := waiting.pop()) not in seen:
-            seen.add(id(module))
-            waiting += _children(module).values()
-    return len(seen)
-
-
 def _wrapped_by(module: Any) -> Iterator[Any]:
     """Yield a module, and then each module that it only wraps."""
     while module is not None:
@@ -59,7 +50,10 @@ class ModuleMarks:
         self.calls = 0
         # Each module by its id, with its mark. No module is kept alive.
         self._marks: dict[int, tuple[weakref.ref[Any], str]] = {}
+        # The largest model that holds each module, by the module's id.
+        self._roots: dict[int, weakref.ref[Any]] = {}
         self._root_classes: Counter[str] = Counter()
+        self._open_calls = 0
         self._threads_in_compiled_code: set[int] = set()
         self._undo = ExitStack()
         # The owner, the name, the original and the replacement of each function that is replaced.
@@ -72,15 +66,27 @@ class ModuleMarks:
         # A model need never be called itself, as under Lightning, so all modules are looked for.
         modules = [each for each in gc.get_objects() if issubclass(type(each), base)]
         inner = {id(child) for module in modules for child in _children(module).values()}
-        roots = [module for module in modules if id(module) not in inner]
-        for root in sorted(roots, key=_size, reverse=True):
-            self._name_root(root)
+        trees = [layers_of(module) for module in modules if id(module) not in inner]
+        for layers in sorted(filter(None, trees), key=len):
+            self._roots |= dict.fromkeys(map(id, layers), weakref.ref(layers[0]))
         for owner, name, original in torch_internals.module_calls(base, modules):
             marked = self._marked(original, None if owner is base else weakref.ref(owner))
             self._patches.append((owner, name, original, marked))
         self._compiler_switched(torch_internals.is_in_compiled_code())
 
-    def _name_root(self, root: Any) -> None:
+    def _name_model_of(self, module: Any) -> None:
+        """Name a model at its first call, so that one which is never called takes no name.
+
+        A module that is part of no model belongs to its caller, and so does a slice of one.
+        """
+        children = _children(module).values()
+        root = self._roots[id(module)]() if id(module) in self._roots else None
+        # gc.freeze() hides a model.
+        is_hidden = children and self._roots.keys().isdisjoint(map(id, children))
+        if root is None and is_hidden and not self._open_calls:
+            root = module
+        if root is None or self._mark_of(root) or (self._open_calls and not _children(root)):
+            return
         name = type([*_wrapped_by(root)][-1]).__name__
         self._root_classes[name] += 1
         count = self._root_classes[name]
@@ -107,15 +113,18 @@ class ModuleMarks:
             if is_compiling():
                 return original(*args, **kwargs)
             module = bound_to() if bound_to else args[0]
-            # gc.freeze() hides a model. A layer that is made for one call belongs to its caller.
-            if not self._mark_of(module) and _children(module):
-                self._name_root(module)
+            if not self._mark_of(module):
+                self._name_model_of(module)
             mark = self._mark_of(module)
             if not mark:
                 return original(*args, **kwargs)
             self.calls += 1
-            with record(mark):
-                return original(*args, **kwargs)
+            self._open_calls += 1
+            try:
+                with record(mark):
+                    return original(*args, **kwargs)
+            finally:
+                self._open_calls -= 1
 
         if "torch._dynamo" in sys.modules:
             torch_internals.never_compile(marked)

@@ -111,6 +111,10 @@ def is_profiling(torch: Any) -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
+def hide_thread_from_profiler(torch: Any) -> None:
+    torch.autograd._enable_record_function(False)
+
+
 def is_unfinished(profiler: Any) -> bool:
     """Return whether a profiler of autograd's has been prepared, and has yet to stop."""
     return getattr(profiler, "kineto_results", False) is None

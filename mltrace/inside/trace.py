@@ -24,14 +24,14 @@ class Trace:
         if torch.cuda.is_initialized():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=shapes)
-        self._modules = ModuleMarks(torch)
+        self.modules = ModuleMarks(torch)
         self._profiler.start()
-        _MODULES.run(self._modules.start)
+        _MODULES.run(self.modules.start)
 
     @property
     def is_full(self) -> bool:
         """Return whether the last step was so large that no other should follow it."""
-        return self._modules.calls >= _HUGE_STEP_CALLS
+        return self.modules.calls >= _HUGE_STEP_CALLS
 
     def _end_mark(self) -> None:
         if self._mark:
@@ -39,12 +39,12 @@ class Trace:
 
     def begin_step(self, step: int) -> None:
         self._end_mark()
-        self._modules.calls = 0
+        self.modules.calls = 0
         self._mark = self._torch.profiler.record_function(f"ProfilerStep#{step}")
         self._mark.__enter__()
 
     def stop(self, keep: bool) -> None:
-        self._modules.close()
+        self.modules.close()
         self._end_mark()
         self._profiler.stop()
         if keep:

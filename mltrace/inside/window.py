@@ -65,6 +65,14 @@ class Window:
         # Whether the steps are a training's, and the trace of the planned window if it has one.
         self._is_training, self._path = True, ""
         self._schedule = self._run(bool(SETTINGS))
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        """Keep a DataLoader's worker, say, from recording into its copy of a trace for ever."""
+        if isinstance(self._profiler, Trace):
+            self._profiler.modules.close()
+        if self._profiler or self._is_period_open():
+            torch_internals.hide_thread_from_profiler(self._torch)
 
     def start_again(self, is_training: bool, awaits_training: bool) -> None:
         """Plan the window anew, because the loop has found what its steps are, or other ones.

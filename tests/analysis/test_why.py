@@ -60,7 +60,7 @@ def arms_of(*runs):
             "waits for the GPU: 78 syncs a step, against 0, most often at planted.py:48",
             "host_waits",
         ),
-        ("loader", "data wait", None),
+        ("loader", "data wait", "data_wait"),
         ("fp32", "fp32 matmul kernels (aten::mm, aten::addmm)", "fp32_matmuls"),
         ("foreach", "1,015 launches a step, against 415, mostly for optimizer", "small_launches"),
     ],
@@ -73,7 +73,7 @@ def test_a_planted_slowdown_is_the_first_cause(make_run, name, cause, finding):
     assert sum(deltas) == pytest.approx(
         after["metrics"]["step_time_s"] - before["metrics"]["step_time_s"]
     )
-    assert list(findings.find(profile_of(name))) == ([finding] if finding else [])
+    assert list(findings.find(profile_of(name))) == [finding]
     # From the other side, the same cause makes the arm faster.
     assert arms_of(make_run(name), make_run("none"))[1]["why"][0]["delta_s"] == -deltas[0]
 

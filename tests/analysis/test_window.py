@@ -5,6 +5,8 @@ from dataclasses import asdict
 import pytest
 
 from mltrace.features.traces import window
+from mltrace.features.traces.formulas import Cost
+from mltrace.features.traces.profile import Flops, Profile, Shape
 from mltrace.features.traces.profiler import Window
 from mltrace.formats.observer import Identity, Process, Span, WindowState, is_trace_pending
 from mltrace.inside import window as inside
@@ -42,6 +44,21 @@ def test_the_trace_of_a_short_process_is_not_fitted_to_the_steps_of_another():
     assert not window.is_timed(short, [short, long])
     assert window.is_timed(long, [short, long])
     assert window.is_timed(short, [short, process(40, rank=1)])
+
+
+@pytest.mark.parametrize(
+    ("size", "metrics"),
+    [(102, {"step/flops", "tflops_per_s"}), (80, {"step/flops"}), (40, None), (200, None)],
+)
+def test_traced_steps_with_inputs_of_another_size_give_no_rate(size, metrics):
+    job = process(40, first_step=11, last_step=15)
+    for index, span in enumerate(job.spans):
+        elements = size if 11 <= span.step <= 15 else 100
+        job.spans[index] = span._replace(models={"a": {"elements": elements}})
+    flops = Flops([Shape(Cost("matmul", "fp32", 1000, 0), 1, 1, 0.05, [])])
+    profile = Profile(False, 5, 0.1, 0, [], 0.05, flops=flops)
+    fitted = window.fitted(profile, {"step_time_s": 0.1}, job)
+    assert (fitted and fitted.work_metrics().keys()) == metrics
 
 
 @pytest.mark.parametrize(

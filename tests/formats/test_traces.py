@@ -83,6 +83,16 @@ def test_work_belongs_to_the_step_that_launched_it(inspect):
     assert [(row["name"], row["seconds"]) for row in summary["kernels"]] == [("late", 20e-6)]
 
 
+def test_the_wait_for_earlier_work_is_no_idle_time(tmp_path):
+    events = [event("user_annotation", "ProfilerStep#1", 0, 100), event("kernel", "old", 0, 30)]
+    devices = [{"id": 0, "name": "NVIDIA L4"}]
+    content = {"traceEvents": events + launch(1, "gemm", 30, 60), "x": " " * 20000}
+    (tmp_path / "trace").write_text(json.dumps(content | {"deviceProperties": devices}, indent=1))
+    profile = measure.profile(read_trace(tmp_path / "trace"))
+    assert (profile.busy_s, profile.idle_s) == pytest.approx((60e-6, 10e-6))
+    assert profile.device == "NVIDIA L4"
+
+
 def test_without_a_gpu_an_operator_has_its_own_time(inspect):
     calls = [
         ("aten::linear", 0, 100),

@@ -1,14 +1,16 @@
 """Modules, phases and FLOPs, in traces that the observer's own classes record in this process."""
 
+import copy
 import json
+import os
 import random
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
 
-from mltrace.features.traces import anomaly, measure, modules, summary
+from mltrace.features.traces import anomaly, findings, measure, modules, summary
 from mltrace.features.traces.profile import Phase, Profile
 from mltrace.features.traces.profiler import Window
 from mltrace.features.traces.trace import read_trace
@@ -133,6 +135,52 @@ def test_the_modules_of_a_second_model_start_with_its_class(profile_of):
     assert profile.phases().keys() <= {Phase.FORWARD, Phase.OTHER}
 
 
+def test_only_the_model_that_is_called_gives_names(profile_of):
+    """Neither its copy, the backbone that it was cut from, a slice nor a stray module does."""
+    backbone, stray = nn.Sequential(*(Block() for _ in range(5))), nn.ReLU()
+    unused = Net(call=lambda block, x: stray(block.mlp[1:](block.mlp[:1](x))))
+    model = copy.deepcopy(unused)
+    model.blocks = nn.ModuleList(backbone[:2])
+    profile = profile_of(training_step(model))
+    layers = {f"Net.blocks.{block}.mlp.{layer}" for block in range(2) for layer in range(3)}
+    assert profile.modules.keys() == {"Net", "Net.first", "Net.gate", *layers}
+
+
+def test_the_gradient_of_a_gradient_belongs_to_its_module(profile_of):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.ones(4, 8, requires_grad=True)
+    profile = profile_of(
+        lambda: torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].sum().backward()
+    )
+    assert {p.module for p in profile.places if p.work_class == "matmul"} == {"Sequential.0"}
+
+
+class Rows(nn.Module):
+    def forward(self, x):
+        return torch.stack([row / row.norm() for row in x])
+
+
+@pytest.mark.parametrize(
+    ("layers", "words"),
+    [([Rows() for _ in range(4)], "* (Rows) seems to loop"), ([nn.GRU(8, 8)], None)],
+)
+def test_a_loop_is_named_over_repeated_layers_and_only_if_it_is_pythons(profile_of, layers, words):
+    profile = profile_of(lambda: nn.Sequential(*layers)(torch.ones(16, 8)), steps=1)
+    # Each call is to take a microsecond, whatever this machine's speed.
+    places = [place._replace(seconds=1e-6 * place.calls) for place in profile.places]
+    step_s = sum(place.seconds for place in places)
+    found = findings.find(replace(profile, places=places, compute_s=step_s).fitted(step_s, 0))
+    assert words in found["many_calls"] if words else not found
+
+
+def test_flops_under_vmap_are_those_of_all_samples(profile_of):
+    def loss(weight, x):
+        return (x @ weight).sum()
+
+    gradients = torch.vmap(torch.func.grad(loss))
+    profile = profile_of(lambda: gradients(torch.ones(16, 8, 8), torch.ones(16, 4, 8)))
+    assert profile.model_flops == 2 * 16 * 2 * 4 * 8 * 8
+
+
 @pytest.mark.parametrize("how", ["model", "function", "blocks"])
 def test_compiled_code_is_placed_whole_and_is_not_compiled_again(profile_of, how):
     torch.compiler.reset()
@@ -191,9 +239,12 @@ def test_fused_attention_counts_in_full_and_autocast_counts_once(profile_of):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputed_activations_do_not_count(profile_of, reentrant):
-    model = Net(call=lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
+    def call(block, x):
+        return torch.mm(block(x), block.mlp[0].weight[:8]).tanh()
+
+    model = Net(call=lambda block, x: checkpoint(call, block, x, use_reentrant=reentrant))
     profile = profile_of(training_step(model))
-    assert profile.model_flops == counted(training_step(Net()))
+    assert profile.model_flops == counted(training_step(Net(call=call)))
     assert "They and the optimizer add" in summary.as_text(profile)
 
 
@@ -228,6 +279,24 @@ def test_anomaly_mode_counts_only_in_the_timed_steps(switches, is_found):
     ]
     evidence = SimpleNamespace(processes=[process], redactor=SimpleNamespace(text=str))
     assert bool(anomaly.collect(evidence).tags) == is_found
+
+
+def test_a_process_that_is_forked_within_the_window_records_nothing(monkeypatch, tmp_path):
+    monkeypatch.setattr(window, "SETTINGS", asdict(Window(start=2)) | {"folder": str(tmp_path)})
+    opened, x = window.Window(torch), torch.ones(1)
+    opened.step_ended(1)
+    x.sin()
+    opened.step_ended(2)
+    if not (pid := os.fork()):
+        try:
+            x.cos()
+            opened.close()
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+    names = set(read_trace(tmp_path / "rank0.json").operators.names)
+    opened.close()
+    assert names == {"aten::sin"}
 
 
 def test_a_huge_step_is_traced_alone(monkeypatch, tmp_path):

@@ -66,7 +66,7 @@ def _choose(live: LiveJob, count: int, ended: Ended) -> tuple[list[top.TopKernel
         raise FormatError("the traced steps launched no kernel; check that the job uses the GPU")
     if window.is_timed(traced, processes):
         metrics = ranks.combine(processes, live.job.started).metrics
-        profile = window.fitted(profile, metrics, traced.identity.rank) or profile
+        profile = window.fitted(profile, metrics, traced) or profile
     return top.choose(trace, profile, count), traced.window.first_step
 
 

@@ -22,8 +22,8 @@ _PATTERNS = {
     "attention": r"attention|attn|flash(?!infer)|fmha|sdpa|kvcachekernel|dot_do_o|convert_dq"
     r"|^bwd_kernel_d[kq]",
     "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|igemm_(fwd|bwd|wrw)",
-    MATMUL: r"gemm|gemv|nvjet|matmul|splitkreduce|triton_tem|cijk_|wvsplitk"
-    r"|::(linear|(_\w+_|b|add|baddb)?mm)$",
+    MATMUL: r"gemm|gemv|nvjet|matmul|splitkreduce|triton_tem|cijk_|wvsplitk|mkldnn_rnn"
+    r"|::(linear|(_\w+_|b|add|baddb)?mm|_addmm_activation)$",
     OPTIMIZER: r"adam|fusedsgd|fused_sgd|fusedoptimizer|lamb(?!da)",
     "normalization": r"(layer|batch|group|rms|instance)_?norm|gammabeta|bn_[fb]w|softmax",
     "reduction": r"reduce|pool|nll_loss|scan|sort|topk|::(sum|mean|norm|\w*_norm|a?max|a?min)$",

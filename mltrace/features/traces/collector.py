@@ -9,8 +9,7 @@ from typing import Any
 
 from mltrace.analysis.part import Part
 from mltrace.features import serving
-from mltrace.features.traces import anomaly, findings, measure, requests, window
-from mltrace.features.traces import tables as report
+from mltrace.features.traces import anomaly, findings, measure, requests, tables, window
 from mltrace.features.traces import trace as traces
 from mltrace.features.traces.profile import Profile, by_kernel, by_operator
 from mltrace.features.training import speed
@@ -24,6 +23,7 @@ from mltrace.record.files import replacing, write_text
 from mltrace.record.model import Place
 from mltrace.record.rundir import OUT
 from mltrace.record.secrets.redact import Redactor, find_secrets
+from mltrace.report.layout import csv_text
 
 _EVENTS_AT_ONCE = 2000
 # Of the traces that a job or a server wrote itself, only this many are uploaded.
@@ -57,7 +57,7 @@ def _publish(source: Path, target: Path, redactor: Redactor) -> None:
     own_secrets = find_secrets(metadata, "", redactor.names)
     redactor = Redactor([*redactor.values, *own_secrets], redactor.names)
     without_events = _json(_masked_metadata(metadata, redactor) | {traces.EVENTS_KEY: []})
-    events = traces.read_events(source)
+    events = traces.read_events(source, use_float=False, devices={})
     with replacing(target) as scratch, gzip.open(scratch, "wt", 6, "utf-8", "replace") as file:
         file.write(without_events.removesuffix("]}"))
         separator = "\n"
@@ -122,27 +122,30 @@ def _fit(
     if process and not window.is_timed(process, evidence.processes):
         note = "No step/ metrics: the trace is of a short process, and step_time_s is of another."
         return profile, [f"{note} Set a profiler.start above {process.steps}."]
-    fitted = window.fitted(profile, metrics, process.identity.rank if process else 0)
-    if fitted:
+    process = process or Process()
+    if fitted := window.fitted(profile, metrics, process):
         return fitted, []
+    ratio = window.size_ratio(process)
+    sizes = f" Their inputs were {ratio:.2f} times the usual size." if ratio != 1 else ""
     note = (
-        f"No step/ metrics: the traced steps were not typical. Their kernels took "
-        f"{profile.busy_s:.3g} s a step, and step_time_s is {metrics['step_time_s']:.3g}. Raise "
-        "profiler.steps."
+        f"No step/ metrics: the traced steps were not typical.{sizes} They were busy for "
+        f"{profile.busy_s:.3g} s each, and step_time_s is {metrics['step_time_s']:.3g}. Raise "
+        "profiler.steps, or choose others with profiler.start."
     )
     return profile, [note]
 
 
 def _write_tables(profile: Profile, artifacts: Artifacts) -> None:
     write_text(artifacts.step_profile, profile.as_json())
-    operators, kernels = by_operator(profile.rows), by_kernel(profile.rows)
-    write_text(artifacts.operator_table, report.as_csv(profile, "operator", operators))
-    if profile.on_gpu:
-        write_text(artifacts.kernel_table, report.as_csv(profile, "kernel", kernels))
-    if modules := report.module_records(profile):
-        write_text(artifacts.module_table, report.records_as_csv(modules))
-    if shapes := report.shape_records(profile):
-        write_text(artifacts.shape_table, report.records_as_csv(shapes))
+    rows = profile.rows
+    for path, records in (
+        (artifacts.operator_table, tables.row_records(profile, "operator", by_operator(rows))),
+        (artifacts.kernel_table, tables.row_records(profile, "kernel", by_kernel(rows))),
+        (artifacts.module_table, tables.module_records(profile)),
+        (artifacts.shape_table, tables.shape_records(profile)),
+    ):
+        if records:
+            write_text(path, csv_text([records[0], *map(dict.values, records)], line_end="\n"))
 
 
 def _analyse(evidence: Evidence, path: Path, name: str, process: Process | None) -> Part:
@@ -158,8 +161,8 @@ def _analyse(evidence: Evidence, path: Path, name: str, process: Process | None)
     profile = replace(profile.with_names(evidence.redactor.text), trace=name)
     _write_tables(profile, evidence.artifacts)
     found = findings.find(profile)
-    if f"{tag_names.FINDING_PREFIX}starved" not in evidence.result.tags:
-        found |= findings.of_loader(profile)
+    if f"{tag_names.FINDING_PREFIX}starved" in evidence.result.tags:
+        found.pop("data_wait", None)
     tags = {tag_names.FINDING_PREFIX + key: text for key, text in found.items()}
     metrics = profile.metrics() if profile.is_fitted else measure.totals(trace)
     return Part(metrics, tags, [*map(evidence.redactor.text, traces.notes_on(trace)), *notes])

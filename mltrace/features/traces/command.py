@@ -177,13 +177,15 @@ def _profile(path: Path, process: Process) -> tuple[Profile, str]:
     profile = window.profile_of(trace, process)
     if profile is None:
         raise _NoTrace("each traced step held a pause, such as an evaluation. Try again")
-    recent = [span for span in process.spans if span.step < traced.first_step][-_RECENT_SPANS:]
+    before = [span for span in process.spans if span.step < traced.first_step]
+    recent = before[-_RECENT_SPANS:]
     speed = observed.measure(replace(process, spans=recent), observed.pauses_by_step(process), 0.0)
-    fitted = window.fitted(profile, speed.metrics, process.identity.rank) if recent else None
+    since = replace(process, spans=[*recent, *process.spans[len(before) :]])
+    fitted = window.fitted(profile, speed.metrics, since) if recent else None
     steps = f"Steps {traced.first_step} to {traced.last_step} were traced, and count in no timing."
     if fitted:
         return fitted, f"{steps} Before them, a step took {1000 * fitted.step_s:,.4g} ms."
-    return profile, f"{steps} The job's pace is not steady, so the times include the profiler's."
+    return profile, f"{steps} The job's steps vary, so the times include the profiler's."
 
 
 def _trace(nodes: list[RunDir], args: argparse.Namespace, ranks: tuple[int, ...]) -> str:

@@ -3,7 +3,7 @@
 import re
 from array import array
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,6 +19,9 @@ _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 _COMPILERS_OWN = ("(GraphModule)", "(<lambda>)")
 # No formula of a gradient calls these with autograd on. So in a backward pass they are recomputed.
 _FORWARD_ONLY = re.compile(r"aten::(linear|matmul|einsum|conv\dd|scaled_dot_product_attention)$")
+
+# A module loops in Python if one call of it calls one operator this often. Indexing does not count.
+_MIN_LOOP, _INDEXING = 8, "aten::slice"
 
 
 class Context(NamedTuple):
@@ -79,11 +82,13 @@ class Contexts:
         self.callers = array("q", [NONE]) * len(operators.names)
         # The class of each module that was called.
         self.modules: dict[str, str] = {}
-        # The calls with a formula that only called their operator again.
-        self.repeated: set[int] = set()
+        # The calls with a formula whose work counts for the calls within them.
+        self.delegated = {NONE}
+        # How often each call of a module has itself called each operator.
+        self._direct_calls: Counter[tuple[int, str]] = Counter()
         # The calls of each thread, in their order.
         self.by_thread: dict[str, array[int]] = defaultdict(lambda: array("q"))
-        self._optimizer = ranges.optimizer_work(trace)
+        self.optimizer = ranges.optimizer_work(trace)
         # The sequence numbers of the calls that have a backward node, which has the same one.
         self._differentiated = {
             number
@@ -94,6 +99,7 @@ class Contexts:
         self._of_forward: dict[int, str] = {}
         self._of_backward: dict[int, str] = {}
         self._last_node = ""
+        self._has_node_recomputed = False
         self._last_phase = Phase.OTHER
         # The calls since the last backward pass, such as the clipping of gradients.
         self._after_backward: list[int] = []
@@ -126,12 +132,15 @@ class Contexts:
         name, number = operators.names[index], operators.sequence_numbers[index]
         if caller != NONE:
             context = self.of_call[caller]
+            if _role(operators.names[caller]) is _Role.MODULE:
+                self._direct_calls[caller, name] += 1
         else:
             context = _OUTSIDE[Phase.FORWARD if self._last_phase is Phase.FORWARD else Phase.OTHER]
-        if context.phase is not Phase.OPTIMIZER and operators.starts[index] in self._optimizer:
+        if context.phase is not Phase.OPTIMIZER and operators.starts[index] in self.optimizer:
             context = _OUTSIDE[Phase.OPTIMIZER]
         role = _role(name)
         if role is _Role.BACKWARD_NODE:
+            self._has_node_recomputed = False
             return Context(Phase.BACKWARD, self._module_of_node(number, context))
         is_backward = context.phase is Phase.BACKWARD
         if context.phase is Phase.OTHER and (
@@ -143,18 +152,36 @@ class Contexts:
             context = context._replace(module=module, is_recomputed=is_backward)
         elif role is _Role.COMPILED:
             context = context._replace(is_compiled=True)
-        elif role is _Role.FORWARD_ONLY and is_backward and number != NONE:
-            context = context._replace(is_recomputed=True)
-        # Autocast and tensor subclasses call an operator again. The inner call does the work.
-        elif role is _Role.FORMULA and (
-            context.counted_by == NONE or operators.names[context.counted_by] == name
-        ):
-            self.repeated.add(context.counted_by)
+        elif role is _Role.FORMULA and self._does_the_work(index, context.counted_by):
+            self.delegated.add(context.counted_by)
             context = context._replace(counted_by=index)
-        # Several calls have one number. The last of them has made the node.
-        if number != NONE and (context.is_recomputed or not is_backward):
-            (self._of_backward if is_backward else self._of_forward)[number] = context.module
+        # A call has a number only if autograd is on.
+        if number != NONE and is_backward:
+            # Under vmap, a gradient's formula calls aten::matmul itself.
+            is_forward = role is _Role.FORWARD_ONLY and context.counted_by == NONE
+            if is_forward or self._has_node_recomputed:
+                context = context._replace(is_recomputed=True)
+            if context.is_recomputed or name.startswith("aten::"):
+                self._of_backward[number] = context.module
+        elif number != NONE:
+            # Several calls have one number. The last of them has made the node.
+            self._of_forward[number] = context.module
+        self._has_node_recomputed |= context.is_recomputed
         return context
+
+    def _does_the_work(self, index: int, outer: int) -> bool:
+        """Return whether a call with a formula counts in place of the one that holds it.
+
+        Autocast and tensor subclasses call an operator again, perhaps in another type. Under vmap
+        the outer call has the shapes of only one sample.
+        """
+        names, costs = self._operators.names, self._operators.costs
+        if outer in self.delegated or names[outer] == names[index]:
+            return True
+        if index not in costs or outer not in costs:
+            return False
+        more = costs[index].flops - costs[outer].flops
+        return more > 0 or (more == 0 and costs[index].dtype != costs[outer].dtype)
 
     def _module(self, mark: str, caller: str) -> str:
         name = mark.removeprefix(MODULE_MARK)
@@ -168,9 +195,11 @@ class Contexts:
     def _module_of_node(self, number: int, context: Context) -> str:
         # AccumulateGrad has no number. It follows the node that computed the gradient.
         if number != NONE:
-            known = self._of_backward if context.phase is Phase.BACKWARD else self._of_forward
-            # A change of a view makes two nodes in one call.
-            self._last_node = known.get(number, known.get(number - 1, ""))
+            known, other = self._of_forward, self._of_backward
+            if context.phase is Phase.BACKWARD:
+                known, other = other, {}
+            # A gradient with create_graph=True has nodes too. A change of a view makes two at once.
+            self._last_node = known.get(number, other.get(number, known.get(number - 1, "")))
         return self._last_node
 
     def _follow_phases(self, index: int, phase: Phase) -> None:
@@ -185,6 +214,11 @@ class Contexts:
                 self.of_call[earlier] = self.of_call[earlier]._replace(phase=phase)
         self._last_phase = phase
 
+    def looping_modules(self) -> list[str]:
+        calls = self._direct_calls.items()
+        loops = (index for (index, name), n in calls if n >= _MIN_LOOP and name != _INDEXING)
+        return sorted({self.of_call[index].module for index in loops})
+
     def of_work(self, work: GpuWork) -> Context:
         """Return the context of the call that launched work on the GPU."""
         index = work.call
@@ -194,5 +228,5 @@ class Contexts:
             index = self._around(calls[count - 1] if count else NONE, work.launched)
         if index is not None and index != NONE:
             return self.of_call[index]
-        is_optimizer = work.launched is not None and work.launched in self._optimizer
+        is_optimizer = work.launched is not None and work.launched in self.optimizer
         return _OUTSIDE[Phase.OPTIMIZER if is_optimizer else Phase.OTHER]

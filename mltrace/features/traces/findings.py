@@ -1,6 +1,5 @@
 """Find what slows a step down, in its profile. Each finding has its evidence and a next step."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 
 from mltrace.features.traces import classes, modules
@@ -140,27 +139,35 @@ def _unaligned_shapes(profile: Profile) -> str | None:
 
 
 def _many_calls(profile: Profile) -> str | None:
-    """Name a module that makes most of a step's calls by itself, each of which is short."""
+    """Name a module whose loop makes most of a step's calls, each of which is short."""
     places = [place for place in profile.fitted_places if not place.is_compiled]
-    calls: Counter[str] = Counter()
-    for place in places:
-        calls[place.module] += round(place.calls)
-    total = calls.total()
-    path, count = next((item for item in calls.most_common(2) if item[0]), ("", 0))
-    seconds = sum(place.seconds for place in places if place.module == path)
-    cost_s = _waiting_for_host_s(profile) if profile.on_gpu else seconds
-    if not profile.is_fitted or 2 * count < total or count < 2 * _MANY_LAUNCHES:
+    total = round(sum(place.calls for place in places))
+    names = modules.names(profile, are_summed=True)
+    for name, path in {names[path]: path for path in profile.looping}.items():
+        own = [place for place in places if names.get(place.module) == name]
+        count, seconds = round(sum(p.calls for p in own)), sum(p.seconds for p in own)
+        cost_s = _waiting_for_host_s(profile) if profile.on_gpu else seconds
+        is_costly = profile.is_fitted and cost_s >= _LARGE * profile.step_s
+        is_most = count >= max(total / 2, 2 * _MANY_LAUNCHES)
+        if is_costly and is_most and seconds <= LAUNCH_S * count:
+            what = "kernels" if profile.on_gpu else "calls of operators"
+            return Finding(
+                f"The module {name or 'at the top of the model'} ({profile.modules[path]}) seems "
+                f"to loop in Python. It has {count:,} of a step's {total:,} {what}, and takes "
+                f"{_share(profile, seconds)}. Work on the whole tensor instead, if you can.",
+                cost_s=seconds,
+                calls=count,
+            )
+    return None
+
+
+def _data_wait(profile: Profile) -> str | None:
+    if not profile.is_fitted or profile.idle_for_data_s < _NOTABLE_WAIT * profile.step_s:
         return None
-    if seconds > LAUNCH_S * count or cost_s < _LARGE * profile.step_s:
-        return None
-    name = modules.names(profile, are_summed=False)[path] or "at the top of the model"
-    what = "kernels" if profile.on_gpu else "calls of operators"
     return Finding(
-        f"The module {name} ({profile.modules[path]}) has {count:,} of a step's {total:,} {what}, "
-        f"and takes {_share(profile, seconds)}. If it loops in Python, as over the rows of a "
-        "batch, work on the whole tensor instead.",
-        cost_s=seconds,
-        calls=count,
+        f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. Add loader "
+        "workers, or prepare the data ahead.",
+        cost_s=profile.idle_for_data_s,
     )
 
 
@@ -173,6 +180,7 @@ _RULES: dict[str, Callable[[Profile], str | None]] = {
     "unfused_attention": _unfused_attention,
     "unaligned_shapes": _unaligned_shapes,
     "many_calls": _many_calls,
+    "data_wait": _data_wait,
 }
 
 
@@ -180,14 +188,3 @@ def find(profile: Profile) -> dict[str, str]:
     """Return the text of each finding, by its name."""
     texts = {name: rule(profile) for name, rule in _RULES.items()} if profile.step_s else {}
     return {name: text for name, text in texts.items() if text}
-
-
-def of_loader(profile: Profile) -> dict[str, str]:
-    """Name a slow loader that other faults may keep below the share at which a job is starved."""
-    if not profile.is_fitted or profile.idle_for_data_s < _NOTABLE_WAIT * profile.step_s:
-        return {}
-    text = (
-        f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. Add loader "
-        "workers, or prepare the data ahead."
-    )
-    return {"data_wait": Finding(text, cost_s=profile.idle_for_data_s)}

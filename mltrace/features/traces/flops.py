@@ -18,7 +18,7 @@ from mltrace.features.traces.trace import Trace
 
 _HAS_FLOPS = (classes.MATMUL, classes.FP32_MATMUL, "convolution", "attention")
 # ATen's operators that do much arithmetic, and that are in none of those classes.
-_NO_FORMULA = re.compile(r"aten::.*(rnn|lstm|gru(?!\w*cell)|fft|cdist|linalg_(?!vector_norm|norm))")
+_NO_FORMULA = re.compile(r"aten::.*((rnn|lstm|gru)(?!\w*cell)|fft|cdist|linalg_(?!\w*norm))")
 # Without a GPU, these and the nodes of autograd only call other operators, or wait.
 _DISPATCHES = re.compile(r"(autograd|torch|_?c10d\w*|profiler|prims?|inductor|fsdp)::")
 # The kernels that multiply fp32 tensors on the tensor cores.
@@ -53,7 +53,7 @@ class Tally:
 
     def add(self, call: Call) -> None:
         context, index = call.context, call.context.counted_by
-        if index in self._contexts.repeated:
+        if index in self._contexts.delegated:
             index = NONE
         if index in self._operators.costs:
             self._seconds[index] += call.seconds

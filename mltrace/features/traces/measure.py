@@ -18,9 +18,9 @@ _PlaceKey = tuple[Phase, str, bool, str]
 
 def of_busiest_gpu(trace: Trace) -> list[GpuWork]:
     """Return the work of one GPU. Added together, several would seem to be never idle."""
-    busy: dict[str, float] = {}
+    busy: dict[str, float] = defaultdict(float)
     for work in trace.gpu_work:
-        busy[work.device] = busy.get(work.device, 0.0) + work.end - work.start
+        busy[work.device] += work.end - work.start
     busiest = max(busy, key=lambda device: busy[device], default=None)
     return [work for work in trace.gpu_work if work.device == busiest]
 
@@ -69,8 +69,7 @@ class _Sums:
     def __init__(self, trace: Trace, contexts: Contexts, operators: Sequence[str]) -> None:
         """`operators` are those of the calls to come, in the order in which the host made them."""
         self._attention = classes.unfused_attention(operators)
-        self._optimizer = ranges.optimizer_work(trace)
-        self._modules = contexts.modules
+        self._contexts = contexts
         self._tally = flops.Tally(trace, contexts)
         # The calls and the seconds of each.
         self._rows: dict[tuple[str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -81,7 +80,7 @@ class _Sums:
         if work_class not in (classes.COMMUNICATION, classes.COPY, PYTHON):
             if position in self._attention:
                 work_class = classes.UNFUSED_ATTENTION
-            elif context.phase is Phase.OPTIMIZER and time in self._optimizer:
+            elif context.phase is Phase.OPTIMIZER and time in self._contexts.optimizer:
                 work_class = classes.OPTIMIZER
         totals = [self._places[context.phase, context.module, context.is_compiled, work_class]]
         if work_class != PYTHON:
@@ -98,7 +97,8 @@ class _Sums:
             profile,
             rows=sorted(rows, key=lambda row: -row.seconds),
             places=[Place(*key, n / count, s / count) for key, (n, s) in self._places.items()],
-            modules=self._modules,
+            modules=self._contexts.modules,
+            looping=self._contexts.looping_modules(),
             flops=self._tally.flops(steps),
         ).with_names(_printable)
 
@@ -109,6 +109,7 @@ def _launch_time(work: GpuWork) -> float:
 
 def _gpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: float) -> Profile:
     gpu_work, waits, count = of_busiest_gpu(trace), trace.waits, len(steps) or 1
+    busy = [(work.start, work.end) for work in gpu_work]
     if steps:
         # Work without a recorded launch was launched before the trace began.
         within = Ranges(steps)
@@ -124,8 +125,10 @@ def _gpu_profile(trace: Trace, steps: Sequence[Range], step_s: float, wait_s: fl
         sums.add(position, Call(*names, _launch_time(work), seconds, *where))
     compute_s, communication_s, copy_s = (seconds / count for seconds in _busy_seconds(gpu_work))
     if steps and gpu_work:
-        # The host may run so far ahead that the steps take longer on the GPU.
-        step_s = max(step_s, compute_s + communication_s + copy_s)
+        # The host may run ahead. Then the steps take longer on the GPU, or wait for earlier work.
+        busy_s = compute_s + communication_s + copy_s
+        idle_s = (Ranges([*steps, *busy]).seconds - Ranges(busy).seconds) / count
+        step_s = max(min(step_s, busy_s + idle_s), busy_s)
     launches = len({_launch_time(work) for work in gpu_work if work.is_kernel}) / count
     figures = (compute_s, communication_s, copy_s, launches, len(waits) / count)
     device = trace.devices.get(gpu_work[0].device, "") if gpu_work else ""

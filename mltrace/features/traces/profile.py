@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from mltrace.features.traces import peaks
 from mltrace.features.traces.classes import COMMUNICATION, COPY
 from mltrace.features.traces.formulas import Cost
+from mltrace.record.run import NAMES, Run
 
 # How tables name the operator of a kernel that none launched.
 NO_OPERATOR = "(no operator)"
@@ -23,7 +23,7 @@ NO_OPERATOR = "(no operator)"
 _MAX_BUSY_SHARE = 1.15
 # There are no FLOPs if work that may have some takes this share of the compute, and is not counted.
 _MAX_UNCOUNTED_SHARE = 0.02
-# They give no rate if the steps differ so much that their mean has this relative standard error.
+# They give no rate if the steps differ so much that their mean may be off by this share.
 MAX_FLOPS_ERROR = 0.05
 # Without a GPU, this is the class of a module's time outside the operators.
 PYTHON = "Python"
@@ -90,7 +90,8 @@ class Flops(NamedTuple):
 
     shapes: Sequence[Shape] = ()
     uncounted: Sequence[Uncounted] = ()
-    # The relative standard error of the steps' mean FLOPs.
+    # By what share the traced steps' mean FLOPs may be off: their standard error, or else by how
+    # much their inputs' size differs from that of the other steps.
     error: float = 0.0
 
 
@@ -121,6 +122,8 @@ class Profile:
     cut_s: float = 0.0
     # The class of each module that was called, by its path, which starts with its model's class.
     modules: dict[str, str] = field(default_factory=dict)
+    # The paths of the modules whose own code calls one operator again and again.
+    looping: list[str] = field(default_factory=list)
     # Their seconds are those of the trace, as in `rows`.
     places: list[Place] = field(default_factory=list)
     flops: Flops = field(default_factory=Flops)
@@ -244,8 +247,10 @@ class Profile:
         return json.dumps(asdict(self))
 
     @classmethod
-    def read(cls, path: Path) -> "Profile":
-        return cls.of_fields(json.loads(path.read_bytes()))
+    def of_run(cls, run: Run) -> "Profile | None":
+        # Asking a store for an artifact is slow, so only a run that was traced is asked.
+        fields = run.read_json(NAMES.step_profile) if is_traced(run) else None
+        return cls.of_fields(fields) if fields else None
 
     @classmethod
     def of_fields(cls, fields: dict[str, Any]) -> "Profile":
@@ -270,13 +275,18 @@ class Profile:
             ],
             sync_lines={change(line): count for line, count in self.sync_lines.items()},
             modules={change(path): change(name) for path, name in self.modules.items()},
+            looping=list(map(change, self.looping)),
             places=[place._replace(module=change(place.module)) for place in self.places],
             flops=self.flops._replace(shapes=shapes, uncounted=uncounted),
             device=change(self.device),
         )
 
 
-def merged(rows: Iterable[Row], key: Callable[[Row], tuple[str, str, str]]) -> list[Row]:
+def is_traced(run: Run) -> bool:
+    return any(key.startswith(("step/", "timeline/")) for key in run.metrics)
+
+
+def _merged(rows: Iterable[Row], key: Callable[[Row], tuple[str, str, str]]) -> list[Row]:
     """Add up the rows for which `key` gives the same class, operator and kernel. Longest first."""
     sums: dict[tuple[str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for row in rows:
@@ -288,12 +298,12 @@ def merged(rows: Iterable[Row], key: Callable[[Row], tuple[str, str, str]]) -> l
 
 
 def by_kernel(rows: Iterable[Row]) -> list[Row]:
-    return merged((row for row in rows if row.kernel), lambda row: (row.work_class, "", row.kernel))
+    return _merged((r for r in rows if r.kernel), lambda row: (row.work_class, "", row.kernel))
 
 
 def by_operator(rows: Iterable[Row]) -> list[Row]:
-    return merged(rows, lambda row: (row.work_class, row.operator, ""))
+    return _merged(rows, lambda row: (row.work_class, row.operator, ""))
 
 
 def by_class(rows: Iterable[Row]) -> list[Row]:
-    return merged(rows, lambda row: (row.work_class, "", ""))
+    return _merged(rows, lambda row: (row.work_class, "", ""))

@@ -6,7 +6,7 @@ from mltrace.comparison.arms import Arm
 from mltrace.comparison.compare import Comparison
 from mltrace.comparison.view import Sections, SideBySide, Table, View
 from mltrace.features.traces import summary, tables
-from mltrace.features.traces.profile import Profile
+from mltrace.features.traces.profile import Profile, is_traced
 from mltrace.record.run import NAMES, Run
 from mltrace.report.layout import cell
 
@@ -20,18 +20,8 @@ _FIGURES = {
 }
 
 
-def _is_traced(run: Run) -> bool:
-    return any(key.startswith(("step/", "timeline/")) for key in run.metrics)
-
-
-def _profile_of(run: Run) -> Profile | None:
-    # Asking a store for an artifact is slow, so only a run that was traced is asked.
-    fields = run.read_json(NAMES.step_profile) if _is_traced(run) else None
-    return Profile.of_fields(fields) if fields else None
-
-
 def of_only_arm(arms: Sequence[Arm]) -> Profile | None:
-    return _profile_of(arms[0].representative) if len(arms) == 1 else None
+    return Profile.of_run(arms[0].representative) if len(arms) == 1 else None
 
 
 def _where_trace_is(run: Run, profile: Profile) -> list[str]:
@@ -58,7 +48,7 @@ class RunProfile(View):
         return {summary.HEADING: summary.sentences(profile) + where}
 
     def details(self, run: Run) -> str:
-        profile = _profile_of(run)
+        profile = Profile.of_run(run)
         return summary.without_findings(profile, _where_trace_is(run, profile)) if profile else ""
 
     def side_by_side(self, arms: Sequence[Arm]) -> Iterator[SideBySide]:
@@ -72,4 +62,4 @@ class RunProfile(View):
             yield SideBySide("A step's phases and FLOPs", rows, has_figures, [])
 
     def has_charts(self, run: Run) -> bool:
-        return _is_traced(run)
+        return is_traced(run)

@@ -110,10 +110,5 @@ def without_findings(profile: Profile, more: Sequence[str] = ()) -> str:
 
 
 def as_text(profile: Profile) -> str:
-    """Return a profile's tables and findings.
-
-    `measure.profile` gives the profile of any trace, and `window.profile_of` that of the
-    observer's. Fit it to the job's step time first, if that is known.
-    """
     found = findings.find(profile).values()
     return without_findings(profile) + ("\n- ".join(["\n\nFindings", *found]) if found else "")

@@ -7,7 +7,7 @@ from mltrace.comparison.view import Table
 from mltrace.features.traces import modules
 from mltrace.features.traces.classes import short_name
 from mltrace.features.traces.profile import NO_OPERATOR, Profile, Row, Shape, by_class, by_operator
-from mltrace.report.layout import cell, csv_text
+from mltrace.report.layout import cell
 
 _SHOWN = 8
 _MAX_NAME_LENGTH = 70
@@ -15,17 +15,13 @@ _MAX_NAME_LENGTH = 70
 _SHOWN_SHARE = 0.01
 
 
-def as_csv(profile: Profile, title: str, rows: Iterable[Row]) -> str:
+def row_records(profile: Profile, title: str, rows: Iterable[Row]) -> list[dict[str, object]]:
     unit = "_per_step" if profile.steps else ""
-    table: list[Iterable[object]] = [[title, "class", f"calls{unit}", f"seconds{unit}"]]
-    for row in rows:
-        name = row.kernel or row.operator or NO_OPERATOR
-        table.append([name, row.work_class, round(row.calls, 3), round(row.seconds, 9)])
-    return csv_text(table, line_end="\n")
-
-
-def records_as_csv(records: list[dict[str, object]]) -> str:
-    return csv_text([records[0], *(record.values() for record in records)], line_end="\n")
+    return [
+        {title: row.kernel or row.operator or NO_OPERATOR, "class": row.work_class}
+        | {f"calls{unit}": round(row.calls, 3), f"seconds{unit}": round(row.seconds, 9)}
+        for row in rows
+    ]
 
 
 def module_records(profile: Profile) -> list[dict[str, object]]:
@@ -74,6 +70,10 @@ def _ms(seconds: float) -> str:
     return cell(1000 * seconds)
 
 
+def _count(calls: float) -> str:
+    return f"{calls:,.0f}" if calls >= 1 else f"{calls:.1g}"
+
+
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
 
@@ -107,7 +107,7 @@ def _shapes(profile: Profile) -> Table:
                 f"{cost.dtype} {cost.label}{remark}",
                 modules.listed(shape.modules, names) or "-",
             ]
-            figures = [f"{shape.calls:,.0f}", _ms(shape.seconds), cell(rate)]
+            figures = [_count(shape.calls), _ms(shape.seconds), cell(rate)]
             rows.append([*texts, *figures, *map(_percent, shares if profile.card else ())])
     titles = ["shape", "module", "calls", "ms", "TFLOP/s"]
     if not profile.card:
@@ -118,15 +118,10 @@ def _shapes(profile: Profile) -> Table:
 
 def of_profile(profile: Profile) -> list[Table]:
     """Return the tables that have rows. Their figures are of one step."""
-    classes = [[r.work_class, f"{r.calls:,.0f}", _ms(r.seconds)] for r in by_class(profile.rows)]
+    classes = [[r.work_class, _count(r.calls), _ms(r.seconds)] for r in by_class(profile.rows)]
     operators = [
-        [
-            r.operator[:_MAX_NAME_LENGTH] or NO_OPERATOR,
-            r.work_class,
-            f"{r.calls:,.0f}",
-            _ms(r.seconds),
-        ]
-        for r in by_operator(profile.rows)[:_SHOWN]
+        [name[:_MAX_NAME_LENGTH] or NO_OPERATOR, work_class, _count(calls), _ms(seconds)]
+        for work_class, name, _, calls, seconds in by_operator(profile.rows)[:_SHOWN]
     ]
     tables = [
         _phases(profile),

@@ -46,7 +46,7 @@ _WAITS = re.compile(
     r"(cuda|cu|hip)((Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(WithStream|DtoH)?(_\w+)?$)"
     r"|(ur|pi)(Events?Wait|QueueFinish)$|ze\w+HostSynchronize"
 )
-_DEVICE = re.compile(r'"id": ?(\d+), ?"name": ?"([^"]*)"')
+_DEVICE = re.compile(r'"id": ?(\d+),\s*"name": ?"([^"]*)"')
 # Some versions do not escape a name that comes from Python. This matches one that may need it.
 _RAW_NAME = re.compile(
     r'("(?:python_function|user_annotation)", ?"name": ?")(?![^"\\\x00-\x1f]*", ?"\w+":)'
@@ -148,8 +148,9 @@ def _escaped(found: re.Match[str]) -> str:
     return found[1] + json.dumps(found[2])[1:-1]
 
 
-def _pieces(file: TextIO) -> Iterator[bytes]:
+def _pieces(file: TextIO, devices: dict[str, str]) -> Iterator[bytes]:
     while text := file.read(_PIECE_CHARS) + file.readline(_PIECE_CHARS):
+        devices.update(_DEVICE.findall(text.partition('"deviceProperties"')[2].partition("]")[0]))
         if _FRAME in text or "user_annotation" in text:
             text = _RAW_NAME.sub(_escaped, text)
         # ijson's memory grows with the square of the depth. A piece with events needs no check.
@@ -159,11 +160,11 @@ def _pieces(file: TextIO) -> Iterator[bytes]:
 
 
 @contextmanager
-def _json_source(path: Path) -> Iterator[Any]:
-    """Open a file for ijson, and turn ijson's errors into FormatError."""
+def _json_source(path: Path, devices: dict[str, str]) -> Iterator[Any]:
+    """Open a file for ijson, and turn its errors into FormatError. `devices` is filled in."""
     with open_text(path) as file:
         try:
-            yield ijson.from_iter(_pieces(file))
+            yield ijson.from_iter(_pieces(file, devices))
         except ijson.JSONError as error:
             reason = str(error).partition("\n")[0].rstrip(". ")
             if "premature EOF" in reason:
@@ -176,17 +177,17 @@ def _json_source(path: Path) -> Iterator[Any]:
             ) from None
 
 
-def read_events(path: Path, use_float: bool = False) -> Iterator[Any]:
-    """Yield each event as it is in the file. By default, numbers with a fraction are Decimals."""
+def read_events(path: Path, use_float: bool, devices: dict[str, str]) -> Iterator[Any]:
+    """Yield each event as it is in the file. Without `use_float`, fractions are Decimals."""
     prefix = "item" if _BARE_LIST.match(read_start(path, _PIECE_CHARS)) else f"{EVENTS_KEY}.item"
-    with _json_source(path) as source:
+    with _json_source(path, devices) as source:
         yield from ijson.items(source, prefix, use_float=use_float)
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
     """Return the file's top-level keys other than its events. They may follow the events."""
     events_key = ("", "map_key", EVENTS_KEY)
-    with _json_source(path) as source:
+    with _json_source(path, {}) as source:
         tokens = (
             token
             for token in ijson.parse(source)
@@ -300,7 +301,7 @@ def _read(path: Path, use_float: bool, plausible: tuple[float, float] = _ANY_TIM
     # The events hold no cycles, and searching them for garbage would take a tenth of the time.
     gc.disable()
     try:
-        for event in read_events(path, use_float):
+        for event in read_events(path, use_float, reader.trace.devices):
             reader.add(event)
         reader.link()
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
@@ -318,7 +319,6 @@ def _read(path: Path, use_float: bool, plausible: tuple[float, float] = _ANY_TIM
         )
     if plausible is _ANY_TIME and (times := reader.plausible_times()):
         return _read(path, use_float, times)
-    reader.trace.devices = dict(_DEVICE.findall(read_start(path, _PIECE_CHARS)))
     return reader.trace
 
 

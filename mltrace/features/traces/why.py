@@ -11,7 +11,6 @@ from mltrace.comparison.verdict import difference
 from mltrace.features.traces import anomaly, classes, modules
 from mltrace.features.traces.findings import LAUNCH_S, commonest_sync
 from mltrace.features.traces.profile import NO_OPERATOR, PYTHON, Phase, Profile
-from mltrace.record.run import NAMES
 
 KERNELS, OPERATORS = "kernels", "operators"
 COMMUNICATION, COPIES, DATA_WAIT = "communication", "copies", "data wait"
@@ -117,10 +116,8 @@ class Breakdown:
     @classmethod
     def of(cls, arm: Arm) -> "Breakdown | None":
         """Return the arm's breakdown, or None if none of its runs that are ok has a profile."""
-        # Asking a store for an artifact is slow, so only the runs that were traced are asked.
-        traced = [run for run in arm.good if run.metrics.keys() & _FITTED_METRICS]
-        paths = [run.artifact(NAMES.step_profile) for run in traced]
-        profiles = [Profile.read(path) for path in paths if path]
+        fitted = (run for run in arm.good if run.metrics.keys() & _FITTED_METRICS)
+        profiles = list(filter(None, map(Profile.of_run, fitted)))
         return cls(arm, profiles) if profiles and "step_time_s" in arm.metrics else None
 
     def by_label(self) -> dict[str, float]:

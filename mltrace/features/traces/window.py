@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from mltrace.features.traces import measure, ranges
 from mltrace.features.traces.profile import Profile
 from mltrace.features.traces.trace import Trace
 from mltrace.features.training import observed
 from mltrace.formats.observer import Process
+
+# Traced steps whose inputs are this many times as large or as small as usual do not fit the others.
+_MAX_SIZE_FACTOR = 1.5
 
 
 def profile_of(trace: Trace, process: Process) -> Profile | None:
@@ -31,8 +35,26 @@ def is_timed(traced: Process, processes: Sequence[Process]) -> bool:
     return bool(observed.measure(traced, observed.pauses_by_step(traced), 0.0).steady)
 
 
-def fitted(profile: Profile, metrics: Mapping[str, float], rank: int) -> Profile | None:
-    """Fit a rank's profile to the job's untraced steps. Return None if that is not possible."""
-    step_s = metrics.get("step_time_s")
+def size_ratio(process: Process) -> float:
+    """Return the size of the models' inputs in a traced step, over that in an untraced one."""
+    pauses, window = observed.pauses_by_step(process), process.window
+    # The elements and the steps, by whether they were traced.
+    totals = {False: [0.0, 0.0], True: [0.0, 0.0]}
+    for before, span in pairwise(process.spans[:-1]):
+        if span.is_counted and not pauses.get(span.step, {}).keys() - {observed.TRACE}:
+            total = totals[window.first_step <= span.step <= window.last_step]
+            total[0] += sum(model.get("elements", 0) for model in span.models.values())
+            total[1] += span.step - before.step
+    usual, traced = (elements / (steps or 1) for elements, steps in totals.values())
+    return traced / usual if traced and usual else 1.0
+
+
+def fitted(profile: Profile, metrics: Mapping[str, float], process: Process) -> Profile | None:
+    """Fit a process's profile to the job's untraced steps. Return None if that is not possible."""
+    step_s, ratio = metrics.get("step_time_s"), size_ratio(process)
+    if not step_s or max(ratio, 1 / ratio) > _MAX_SIZE_FACTOR:
+        return None
+    rank = process.identity.rank
     wait_pct = metrics.get(f"rank/{rank}/input_wait_pct", metrics.get("input_wait_pct", 0))
-    return profile.fitted(step_s, step_s * wait_pct / 100) if step_s else None
+    flops = profile.flops._replace(error=max(profile.flops.error, abs(ratio - 1)))
+    return replace(profile, flops=flops).fitted(step_s, step_s * wait_pct / 100)

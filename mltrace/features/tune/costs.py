@@ -3,7 +3,7 @@
 from mltrace.features.traces import classes
 from mltrace.features.traces.profile import PYTHON, Phase, Profile
 from mltrace.features.tune.speedups import Costs
-from mltrace.record.run import NAMES, Run
+from mltrace.record.run import Run
 
 # The host's usual time for a launch in eager mode, Python included.
 _LAUNCH_S = 20e-6
@@ -12,11 +12,6 @@ _HOST_BOUND_SHARE = 0.4
 _SMALL_WORK = ("elementwise", "normalization", "reduction", "indexing", classes.UNFUSED_ATTENTION)
 # Without a profile, each kind of work is taken to have this share of a step.
 _UNKNOWN_SHARE = 0.2
-
-
-def profile_of(run: Run) -> Profile | None:
-    fields = run.read_json(NAMES.step_profile)
-    return Profile.of_fields(fields) if fields else None
 
 
 def of(profile: Profile | None, run: Run) -> Costs:

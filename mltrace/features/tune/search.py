@@ -154,7 +154,7 @@ class SpeedupSearch(Search):
         (result,) = yield self.groups
         if result.run:
             findings.survey = Run.of(result.run, result.result)
-            self._profile = costs.profile_of(findings.survey)
+            self._profile = Profile.of_run(findings.survey)
             run_s = findings.survey.metrics.get("wall_s", 0) + _FINALIZE_S
             self._pass_s = (self._now() - began - run_s) / _SURVEY_PASSES
         survey = self._measured(result, ())

@@ -14,6 +14,8 @@ _WORSE_SHARE = 0.25
 _STANDARD_ERRORS = 3
 # The losses are compared over this last share of the data that both arms saw.
 _LAST_SHARE = 0.25
+# A loss's own steps are the job's if their range is within this factor of the job's.
+_SAME_STEPS = 1.5
 # Each point is an amount of data, and the loss there.
 _Curve = list[tuple[float, float]]
 
@@ -34,12 +36,23 @@ def data_per_step(arms: Sequence[Arm]) -> tuple[str, list[float]]:
     return "steps", [1] * len(arms)
 
 
+def in_job_steps(logged: Sequence[float], steps: float | None) -> list[float]:
+    """Return the job's step for each of a loss's, which may count epochs or micro-batches."""
+    gap = (logged[-1] - logged[0]) / max(len(logged) - 1, 1)
+    # A job that resumes may be counted from its checkpoint, or from the start.
+    factors = [steps / span for span in (len(logged) * gap, logged[-1]) if steps and span > 0]
+    if not factors or any(1 / _SAME_STEPS < factor < _SAME_STEPS for factor in factors):
+        return list(logged)
+    return [(step - logged[0] + gap) * factors[0] for step in logged]
+
+
 def _curves(arm: Arm, per_step: float) -> list[_Curve]:
-    series = (run.read_json(NAMES.timeline).get("series", {}).get(LOSS) for run in arm.good)
-    return [
-        [(step * per_step, loss) for step, loss in zip(*each, strict=True)]
-        for each in filter(None, series)
-    ]
+    curves = []
+    for run in arm.good:
+        if series := run.read_json(NAMES.timeline).get("series", {}).get(LOSS):
+            steps = in_job_steps(series[0], run.metrics.get("steps"))
+            curves.append([(n * per_step, loss) for n, loss in zip(steps, series[1], strict=True)])
+    return curves
 
 
 def _at(curve: _Curve, amount: float) -> float:

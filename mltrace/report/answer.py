@@ -178,15 +178,16 @@ def _result_doubt(entry: Entry) -> list[str]:
     """Return a clause on why an arm may not give its baseline's result, and the sentences after."""
     if entry.check and entry.check.is_different:
         return ["it does not compute what the baseline does", entry.check.reason]
-    if entry.check and entry.check.verdict is Sameness.SAME:
-        return []
+    is_same = entry.check and entry.check.verdict is Sameness.SAME
     if entry.against and (worse := losses.clearly_worse(entry.against, entry.arm)):
         figures = f"{cell(worse.loss)} against {cell(worse.baseline_loss)}"
         clause = f"its loss is worse after the same {worse.unit} ({figures})"
+        if is_same:
+            return [clause, "Its check found no difference, but sees only the first steps."]
         if entry.check:
             return [clause, f"Its check could not decide. {entry.check.reason}"]
         return [f"{clause}, so see with check=true whether it trains the same"]
-    return ["its check could not decide", entry.check.reason] if entry.check else []
+    return ["its check could not decide", entry.check.reason] if entry.check and not is_same else []
 
 
 def _with_check(headline: str, winner: Entry) -> list[str]:

@@ -53,9 +53,10 @@ def test_a_sweep_checks_each_arm_once_and_leaves_the_checkpoints_alone(ws):
     assert "does not compute what args.lr=0.1 does" in document["gate"]["reasons"][0]
 
 
-def arm_of(name, speed, tmp_path=None, losses=(), batch=8):
+def arm_of(name, speed, tmp_path=None, losses=(), batch=8, **metrics):
+    metrics["samples_per_step"] = batch
     runs = [
-        made_run(name, {"samples_per_s": speed + n, "samples_per_step": batch, "wall_s": speed + n})
+        made_run(name, {"samples_per_s": speed + n, "wall_s": speed + n, **metrics})
         for n in range(3)
     ]
     if not tmp_path:
@@ -110,6 +111,18 @@ def test_a_winner_is_doubted_by_its_loss_after_the_same_data(tmp_path, factor, i
     assert ("check=true" in headline) == is_doubted
     if is_doubted:
         assert ">samples<" in page.render("", comparison)
+        comparison.entries[1].check = Check(Sameness.SAME, "Why.")
+        assert "but its loss is worse" in answer.sentences(comparison)[0]
+
+
+@pytest.mark.parametrize(("per_loss", "batch"), [(0.25, 32), (10, 128)])
+def test_losses_that_count_micro_batches_or_epochs_are_compared_by_data(tmp_path, per_loss, batch):
+    def arm(name, speed, batch, per_loss):
+        losses = [1 / (n * batch * per_loss) for n in range(1, 41)]
+        return arm_of(name, speed, tmp_path, losses, batch, steps=40 * per_loss)
+
+    runs = arm("a", 100, 32, max(4 * per_loss, 1)) + arm("b", 147, batch, per_loss)
+    assert "loss" not in answer.sentences(compare([runs], 0.02, "samples_per_s"))[0]
 
 
 def test_every_metric_counts_in_the_gate(command, monkeypatch):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mltrace.comparison.compare import Comparison
-from mltrace.comparison.losses import data_per_step
+from mltrace.comparison.losses import data_per_step, in_job_steps
 from mltrace.formats.logs.observations import LOSS
 from mltrace.report.plots.arms import PlottedArm, choose, legend
 from mltrace.report.plots.chart import Chart
@@ -26,6 +26,7 @@ def losses(_: Comparison, arms: Sequence[PlottedArm]) -> Iterator[Chart]:
         # Different dashes keep a curve visible where it lies on another.
         style = ("-", "--", ":")[index % 3]
         steps, values = arm.overview["series"][LOSS]
+        steps = in_job_steps(steps, arm.entry.arm.metrics.get("steps"))
         amounts = [step * per_step[index] for step in steps]
         panel.plot(amounts, values, style, color=arm.color, gid=f"loss-{arm.number}")
     panel.set(xlabel=unit, ylabel="loss")

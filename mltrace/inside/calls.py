@@ -15,6 +15,8 @@ from typing import Any
 from . import hooks, torch_internals
 from .hooks import Call
 
+# A module from torch.jit.trace keeps its layers in this attribute.
+_TRACED = "_actual_script_module"
 # The code of `_watched` finds this name among the globals of torch's own file.
 _mltrace_calls: Any = None
 
@@ -31,7 +33,7 @@ def _watched(self: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         calls.show()
     if call.result:
-        calls.part.run(calls.after, call)
+        calls.part.run(calls.after, call, result)
     return result
 
 
@@ -47,10 +49,10 @@ class Calls:
         self._watching = self._own = _watched.__code__
         self.part = hooks.part("work")
 
-    def watch(self, torch: Any, before: hooks.Handler, after: hooks.Handler) -> None:
+    def watch(self, torch: Any, before: hooks.Handler, after: Callable[[Call, Any], None]) -> None:
         """Call two handlers round each outermost call. Its `args` are the module and a tuple.
 
-        The second is called only if the first has given the call a `result`.
+        The second gets the output too, and is called only if the first has set `call.result`.
         """
         function = torch.nn.Module.__call__
         if function.__closure__:
@@ -97,7 +99,7 @@ class Calls:
         """Return the call if the modules within it are hidden now."""
         own = module.__dict__
         # A loss, a metric or a transform has no parameters and no layers, and is no model.
-        if not (own.get("_modules") or own.get("_parameters")):
+        if not (own.get("_modules") or own.get("_parameters") or _TRACED in own):
             return None
         call = Call((module, args), kwargs, 0.0)
         self.part.run(self._before, call)

@@ -108,8 +108,8 @@ PATCHED = {"torch": "patches.patch_torch", "torch._dynamo": "hooks.hide_from_dyn
 
 # The same for the pass of `check=true`, which runs in place of the observer.
 PATCHED_FOR_CHECK = {
-    "torch": "check.recorder.start",
-    "torch._dynamo": "check.output.hide_from_dynamo",
+    "torch": "check.start.start",
+    "torch._dynamo": "hooks.hide_from_dynamo",
     "torch._inductor.config": "check.randomness.use_eager_numbers",
     "random": "check.randomness.seed_python",
     "numpy.random": "check.randomness.seed_numpy",

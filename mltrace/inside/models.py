@@ -21,7 +21,15 @@ _NO_INPUT = re.compile(r"labels?|targets?|.*mask|position_ids")
 _PAD_ATTRIBUTES = ("pad_token_id", "pad_id", "pad_idx", "pad_index", "padding_idx")
 _IGNORED_LABEL = -100
 _CONVOLUTION = re.compile(r"(Lazy)?Conv(Transpose)?(\d)d")
-_NO_WRAPPER = re.compile(r"(?!OptimizedModule|.*DataParallel$)")
+# The classes that only wrap a model, each with its attribute for it. They are left out of names.
+WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+}
 _MAX_NAMELESS = 32
 
 
@@ -49,6 +57,13 @@ def layers_of(module: Any) -> list[Any]:
             found[id(layer)] = layer
             waiting += reversed(list(layer._modules.values()))
     return list(found.values())
+
+
+def wrapped_by(module: Any) -> list[Any]:
+    """Return a module, and then each module that it only wraps."""
+    name = next(filter(None, (WRAPPERS.get(base.__name__) for base in type(module).__mro__)), "")
+    inner = vars(module).get("_modules", {}).get(name) if name else None
+    return [module] if inner is None else [module, *wrapped_by(inner)]
 
 
 def _argument_names(layers: list[Any]) -> list[str]:
@@ -79,7 +94,7 @@ class Model:
         layers = layers_of(module)
         weighted = [layer for layer in layers if len(layer._parameters)]
         parameters = [p for layer in weighted for p in layer._parameters.values() if p is not None]
-        self.name = next(filter(_NO_WRAPPER.match, (type(layer).__name__ for layer in layers)), "")
+        self.name = type(wrapped_by(layers[0])[-1]).__name__ if layers else ""
         self.is_frozen = not any(one.requires_grad for one in parameters)
         self.can_generate = hasattr(type(module), "generate")
         self.gpu = next((one.device for one in parameters if one.is_cuda), None)

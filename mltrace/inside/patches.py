@@ -120,7 +120,7 @@ def _backward_ended(call: Call) -> None:
     _loops[-1].backward_ended(call.kwargs.get("accumulate_grad", True))
 
 
-def _module_returned(call: Call) -> None:
+def _module_returned(call: Call, _: Any) -> None:
     _loops[-1].module_returned(call.result, call.started)
 
 

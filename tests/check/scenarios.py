@@ -3,7 +3,9 @@
 python scenarios.py FOLDER NAME[+disturbed]...
 """
 
+import copy
 import gc
+import itertools
 import os
 import sys
 import types
@@ -81,9 +83,11 @@ def infer(model, loader, has):
     model.eval()
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=has("bf16")):
         model.head.weight.normal_()
-        for _ in range(2 * has("warm")):
+        if has("traced"):
+            model = torch.jit.trace(model, torch.ones(BATCH, 4, 8), check_trace=False)
+        for _ in range(2 * has("warm") + 10 * has("warmer")):
             model(torch.ones(BATCH, 4, 8))
-        for inputs, _ in loader:
+        for inputs, _ in itertools.islice(loader, 3 if has("short") else None):
             model(inputs.flip(2) if has("flipped") else inputs)
 
 
@@ -94,6 +98,12 @@ def train(model, loader, has):
     )
     call = torch.compile(model, backend="aot_eager") if has("compiled") else model
     parts = 1 + has("split")
+    average = copy.deepcopy(model)
+    milestones = [1, 30, 50 if has("milestone") else 60]
+    scheduler = optimizer and torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones, 0.3)
+    # As a ReLU that flips does, this spoils the gradient of one step.
+    flips = iter([0, 0, 0.01 * has("flip")])
+    model.norm.bias.register_hook(lambda gradient: gradient + next(flips, 0) * gradient.roll(1))
     for _ in range(3):
         if has("reseeded"):
             torch.manual_seed(1)
@@ -101,6 +111,11 @@ def train(model, loader, has):
             with torch.autocast("cpu", torch.bfloat16, enabled=has("bf16")):
                 logits = call(inputs.to(model.head.weight.dtype)).float()
             loss = functional.cross_entropy(logits, labels)
+            if has("lazy") and number == 4:
+                loss = loss + 0.002 * model.norm.weight.sum()
+            if has("functional"):
+                model.head.bias.data -= torch.autograd.grad(loss, model.head.bias)[0]
+                continue
             (loss if has("undivided") else loss / parts).backward()
             if number % parts:
                 continue
@@ -113,8 +128,13 @@ def train(model, loader, has):
                 parameter.data -= 100 * rate * parameter.grad
             if not has("stale"):
                 model.zero_grad()
+            for kept, now in zip(average.parameters(), model.parameters(), strict=True):
+                kept.data.lerp_(now.data, (0.01 if has("decay") else 0.001) * (not has("no_ema")))
             if has("short") and number == 4:
                 return
+        if scheduler and not has("unscheduled"):
+            scheduler.step()
+        model.train(not has("evaluated"))
 
 
 def run(name):

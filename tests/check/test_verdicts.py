@@ -34,6 +34,13 @@ CASES = {
         "reseeded": ("different", "epoch 2 repeats the order of epoch 1"),
         "cached": ("different", "epoch 2 has 0 new rows in place of 96"),
         "workers+alike": ("different", "workers draw the same numbers"),
+        "flip": ("same", ""),
+        "lazy": ("different", "At step 4, the gradient"),
+        "milestone": ("different", "from 32 to 64 epochs later, lr averages"),
+        "unscheduled": ("different", "In epoch 2, the update uses lr 0.01 in place of 0.003"),
+        "decay": ("different", "average of the weights moves at 9."),
+        "evaluated": ("different", "From epoch 2 on, only its model trains in eval mode"),
+        "no_ema": ("unknown", "only one is seen to keep an average"),
         "noisy": ("unknown", "draw different random numbers"),
         "short": ("unknown", "it took 4 in place of 8"),
         "infer": ("unknown", "Only one of the two"),
@@ -48,11 +55,14 @@ CASES = {
     },
     "infer": {
         "infer+bf16+warm": ("same", "the outputs agree"),
+        "infer+traced": ("same", ""),
+        "infer+warmer": ("unknown", "It only warms up"),
+        "infer+short": ("unknown", "it took 3 in place of 8"),
         "infer+batch": ("different", "16 rows in place of 8"),
         "infer+flipped": ("different", "At step 1, the data differ"),
     },
 }
-OTHERS = ["deep+short", "unseeded", "unseeded+again"]
+OTHERS = ["deep+short", "unseeded", "unseeded+again", "hand+functional"]
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +111,11 @@ def test_replicas_that_read_the_same_rows_differ_although_their_gradients_agree(
     twice = replace(base, steps=steps, ranks=2)
     assert "50% of its rows are repeats" in verdict.judge(base, twice).reason
     assert verdict.judge(base, replace(twice, is_sharded=True)).verdict == "same"
+
+
+def test_equal_outputs_do_not_vouch_for_a_training_whose_updates_are_not_seen(recordings):
+    found = verdict.judge(recordings["hand+functional"], recordings["hand+functional"])
+    assert (found.verdict, "torch.autograd.grad" in found.reason) == ("unknown", True)
 
 
 def test_a_job_that_seeds_itself_at_random_cannot_be_checked(recordings):

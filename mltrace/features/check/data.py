@@ -96,6 +96,15 @@ def certain_difference(base: Recording, arm: Recording) -> Check | None:
     return other_batch(base, arm) or _repeats(base, arm)
 
 
+def may_be_warm_up(own: Recording, other: Recording) -> bool:
+    """Return whether one inference loop has yet to begin on the data that the other reads."""
+    ours, theirs = ({tuple(step.data.hashes) for step in each.steps} for each in (own, other))
+    # A loop that reads new batches, but computes on the first, has a fault.
+    lags = own.rows_read <= other.rows_read / 2
+    is_made_up = ours.isdisjoint(theirs) and not own.rows_read and other.rows_read > 0
+    return (lags and len(ours) == 1 < len(theirs) and ours != {()}) or is_made_up
+
+
 def may_be_fed_back(base: Recording, arm: Recording, step: int) -> bool:
     return (
         step > 0

@@ -76,19 +76,26 @@ class Pair:
     @cached_property
     def excesses(self) -> list[Excess]:
         """Return what differs, by step, and within a step in the order of its computation."""
-        over = defaultdict(list)
+        over: dict[Measure, list[Excess]] = defaultdict(list)
         for number, step in enumerate(self.errors):
             for measure, error in step.items():
-                if error > self.tolerance(measure):
+                # An optimizer's state carries one spoiled gradient into all the later updates.
+                follows = (
+                    measure.kind is Kind.UPDATE and Measure(Kind.GRADIENT, measure.key) in over
+                )
+                if error > self.tolerance(measure) and not follows:
                     over[measure].append(Excess(number, measure, error))
         found = []
+        # No flip changes the loss, but a term that is computed only now and then does.
+        odd_steps = [each.step for each in over.get(Measure(Kind.LOSS), ())]
+        odd_steps *= len(odd_steps) < _PERSISTENT_STEPS
         for measure, excesses in over.items():
-            least = max(2 * self.tolerance(measure), LONE_ERROR)
+            least = math.inf if measure.key else max(2 * self.tolerance(measure), LONE_ERROR)
             persists = len(excesses) >= min(_PERSISTENT_STEPS, len(self.errors))
             if persists or not self.base.parameters:
                 found.append(excesses[0])
-            elif not measure.key and measure.kind is not Kind.LOSS:
-                found += [each for each in excesses if each.error > least][:1]
+            elif measure.kind is not Kind.LOSS:
+                found += [e for e in excesses if e.error > least or e.step in odd_steps][:1]
         if [each.measure.kind for each in found] == [Kind.LOSS] and self._is_loss_only_scaled():
             return []
         return sorted(found, key=lambda each: (each.step, list(Kind).index(each.measure.kind)))

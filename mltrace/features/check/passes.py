@@ -37,7 +37,7 @@ _TIMEOUT_S, _EPOCH_END_S = 900.0, 15.0
 # A job that has not imported torch by now is taken not to use it.
 _IMPORT_S = 120.0
 # If a script has none of these, it is stopped as soon as its models' outputs are recorded.
-_MAY_TRAIN = re.compile(r"backward|optim\b|optimizer|Trainer|\.fit\(|train", re.IGNORECASE)
+_MAY_TRAIN = re.compile(r"backward|optim\b|optimizer|Trainer|\.fit\(|(?<!pre)train", re.IGNORECASE)
 # A pass that fails after this many steps, as at the end of an epoch, has recorded all of them.
 _ENOUGH_STEPS = 8
 _RECORD_TYPE = re.compile(rb'\{"type": "(\w+)", "rank": (\d+), "ranks": (\d+)')

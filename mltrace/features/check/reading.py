@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from mltrace.features.check.distances import are_close
-from mltrace.features.check.recording import Data, Epoch, Parameter, Recording, Sketch, Step
+from mltrace.features.check.recording import Data, Epoch, Later, Parameter, Recording, Sketch, Step
 from mltrace.record.files import read_lines
 from mltrace.wording import one_line
 
@@ -189,4 +189,5 @@ def read(folder: Path) -> Recording:
         workers_draw_alike=_workers_draw_alike(processes),
         by_hand=last["by_hand"],
         has_scaler=last["has_scaler"],
+        later=Later(**{k: v for each in ranks[0]["later"] for k, v in each["facts"].items()}),
     )

@@ -69,6 +69,24 @@ class Epoch:
 
 
 @dataclass(frozen=True)
+class Later:
+    """What changes the rest of the training. None was not measured."""
+
+    # The mean learning rate that the schedulers would give in the next step, in the two after that,
+    # the four after those, and so on. It is empty if they give a constant one.
+    schedule: list[float] | None = None
+    schedule_is_per_step: bool = False
+    # How far the copies of the weights moved, as an EMA does, in arbitrary units.
+    average_moved: float = 0.0
+    # Those of the layers that keep running statistics.
+    momentums: list[float] = field(default_factory=list)
+    # As the second epoch begins: the steps so far, the learning rate, and the model's mode.
+    steps_in_first_epoch: int | None = None
+    next_rate: float = 0.0
+    stays_in_eval: bool = False
+
+
+@dataclass(frozen=True)
 class Recording:
     # Why the pass recorded too little to be compared, if it did.
     problem: str = ""
@@ -89,8 +107,10 @@ class Recording:
     # The DataLoader's workers if it reads a stream, and whether they share their random numbers.
     stream_workers: int | None = None
     workers_draw_alike: bool = False
+    # Whether it trains without an optimizer.
     by_hand: bool = False
     has_scaler: bool = False
+    later: Later = Later()
     # Only a baseline has these: the relative errors that rounding causes in each precision, by the
     # name of what was measured, and why it does not compute the same twice, if it does not.
     noise: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -117,7 +137,10 @@ class Recording:
         }
         epochs = [checked(Epoch(**fields)) for fields in content["epochs"]]
         steps = list(map(step, content["steps"]))
-        return replace(cls(**content), steps=steps, parameters=parameters, epochs=epochs)
+        later = checked(Later(**content.get("later", {})))
+        return replace(
+            cls(**content), steps=steps, parameters=parameters, epochs=epochs, later=later
+        )
 
 
 def _packed(sketch: "array[float]") -> str:

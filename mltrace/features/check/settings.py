@@ -21,7 +21,7 @@ def other_type(base: Recording, arm: Recording) -> str:
     return ""
 
 
-def _shown(values: list[float]) -> str:
+def shown(values: list[float]) -> str:
     return ", ".join(f"{value:g}" for value in values)
 
 
@@ -31,7 +31,7 @@ def _in_step(a: Step, b: Step, base: Recording) -> Iterator[str]:
         yield f"the gradient of {name} still holds the last step's, as {whose} does not reset that"
     own_limits, limits = (sorted({limit for limit, _ in step.clips}) for step in (b, a))
     if own_limits and limits and own_limits != limits:
-        yield f"the gradient is clipped to {_shown(own_limits)} in place of {_shown(limits)}"
+        yield f"the gradient is clipped to {shown(own_limits)} in place of {shown(limits)}"
     theirs = {key: group for group, keys in a.settings for key in keys if key in a.tensors}
     for own, key in ((group, key) for group, keys in b.settings for key in keys):
         for name, values in theirs.get(key, {}).items():
@@ -39,7 +39,7 @@ def _in_step(a: Step, b: Step, base: Recording) -> Iterator[str]:
             is_same = all(math.isclose(*pair, rel_tol=_SAME_SETTING) for pair in pairs)
             is_idle = name == "decoupled_weight_decay" and not any(own.get("weight_decay", ()))
             if not (is_same or is_idle):
-                change = f"{name} {_shown(own[name])} in place of {_shown(values)}"
+                change = f"{name} {shown(own[name])} in place of {shown(values)}"
                 yield f"the update of {base.parameters[key].name} uses {change}"
 
 

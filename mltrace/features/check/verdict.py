@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 from mltrace.comparison.view import Check, Sameness
-from mltrace.features.check import data, distances, matching, settings
+from mltrace.features.check import data, distances, later, matching, settings
 from mltrace.features.check.distances import FAULT_SIZE, Kind, Measure
 from mltrace.features.check.pair import LONE_ERROR, Excess, Pair, percent
 from mltrace.features.check.recording import FP32, PRECISIONS, Recording
@@ -75,6 +76,9 @@ def _doubts(pair: Pair) -> Iterator[str]:
             f"Rounding in {PRECISIONS[pair.bits]} alone changes the {subject}{where} as much as a "
             f"fault would. What could be compared is alike: {agreed}no setting differs."
         )
+    if not base.parameters and (base.by_hand or arm.by_hand):
+        yield "The outputs agree, but the job trains with torch.autograd.grad and no optimizer."
+    yield from later.doubts(base, arm)
     if base.unseen or arm.unseen:
         yield f"The steps agree, but the optimizer of {(base.unseen or arm.unseen)[0]} took none."
     if base.parameters and len(pair.series(Measure(Kind.UPDATE_SIZE))) < _MIN_STEPS:
@@ -84,7 +88,7 @@ def _doubts(pair: Pair) -> Iterator[str]:
     has_no_effect = all(size <= limit for limit, size in clips[0] + clips[1])
     if bool(clips[0]) != bool(clips[1]) and has_no_effect:
         yield "The steps agree, but only one clips its gradient, which was too small to show that."
-    if base.parameters and len(base.steps) != len(arm.steps):
+    if len(base.steps) != len(arm.steps):
         yield f"The steps agree, but it took {len(arm.steps)} in place of {len(base.steps)}."
 
 
@@ -107,6 +111,8 @@ def _judge(pair: Pair) -> Check:
         return Check.different(f"At step {step + 1}, {setting}.")
     if found := data.later_difference(base, arm):
         return found
+    if sentence := next(later.differences(base, arm), None):
+        return Check.different(sentence)
     if by_numbers:
         return by_numbers
     if base.dropout != arm.dropout:
@@ -161,5 +167,13 @@ def judge(base: Recording, arm: Recording, others: Iterable[Recording] = ()) -> 
     )
     if base.parameters:
         return _judge(Pair(base, matching.with_keys(arm, keys), noise, bits))
-    trimmed = matching.without_warm_up(base, arm), matching.without_warm_up(arm, base)
-    return _judge(Pair(*trimmed, noise, bits))
+    for whose, own, other in (("The baseline", base, arm), ("It", arm, base)):
+        if data.may_be_warm_up(own, other):
+            return Check.unknown(
+                f"{whose} only warms up, traces or exports its model in the calls that were seen."
+            )
+    trimmed = [matching.without_warm_up(base, arm), matching.without_warm_up(arm, base)]
+    if len(base.steps) == len(arm.steps):
+        common = min(len(each.steps) for each in trimmed)
+        trimmed = [replace(each, steps=each.steps[:common]) for each in trimmed]
+    return _judge(Pair(trimmed[0], trimmed[1], noise, bits))

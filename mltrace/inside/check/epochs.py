@@ -65,6 +65,8 @@ class Epochs:
         # The data set that the compared steps came from, and whether those are over.
         self.compared: _Reading | None = None
         self._is_waiting = False
+        # Whether a training has begun its second epoch since. It then goes on for one batch.
+        self.is_in_second = False
         around(torch.utils.data.DataLoader, "__iter__", self._begin)
         around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._next)
         around(torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
@@ -111,20 +113,20 @@ class Epochs:
             if reading.batches == reading.length:
                 reading.complete()
         if self._is_waiting and reading is self.compared:
-            self._is_waiting = False
+            self._is_waiting, self.is_in_second = False, bool(randomness.state.steps)
             self.finish()
         return batch
 
     def finish(self) -> None:
-        """Read what is left. This returns only if the job has yet to begin its second epoch."""
+        """Read what is left, and end the pass unless the job has yet to begin its second epoch."""
         reading = self.compared
         if reading is None:
             end()
         has_ended = len(reading.epochs) >= _EPOCHS or reading.read_rest()
         self.record()
-        if not has_ended or len(reading.epochs) != 1:
+        self._is_waiting = has_ended and len(reading.epochs) == 1 and not self.is_in_second
+        if not (self._is_waiting or self.is_in_second):
             end()
-        self._is_waiting = True
 
     def facts(self) -> dict[str, Any]:
         reading = self.compared or _Reading()

@@ -7,39 +7,42 @@ import re
 from typing import Any
 
 from .. import torch_internals
+from ..models import WRAPPERS, wrapped_by
 from .tensors import torch
 
 # The bits of a number's significand. TF32 has those of fp16.
 FP32, TF32, BF16 = 24, 11, 8
 _BITS = {"torch.float16": TF32, "torch.bfloat16": BF16}
-_WRAPPERS = re.compile(r"\b(_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.|^(module\.)+")
+# The relative error of one rounding. A long sum in fp32 is off by more than its last bit.
+ERRORS = {None: 0.0, FP32: 2.0**-21, TF32: 2.0**-TF32, BF16: 2.0**-BF16}
+# "module" is a common name, and so is taken for a wrapper's only at the start.
+_WRAPPED = "|".join(set(WRAPPERS.values()) - {"module"})
+_WRAPPER_IN_NAME = re.compile(rf"^((module|{_WRAPPED})\.)+|\b({_WRAPPED})\.")
 
 
 def bits_of(dtype: Any) -> int:
     return BF16 if "float8" in str(dtype) else _BITS.get(str(dtype), FP32)
 
 
-def _roots() -> list[Any]:
+def instances(kind: Any) -> list[Any]:
     gc.unfreeze()
-    modules = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)
-    ]
-    children = {id(child) for module in modules for child in module.children()}
-    return [module for module in modules if id(module) not in children]
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def modules() -> list[Any]:
+    return [each for each in instances(torch.nn.Module) if "_modules" in vars(each)]
 
 
 def parameters() -> dict[Any, tuple[str, str, int]]:
     """Return for each parameter in the process its model's class, its name and its position."""
+    every = modules()
+    children = {id(child) for module in every for child in module.children()}
+    roots = (module for module in every if id(module) not in children)
     found = {}
-    for root in sorted(_roots(), key=lambda root: len(list(root.parameters()))):
-        inner = root
-        for wrapped in ("_orig_mod", "module", "_orig_mod"):
-            inner = inner._modules.get(wrapped, inner)
+    for root in sorted(roots, key=lambda root: len(list(root.parameters()))):
+        owner = type(wrapped_by(root)[-1]).__name__
         for position, (name, parameter) in enumerate(root.named_parameters()):
-            plain = _WRAPPERS.sub("", _WRAPPERS.sub("", name))
-            found[parameter] = type(inner).__name__, plain, position
+            found[parameter] = owner, _WRAPPER_IN_NAME.sub("", name), position
     return found
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .. import records, torch_internals
+from .. import hooks, records
 
 SETTINGS = json.loads(os.environ["MLTRACE_OBSERVER_CHECK"])
-_wrappers: list[Any] = []
+# The steps that are compared.
+STEPS = 8
 
 
 def write(record_type: str, **fields: object) -> None:
@@ -39,16 +39,4 @@ def around(owner: Any, name: str, handler: Callable[..., Any]) -> None:
         return handler(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
-    keep_uncompiled(wrapper, handler)
-
-
-def keep_uncompiled(*functions: Any) -> None:
-    _wrappers.extend(functions)
-    if "torch._dynamo.eval_frame" in sys.modules:
-        hide_from_dynamo(None)
-
-
-def hide_from_dynamo(_: object) -> None:
-    """Keep torch.compile from starting a graph in a wrapper. It may still trace through one."""
-    while _wrappers:
-        torch_internals.never_compile(_wrappers.pop())
+    hooks.keep_from_dynamo(wrapper, handler)

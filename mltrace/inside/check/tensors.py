@@ -76,6 +76,10 @@ def has_gradient(parameter: Any) -> bool:
     return gradient is not None and any(chunk.any() for chunk in _chunks(whole(gradient)))
 
 
+def largest(tensor: Any) -> float:
+    return max(float(chunk.abs().max()) for chunk in _chunks(whole(tensor)))
+
+
 def _sketch(chunks: Iterator[Any]) -> list[float]:
     buckets = squares = 0
     for number, chunk in enumerate(chunks):
@@ -86,9 +90,9 @@ def _sketch(chunks: Iterator[Any]) -> list[float]:
     return [float(squares) ** 0.5, *(torch.as_tensor(buckets).cpu() @ _projection()).tolist()]
 
 
-def sketch(tensor: Any, scale: float = 1.0) -> list[float]:
+def sketch(tensor: Any) -> list[float]:
     """Return a tensor's norm, followed by its sketch."""
-    return [value / scale for value in _sketch(_chunks(whole(tensor)))]
+    return _sketch(_chunks(whole(tensor)))
 
 
 def output_sketch(output: Any, mask: Any) -> list[float]:
@@ -109,7 +113,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, (list, tuple)):
         for item in value:
             yield from tensors_in(item)
-    elif callable(getattr(value, "values", None)) and hasattr(value, "keys"):
+    elif callable(getattr(type(value), "values", None)) and hasattr(type(value), "keys"):
         yield from tensors_in(list(value.values()))
     elif hasattr(value, "__dataclass_fields__"):
         yield from tensors_in([getattr(value, name) for name in value.__dataclass_fields__])

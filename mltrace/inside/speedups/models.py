@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import hooks, torch_internals
-from ..models import layers_of
+from ..models import layers_of, wrapped_by
 from . import effects
 
 torch: Any = sys.modules["torch"]
@@ -73,7 +73,7 @@ class Model:
 
     def _examine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
         self.layers, self.place = layers_of(self.module), effects.here()
-        self.name = type(getattr(self.module, "_orig_mod", self.module)).__name__
+        self.name = type(wrapped_by(self.module)[-1]).__name__
         self.weights = [each for each in self.module.parameters() if each.is_floating_point()]
         self.device = self.weights[0].device if self.weights else torch.device("cpu")
         self.inputs = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
@@ -83,7 +83,7 @@ class Model:
         for kind in _units:
             unit = kind(self, call)
             if is_sharded and kind.name not in ("tf32", "cudnn_benchmark", "gc"):
-                obstacle = f"{self.name} spreads the model over several devices"
+                obstacle = f"{type(self.module).__name__} spreads the model over several devices"
             elif kind.needs_gpu and self.device.type != "cuda":
                 obstacle = "the model is not on a GPU"
             else:

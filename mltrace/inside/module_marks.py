@@ -10,36 +10,19 @@ import gc
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
 from typing import Any
 
 from . import torch_internals
-from .models import layers_of
-
-# The classes that only wrap a model, each with its attribute for it. They are left out of names.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "CheckpointWrapper": "_checkpoint_wrapped_module",
-}
+from .models import layers_of, wrapped_by
 
 
 def _children(module: Any) -> dict[str, Any]:
     named = vars(module).get("_modules") or {}
     return {name: child for name, child in named.items() if child is not None}
-
-
-def _wrapped_by(module: Any) -> Iterator[Any]:
-    """Yield a module, and then each module that it only wraps."""
-    while module is not None:
-        yield module
-        module = _children(module).get(_WRAPPERS.get(type(module).__name__, ""))
 
 
 class ModuleMarks:
@@ -87,14 +70,14 @@ class ModuleMarks:
             root = module
         if root is None or self._mark_of(root) or (self._open_calls and not _children(root)):
             return
-        name = type([*_wrapped_by(root)][-1]).__name__
+        name = type(wrapped_by(root)[-1]).__name__
         self._root_classes[name] += 1
         count = self._root_classes[name]
         self._name(root, name if count == 1 else f"{name}#{count}")
 
     def _name(self, outer: Any, path: str) -> None:
         """Name a module and those within it. One that is shared keeps its first name."""
-        *wrappers, module = _wrapped_by(outer)
+        *wrappers, module = wrapped_by(outer)
         known = self._mark_of(module)
         mark = known or f"nn.Module: {path} ({type(module).__name__})"
         self._marks |= {id(each): (weakref.ref(each), mark) for each in (*wrappers, module)}

@@ -25,6 +25,12 @@ def _children(module: Any) -> dict[str, Any]:
     return {name: child for name, child in named.items() if child is not None}
 
 
+def _class_of(module: Any) -> str:
+    """fully_shard gives a module a new class, whose name is "FSDP" and that of its own."""
+    kind = type(module)
+    return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
+
+
 class ModuleMarks:
     """Marks each call from `start` until `close`, as in "nn.Module: GPT.head (Linear)"."""
 
@@ -70,7 +76,7 @@ class ModuleMarks:
             root = module
         if root is None or self._mark_of(root) or (self._open_calls and not _children(root)):
             return
-        name = type(wrapped_by(root)[-1]).__name__
+        name = _class_of(wrapped_by(root)[-1])
         self._root_classes[name] += 1
         count = self._root_classes[name]
         self._name(root, name if count == 1 else f"{name}#{count}")
@@ -79,7 +85,7 @@ class ModuleMarks:
         """Name a module and those within it. One that is shared keeps its first name."""
         *wrappers, module = wrapped_by(outer)
         known = self._mark_of(module)
-        mark = known or f"nn.Module: {path} ({type(module).__name__})"
+        mark = known or f"nn.Module: {path} ({_class_of(module)})"
         self._marks |= {id(each): (weakref.ref(each), mark) for each in (*wrappers, module)}
         for name, child in () if known else _children(module).items():
             self._name(child, f"{path}.{name}")

@@ -146,6 +146,15 @@ def test_only_the_model_that_is_called_gives_names(profile_of):
     assert profile.modules.keys() == {"Net", "Net.first", "Net.gate", *layers}
 
 
+def test_a_sharded_module_keeps_its_class(profile_of):
+    from torch.distributed.fsdp import FSDPModule
+
+    model = Net()
+    # This is what fully_shard does, which needs a process group.
+    model.__class__ = type("FSDPNet", (FSDPModule, Net), {})
+    assert profile_of(training_step(model)).modules["Net"] == "Net"
+
+
 def test_the_gradient_of_a_gradient_belongs_to_its_module(profile_of):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.ones(4, 8, requires_grad=True)
     profile = profile_of(

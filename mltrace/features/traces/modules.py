@@ -101,35 +101,24 @@ def tree(profile: Profile) -> Iterator[tuple[float, ModuleTime]]:
 
     A module comes before its children, whose bars lie side by side under its own.
     """
-    totals: dict[str, ModuleTime] = {}
     own = own_times(profile, are_summed=True)
-    for time in own:
-        totals.setdefault(time.name, time._replace(forward_s=0.0, backward_s=0.0))
+    totals = {time.name: time._replace(forward_s=0.0, backward_s=0.0) for time in reversed(own)}
     others = {path.partition(".")[0] for path in profile.modules} - {main_model(profile)}
 
-    def parent_of(name: str) -> str | None:
-        while name and name not in others:
-            name = name.rpartition(".")[0]
-            if name in totals:
-                return name
-        return None
+    def lineage(name: str) -> list[str]:
+        above = lineage(name.rpartition(".")[0]) if name and name not in others else []
+        return [*above, name] if name in totals else above
 
     for time in own:
-        name: str | None = time.name
-        while name is not None:
-            total = totals[name]
-            forward_s, backward_s = (
-                total.forward_s + time.forward_s,
-                total.backward_s + time.backward_s,
+        for name in lineage(time.name):
+            *what, forward_s, backward_s = totals[name]
+            totals[name] = ModuleTime._make(
+                [*what, forward_s + time.forward_s, backward_s + time.backward_s]
             )
-            totals[name] = total._replace(forward_s=forward_s, backward_s=backward_s)
-            name = parent_of(name)
-
-    def below(parent: str | None, start_s: float) -> Iterator[tuple[float, ModuleTime]]:
-        children = [total for name, total in totals.items() if parent_of(name) == parent]
-        for child in sorted(children, key=lambda total: -total.seconds):
-            yield start_s, child
-            yield from below(child.name, start_s)
-            start_s += child.seconds
-
-    return below(None, 0.0)
+    # Where the next child of each module begins.
+    free_s: dict[str | None, float] = {None: 0.0}
+    for name in sorted(totals, key=lambda n: [(-totals[up].seconds, up) for up in lineage(n)]):
+        parent = [None, *lineage(name)][-2]
+        free_s[name] = free_s[parent]
+        free_s[parent] += totals[name].seconds
+        yield free_s[name], totals[name]

@@ -131,14 +131,9 @@ def artifact_link(page: str, name: str | None) -> str:
     return f"{page}{artifact}?{urlencode(_CLASSIC_MODE)}"
 
 
-def _sweep_with_its_run(sweep: str) -> str:
+def sweep_filter(sweep: str) -> str:
     """Return a filter in MLflow's syntax for a sweep's jobs and its own run, with the verdict."""
     return f"tags.`{tag_names.SWEEP}` = '{sweep}'"
-
-
-def sweep_filter(sweep: str) -> str:
-    """Return a filter that selects only the jobs of a sweep."""
-    return f"{_sweep_with_its_run(sweep)} and {JOBS_ONLY}"
 
 
 def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> str:
@@ -147,5 +142,5 @@ def sweep_link(uri: str, experiment_id: str, sweep: str, view: str | None) -> st
         # A filter in this link would keep the UI from applying the view.
         query = {**_CLASSIC_MODE, "compareRunsMode": "CHART", "viewStateShareKey": view}
     else:
-        query = {**_CLASSIC_MODE, "searchFilter": _sweep_with_its_run(sweep)}
+        query = {**_CLASSIC_MODE, "searchFilter": sweep_filter(sweep)}
     return f"{_runs_page(uri, experiment_id)}?{urlencode(query, quote_via=quote)}"

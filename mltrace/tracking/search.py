@@ -80,7 +80,8 @@ class StoreReader:
         """Return the jobs of a sweep, with the deleted ones."""
         if not ID_PATTERN.fullmatch(sweep):
             return []
-        return self._search(address.sweep_filter(sweep), deleted_too=True)
+        jobs = f"{address.sweep_filter(sweep)} and {address.JOBS_ONLY}"
+        return self._search(jobs, deleted_too=True)
 
     def newest_first(self, tag: tuple[str, str] | None = None) -> Iterator[Run]:
         """Yield the jobs and the sweeps' own runs. Each page is fetched only when it is reached.

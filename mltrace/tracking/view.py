@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mltrace.record import tag_names
+from mltrace.record.model import SWEEP_KIND
 from mltrace.tracking import address, mlflow_internals
 from mltrace.tracking.faults import StoreError
 from mltrace.tracking.store import Store
@@ -33,6 +34,7 @@ _ATTENTION_CURVES = {
 _GPU_SERIES = ("gpu0/util_pct", "gpu0/memory_mib", "gpu0/power_w")
 _DESCRIPTION_COLUMN = "attributes.`Description`"
 _FIGURE_WIDTH = 140
+_BY_KIND = {"mode": "tag", "groupByData": tag_names.KIND}
 _VISIBLE = {"deleted": False, "isGenerated": False}
 
 
@@ -124,8 +126,12 @@ def _state(sweep: str, comparison: Mapping[str, Any]) -> dict[str, object]:
     # A narrow window has room for two columns. The description is the cause, if a run failed.
     order = [*metrics[:1], _DESCRIPTION_COLUMN, *texts, *metrics[1:], *params]
     return {
-        # A view cannot hide a run, and the sweep's own would take a place in every legend.
         "searchFilter": address.sweep_filter(sweep),
+        # A view cannot hide a run, and the sweep's own would take a place in every legend. In a
+        # group that is folded it does not.
+        "groupBy": {"aggregateFunction": "average", "groupByKeys": [_BY_KIND]},
+        "groupsExpanded": {f"tag.{tag_names.KIND}.{SWEEP_KIND}": False},
+        "useGroupedValuesInCharts": False,
         "orderByKey": "attributes.start_time",
         "orderByAsc": True,
         "startTime": "ALL",

@@ -89,6 +89,10 @@ def test_the_sweep_lands_and_its_link_shows_it_in_a_browser(ws, page):
     for column in ("_per_s", "Description"):
         header = page.get_by_role("columnheader", name=column).first
         expect(header).to_be_in_viewport(timeout=60_000)
+    page.get_by_role("gridcell").filter(has_text="Group: sweep").locator("svg").first.click()
+    expect(page.get_by_role("link", name=f"sweep {sweep.header.id}")).to_be_in_viewport()
+    verdict = assert_landed(client, sweep).data.tags["mlflow.note.content"].strip()[:40]
+    expect(page.get_by_role("gridcell").filter(has_text=verdict)).to_be_in_viewport()
     assert not {"`", "\\"} & set("".join(page.get_by_role("gridcell").all_inner_texts()))
 
 

@@ -8,6 +8,11 @@ if TYPE_CHECKING:
 __all__ = ["load_modules", "load_operators", "load_runs", "load_series", "load_telemetry"]
 
 
+def __dir__() -> list[str]:
+    """Let a notebook complete the functions' names."""
+    return __all__
+
+
 def __getattr__(name: str) -> object:
     # Every mltrace process imports this package, so pandas is imported only on first use.
     if name in __all__:

@@ -3,6 +3,7 @@
 Printing never raises an error, because the terminal can disappear in the middle of a run.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -27,6 +28,9 @@ def _write(descriptor: int, text: str) -> None:
 def say(text: str) -> None:
     """Print a message on standard error, after "mltrace: "."""
     _write(2, f"mltrace: {text}")
+
+
+say_once = functools.cache(say)
 
 
 def show(text: str) -> None:

@@ -36,7 +36,7 @@ _MAX_KEYS_IN_NAME = 3
 
 @dataclass(eq=False)
 class Arm:
-    """The repeats of one config. Only `group` changes an arm, while it builds it."""
+    """The repeats of one config. Only `group` and `leave_out` change an arm."""
 
     name: str
     runs: list[Run]
@@ -48,6 +48,12 @@ class Arm:
     # If the code changed during its sweep: the version that it ran, and what happened.
     code_version: int | None = None
     code_change: str = ""
+    # A run that is ok, but so slow that the figures are those of the other repeats.
+    outlier: Run | None = None
+
+    def leave_out(self, outlier: Run) -> None:
+        self.outlier = outlier
+        vars(self).pop("metrics", None)
 
     @cached_property
     def good(self) -> list[Run]:
@@ -66,11 +72,11 @@ class Arm:
         A metric that only some of the runs that are ok have is left out. Runs do not lack it at
         random: those that are too short to time are the fastest.
         """
-        values = defaultdict(list)
-        for run in self.good or self.runs:
+        values, counted = defaultdict(list), [run for run in self.good if run is not self.outlier]
+        for run in counted or self.runs:
             for key, value in run.metrics.items():
                 values[key].append(value)
-        return {key: fmean(values[key]) for key in values if len(values[key]) >= len(self.good)}
+        return {key: fmean(values[key]) for key in values if len(values[key]) >= len(counted)}
 
     @property
     def representative(self) -> Run:
@@ -91,7 +97,7 @@ class Arm:
 
         The list is empty if any run lacks it, or has a value of 0 or less, which gives no ratio.
         """
-        values = [run.metrics.get(metric, 0) for run in self.good]
+        values = [run.metrics.get(metric, 0) for run in self.good if run is not self.outlier]
         return values if all(value > 0 for value in values) else []
 
     def runs_with(self, metric: str) -> int:

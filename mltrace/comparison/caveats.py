@@ -1,7 +1,7 @@
 """Explain what limits a comparison: arms without a value, and arms that are not comparable."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from mltrace.comparison.arms import (
     CODE_LABELS,
@@ -108,6 +108,10 @@ def _unintended_differences(arms: Sequence[Arm], of_code: bool) -> Iterator[str]
         yield f"The arms' configs differ in {listing(keys)}."
 
 
+def _where(names: Collection[str], arms: Sequence[Arm]) -> str:
+    return "every arm" if len(names) == len(arms) > 2 else listing(names)
+
+
 def disturbance_warnings(arms: Sequence[Arm]) -> Iterator[str]:
     """Yield a warning for each kind of disturbance, with the finding of one run as evidence."""
     if len(arms) < 2:
@@ -117,14 +121,27 @@ def disturbance_warnings(arms: Sequence[Arm]) -> Iterator[str]:
         if texts:
             name, text = next(iter(texts.items()))
             example = f"In {name}: {text}" if len(texts) > 1 else text
-            yield f"A run {words}, in {listing(texts)}. {example}"
+            yield f"A run {words}, in {_where(texts, arms)}. {example}"
+
+
+def outlier_warnings(arms: Sequence[Arm], metric: str) -> Iterator[str]:
+    for arm in arms:
+        if run := arm.outlier:
+            ratio = run.metrics[metric] / arm.metrics[metric]
+            yield (
+                f"Run {run.id} of {arm.name} is left out of the figures: it was "
+                f"{max(ratio, 1 / ratio):,.1f} times as slow as the other repeats, which agree."
+            )
 
 
 def disturbances(*arms: Arm) -> list[str]:
     """Return a clause for each kind of disturbance in the counted runs."""
-    found = [(k, a.name) for a in arms for run in a.good for k in run.findings if k in DISTURBANCES]
-    names = {kind: listing(name for each, name in found if each == kind) for kind, _ in found}
-    return [f"a run {DISTURBANCES[kind]} in {names[kind]}" for kind in names]
+    clauses = []
+    for kind, words in DISTURBANCES.items():
+        if names := [a.name for a in arms if any(kind in run.findings for run in a.good)]:
+            clauses.append(f"a run {words} in {_where(names, arms)}")
+    outliers = listing(arm.name for arm in arms if arm.outlier)
+    return clauses + [f"a far slower repeat of {outliers} is left out"] * bool(outliers)
 
 
 def not_started(sweep: Run) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mltrace.comparison import caveats, confounders
 from mltrace.comparison.arms import Arm, group, left_out_remarks
 from mltrace.comparison.confounders import Confounder
-from mltrace.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference
+from mltrace.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference, outlier
 from mltrace.comparison.view import (
     SPEEDS,
     Change,
@@ -20,7 +20,7 @@ from mltrace.comparison.view import (
 )
 from mltrace.errors import UsageError
 from mltrace.record import tag_names
-from mltrace.record.catalogue import better_direction
+from mltrace.record.catalogue import better_direction, is_speed
 from mltrace.record.model import Hints
 from mltrace.record.run import Run
 from mltrace.wording import listing, once
@@ -162,6 +162,10 @@ def _pair_with_baselines(arms: Sequence[Arm], baseline: Arm) -> list[Entry]:
     return [Entry(arm, baseline) for arm in arms]
 
 
+def _own_baseline(arms: Sequence[Arm]) -> Arm | None:
+    return next(filter(None, (view.own_baseline(arms) for view in all_views())), None)
+
+
 def _default_metric(arms: Sequence[Arm]) -> str:
     """Return the metric that says most about these arms' speed, or "" if none does."""
     metric = next(filter(None, (view.default_metric(arms) for view in all_views())), "")
@@ -214,6 +218,26 @@ def _find_confounders(
     return found
 
 
+def _outliers(
+    baseline: Arm, arm: Arm, metric: str, better: str, min_effect: float, tests: int
+) -> dict[Arm, Run]:
+    """Return the runs whose slowness alone keeps an arm from a verdict.
+
+    The means must point the same way with them, and a regression is never made to look smaller.
+    """
+    values = {each: each.values(metric) for each in (baseline, arm)}
+    whole = difference(values[baseline], values[arm], better, min_effect, tests)
+    is_ahead, found = (whole.ratio > 1) == (better == "higher"), {}
+    for each in values if is_ahead else [baseline]:
+        if not each.outlier and (value := outlier(values[each], better)):
+            values[each].remove(value)
+            found[each] = next(run for run in each.good if run.metrics[metric] == value)
+    if not found or whole.verdict != "inconclusive":
+        return {}
+    verdict = difference(values[baseline], values[arm], better, min_effect, tests).verdict
+    return found if verdict == ("better" if is_ahead else "worse") else {}
+
+
 def _withhold_verdicts(entries: Sequence[Entry], found: Sequence[Confounder]) -> None:
     confounded = {arm for confounder in found for arm in confounder.arms}
     for entry in entries:
@@ -249,10 +273,11 @@ def compare(
         raise UsageError(f"Is a higher {metric} better? Add --better higher or --better lower.")
     better = better or "lower"
 
-    baseline_arm = next(iter(measured), arms[0])
+    first = (None if baseline else _own_baseline(arms)) or arms[0]
+    baseline_arm = first if first in measured else next(iter(measured), first)
     entries = _pair_with_baselines(arms, baseline_arm)
     # If two sweeps are compared arm by arm, the first arm stays the baseline of its own pair.
-    passed_over = None if entries[0].is_baseline else arms[0]
+    passed_over = None if entries[arms.index(first)].is_baseline else first
     entries.sort(key=lambda entry: entry.arm is not baseline_arm)
     first_good = next((arm for arm in arms if arm.good), arms[0])
     has_one_baseline = all(entry.against is baseline_arm for entry in entries)
@@ -261,6 +286,11 @@ def compare(
     tests = sum(e.arm in measured and e.against in measured for e in entries if not e.is_baseline)
     if any(run.params.get("repeats") == AUTO for arm in arms for run in arm.runs):
         tests *= len(LOOKS)
+    for entry in entries if is_speed(metric, better) and not measurement.is_derived else ():
+        if (base := entry.against) and base is not entry.arm and {base, entry.arm} <= {*measured}:
+            for arm, run in _outliers(base, entry.arm, metric, better, min_effect, tests).items():
+                arm.leave_out(run)
+                measured[arm] = arm.values(metric)
     for entry in entries:
         entry.arms = arms
         entry.reference = first_good if has_one_baseline else entry.against
@@ -287,7 +317,7 @@ def compare(
     # An arm that failed early may have recorded too little, and would seem to differ in everything.
     usable = [arm for arm in arms if arm.good or arm in measured]
     warnings += caveats.comparability_warnings(usable, metric, of_code)
-    warnings += caveats.disturbance_warnings(arms)
+    warnings += [*caveats.disturbance_warnings(arms), *caveats.outlier_warnings(arms, metric)]
     found = [each for view in all_views() for each in view.tradeoffs(arms, min_effect, reasons)]
     warnings += left_out_remarks(selections)
     return Comparison(
@@ -313,6 +343,8 @@ def with_sweeps(comparison: Comparison, sweeps: Sequence[Run], with_answer: bool
             replace(entry, explanations=[e for e in entry.explanations if not e.is_guess])
             for entry in comparison.entries
         ]
+        for entry in entries if _own_baseline(comparison.arms) else ():
+            entry.difference = entry.difference and Difference(entry.ratio)
         comparison = replace(comparison, entries=entries)
     return replace(comparison, not_started=not_started, search_answer=answer.splitlines())
 

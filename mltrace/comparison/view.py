@@ -49,7 +49,7 @@ class Measurement:
     # Why no arm has a value although their runs are ok, if there is a special reason.
     why_empty = ""
 
-    def __init__(self, values: Mapping[Arm, list[float]]) -> None:
+    def __init__(self, values: dict[Arm, list[float]]) -> None:
         """`values` has only the arms that have the metric, in their order."""
         self.values = values
 
@@ -175,6 +175,10 @@ class View:
     def chose_code_of(self, run: Run) -> bool:
         """Return whether the feature chose the run's code, which then differs on purpose."""
         return False
+
+    def own_baseline(self, arms: Sequence[Arm]) -> Arm | None:
+        """Return the baseline of a search of the feature's, whose answer alone has the verdicts."""
+        return None
 
     def default_metric(self, arms: Sequence[Arm]) -> str | None:
         known = (k for k in self.metrics if any(a.values(k) or a.is_partial(k) for a in arms))

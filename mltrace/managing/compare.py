@@ -118,10 +118,10 @@ def history_of(
             )
         runs = [run for runs in selections for run in runs]
         found = history.of(runs, _with_directions(metrics, directions), min_effect)
-    found = replace(found, warnings=[*damage, *found.warnings])
-    if max_regression is not None:
-        reasons = history_forms.regressions(found, max_regression)
-        found = replace(found, gate=Gate(max_regression, reasons + [_DAMAGED] * bool(damage)))
-    if html:
-        _write_report(html, history_forms.as_html(found))
+        found = replace(found, warnings=[*damage, *found.warnings])
+        if max_regression is not None:
+            reasons = history_forms.regressions(found, max_regression)
+            found = replace(found, gate=Gate(max_regression, reasons + [_DAMAGED] * bool(damage)))
+        if html:
+            _write_report(html, history_forms.as_html(found, html.parent))
     return found

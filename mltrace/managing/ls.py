@@ -14,11 +14,10 @@ from mltrace.finding.listing import RUNNING
 from mltrace.record import annotations, tag_names
 from mltrace.record.run import UNFINISHED, Run
 from mltrace.record.rundir import OUTPUTS, RunDir
-from mltrace.report.layout import aligned, cell, local_time
+from mltrace.report.layout import SPEED_COLUMNS, aligned, cell, local_time
 from mltrace.sweep import summaries
 
 _MAX_REMARK = 80
-_METRIC_COLUMNS = {"samples/s": "samples_per_s", "step time s": "step_time_s", "wall s": "wall_s"}
 
 
 def _with_state(runs: Iterable[Run]) -> Iterator[Run]:
@@ -114,7 +113,7 @@ def as_table(runs: list[Run]) -> str:
         "name": [run.name for run in runs],
         "outcome": [run.outcome for run in runs],
     }
-    for title, key in _METRIC_COLUMNS.items():
+    for title, key in (SPEED_COLUMNS | {"wall s": "wall_s"}).items():
         values = [run.metrics.get(key) for run in runs]
         texts = [cell(value if isinstance(value, int | float) else None) for value in values]
         width = max(len(title), *map(len, texts))

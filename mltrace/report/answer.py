@@ -54,7 +54,9 @@ def change_in_words(entry: Entry, comparison: Comparison) -> str:
 
 def answer(comparison: Comparison) -> str | None:
     """Say which arm is the best, or why that is not known. Return None if there is only one arm."""
-    return " ".join(sentences(comparison)) or None
+    parts = sentences(comparison)
+    # An answer with a blank line has its own layout.
+    return ("\n" if "" in parts else " ").join(parts) or None
 
 
 def sentences(comparison: Comparison) -> list[str]:

@@ -46,7 +46,8 @@ def _markdown_list(lines: Iterable[str]) -> str:
 
 def markdown_sections(lists: Sections) -> Iterator[str]:
     for heading, lines in lists.items():
-        yield f"### {markdown_text(heading)}\n\n{_markdown_list(lines)}"
+        if lines:
+            yield f"### {markdown_text(heading)}\n\n{_markdown_list(lines)}"
 
 
 def markdown_table(titles: list[str], rows: list[list[str]], left: int = 2) -> str:
@@ -70,12 +71,11 @@ def gate_as_json(gate: Gate | None) -> dict[str, object]:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    lists = sections.after_table(comparison)
-    warnings = {"Warnings": lists.pop("Warnings")} if comparison.warnings else {}
+    doubts, lists = sections.doubts_and_rest(comparison)
     parts = [
         gate_as_markdown(comparison.gate),
         markdown_text(answer.answer(comparison) or ""),
-        *markdown_sections(sections.problems(comparison) | warnings),
+        *markdown_sections(sections.problems(comparison) | {"Warnings": doubts}),
         markdown_table(*table.cells(comparison)),
         _markdown_list(table.remarks(comparison)),
         *(
@@ -141,6 +141,7 @@ def _json_of_arm(entry: Entry, comparison: Comparison) -> dict[str, object]:
         "ids": [run.id for run in entry.arm.runs],
         "changes": [change._asdict() for change in entry.changes],
         "identical_repeats": entry.identical_repeats,
+        "outlier": entry.arm.outlier and entry.arm.outlier.id,
         "why_no_figure": entry.why_no_figure,
         "failures": [_json_of_failure(runs, metric) for runs in sections.runs_not_ok(entry.arm)],
         "findings": _json_of_findings(entry.arm, comparison.findings),

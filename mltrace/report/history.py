@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from mltrace.comparison.arms import shorten_hash
+from mltrace.comparison.caveats import DISTURBANCES
 from mltrace.comparison.history import History, Point, Series, Shift
 from mltrace.comparison.levels import MIN_VALUES
 from mltrace.comparison.view import SideBySide, Table
 from mltrace.record.catalogue import in_words
 from mltrace.record.model import Outcome
 from mltrace.record.run import UNFINISHED
-from mltrace.report import forms
-from mltrace.report.layout import cell, columns, csv_text, local_time
+from mltrace.report import forms, sections
+from mltrace.report.layout import cell, columns, csv_text, local_time, stated
 from mltrace.report.table import percent
 from mltrace.wording import listing, one_line
 
@@ -31,10 +33,17 @@ def _amount(series: Series, before: float, after: float) -> str:
     return f"{abs(loss):,.1%} {direction} in {in_words(series.metric)} ({values})"
 
 
+def _cautions(*points: Point) -> Iterator[str]:
+    for kind, words in DISTURBANCES.items():
+        if places := [_place(p) for p in points if any(kind in r.findings for r in p.arm.good)]:
+            yield f"Caution: a run {words}, at {listing(places)}."
+
+
 def _about_shift(series: Series, shift: Shift) -> Iterator[str]:
     old, new = shift.sides
     amount = _amount(series, shift.before.end, shift.after.start)
     yield f"{series.name} became {amount} at {_place(new)}, on {local_time(new.run.created)}."
+    yield from _cautions(old, new)
     others = listing(shift.other_differences)
     if old.commit == new.commit:
         subject = "The commit is that of the level before" if new.commit else "It has no commit"
@@ -44,7 +53,7 @@ def _about_shift(series: Series, shift: Shift) -> Iterator[str]:
         yield f"These changed too: {others}."
     if old.commit and new.commit and series.loss(shift.ratio) > 0:
         ends = f"{shorten_hash(old.commit)} {shorten_hash(new.commit)}"
-        yield f"To search the commits since the level before: `mltrace bisect {ends} JOB ...`."
+        yield f"To search the commits since the level before: mltrace bisect {ends} JOB ..."
 
 
 def _about_series(series: Series) -> Iterator[str]:
@@ -62,6 +71,7 @@ def _about_series(series: Series) -> Iterator[str]:
     elif last not in level.points:
         amount = _amount(series, level.end, last.value)
         yield f"The last run of {name}, at {_place(last)}, is {amount}. Run it again to be sure."
+        yield from _cautions(last)
     elif count >= MIN_VALUES and not (series.shifts or drifts):
         yield f"{name} shows no change of level in {metric}, in {count} runs."
 
@@ -145,7 +155,7 @@ def as_markdown(history: History) -> str:
     for table in _tables(history):
         parts.append(f"### {forms.markdown_text(table.heading)}")
         parts.append(forms.markdown_table(table.titles, table.rows, table.text_columns))
-    parts += forms.markdown_sections({"Warnings": history.warnings} if history.warnings else {})
+    parts += forms.markdown_sections({"Warnings": history.warnings})
     return "\n\n".join(filter(None, parts))
 
 
@@ -188,19 +198,38 @@ def as_json(history: History) -> str:
     return json.dumps(document | forms.gate_as_json(history.gate), indent=1)
 
 
-def as_html(history: History) -> str:
+def _result(series: Series, point: Point) -> str:
+    return stated(series.metric, point.value) if point.value else "-"
+
+
+def as_html(history: History, folder: Path = Path()) -> str:
+    """Return a page to be saved in `folder`. It links to each change's sides and the last run."""
     # matplotlib and the template's library are slow to import.
-    from mltrace.report import page
+    from mltrace.report import evidence, page
     from mltrace.report.plots import by_commit
 
+    linked = {
+        point: series
+        for series in history.series
+        if series.points[1:]
+        for point in (*(p for shift in series.shifts for p in shift.sides), series.points[-1])
+    }
+    rows = [
+        [f"{s.name} at {_place(p)}", p.arm.outcome, local_time(p.run.created), _result(s, p)]
+        for p, s in linked.items()
+    ]
     values: dict[str, object] = {
         "title": "mltrace compare --history",
         "answer": sentences(history),
+        "problems": sections.gate_failures(history.gate),
         "doubts": history.warnings,
+        "titles": ["run", "outcome", "started", "result"],
+        "rows": rows,
+        "evidence": [evidence.of(point.arm, folder, []) for point in linked],
         "drawings": by_commit.draw(history),
         "side_by_side": [
             SideBySide(t.heading, {row[2]: row[:2] + row[4:] for row in t.rows}, [], [])
             for t in _tables(history)
         ],
     }
-    return page.fill(values, [series.name for series in history.series])
+    return page.fill(values, [row[0] for row in rows])

@@ -3,12 +3,18 @@
 import csv
 import io
 import math
+import re
 import time
 from collections.abc import Iterable, Sequence
 
-from mltrace.record.catalogue import KERNEL, SUMMARY, in_words
+from mltrace.record.catalogue import LOAD, SUMMARY, TRACED, in_words
 from mltrace.wording import one_line
 
+SPEED_COLUMNS = {
+    "tokens/s": "tokens_per_s",
+    "samples/s": "samples_per_s",
+    "step time s": "step_time_s",
+}
 # A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -24,11 +30,21 @@ def cell(value: float | None) -> str:
 def stated(metric: str, value: float) -> str:
     """Return words such as "312 samples per second" or "step time 0.0503 s"."""
     words = in_words(metric)
-    unit = next((f" {each.unit}" for each in (*SUMMARY, *KERNEL) if each.name == metric), "")
     if "per second" in words:
         return f"{cell(value)} {words}"
     # A key has its unit in it.
-    return f"{words} {cell(value)}{unit}" if unit and words != metric else f"{metric} {cell(value)}"
+    return f"{words} {cell(value)} {_unit(metric) if words != metric else ''}".rstrip()
+
+
+def axis_label(metric: str) -> str:
+    words, unit = in_words(metric), _unit(metric)
+    return words if "per second" in words or words == metric or not unit else f"{words}, {unit}"
+
+
+def _unit(metric: str) -> str:
+    if named := re.search(r"([a-z]+)_per_s$|_([num]?s)$", metric):
+        return named[2] or f"{named[1]}/s"
+    return next((each.unit for each in (*SUMMARY, *TRACED, *LOAD) if each.name == metric), "")
 
 
 def columns(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # In the table, an arm's label wraps only if it has more characters than this.
 _MAX_UNWRAPPED_LENGTH = 40
+_LINES_OF_FAILURE = 12
 
 
 def _has_data_to_plot(run: Run) -> bool:
@@ -54,39 +55,34 @@ def render(
     settings = [{**arm.config, **arm.environment} for arm in arms]
     keys = differing_keys(settings) if len(arms) > 1 else list(settings[0])
     config = {key: [shorten_hash(each.get(key, "-")) for each in settings] for key in keys}
-    short_names = labels.short_names(names)
     side_by_side = [each for view in all_views() for each in view.side_by_side(arms)]
     titles, rows = table.cells(comparison)
-    tables, doubts = table.further_tables(comparison), sections.doubts(comparison)
-    lists = sections.after_table(comparison)
-    lists = {
-        k: rest for k, lines in lists.items() if (rest := [t for t in lines if t not in doubts])
-    }
+    tables = table.further_tables(comparison)
+    doubts, lists = sections.doubts_and_rest(comparison)
+    found = [evidence.of(arm, folder, tables) for arm in arms]
+    texts = {f"postmortem/{path.name}": path.read_text(errors="replace") for path in postmortem}
     values: dict[str, object] = {
         "title": title,
         "answer": answer.sentences(comparison) or answer.about_one_arm(comparison),
-        "problems": sections.problems(comparison),
+        "problems": sections.gate_failures(comparison.gate) | sections.problems(comparison),
         "doubts": doubts,
-        "evidence": [evidence.of(arm, folder, tables) for arm in arms],
-        "postmortem": {path.name: path.read_text(errors="replace") for path in postmortem},
+        "evidence": found,
+        "postmortem": texts,
         "winner": comparison.winner.arm.name if comparison.winner else None,
         "titles": titles,
         "rows": rows,
-        "style_of": _style_of,
-        "name_width": min(max(map(len, short_names)) + 2, _MAX_UNWRAPPED_LENGTH),
         "remarks": table.remarks(comparison),
-        "notes": [],
         "tables": tables,
         "sections": lists,
         "drawings": _drawings(comparison),
-        "names": names,
         "side_by_side": side_by_side,
-        "config": config if short_names == names else {"full name": names} | config,
+        "config": config if labels.short_names(names) == names else {"full name": names} | config,
     }
     if len(arms) == 1 and len(arms[0].runs) == 1:
         values["notes"] = [note for note in notes_of(arms[0].runs[0]) if note not in doubts]
-        values["has_failed"] = bool(arms[0].runs[0].cause)
-        if not comparison.not_started:
+        if arms[0].runs[0].cause and not texts:
+            texts["The end of the log"] = "\n".join(found[0].log.split("\n")[-_LINES_OF_FAILURE:])
+        if not (comparison.not_started or comparison.gate):
             # The headline has the cause.
             values["problems"] = {}
     if len(arms) > 1:
@@ -95,9 +91,11 @@ def render(
 
 
 def fill(values: dict[str, object], names: list[str]) -> str:
-    """Return the page with these values, and nothing in place of the others."""
+    """Return the page with these values. `names` are those of the table's rows."""
     values = {"postmortem": {}, "sections": {}, "remarks": [], "notes": []} | values
-    return _template().render(values, shorten=labels.shortener(names))
+    width = min(max(map(len, labels.short_names(names))) + 2, _MAX_UNWRAPPED_LENGTH)
+    helpers = {"shorten": labels.shortener(names), "style_of": _style_of}
+    return _template().render(values, names=names, name_width=width, **helpers)
 
 
 @functools.cache

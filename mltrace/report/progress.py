@@ -17,7 +17,7 @@ from mltrace import console
 from mltrace.comparison.view import SPEEDS
 from mltrace.record.model import Outcome, Result
 from mltrace.report.layout import aligned, stated
-from mltrace.wording import one_line
+from mltrace.wording import AMOUNT, one_line, without_figures
 
 _MAX_LINE_BYTES = 1 << 16
 # Escape sequences are removed, because a cursor movement would overwrite other points' lines.
@@ -25,6 +25,9 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COUNT_EVERY_S = 2.0
 # How much of a failed run's output is shown, in place of all.
 _TAIL_LINES, _MAX_TAIL_WIDTH = 15, 400
+# The first of these that a run has is announced when it ends.
+_RESULTS = ("kernel/duration_ns", *SPEEDS, "capacity/requests_per_s", "attention/geomean_us")
+_RESULTS += ("client/median_latency_ms", "wall_s")
 _Item = TypeVar("_Item")
 
 
@@ -56,6 +59,8 @@ class ProgressLine:
     total_steps: int | None
     # Whether the output is held back, apart from its end if the point fails.
     is_quiet: bool
+    # The failures whose output the sweep has shown already. All its rows share this.
+    failures: set[str] = field(default_factory=set)
     # The latest step, and its loss.
     progress: tuple[int, float] | None = None
     # The steps that the observer has counted. They are shown instead of the log's.
@@ -84,12 +89,14 @@ class ProgressLine:
         """Announce how the point ended, and take its row out of the table."""
         self.outcome = text = result.outcome if result else "no result"
         if result and result.outcome == Outcome.OK:
-            known = [key for key in (*SPEEDS, "wall_s") if key in result.metrics]
+            known = [key for key in _RESULTS if key in result.metrics]
             text += "".join(f", {stated(key, result.metrics[key])}" for key in known[:1])
         elif result and result.cause:
             text += f": {result.cause.text}"
         if self._tail and not is_accepted and self.outcome != Outcome.INTERRUPTED:
-            console.show("\n".join(f"  | {one_line(t[:_MAX_TAIL_WIDTH])}" for t in self._tail))
+            if (failure := f"{self.name}: {without_figures(text, AMOUNT)}") not in self.failures:
+                console.show("\n".join(f"  | {one_line(t[:_MAX_TAIL_WIDTH])}" for t in self._tail))
+                self.failures.add(failure)
             text += f". For the whole log, run `mltrace logs {run_id}`."
         console.say(f"{self.label}: {text}")
 
@@ -113,10 +120,11 @@ class Board(ExitStack):
         self._total = total
         self._done_before = done_before
         self._rows: list[ProgressLine] = []
+        self._failures: set[str] = set()
 
     def row(self, name: str, gpus: str | None, steps: int | None, verbose: bool) -> ProgressLine:
         """Add a row for a point that is starting, and return it."""
-        row = ProgressLine(name, gpus, steps, is_quiet=on_terminal() and not verbose)
+        row = ProgressLine(name, gpus, steps, on_terminal() and not verbose, self._failures)
         self._rows.append(row)
         return row
 

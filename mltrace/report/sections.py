@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from mltrace.comparison.arms import Arm
 from mltrace.comparison.caveats import DISTURBANCES, notes_of
-from mltrace.comparison.compare import Comparison
+from mltrace.comparison.compare import Comparison, Gate
 from mltrace.comparison.view import Sections, Tradeoff, all_views
 from mltrace.record.model import Outcome
 from mltrace.record.run import UNFINISHED, Run
@@ -13,6 +13,8 @@ from mltrace.wording import AMOUNT, listing, once, without_figures
 
 # A run with one of these outcomes is not ok, but that is not its job's fault.
 _NOT_FINISHED = (UNFINISHED, Outcome.INTERRUPTED)
+# The notes of a run in a store must be downloaded.
+_MAX_RUNS_READ = 10
 
 
 def problems(comparison: Comparison) -> Sections:
@@ -37,18 +39,26 @@ def problems(comparison: Comparison) -> Sections:
     return {heading: lines for heading, lines in lists.items() if lines}
 
 
-def doubts(comparison: Comparison) -> list[str]:
-    """Return all that puts the figures in doubt, for the top of a page."""
+def gate_failures(gate: Gate | None) -> Sections:
+    if not (gate and gate.reasons):
+        return {}
+    return {f"The gate of {100 * gate.limit:g}% failed": [f"{reason}." for reason in gate.reasons]}
+
+
+def doubts_and_rest(comparison: Comparison) -> tuple[list[str], Sections]:
+    """Return all that puts the figures in doubt, for the top of a page, and the other lists."""
     arms, metric, views = comparison.arms, comparison.metric or "", all_views()
     kinds = {*DISTURBANCES, *(kind for view in views for kind in view.doubts)}
     others = {kind for arm in arms for run in arm.runs for kind in run.findings} - kinds
     lines = [*comparison.warnings, *_run_finding_lines(arms, replaced=others)]
-    notes = ((a.name, note) for a in arms for note in notes_of(a.representative) if note.is_doubt)
+    counted = ((arm, run) for arm in arms for run in arm.good[:_MAX_RUNS_READ] or arm.runs[:1])
+    notes = ((arm.name, note) for arm, run in counted for note in notes_of(run) if note.is_doubt)
     lines += [f"{listing(names)}: {text}" if arms[1:] else text for names, text in once(notes)]
     # Of several arms, the warnings say this.
     if arms[0].profiler and not (arms[1:] or any(metric.startswith(v.undistorted) for v in views)):
         lines.append(f"It ran under {arms[0].profiler}, which distorts its times.")
-    return lines
+    rest = {k: [t for t in texts if t not in lines] for k, texts in after_table(comparison).items()}
+    return lines, {heading: texts for heading, texts in rest.items() if texts}
 
 
 def runs_not_ok(arm: Arm) -> list[list[Run]]:

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from mltrace.comparison.arms import Arm
 from mltrace.comparison.compare import Comparison, Entry
 from mltrace.comparison.view import WITH_PAUSES, Change, Columns, Table, all_views, has_long_pauses
-from mltrace.report.layout import cell
+from mltrace.report.layout import SPEED_COLUMNS, cell
 
 _STEADY_UTIL, _MEAN_UTIL = "gpu/steady_util_pct", "gpu/mean_util_pct"
 
-_SPEEDS = {"tokens/s": "tokens_per_s", "samples/s": "samples_per_s", "step time s": "step_time_s"}
 START_UP = {"start-up s": ["startup_s"]}
 RESOURCES = {
     "wall s": ["wall_s"],
@@ -20,7 +19,7 @@ RESOURCES = {
 
 
 def _step_columns(arms: Sequence[Arm]) -> Columns:
-    columns = {title: [metric] for title, metric in _SPEEDS.items()}
+    columns = {title: [metric] for title, metric in SPEED_COLUMNS.items()}
     if any(map(has_long_pauses, arms)):
         columns["with pauses s"] = ["step_time_with_pauses_s"]
     return columns | {"padding %": ["padding_pct"]}
@@ -33,7 +32,8 @@ def metric_columns(comparison: Comparison) -> Columns:
     metric = None if comparison.measurement.is_derived else comparison.metric
     if metric and not any(metric in keys for keys in columns.values()):
         title = next(
-            (f"{t} with pauses" for t, m in _SPEEDS.items() if WITH_PAUSES[m] == metric), metric
+            (f"{t} with pauses" for t, m in SPEED_COLUMNS.items() if WITH_PAUSES[m] == metric),
+            metric,
         )
         return {title: [metric]} | columns
     return columns
@@ -76,6 +76,8 @@ def _runs_cell(entry: Entry, metric: str) -> str:
     arm = entry.arm
     if arm.is_partial(metric):
         return f"{len(arm.runs)} ({arm.runs_with(metric)} measured)"
+    if arm.outlier:
+        return f"{len(arm.runs)} (1 left out)"
     return str(len(arm.runs)) + (" (identical)" if entry.identical_repeats else "")
 
 

@@ -41,6 +41,32 @@ def test_a_5_percent_change_is_found_90_percent_of_the_time(arms):
     assert found >= 0.9 * TRIALS
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "verdict", "ratio"),
+    [
+        ([20, 21, 20, 21, 20], [30, 10, 11, 10, 11], "better", 10.5 / 20.4),
+        ([60, 21, 20, 21, 20], [16, 17, 16, 17, 16], "better", 16.4 / 20.5),
+        ([30, 10, 11, 10, 11], [20, 21, 20, 21, 20], "worse", 20.4 / 10.5),
+        # The slow run may be the regression. In the next two, the means point the other way.
+        ([20, 21, 20, 21, 20], [60, 22, 23, 22, 23], "inconclusive", 30 / 20.4),
+        ([20, 21, 20, 21, 20], [90, 10, 11, 10, 11], "inconclusive", 26.4 / 20.4),
+        ([60, 21, 20, 21, 20], [25, 26, 25, 26, 25], "inconclusive", 25.4 / 28.4),
+        ([20, 21, 20, 21], [30, 10, 11, 10], "inconclusive", 15.25 / 20.5),
+        ([20, 21, 20, 21, 20], [30, 29, 11, 10, 11], "inconclusive", 18.2 / 20.4),
+    ],
+)
+def test_one_disturbed_repeat_hides_no_verdict_and_no_regression(before, after, verdict, ratio):
+    times = {"a": before, "b": after}
+    runs = [made_run(name, {"step_time_s": t}) for name, each in times.items() for t in each]
+    comparison = compare([runs], 0.02)
+    a, b = comparison.entries
+    assert (b.verdict, b.ratio) == (verdict, pytest.approx(ratio))
+    assert b.arm.metrics["step_time_s"] / a.arm.metrics["step_time_s"] == pytest.approx(ratio)
+    slowest, text = max(runs, key=lambda run: run.metrics["step_time_s"]), forms.as_text(comparison)
+    for words in ("5 (1 left out)", f"Run {slowest.id} of", "Caution: a far slower repeat"):
+        assert (words in text) == (verdict != "inconclusive")
+
+
 def test_the_interval_is_welchs_on_the_logarithms():
     before, after = [10, 10.4, 9.7], [12, 13.5, 12.2, 11.1]
     test = stats.ttest_ind(*(list(map(math.log, v)) for v in (after, before)), equal_var=False)

@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 
 import mltrace
+from mltrace.managing import ls
 from mltrace.record.causes import Cause, CauseKind
 from mltrace.record.model import Outcome
-from tests.helpers import PYTHON
+from tests.helpers import PYTHON, made_run
 
 ODD = "it's `a` \"b\" and c = 'd"
 
@@ -49,6 +50,13 @@ def test_runs_are_listed_filtered_and_named(record, command, where):
     command(*gate, "30%")
     assert "There is no latest~3" in command("show", "latest~3", status=2)
     assert "There is no tag:odd=x' or 'a'='a" in command("show", "tag:odd=x' or 'a'='a", status=2)
+
+
+def test_a_list_has_a_column_for_each_speed_that_is_known():
+    runs = [made_run("lm", {"tokens_per_s": 12_000}), made_run("cnn", {"samples_per_s": 5})]
+    assert [row.split()[-2:] for row in ls.as_table(runs).splitlines()] == [
+        *(["tokens/s", "samples/s"], ["12,000", "-"], ["-", "5.00"])
+    ]
 
 
 def test_a_gate_takes_its_baseline_from_the_store_and_its_run_from_disk(record, command, store, ws):

@@ -60,6 +60,7 @@ def test_the_command_names_the_commit_in_every_form(record, command, where, tmp_
         (None, {}),
         ("c9", {"nightly": "1"}),
     ]
+    assert "load_runs" in dir(mltrace)
     frame = mltrace.load_runs().dropna(subset="tags.nightly").sort_values("created")
     assert frame["commit"].tolist() == [f"c{number}" for number in range(10)]
 
@@ -72,6 +73,12 @@ def test_jobs_are_followed_apart_and_through_a_change_of_their_config():
     assert changes(runs) == [("job GPU=- bs=4", "c4.5", 1.6)]
     moved = [night(n, 100 if n < 4 else 200, bs=8 if n < 4 else 16) for n in range(8)]
     assert changes(moved) == [("job", "c4", 2, "bs")]
+
+
+def test_a_change_under_a_busy_host_is_doubted():
+    busy = {f"{tag_names.FINDING_PREFIX}busy_host": "Other work."}
+    runs = [night(n, 100) if n < 4 else night(n, 80, tags=busy) for n in range(8)]
+    assert forms.sentences(history_of(runs))[1] == "Caution: a run had a busy host, at commit c4."
 
 
 def test_the_repeats_of_one_night_are_no_level():

@@ -11,13 +11,16 @@ from urllib.parse import unquote
 import pytest
 from playwright.sync_api import expect
 
-from mltrace.comparison.compare import compare
+from mltrace.comparison import history
+from mltrace.comparison.compare import Gate, compare
 from mltrace.features.attention import charts as attention
 from mltrace.features.attention.table import AttentionRow, Cell, SequenceGroup
 from mltrace.record.files import write_json, write_text
 from mltrace.record.notes import doubt
 from mltrace.record.run import NAMES, Run
 from mltrace.record.stored_result import as_json
+from mltrace.report import forms
+from mltrace.report import history as history_forms
 from mltrace.report import page as report
 from tests.helpers import made_run
 from tests.recorded import record_run
@@ -105,6 +108,7 @@ def test_each_arm_leads_to_its_files_and_doubts_come_first(tmp_path, page):
         page.goto(path.as_uri())
         assert "Steps of a #1 drift." in page.inner_text("header")
         assert "A remark." not in page.inner_text("header")
+        assert "1 drift." in forms.as_markdown(compare([shown], 0.02)).partition("| arm")[0]
         for number, run in enumerate(shown):
             for kind, name in (("log", "job.log"), ("trace", ".gz"), ("tables", "operators.csv")):
                 page.locator(".figures tbody tr").nth(number).get_by_text(kind).click()
@@ -114,6 +118,26 @@ def test_each_arm_leads_to_its_files_and_doubts_come_first(tmp_path, page):
                 assert target.is_file()
                 assert target.is_relative_to(run.folder)
             expect(page.get_by_text(f"the output of {run.name}")).to_be_visible()
+
+
+def test_a_failure_opens_on_its_log_and_a_history_leads_to_both_sides_of_a_change(tmp_path, page):
+    log, speeds = NAMES.log("train"), [100, 101, 100, 50, 51, 50]
+    page.set_viewport_size({"width": 1280, "height": 800})
+    failed = made_run("job", {}, "failed", {"mltrace.cause": "KeyError"})
+    failed = with_files(failed, tmp_path, {log: "early\n" + "step\n" * 20 + 'File "a.py", line 7'})
+    page.set_content(report.render("t", compare([[failed]], 0.02)))
+    expect(page.locator("header").get_by_text('File "a.py", line 7')).to_be_in_viewport(ratio=1)
+    assert "early" not in page.inner_text("header")
+
+    runs = [replace(made_run("job", {"samples_per_s": v}), created=n) for n, v in enumerate(speeds)]
+    runs = [with_files(run, tmp_path, {log: f"night {run.created}"}) for run in runs]
+    found = replace(history.of(runs, [(None, None)], 0.02), gate=Gate(0.05, ["it is slower"]))
+    write_text(tmp_path / "history.html", history_forms.as_html(found))
+    page.goto((tmp_path / "history.html").as_uri())
+    assert "The gate of 5% failed" in page.inner_text("header")
+    for row, night in enumerate((2, 3, 5)):
+        page.get_by_role("link", name="log", exact=True).nth(row).click()
+        expect(page.get_by_text(f"night {night}")).to_be_in_viewport()
 
 
 def test_names_stay_text_in_charts():

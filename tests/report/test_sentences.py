@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from mltrace.comparison.compare import compare
+from mltrace.comparison.compare import compare, with_sweeps
 from mltrace.finalize.steps import finalize
 from mltrace.record.journal import append_events
 from mltrace.record.model import SWEEP_KIND, Header
@@ -14,6 +14,7 @@ from mltrace.record.secrets.redact import Redactor
 from mltrace.report import forms, sections
 from mltrace.report.answer import answer
 from mltrace.report.labels import short_names, shortener
+from mltrace.report.layout import stated
 from mltrace.runner.liveness import sweep_ending
 from tests.helpers import made_run
 from tests.recorded import STARTED, record_run
@@ -46,6 +47,38 @@ def test_the_answer_names_the_better_arm_first_and_says_how_sure_it_is(metric, a
     comparison = compare([runs], 0.02, metric)
     assert answer(comparison) == expected.replace("@", "95% interval: ")
     assert json.loads(forms.as_json(comparison))["winner"] == expected[0]
+
+
+def test_a_figure_is_stated_in_words_and_with_its_unit():
+    metrics = (SPEED, "capacity/requests_per_s", "attention/geomean_us", "gpu/energy_j", "my_ms")
+    assert [stated(metric, 120) for metric in metrics] == [
+        *("120 samples per second", "capacity 120 requests/s", "attention time 120 us"),
+        *("energy 120 J", "my_ms 120"),
+    ]
+
+
+def test_a_tuning_is_shown_against_its_repeated_baseline_and_its_answer_has_the_only_verdict():
+    def run(name, speed, **params):
+        return made_run(name, {SPEED: speed}, tags={"mltrace.tune_stage": "trial"}, **params)
+
+    runs = [run("survey", 80, check="true"), *(run("baseline", v) for v in (99, 101))]
+    runs += [run("speedups=[gc]", speed, speedups="[gc]") for speed in (199, 201)]
+    own = made_run("sweep", {}, tags={"mltrace.search": "It helps.\n\n- An edit."})
+    comparison = with_sweeps(swept(*runs), [own], with_answer=True)
+    assert [(e.arm.name, e.ratio, e.verdict, e.check) for e in comparison.entries] == [
+        *(
+            ("baseline", 1, None, None),
+            ("survey", 0.8, None, None),
+            ("speedups=[gc]", 2, None, None),
+        )
+    ]
+    assert answer(comparison) == "It helps.\n\n- An edit."
+
+
+def test_a_job_that_only_its_log_times_is_not_told_to_take_a_trace():
+    tags = {"mltrace.step_time_from": "log"}
+    comparison = swept(*(made_run(name, {SPEED: len(name)}, tags=tags) for name in ("a", "bb")))
+    assert "profiler=timeline" not in forms.as_text(comparison)
 
 
 def test_figures_of_failed_arms_are_marked_and_their_causes_stand_next_to_the_answer():
@@ -122,9 +155,7 @@ def test_a_finding_of_many_arms_is_given_once_and_swept_keys_draw_no_warning():
         "Findings": [
             "small: It is busy for 20%. Add workers. (Likewise large, huge, with other figures.)"
         ],
-        "Warnings": [
-            "A run was throttled, in small, large, huge. In small: It ran at 20 MHz. Cool it."
-        ],
+        "Warnings": ["A run was throttled, in every arm. In small: It ran at 20 MHz. Cool it."],
     }
 
 

@@ -103,7 +103,7 @@ def test_a_terminal_shows_only_the_end_of_a_failed_log_unless_it_is_verbose(ws, 
     ws.env["TERM"] = "xterm"
     ours, theirs = pty.openpty()
     job = ("--", "sh", "-c", 'seq -f "line$0-%g." 40; exit $0', "${vars.status}")
-    settings = ("-m", OFFLINE, "gpus=0", "vars.status=0,3", f"verbose={verbose}")
+    settings = ("-m", OFFLINE, "gpus=0", "vars.status=0,3,3", f"verbose={verbose}")
     process = ws.start("run", *settings, *job, stdout=theirs, stderr=theirs)
     os.close(theirs)
     screen = bytearray()
@@ -111,7 +111,7 @@ def test_a_terminal_shows_only_the_end_of_a_failed_log_unless_it_is_verbose(ws, 
         while data := os.read(ours, 1 << 16):
             screen += data
     ws.finish(process, 1)
-    assert b"line3-39." in screen
+    assert screen.count(b"| line3-39.") == (not verbose)
     assert (b"line0-39." in screen, b"line3-1." in screen) == (verbose, verbose)
     assert (b"vars.status=0: ok, wall time" in screen) != verbose
     assert (f"mltrace logs {ws.runs()[1].header.id}".encode() in screen) != verbose

@@ -164,6 +164,8 @@ def _untraced_lines(entries: Sequence[Entry]) -> Iterator[str]:
     untraced = [(e, x.clues) for e in entries for x in e.explanations if isinstance(x, _Untraced)]
     yield from [f"{e.arm.name}: {' '.join(found)}" for e, found in untraced if found][:_MAX_ARMS]
     arms = [arm for entry, _ in untraced for arm in (entry.arm, entry.against) if arm]
+    # A trace needs the observer's steps.
+    arms = [arm for arm in arms if arm.tags.get(tag_names.STEP_TIME_FROM) != "log"]
     if any(arm.tags.get(tag_names.PROFILER) != "timeline" for arm in arms):
         yield "To split the difference by operator, run both arms with profiler=timeline."
     elif arms:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mltrace.console import say
+from mltrace.console import say_once
 from mltrace.errors import UsageError
 from mltrace.features.training import accumulation, log_clock, speed, step_on
 from mltrace.features.training.intervals import total
@@ -91,7 +91,7 @@ class Until(Watcher):
             live.recorder.write(Phase(Phase.STOPPING, stop_time))
             self._stop.request(live.read_processes())
         name = live.run.header.name
-        say(f"{name} has reached {self._setting}, and will be stopped at its next step.")
+        say_once(f"{name} has reached {self._setting}, and will be stopped at its next step.")
         return None
 
     def _logged_steps(self) -> int:
@@ -108,7 +108,7 @@ class Until(Watcher):
         self._evaluating_since = self._evaluating_since or self._now()
         if not self._has_said and self._now() - self._evaluating_since >= _SAYS_AFTER_S:
             self._has_said = True
-            say(
+            say_once(
                 f"{self._setting} waits, as the job's training may be yet to take its "
                 f"first step. To stop this loop, add step_on={loops[0].identity.step_on}."
             )

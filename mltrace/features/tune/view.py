@@ -1,4 +1,4 @@
-"""Say in a comparison which speed-ups of an arm did nothing."""
+"""Give a tuning's comparison its baseline, and say which speed-ups of an arm did nothing."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +14,12 @@ def listed(text: str | None) -> list[str]:
 
 
 class _Speedups(View):
+    def own_baseline(self, arms: Sequence[Arm]) -> Arm | None:
+        sweeps = {(arm.runs[0].sweep, tag_names.TUNE_STAGE in arm.tags) for arm in arms}
+        plain = [arm for arm in arms if arm.good and not listed(arm.config.get("speedups"))]
+        # The survey comes first, and has only one run.
+        return plain[-1] if plain and sweeps == {(plain[0].runs[0].sweep, True)} else None
+
     def warnings(self, arms: Sequence[Arm]) -> Iterator[str]:
         for arm in arms:
             runs = [run for run in arm.good if tag_names.SPEEDUPS in run.tags]

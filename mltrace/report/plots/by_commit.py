@@ -8,6 +8,7 @@ from mltrace.comparison.arms import shorten_hash
 from mltrace.comparison.history import History, Series
 from mltrace.record.catalogue import in_words
 from mltrace.record.colors import arm_color
+from mltrace.report.layout import axis_label
 from mltrace.report.plots.chart import INK, STYLE, Chart, Drawing
 
 _MAX_TICKS, _MAX_CHARTS = 16, 30
@@ -34,7 +35,7 @@ def _chart(series: Series) -> Chart:
             ticks.append(place)
     labels = [shorten_hash(points[n].commit or f"run {n + 1}") for n in ticks]
     panel.set_xticks(ticks, labels, rotation=90, family="monospace")
-    panel.set(ylim=(0, 1.08 * max(values)), ylabel=series.metric)
+    panel.set(ylim=(0, 1.08 * max(values)), ylabel=axis_label(series.metric))
     return chart
 
 

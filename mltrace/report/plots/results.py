@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mltrace.comparison.compare import Comparison
+from mltrace.report.layout import axis_label
 from mltrace.report.plots.arms import PlottedArm, choose
 from mltrace.report.plots.chart import BAR_HEIGHT, INK, Chart
 
@@ -26,5 +27,5 @@ def metric(comparison: Comparison, arms: Sequence[PlottedArm]) -> Iterator[Chart
             panel.plot(values, [row] * len(values), "o", color=INK, ms=3, mew=0)
         else:
             panel.text(0, row, "no value" if arm.good else arm.outcome, va="center", style="italic")
-    panel.set(xlabel=f"{key} ({comparison.better} is better)")
+    panel.set(xlabel=f"{axis_label(key)} ({comparison.better} is better)")
     yield chart

@@ -40,7 +40,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     GLOO_SOCKET_IFNAME="lo",
-    # By default torch's idle threads spin, which takes the core that the other test worker needs.
+    # Idle threads of torch and NumPy spin, which takes the cores that the other test workers need.
+    OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="PASSIVE",
     # The same tests pass on a machine with GPUs.
     CUDA_VISIBLE_DEVICES="",
@@ -49,8 +50,9 @@ os.environ.update(
 # These fixtures start a server or a browser, or prepare an installation.
 END_TO_END_FIXTURES = {"server", "page", "source", "cluster", "postgresql"}
 LONGEST_TESTS = (
+    "tests/tune/test_jobs.py",
+    "tests/sweep/test_train.py",
     "tests/inside/test_in_torch.py",
-    "tests/workloads/",
     "tests/load/test_driver.py",
     "tests/test_packaging.py",
 )

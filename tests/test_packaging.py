@@ -25,6 +25,7 @@ def test_git_installs_the_wheels_files_and_they_run_a_job(ws, store, source):
     assert {str(path.relative_to(site)): path.read_bytes() for path in files} == built
     shutil.rmtree(source)
 
+    del ws.env["OMP_NUM_THREADS"]
     settings = ("bs=4", "steps=30", "profiler=timeline", "profiler.start=15")
     ws.mltrace("train", *settings, program=[home / "bin" / "mltrace"])
     stored = assert_landed(store, ws.run)

@@ -16,7 +16,7 @@ from mltrace.tracking.store import Store
 from mltrace.tracking.sync import Shipment
 from mltrace.upload.previews import Preview
 from mltrace.upload.uploader import Uploader
-from tests.helpers import assert_landed, child_running, stored_runs, wait_for
+from tests.helpers import assert_landed, stored_runs, wait_for
 from tests.recorded import STARTED, record_run
 
 # Makes MLflow need pandas on import, as a future version might.
@@ -51,7 +51,7 @@ def test_a_running_job_is_uploaded_without_the_large_libraries(ws, store):
 
     try:
         wait_for(has_preview, "the preview in MLflow")
-        process = child_running(psutil.Process(), "upload.sync_process")
+        process = psutil.Process(uploader._process.pid)
         files = " ".join(region.path for region in process.memory_maps())
     finally:
         uploader.finish(20, lambda: True)

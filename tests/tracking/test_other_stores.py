@@ -12,7 +12,7 @@ from mltrace.record import tag_names
 from mltrace.tracking import address
 from mltrace.tracking.cursor import Cursor, whereabouts
 from mltrace.upload.uploader import NORMAL_PRIORITY, Uploader
-from tests.helpers import PYTHON, assert_landed, child_running, end_tree, stored_runs, wait_for
+from tests.helpers import PYTHON, assert_landed, end_tree, stored_runs, wait_for
 from tests.recorded import record_run
 
 ARN = "arn:aws:sagemaker:us-east-1:123456789012:mlflow-tracking-server/team"
@@ -144,15 +144,14 @@ def test_an_upload_that_is_starved_after_the_job_gets_the_normal_priority(ws, st
     run, uploader = record_run(ws.path, "one"), Uploader()
     uploader.add(run, store.tracking_uri)
     uploader.start()
-    starved = wait_for(lambda: child_running(psutil.Process(), "upload.sync_process"), "its start")
+    starved = psutil.Process(wait_for(lambda: uploader._process, "its start").pid)
     core = [min(os.sched_getaffinity(0))]
     rival = subprocess.Popen([PYTHON, "-c", "while True: pass"], start_new_session=True)
     command_lines = []
 
     def watch():
-        process = child_running(psutil.Process(), "upload.sync_process")
-        if process and process.pid != starved.pid and not command_lines:
-            command_lines.append(process.cmdline())
+        if uploader._process.pid != starved.pid and not command_lines:
+            command_lines.append(uploader._process.args)
             end_tree(rival)
         return False
 

@@ -1,5 +1,6 @@
 """Record what a run was made of: its code, inputs, packages, hardware and environment."""
 
+import functools
 import hashlib
 import json
 import os
@@ -32,11 +33,15 @@ _RELEVANT_VARIABLE = re.compile(
 _LOCATION_VARIABLE = re.compile(
     r"(SLURM|CONDA|LD)_|VIRTUAL_ENV|.*(PATH|HOME|DIR|VISIBLE_DEVICES|MASTER_PORT)$"
 )
-# This runs in the job's interpreter, which may be old and may have no pip.
+# This runs in the job's interpreter, which may be old and may have no pip. Its first line has the
+# interpreter, and when each folder of packages last changed.
 _LIST_PACKAGES = """
 import sys
 sys.path[:] = filter(None, sys.path)
-import importlib.metadata as m, platform, re
+import importlib.metadata as m, json, os, platform, re, site
+folders = [*sys.path, site.getusersitepackages()]
+changed = {f: os.stat(f).st_mtime_ns if os.path.exists(f) else None for f in folders}
+print(json.dumps([sys.executable, changed]))
 print("# Python", platform.python_version(), sys.executable)
 found = {}
 for d in m.distributions():
@@ -48,6 +53,8 @@ for d in m.distributions():
 for name in sorted(found, key=str.lower):
     print("%s==%s" % (name, found[name]))
 """
+# The lists of packages so far, each with the times of its folders, by how Python was started.
+_package_lists: dict[tuple[object, ...], tuple[dict[str, int | None], str]] = {}
 
 
 @dataclass(frozen=True)
@@ -203,20 +210,49 @@ def script_hashes(facts: Provenance) -> list[str]:
     return [script["sha256"] for script in (facts["script"], *facts.get("sources", ())) if script]
 
 
+def _changed_ns(folder: str) -> int | None:
+    try:
+        return Path(folder).stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def _packages(python: str, cwd: Path, env: Mapping[str, str]) -> str | None:
+    """List an interpreter's packages. In a sweep, do so again only if they may have changed."""
+    settings = sorted(item for item in env.items() if item[0].startswith(("PYTHON", "HOME")))
+    key = (python, os.path.realpath(python), cwd, *settings)
+    if key in _package_lists:
+        changed, packages = _package_lists[key]
+        if changed == {folder: _changed_ns(folder) for folder in changed}:
+            return packages
+    output = code.command_output([python, "-c", _LIST_PACKAGES], cwd, env) or ""
+    found = re.search(r'(?m)^(\[".*\])\n(?=# Python)', output)
+    if not found:
+        return None
+    executable, changed = json.loads(found[1])
+    packages = output.replace(found[0], "", 1)
+    # A wrapper, such as pyenv's, may choose another interpreter the next time.
+    if executable == python:
+        _package_lists[key] = changed, packages
+    return packages
+
+
+@functools.cache
+def _topology() -> str:
+    topology = code.command_output(["nvidia-smi", "topo", "-m"], Path(), os.environ)
+    # nvidia-smi underlines its heading with terminal escapes.
+    return re.sub(r"\x1b\[\d*m", "", topology or "")
+
+
 def record(subject: Subject, run: RunDir) -> dict[str, str]:
     """Write the provenance artifacts, and return the tags that summarise them."""
     artifacts = run.artifacts
     facts = _record_code_and_describe(subject, run)
     write_json(artifacts.provenance, facts)
-    if subject.python:
-        command = [subject.python, "-c", _LIST_PACKAGES]
-        if packages := code.command_output(command, subject.cwd, subject.env):
-            write_text(artifacts.packages, packages)
-    if subject.gpus:
-        topology = code.command_output(["nvidia-smi", "topo", "-m"], Path(), os.environ)
-        if topology:
-            # nvidia-smi underlines its heading with terminal escapes.
-            write_text(artifacts.topology, re.sub(r"\x1b\[\d*m", "", topology))
+    if subject.python and (packages := _packages(subject.python, subject.cwd, subject.env)):
+        write_text(artifacts.packages, packages)
+    if subject.gpus and (topology := _topology()):
+        write_text(artifacts.topology, topology)
     git, script = facts["git"], facts["script"]
     limits = {gpu.power_limit_w for gpu in subject.gpus if gpu.power_limit_w}
     tags = {

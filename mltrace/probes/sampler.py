@@ -42,7 +42,8 @@ class _ProcessProbe:
         # The job's processes, by pid.
         self.members: dict[int, psutil.Process] = {}
         # All the machine's pids, the job's total CPU time, and the time, at the last sample.
-        self._known_pids: set[int] = set()
+        self._known_pids: set[int] = set(psutil.pids())
+        self._known_pids -= {child.pid for child in psutil.Process().children(recursive=True)}
         self._cpu_s = 0.0
         self._time: float | None = None
         # mltrace and its helpers, with the CPU time of each, and the cores' times at that sample.
@@ -88,8 +89,10 @@ class _ProcessProbe:
         return busy_s - own_s, idle_s
 
     def sample(self, time: float) -> dict[str, float]:
-        """Return the host's fields. The sample is empty once the keeper has ended."""
+        """Return the host's fields. The sample is empty once the job has ended."""
         self._update_members()
+        if not self.members:
+            return {}
         try:
             keeper_times = self._keeper.cpu_times()
         except psutil.Error:

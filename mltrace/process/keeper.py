@@ -12,9 +12,10 @@ It talks to mltrace over a socket:
 4. If the spec says so, the keeper announces the time-out with a line that has "overdue". It holds
    its signals back until mltrace, which collects evidence meanwhile, requests the stop.
 5. Once all the job's processes have ended, the keeper puts back the files that a trial has changed,
-   and sends a line of JSON that says how the job ended.
+   and sends a line of JSON that says how the job ended. It then waits for another spec.
 
-If the socket closes, mltrace has died, perhaps by SIGKILL. The keeper then stops the job.
+If the socket closes, mltrace has died, perhaps by SIGKILL. The keeper then stops the job. While it
+has a job, its working directory is the run directory, by which `mltrace sync` finds it.
 """
 
 import json
@@ -45,6 +46,7 @@ _LINGER_S = 0.5
 _EVIDENCE_S = 20.0
 # The grace period stands still for this long after each request to extend it.
 _EXTENSION_S = 2.0
+_HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def _prepare_job() -> None:
@@ -63,19 +65,11 @@ def _group_of(process: psutil.Process) -> int:
 
 
 class Keeper:
-    def __init__(self, channel: socket.socket) -> None:
-        # A scheduler may send a user signal to every process. The job must get it only once, so
-        # the keeper passes on only those that mltrace sends as requests.
-        signal.pthread_sigmask(signal.SIG_BLOCK, tree.USER_SIGNALS)
-        self._channel = channel
-        self._spec: dict[str, Any] = json.loads(channel.makefile("rb", buffering=0).readline())
-        # Python writes the number of each signal that the keeper gets to this pipe. Signals then
-        # look just like mltrace's requests, and their handlers have nothing to do.
-        wakeup_reader, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._request_sources = [wakeup_reader, channel.fileno()]
-        signal.set_wakeup_fd(wakeup_writer)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: None)
+    """Keeps one job. `signals` is a pipe that gets the number of each signal to this process."""
+
+    def __init__(self, channel: socket.socket, signals: int, spec: dict[str, Any]) -> None:
+        self._channel, self._spec = channel, spec
+        self._request_sources = [signals, channel.fileno()]
         # The process that the keeper started, and its "time" and "exit_code" once it has ended.
         self._command_pid = 0
         self._exit: dict[str, Any] = {}
@@ -104,9 +98,9 @@ class Keeper:
     def run(self) -> None:
         """Start the job, wait for it, stop whatever is left of it, and report to mltrace."""
         spec = self._spec
-        tree.adopt_orphans()
         kept = spec["originals"] and Path(spec["originals"])
         try:
+            os.chdir(spec["run"])
             claim = kept and originals.claim(kept)
             started = self._unix_time()
             spool = Spool(Path(spec["log"]), Path(spec["arrivals"]), spec["clock_offset_s"])
@@ -130,7 +124,10 @@ class Keeper:
         stopped = self._wait_for_command()
         left_behind = self._names_left_behind() if self._exit else []
         survivors = self._stop_descendants()
-        spool.drain()
+        # The process is reaped already, so Popen must not wait for its pid later.
+        job.returncode = 0
+        spool.close()
+        os.chdir("/")
         if claim:
             claim.close()
         self._reply(
@@ -296,9 +293,36 @@ class Keeper:
             return False
 
 
+def _next_spec(channel: socket.socket) -> dict[str, Any] | None:
+    """Wait for a spec, and leave the requests after it unread. Return None if mltrace has ended."""
+    line = b""
+    while not line.endswith(b"}\n"):
+        if not (waiting := channel.recv(1 << 16, socket.MSG_PEEK)):
+            return None
+        line += channel.recv(waiting.find(b"\n") + 1 or len(waiting))
+    # What comes before the spec are requests that were too late for the previous job.
+    return dict(json.loads(line[line.index(b"{") :]))
+
+
+def _serve(channel: socket.socket) -> None:
+    # A scheduler may send a user signal to every process. The job must get it only once, so the
+    # keeper passes on only those that mltrace sends as requests.
+    signal.pthread_sigmask(signal.SIG_BLOCK, tree.USER_SIGNALS)
+    tree.adopt_orphans()
+    # Python writes the number of each signal that the keeper gets to this pipe. Signals then look
+    # just like mltrace's requests, and their handlers have nothing to do.
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
+    for number in _HANDLED_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    while spec := _next_spec(channel):
+        # The signals so far were not meant for this job.
+        with suppress(BlockingIOError):
+            os.read(signals, 1 << 16)
+        Keeper(channel, signals, spec).run()
+
+
 if __name__ == "__main__":
-    # There is no spec to decode if mltrace died before it had sent one.
-    with suppress(json.JSONDecodeError):
-        Keeper(socket.socket(fileno=int(sys.argv[1]))).run()
-    # Skip Python's shutdown, because the spool's thread may be in the middle of a system call.
+    with suppress(ConnectionError):
+        _serve(socket.socket(fileno=int(sys.argv[1])))
     os._exit(0)

@@ -46,7 +46,8 @@ class Spool:
         # When the latest chunk arrived, and how many records the arrivals file has.
         self._arrived = 0.0
         self._records = 0
-        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._loop, daemon=True)
+        self._closing = os.eventfd(0)
         self.dropped_bytes = 0
         self._log_ends_mid_line = False
         # Whether output has been dropped since the last write, and whether that ended in mid-line.
@@ -54,7 +55,15 @@ class Spool:
         self._gap_ends_mid_line = False
 
     def start(self) -> None:
-        threading.Thread(target=self._loop, daemon=True).start()
+        self._thread.start()
+
+    def close(self) -> None:
+        """Move the rest of the output to the log, and end."""
+        os.eventfd_write(self._closing, 1)
+        self._thread.join()
+        self.drain()
+        for descriptor in (self._log, self._arrivals, self._read_end, self.write_end, self._closing):
+            os.close(descriptor)
 
     def _move_chunk(self) -> int:
         """Move one chunk from the pipe to the log, and return its size."""
@@ -112,26 +121,24 @@ class Spool:
 
     def drain(self) -> int:
         """Move what the pipe holds to the log, record its arrival, and return its size."""
-        with self._lock:
-            size_before, count = self._log_size, 0
-            # The limit ends the loop even if the job writes as fast as this reads.
-            while count < _PIPE_BYTES:
-                moved = self._move_chunk()
-                count += moved
-                if moved < _CHUNK_BYTES:
-                    break
-            if self._log_size > size_before:
-                record = RECORD.pack(self._log_size, self._arrived)
-                with suppress(OSError):
-                    # A record that a full disk cuts short is not counted, so the next replaces it.
-                    written = os.pwrite(self._arrivals, record, self._records * RECORD.size)
-                    if written == RECORD.size:
-                        self._records += 1
-            return count
+        size_before, count = self._log_size, 0
+        # The limit ends the loop even if the job writes as fast as this reads.
+        while count < _PIPE_BYTES:
+            moved = self._move_chunk()
+            count += moved
+            if moved < _CHUNK_BYTES:
+                break
+        if self._log_size > size_before:
+            record = RECORD.pack(self._log_size, self._arrived)
+            with suppress(OSError):
+                # A record that a full disk cuts short is not counted, so the next replaces it.
+                written = os.pwrite(self._arrivals, record, self._records * RECORD.size)
+                if written == RECORD.size:
+                    self._records += 1
+        return count
 
     def _loop(self) -> None:
-        while True:
-            select.select([self._read_end], [], [])
+        while self._closing not in select.select([self._read_end, self._closing], [], [])[0]:
             previous = self._arrived
             count = self.drain()
             # Waking from a pause costs CPU time too, so occasional output gets no pause.

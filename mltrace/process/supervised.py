@@ -13,7 +13,8 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
@@ -26,7 +27,7 @@ from mltrace.record import clock
 from mltrace.record.journal import Ended
 from mltrace.record.rundir import RunDir
 
-# The keeper and the job get this. If the keeper is killed, it identifies the job's processes.
+# The job gets this. If the keeper is killed, it identifies the job's processes.
 RUN_DIR_VARIABLE = "MLTRACE_RUN_DIR"
 
 
@@ -63,6 +64,55 @@ class StartError(Exception):
     """The command could not be started."""
 
 
+class _KeeperProcess:
+    """A keeper, which waits for a spec. Starting one takes longer than a short job does."""
+
+    # Within `keepers_reused`: those that have no job.
+    idle: ClassVar[list["_KeeperProcess"] | None] = None
+
+    def __init__(self) -> None:
+        self.channel, keeper_end = socket.socketpair()
+        # In a session of its own, the keeper gets no signal that is sent to mltrace's group.
+        with keeper_end:
+            self.process = subprocess.Popen(
+                [*helper_command("process.keeper"), str(keeper_end.fileno())],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=helper_environment(),
+                pass_fds=[keeper_end.fileno(), *descriptors.inherited()],
+                start_new_session=True,
+            )
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.channel.close()
+
+    @classmethod
+    def take(cls) -> "_KeeperProcess":
+        with suppress(IndexError):
+            keeper = (cls.idle or []).pop()
+            if keeper.process.poll() is None:
+                return keeper
+            keeper.end()
+        return cls()
+
+
+@contextmanager
+def keepers_reused() -> Iterator[None]:
+    """Start a keeper now for the first job, and let each keeper take a later job of the block."""
+    if _KeeperProcess.idle is not None:
+        yield
+        return
+    idle = _KeeperProcess.idle = [_KeeperProcess()]
+    try:
+        yield
+    finally:
+        _KeeperProcess.idle = None
+        for keeper in idle:
+            keeper.end()
+
+
 class Supervised:
     """A command that runs under a keeper. Creating one starts it, or raises StartError."""
 
@@ -75,8 +125,12 @@ class Supervised:
         log_path: Path,
         takes_user_signals: bool = True,
         announces_timeout: bool = False,
+        shares_keeper: bool = False,
     ) -> None:
-        """With `announces_timeout`, the time-out sets `is_overdue`, and then waits for `stop`."""
+        """With `announces_timeout`, the time-out sets `is_overdue`, and then waits for `stop`.
+
+        With `shares_keeper`, the keeper outlives the command, and the caller must `release` it.
+        """
         self.is_overdue = self.is_stopping = False
         self.takes_user_signals = takes_user_signals
         # When each suspension began and ended. The end is infinite while it lasts.
@@ -84,27 +138,19 @@ class Supervised:
         self._run = run
         self._ended: Ended | None = None
         self._grace_s = command.stop.grace_s
-        self._channel, keeper_end = socket.socketpair()
-        self._replies = self._channel.makefile("rb", buffering=0)
-        marker = {RUN_DIR_VARIABLE: str(run.path)}
         log_path.touch()
-        inherited = descriptors.inherited()
-        # In a session of its own, the keeper gets no signal that is sent to mltrace's group.
-        with keeper_end:
-            self._keeper = subprocess.Popen(
-                [*helper_command("process.keeper"), str(keeper_end.fileno())],
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=helper_environment() | marker,
-                pass_fds=[keeper_end.fileno(), *inherited],
-                start_new_session=True,
-            )
-        self.keeper_pid = self._keeper.pid
+        self._shares_keeper = shares_keeper
+        self._keeper = _KeeperProcess.take() if shares_keeper else _KeeperProcess()
+        self.keeper_pid = self._keeper.process.pid
+        # This copy is closed when the command has ended, so no request can reach a later one.
+        self._channel = self._keeper.channel.dup()
+        self._replies = self._channel.makefile("rb", buffering=0)
         spec = {
+            "run": str(run.path),
             "argv": descriptors.reachable_by_workers(command.argv, self.keeper_pid),
-            "cwd": str(command.cwd),
-            "env": command.environment(os.environ) | marker,
-            "descriptors": inherited,
+            "cwd": str(command.cwd.absolute()),
+            "env": command.environment(os.environ) | {RUN_DIR_VARIABLE: str(run.path)},
+            "descriptors": descriptors.inherited(),
             "timeout_s": command.timeout_s,
             "announces_timeout": announces_timeout,
             # This adds "signals", "grace_s" and "main_only".
@@ -119,7 +165,7 @@ class Supervised:
         self._running.add(self)
         reply = self._read_reply()
         if "started" not in reply:
-            self._close()
+            self._close(is_clean=False)
             raise StartError(reply.get("error", "its keeper process died"))
         self.started: float = reply["started"]
         # Problems to tell the user about, apart from how the command ended.
@@ -190,7 +236,7 @@ class Supervised:
 
     def _collect(self, reply: dict[str, Any]) -> Ended:
         """Take the keeper's final report, and turn the problems in it into notes."""
-        self._close()
+        self._close(is_clean=bool(reply) and not reply["survivors"])
         if not reply:
             stop_strays(self._run, self._grace_s)
             self.notes += put_back_originals(self._run)
@@ -219,22 +265,28 @@ class Supervised:
         except (ValueError, OSError):
             return {}
 
-    def _close(self) -> None:
+    def _close(self, is_clean: bool) -> None:
         self._running.discard(self)
         self._replies.close()
         self._channel.close()
-        self._keeper.wait()
+        if not (is_clean and self._shares_keeper):
+            self._keeper.end()
+
+    def release(self) -> None:
+        """Let another job have the keeper, once nothing looks at its descendants any more."""
+        assert self._ended
+        if _KeeperProcess.idle is None:
+            self._keeper.end()
+        else:
+            _KeeperProcess.idle.append(self._keeper)
 
 
 def strays(run: RunDir) -> list[psutil.Process]:
-    """Return the living processes that were started for a run, except this one and its parents.
-
-    Each has its "environ" and "cmdline" in `info`. They are None if they could not be read.
-    """
+    """Return the living processes that were started for a run, except this one and its parents."""
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     return [
         process
-        for process in psutil.process_iter(["environ", "cmdline"])
+        for process in psutil.process_iter(["environ"])
         if (process.info["environ"] or {}).get(RUN_DIR_VARIABLE) == str(run.path)
         and process.pid not in ours
     ]
@@ -258,8 +310,11 @@ def put_back_originals(run: RunDir) -> list[str]:
 
 def await_abandoned(run: RunDir) -> None:
     """Wait for the job of a dead mltrace to be stopped. If its keeper died too, stop it here."""
-    keepers = [p for p in strays(run) if "mltrace.process.keeper" in (p.info["cmdline"] or ())]
-    _wait_until_ended(keepers, float("inf"))
+    while any(
+        p.info["cwd"] == str(run.path) and "mltrace.process.keeper" in (p.info["cmdline"] or ())
+        for p in psutil.process_iter(["cwd", "cmdline"])
+    ):
+        time.sleep(0.1)
     stop_strays(run, Stop().grace_s)
 
 

@@ -77,7 +77,7 @@ class Execution:
                     command = with_loads_recorded(command, run)
                 if self.plan.observe or self.plan.is_trial:
                     command = with_observer_added_again(command, run, self.plan)
-                job = Supervised(command, run, run.log, announces_timeout=True)
+                job = Supervised(command, run, run.log, announces_timeout=True, shares_keeper=True)
             except NotStarted as failure:
                 ended = failure.ended
                 describer.start()
@@ -89,6 +89,7 @@ class Execution:
                 describer.start()
                 once_started()
                 ended = self._measure(job, devices)
+                job.release()
             with recorder.guard("recording the job's end"):
                 # Deleting the reserve makes room for this event on a full disk.
                 run.reserve.unlink()

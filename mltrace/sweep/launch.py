@@ -11,6 +11,7 @@ from mltrace.config.arguments import Arguments
 from mltrace.config.compose import Composer
 from mltrace.console import say, show, stdout_to_stderr
 from mltrace.imports import starting_up
+from mltrace.process.supervised import keepers_reused
 from mltrace.sweep.mlflow_project import Project, outputs_folder
 from mltrace.sweep.points import PointGroup, own_folders_note, plan_drafts, points_in
 from mltrace.sweep.resume import FindFolders, Resume
@@ -71,7 +72,7 @@ def run_command_line(job: str, arguments: Arguments, find_folders: FindFolders) 
     """Run the jobs of a command line, and return the exit status."""
     project = Project.find()
     # Hydra must stay set up while the jobs run, because a search composes its trials as it goes.
-    with stdout_to_stderr(arguments.as_json), ExitStack() as hydra:
+    with stdout_to_stderr(arguments.as_json), keepers_reused(), ExitStack() as hydra:
         with exiting_on_signals(), starting_up():
             composer = hydra.enter_context(compose.hydra_session(job, arguments))
             groups = plan_command_line(composer)

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from mltrace.comparison.compare import as_configured
 from mltrace.console import say, show
 from mltrace.jobs.kinds import all_kinds
+from mltrace.process.supervised import keepers_reused
 from mltrace.record import clock, tag_names
 from mltrace.record.files import write_json
 from mltrace.record.model import Answer
@@ -79,7 +80,7 @@ class SweepSession:
         self.interrupts.install()
         answer = None
         with suppress(DetachedError):
-            with self.runs.sweep_lock:
+            with self.runs.sweep_lock, keepers_reused():
                 if self._resume and self._resume.take_over(self.runs):
                     answer = self._resume.drive(self._run_groups)
                 else:

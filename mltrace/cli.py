@@ -16,7 +16,6 @@ from mltrace.console import say
 from mltrace.errors import UsageError, damage_warnings
 from mltrace.feature_table import Command
 from mltrace.imports import starting_up
-from mltrace.tracking.store import client_environment
 
 COMMANDS = {
     "ls": Command("commands.ls", "list runs, the newest first"),
@@ -39,6 +38,8 @@ COMMANDS = {
 
 
 def _run_command(name: str, words: list[str]) -> int:
+    from mltrace.tracking.store import client_environment
+
     command = COMMANDS[name]
     description = f"{command.summary[0].upper()}{command.summary[1:]}."
     parser = argparse.ArgumentParser(f"mltrace {name}", description=description)
@@ -81,15 +82,15 @@ def _dispatch(argv: list[str]) -> int:
     if name in COMMANDS:
         return _run_command(name, argv[1:])
     with starting_up():
-        from mltrace.jobs.kinds import all_kinds
+        from mltrace.jobs.kinds import all_kinds, kind_named
 
-        if is_job := name in all_kinds():
-            from mltrace.commands.job import launch
-    if is_job:
-        return launch(name, argv[1:])
-    return _run_without_command(
-        argv, {key: row.summary for key, row in (all_kinds() | COMMANDS).items()}
-    )
+        try:
+            kind_named(name)
+        except KeyError:
+            rows = all_kinds() | COMMANDS
+            return _run_without_command(argv, {key: row.summary for key, row in rows.items()})
+        from mltrace.commands.job import launch
+    return launch(name, argv[1:])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

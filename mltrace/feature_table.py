@@ -6,7 +6,7 @@ imported only when a process asks for that kind of part, so each process loads o
 
 import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ class Feature:
     profilers: str = ""
     # Each takes the Plan and the config of any job, and returns the Plan with its watchers added.
     watchers: str = ""
+    # Further watchers, by the key of the config without which a job has no use for them.
+    watchers_by_key: Mapping[str, str] = field(default_factory=dict)
     # Each an analysis.outcome.Judge.
     judges: str = ""
     # Each a finalize.collector.Collector.
@@ -54,7 +56,8 @@ class Feature:
 FEATURES = {
     "training": Feature(
         kinds="job.KINDS",
-        watchers="until.WATCHERS",
+        watchers="step_on.WATCHERS",
+        watchers_by_key={"until": "until.WATCHERS"},
         judges="outcome.JUDGES",
         collectors="collector.COLLECTORS",
         views="view.VIEWS",
@@ -96,7 +99,7 @@ FEATURES = {
         views="view.VIEWS",
     ),
     "check": Feature(
-        watchers="passes.WATCHERS",
+        watchers_by_key={"check": "passes.WATCHERS"},
         collectors="collector.COLLECTORS",
         views="view.VIEWS",
     ),
@@ -163,12 +166,27 @@ def other_series() -> list[str]:
     return [feature.other_series for feature in FEATURES.values() if feature.other_series]
 
 
+def _imported(folder: str, part: str) -> list[Any]:
+    module, _, name = part.rpartition(".")
+    path = f"mltrace.features.{folder}.{module}"
+    return getattr(importlib.import_module(path), name) if name else []
+
+
+def watchers(keys: Collection[str]) -> Iterator[Any]:
+    """Yield the watchers for a job that has set these keys."""
+    for folder, feature in FEATURES.items():
+        wanted = [part for key, part in feature.watchers_by_key.items() if key in keys]
+        for part in (feature.watchers, *wanted):
+            yield from _imported(folder, part)
+
+
+def each(kind: str) -> Iterator[Any]:
+    """Yield the parts for one field of Feature. A feature is imported when its turn comes."""
+    for folder, feature in FEATURES.items():
+        yield from _imported(folder, getattr(feature, kind))
+
+
 @functools.cache
 def parts(kind: str) -> list[Any]:
     """Return the parts that all features give for one field of Feature, such as "collectors"."""
-    found = []
-    for folder, feature in FEATURES.items():
-        module, _, name = getattr(feature, kind).rpartition(".")
-        if name:
-            found += getattr(importlib.import_module(f"mltrace.features.{folder}.{module}"), name)
-    return found
+    return list(each(kind))

@@ -1,6 +1,7 @@
 """Keep libraries from importing large optional packages that mltrace's processes never use."""
 
 import atexit
+import functools
 import gc
 import sys
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from importlib.abc import MetaPathFinder
 
 # Python's own threshold is 700. With that, looking for garbage takes a quarter of a large import.
 GC_THRESHOLD = 50_000
+# The start of a job makes fewer objects than this, unless it composes many points.
+_START_GC_THRESHOLD = 400_000
 
 
 class _Hider(MetaPathFinder):
@@ -31,11 +34,22 @@ def hidden(*packages: str) -> Iterator[None]:
         sys.meta_path.remove(hider)
 
 
+@functools.cache
+def installed_version(package: str) -> str:
+    # This import is slow enough to delay a job's start.
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "unknown (not installed)"
+
+
 @contextmanager
 def starting_up() -> Iterator[None]:
     """Seldom look for garbage in the block, and never again among the objects that it leaves."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(GC_THRESHOLD)
+    gc.set_threshold(_START_GC_THRESHOLD)
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from mltrace import cli
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 from tests.helpers import PYTHON
 
 HEAVY_LIBRARIES = {"hydra", "matplotlib", "mlflow", "numpy", "pandas", "pyarrow", "sqlalchemy"}
@@ -37,7 +37,8 @@ def test_a_new_command_is_one_row_and_one_module(monkeypatch, capsys):
 
 
 def test_a_new_kind_of_job_is_listed_in_the_help(monkeypatch, capsys):
-    monkeypatch.setitem(all_kinds(), "toy", replace(all_kinds()["run"], summary="run a toy"))
+    toy = replace(kind_named("run"), name="toy", summary="run a toy")
+    monkeypatch.setattr("mltrace.features.attention.job.KINDS", [toy])
     assert "run a toy" in help_of(capsys)
 
 

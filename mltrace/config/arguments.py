@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mltrace.errors import UsageError
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 from mltrace.jobs.profilers import all_profilers
 from mltrace.record.params import CONF
 
@@ -33,6 +33,14 @@ class Arguments:
 
 class _Parser(argparse.ArgumentParser):
     """A parser that raises UsageError, where argparse would print its usage and exit."""
+
+    def format_help(self) -> str:
+        keys = f"{_documented_keys(self.prog.split()[-1])}\n{_documented_keys('common')}"
+        for name in all_profilers():
+            own_keys = textwrap.indent(_documented_keys(f"profiler/{name}"), "  ")
+            keys += f"\n# With profiler={name}:\nprofiler:\n{own_keys}"
+        self.epilog = f"keys and their defaults:\n\n{keys}"
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -95,17 +103,12 @@ def _documented_keys(name: str) -> str:
 
 
 def _parser(job: str) -> _Parser:
-    keys = f"{_documented_keys(job)}\n{_documented_keys('common')}"
-    for name in all_profilers():
-        own_keys = textwrap.indent(_documented_keys(f"profiler/{name}"), "  ")
-        keys += f"\n# With profiler={name}:\nprofiler:\n{own_keys}"
-    kind = all_kinds()[job]
+    kind = kind_named(job)
     parser = _Parser(
         f"mltrace {job}",
         usage="%(prog)s [-m] [--json] [KEY=VALUE...]"
         + (" -- COMMAND..." if kind.takes_command else ""),
         description=kind.description,
-        epilog=f"keys and their defaults:\n\n{keys}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -131,7 +134,7 @@ def check_settings(words: Sequence[str], advice: str) -> None:
 
 def parse(job: str, argv: Sequence[str]) -> Arguments:
     """Parse the words after `mltrace JOB`."""
-    words, takes_command = unpacked(argv), all_kinds()[job].takes_command
+    words, takes_command = unpacked(argv), kind_named(job).takes_command
     if "--" in words and not takes_command:
         raise UsageError("Only `mltrace run` takes a command. Pass flags as args.NAME=VALUE.")
     options, command = _split_off_command(words)

@@ -29,7 +29,7 @@ from mltrace.config.recipes import RecipeSource
 from mltrace.config.usage_errors import CONFIG_GROUPS, as_usage_errors, keys_of, profiler_choices
 from mltrace.console import say
 from mltrace.errors import UsageError
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 from mltrace.jobs.profilers import all_profilers
 from mltrace.record.params import CONF
 from mltrace.report.progress import counted
@@ -218,15 +218,27 @@ class Composer:
             check_run_count(runs, advice)
 
 
+class _ShippedSource(hydra_internals.FolderSource):
+    """mltrace's own config files. The profilers are imported only if a file asks for a schema."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "shipped"
+
+    def is_config(self, config_path: str) -> bool:
+        name, is_schema, _ = config_path.partition("_profiler_schema")
+        if is_schema and (profiler := all_profilers().get(name)):
+            ConfigStore.instance().store(config_path, profiler.schema, package="profiler")
+        return super().is_config(config_path)
+
+
 @contextmanager
 def hydra_session(job: str, arguments: Arguments) -> Iterator[Composer]:
     """Set Hydra up for a command line, and yield its Composer."""
-    store = ConfigStore.instance()
-    store.store(f"{job}_schema", all_kinds()[job].schema)
-    for name, profiler in all_profilers().items():
-        store.store(f"{name}_profiler_schema", profiler.schema, package="profiler")
+    ConfigStore.instance().store(f"{job}_schema", kind_named(job).schema)
     version.setbase("1.3")
-    hydra_internals.initialize(job, CONF, RecipeSource, _user_config_dirs(arguments))
+    own = [(RecipeSource, folder) for folder in _user_config_dirs(arguments)]
+    hydra_internals.initialize(job, [(_ShippedSource, CONF), *own])
     try:
         yield Composer(job, arguments)
     finally:

@@ -20,7 +20,7 @@ from mltrace.config.usage_errors import as_usage_errors, keys_of, unknown_key
 from mltrace.errors import UsageError
 from mltrace.jobs.common import JobConfig
 from mltrace.jobs.context import has_gpu
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 from mltrace.jobs.values import leaves, words
 from mltrace.probes import visible
 
@@ -50,7 +50,7 @@ class Placement:
         config = copy.deepcopy(config)
         if self.gpus:
             config.env[visible.VARIABLE] = ",".join(self.gpus)
-            if all_kinds()[job].takes_command:
+            if kind_named(job).takes_command:
                 config.gpus = len(self.gpus)
         if self.master_port:
             # torchrun reads the second name. A value that the user has set stays.
@@ -224,7 +224,7 @@ class Draft:
         # A replica can have its own count of repeats.
         repeats = max(typed.first_repeats for typed in resolved.values())
         check_run_count(repeats * len(resolved), "Lower repeats.")
-        if all_kinds()[self.job].takes_command:
+        if kind_named(self.job).takes_command:
             # The words are added after resolving, so that a ${NAME} in them is left to the shell.
             for typed in resolved.values():
                 typed.command = [*words(typed.command, "command"), *self.command]

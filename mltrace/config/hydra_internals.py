@@ -3,7 +3,7 @@
 All are needed with Hydra 1.3 and OmegaConf 2.3. Check each before raising the bound on hydra-core.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -12,6 +12,7 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from omegaconf import Node
 from omegaconf._utils import get_yaml_loader
 
@@ -21,6 +22,8 @@ BUILT_IN_PLUGINS = "hydra._internal."
 apply_overrides = ConfigLoaderImpl._apply_overrides_to_config
 # The loader reads 1e-3 as a number and refuses a repeated key, as in Hydra's own files.
 yaml_loader = get_yaml_loader
+# Each `compose` would copy every stored schema. It changes none, and copies those that it uses.
+ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
 
 
 class FolderSource(FileConfigSource):
@@ -30,12 +33,13 @@ class FolderSource(FileConfigSource):
         return Path(self.path, self._normalize_file_name(config_path))
 
 
-def initialize(job: str, main: Path, source: type[FolderSource], others: Iterable[Path]) -> None:
+def initialize(job: str, folders: Sequence[tuple[type[FolderSource], Path]]) -> None:
     """Do as initialize_config_dir, which takes only one folder and no source of one's own."""
-    search_path = create_config_search_path(str(main))
-    SourcesRegistry.instance().register(source)
-    for folder in others:
-        address = f"{source.scheme()}://{folder}"
+    for source, _ in folders:
+        SourcesRegistry.instance().register(source)
+    main, *others = (f"{source.scheme()}://{folder}" for source, folder in folders)
+    search_path = create_config_search_path(main)
+    for address in others:
         search_path.prepend("user", address, SearchPathQuery(provider="schema"))
     Hydra.create_main_hydra2(job, search_path)
 

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from mltrace.config.drafts import Draft
 from mltrace.errors import UsageError
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 
 _PROBE = "a value that no var has"
 
@@ -41,7 +41,7 @@ def warnings(drafts: Sequence[Draft]) -> Iterator[str]:
     # The launcher's settings are resolved already, so they cannot be probed.
     if any(draft.launcher != group[0].launcher for group in alike for draft in group):
         return
-    where = " after `--`, or" if all_kinds()[drafts[0].job].takes_command else ""
+    where = " after `--`, or" if kind_named(drafts[0].job).takes_command else ""
     for key, _ in drafts[0].swept:
         if key.startswith("vars.") and not any(is_used(g[0], key) for g in alike):
             yield (

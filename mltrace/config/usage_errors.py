@@ -11,7 +11,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf.errors import OmegaConfBaseException
 
 from mltrace.errors import UsageError
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 from mltrace.jobs.profilers import all_profilers
 
 # The keys that choose a config file from the folder of the same name.
@@ -22,7 +22,7 @@ _EXTRAS = {"hydra/launcher/submitit": "slurm", "hydra/sweeper/optuna": "optuna"}
 
 def keys_of(job: str) -> list[str]:
     """Return the top-level config keys of a kind of job."""
-    return [field.name for field in fields(all_kinds()[job].schema)]
+    return [field.name for field in fields(kind_named(job).schema)]
 
 
 def profiler_choices() -> str:

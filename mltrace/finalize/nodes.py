@@ -6,14 +6,13 @@ the others and takes their outcomes into account.
 
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mltrace.analysis.part import Part, without
 from mltrace.analysis.training import Training
-from mltrace.errors import UsageError
 from mltrace.formats.logs.observations import Readings
 from mltrace.record import owner, tag_names
 from mltrace.record.arrivals import TimedLog
@@ -21,86 +20,14 @@ from mltrace.record.causes import Cause, CauseKind
 from mltrace.record.files import read_lines, replacing, write_text
 from mltrace.record.journal import History, read_history
 from mltrace.record.model import Outcome, Place, Result
+from mltrace.record.peers import WAIT_WHEN_STOPPED_S, differing_params, runs_by_rank
 from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.log_text import publish_log
 
-_WAIT_S = 120.0
-_WAIT_WHEN_STOPPED_S = 15.0
-_WAIT_FOR_FIRST_S = 600.0
-# This covers a difference between the nodes' clocks, and the pause between two samples.
-_SLACK_S = 3.0
-# Node 0's figures hold for the whole job only if these params are the same on all nodes.
-_SHARED_PARAMS = ("bs", "nproc", "steps", "lr", "compile", "nodes.count")
 # A job fails in these ways when another of its nodes has failed.
 _CONSEQUENCES = (CauseKind.COLLECTIVE_TIMEOUT, CauseKind.DISCONNECTED)
 _WENT_SILENT = Cause(CauseKind.UNKNOWN_END, "it stopped recording, as when a machine goes down")
-
-
-def _overlap_in_time(run: RunDir, other: RunDir) -> bool:
-    both_began = max(run.header.created, other.header.created)
-    return both_began <= min(run.last_sign_of_life(), other.last_sign_of_life()) + _SLACK_S
-
-
-def peers(run: RunDir) -> list[tuple[Place, RunDir]]:
-    """Return the other nodes' runs, oldest first: those with this rendezvous at the same time."""
-    own = Place.of(run.header.tags)
-    if own is None:
-        return []
-    found = []
-    for other in RunDir.all_under(run.path.parent):
-        with suppress(UsageError):
-            place = Place.of(other.header.tags)
-            is_peer = place and place.rendezvous == own.rendezvous and place.rank != own.rank
-            if place and is_peer and _overlap_in_time(run, other):
-                found.append((place, other))
-    return sorted(found, key=lambda peer: peer[1].header.created)
-
-
-def _differing_params(run: RunDir, other: RunDir) -> list[str]:
-    return [k for k in _SHARED_PARAMS if run.header.params.get(k) != other.header.params.get(k)]
-
-
-def _runs_by_rank(run: RunDir) -> dict[int, RunDir]:
-    """Return one run for each other rank: the oldest that no other run of node 0 has joined.
-
-    A run with the same params as node 0 comes before one with different params.
-    """
-    found: dict[int, RunDir] = {}
-    for place, other in sorted(peers(run), key=lambda peer: bool(_differing_params(run, peer[1]))):
-        if not other.joined.exists() or other.joined.read_text() == run.header.id:
-            found.setdefault(place.rank, other)
-    return dict(sorted(found.items()))
-
-
-def await_others(run: RunDir, stopped: Callable[[], bool]) -> None:
-    """On node 0, wait for the other nodes' results. The wait is limited, as a node may be gone."""
-    began = time.monotonic()
-    others = _runs_by_rank(run).values()
-    while not all(other.result() for other in others):
-        if time.monotonic() - began > (_WAIT_WHEN_STOPPED_S if stopped() else _WAIT_S):
-            return
-        time.sleep(0.2)
-
-
-def await_first(place: Place, outputs: Path, stopped: Callable[[], bool]) -> RunDir:
-    """On another node, return node 0's run of the job, which waits at the rendezvous.
-
-    A run that crashed looks the same as that one, except that it records nothing more.
-    """
-    began = time.monotonic()
-    first_seen: dict[str, float] = {}
-    while not stopped() and time.monotonic() - began < _WAIT_FOR_FIRST_S:
-        for run in RunDir.all_under(outputs):
-            if Place.of(run.header.tags) == replace(place, rank=0) and not run.result():
-                latest = run.last_sign_of_life()
-                if latest > first_seen.setdefault(run.header.id, latest):
-                    return run
-        time.sleep(0.2)
-    raise UsageError(
-        f"Node 0's run, which names the job's output folder, did not appear in {outputs}/. Start "
-        "mltrace on all nodes in one shared folder, or set shared_output=true."
-    )
 
 
 def _copy_samples(source: Path, target: Path, rank: int) -> None:
@@ -140,7 +67,7 @@ class OtherNodes:
     def __init__(self, run: RunDir, place: Place, redactor: Redactor) -> None:
         self._run = run
         self._node_count = place.count
-        self._others = _runs_by_rank(run)
+        self._others = runs_by_rank(run)
         # Node 0's outcome comes from its own log, even if another node's log has the steps.
         self.own_log = Training(run.header.hints, redactor)
         observations = self.own_log.read(TimedLog(run.log, run.arrivals).read_rest())
@@ -177,7 +104,7 @@ class OtherNodes:
     def _failures(self, own: Result) -> Iterator[_NodeEnd]:
         for rank, run in {0: self._run, **self._others}.items():
             result = own if rank == 0 else run.result()
-            if result is None and run.last_sign_of_life() < time.time() - _WAIT_WHEN_STOPPED_S:
+            if result is None and run.last_sign_of_life() < time.time() - WAIT_WHEN_STOPPED_S:
                 result = Result(Outcome.LOST, run.last_sign_of_life(), _WENT_SILENT)
             if result and result.cause:
                 cause = result.cause.prefixed(f"node {rank} ({owner.read(run.owner).host}): ")
@@ -193,7 +120,7 @@ class OtherNodes:
             if not first.outcome == result.outcome == Outcome.HUNG:
                 result = replace(result, outcome=first.outcome, cause=first.cause)
         for rank, other in self._others.items():
-            keys = ", ".join(_differing_params(self._run, other))
+            keys = ", ".join(differing_params(self._run, other))
             if keys:
                 result = Part(invalid=f"node {rank} has a different {keys}").added_to(result)
                 metrics = without(result.metrics, "samples_", "tokens_", "gpu/joules")

@@ -9,7 +9,6 @@ from typing import Any
 
 from mltrace.comparison.verdict import AUTO, LOOKS
 from mltrace.errors import UsageError
-from mltrace.formats.logs.readers.patterns import PatternReader
 from mltrace.jobs import values
 from mltrace.jobs.values import items_of, names_of, require_choice, require_positive, text_of
 from mltrace.record.catalogue import better_direction
@@ -197,8 +196,11 @@ def check(config: JobConfig) -> None:
     for name in config.tags:
         if name.startswith("mltrace"):
             raise UsageError(f"tags.{name} is among mltrace's own tags. Choose another name.")
-    # Making the reader checks the patterns.
-    PatternReader(config.patterns)
+    if config.patterns:
+        from mltrace.formats.logs.readers.patterns import PatternReader
+
+        # Making the reader checks the patterns.
+        PatternReader(config.patterns)
 
 
 def _checked_secret_names(key: str, value: object) -> set[str]:

@@ -1,8 +1,8 @@
 """The kinds of job, and the functions that plan a job of any kind."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from mltrace import feature_table
@@ -37,22 +37,30 @@ _RUN = Kind(
 )
 
 
-@functools.cache
 def all_kinds() -> dict[str, Kind]:
-    return {kind.name: kind for kind in [*feature_table.parts("kinds"), _RUN]}
+    return {kind.name: kind for kind in [*feature_table.each("kinds"), _RUN]}
+
+
+def kind_named(name: str) -> Kind:
+    """Return a kind, without importing those that come after it. Raises KeyError."""
+    for kind in chain([_RUN], feature_table.each("kinds")):
+        if kind.name == name:
+            return kind
+    raise KeyError(name)
 
 
 def plan_here(job: str, config: JobConfig) -> Plan:
     """Check the config, and plan the job for this machine."""
     common.check(config)
     plan = replace(
-        all_kinds()[job].plan(config),
+        kind_named(job).plan(config),
         kind=job,
         telemetry_hz=config.telemetry.hz,
         allow=common.allowed_outcomes(config),
         observe=config.observe,
     )
-    for add_watchers in feature_table.parts("watchers"):
+    keys = [key for key, value in vars(config).items() if value is not None and value is not False]
+    for add_watchers in feature_table.watchers(keys):
         plan = add_watchers(plan, config)
     return profilers.attach(plan, config)
 

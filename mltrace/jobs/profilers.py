@@ -31,7 +31,7 @@ def all_profilers() -> dict[str, Profiler]:
 
 def attach(plan: Plan, job: JobConfig) -> Plan:
     """Return the plan under the job's profiler, with the tags that tell finalizing about it."""
-    for name, profiler in all_profilers().items():
+    for name, profiler in all_profilers().items() if job.profiler else ():
         if type(job.profiler) is not profiler.schema:
             continue
         profiled = profiler.attach(plan, job, job.profiler)

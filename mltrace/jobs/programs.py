@@ -7,10 +7,10 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 from mltrace.errors import UsageError
+from mltrace.imports import installed_version
 from mltrace.jobs.common import JobConfig
 from mltrace.jobs.context import command, environment, working_dir
 from mltrace.jobs.values import flags
@@ -163,7 +163,7 @@ def may_use_another_mlflow(plan: Plan) -> bool:
     is_ours = Path(python).parent == Path(sys.executable).parent
     if is_ours and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH"):
         return False
-    code = _HAS_NO_OTHER_MLFLOW.format(metadata.version("mlflow"))
+    code = _HAS_NO_OTHER_MLFLOW.format(installed_version("mlflow"))
     return not _succeeds(python, code, env.get("PYTHONPATH", ""))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mltrace.console import say, show
 from mltrace.errors import UsageError, describe
-from mltrace.finalize import nodes, repair
+from mltrace.finalize import repair
 from mltrace.finalize.steps import finalize
 from mltrace.finding import names
 from mltrace.process.supervised import helper_command, helper_environment
@@ -18,6 +18,7 @@ from mltrace.record import annotations
 from mltrace.record.files import make_ignored_folder
 from mltrace.record.journal import append_events
 from mltrace.record.model import Place
+from mltrace.record.peers import peers
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.runner import liveness
 from mltrace.sweep import summaries
@@ -53,7 +54,7 @@ class _Syncer:
         with suppress(OSError):
             make_ignored_folder(run.path)
         # Skip a node that was merged into the run of node 0, or whose job runs on another node.
-        if run.joined.exists() or any(peer.path in self._alive for _, peer in nodes.peers(run)):
+        if run.joined.exists() or any(peer.path in self._alive for _, peer in peers(run)):
             return
         if run.result() is None:
             try:

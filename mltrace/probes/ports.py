@@ -1,13 +1,16 @@
 """Check whether a server's ports are free, and whether the server answers."""
 
 import errno
-import http.client
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from mltrace.errors import UsageError
+
+if TYPE_CHECKING:
+    from http.client import HTTPResponse
 
 # A server that listens on all interfaces is reached through the loopback address.
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -70,8 +73,10 @@ def require_listening(address: str) -> list[str]:
 @contextmanager
 def _request(
     address: str, api_key: str | None, body: str | None, timeout_s: float
-) -> Iterator[http.client.HTTPResponse]:
+) -> Iterator["HTTPResponse"]:
     """Send a POST if there is a JSON body, and otherwise a GET. No proxy is used."""
+    import http.client
+
     parts = urlsplit(address)
     path = parts._replace(scheme="", netloc="").geturl()
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -100,6 +105,8 @@ def request_problem(
     address: str, api_key: str | None = None, body: str | None = None, timeout_s: float = _TIMEOUT_S
 ) -> str | None:
     """Send a GET, or a POST of a JSON body. Return why it failed, or None."""
+    import http.client
+
     try:
         with _request(address, api_key, body, timeout_s) as response:
             return None if 200 <= response.status < 300 else f"HTTP {response.status}"

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
+from mltrace.imports import installed_version
 from mltrace.probes import code, inputs, nvml
 from mltrace.record import clock, tag_names
 from mltrace.record.artifacts import Artifacts
@@ -145,10 +145,7 @@ def environment_changes(before: Mapping[str, str], now: Mapping[str, str]) -> li
 
 def own_version() -> str:
     """Return the version of mltrace."""
-    try:
-        return metadata.version("mltrace-gpu")
-    except metadata.PackageNotFoundError:
-        return "unknown (not installed)"
+    return installed_version("mltrace-gpu")
 
 
 def _record_code_and_describe(subject: Subject, run: RunDir) -> Provenance:

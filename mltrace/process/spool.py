@@ -62,7 +62,13 @@ class Spool:
         os.eventfd_write(self._closing, 1)
         self._thread.join()
         self.drain()
-        for descriptor in (self._log, self._arrivals, self._read_end, self.write_end, self._closing):
+        for descriptor in (
+            self._log,
+            self._arrivals,
+            self._read_end,
+            self.write_end,
+            self._closing,
+        ):
             os.close(descriptor)
 
     def _move_chunk(self) -> int:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from mltrace.analysis.series import StepSeries
-from mltrace.analysis.training import Training
 from mltrace.formats.observer import Process, ProcessReader
 from mltrace.process.supervised import Supervised
 from mltrace.record.arrivals import TimedLog
@@ -13,6 +13,9 @@ from mltrace.record.rundir import RunDir
 from mltrace.record.secrets.redact import Redactor
 from mltrace.runner.plan import Plan
 from mltrace.runner.recorder import Recorder
+
+if TYPE_CHECKING:
+    from mltrace.analysis.training import Training
 
 # If a job prints more than this between two reads, finalizing catches up with it. Reading it all
 # now would take CPU time from the job.
@@ -43,8 +46,11 @@ class LiveJob:
         self._reader = ProcessReader(self.records.observer)
 
     @cached_property
-    def training(self) -> Training:
+    def training(self) -> "Training":
         """Return what the log has shown up to the last `read_log`."""
+        # The log's readers are slow to import, and the job's start does not wait for them.
+        from mltrace.analysis.training import Training
+
         return Training(self.run.header.hints, self.redactor)
 
     def read_log(self) -> None:

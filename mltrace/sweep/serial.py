@@ -5,8 +5,8 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
 from mltrace.errors import UsageError
-from mltrace.finalize import nodes
 from mltrace.probes.nvml import Gpu
+from mltrace.record import peers
 from mltrace.record.rundir import RunDir
 from mltrace.report.progress import Board, on_terminal
 from mltrace.runner import gpus
@@ -42,7 +42,7 @@ def run_group(
             # The other replicas must not wait for one that has failed.
             barrier.arrive(run)
         if point.plan.place and not point.plan.node_rank:
-            nodes.await_others(run, lambda: interrupts.first is not None)
+            peers.await_others(run, lambda: interrupts.first is not None)
         finished = PointResult(point, ended, runs.finalize(run), run)
         # The run is safe by now, however long the terminal takes.
         execution.drain_output()
@@ -96,7 +96,7 @@ class SerialRunner:
         place = point.plan.place
         if not (place and place.rank and point.folder_id and point.outputs().names):
             return point
-        first = nodes.await_first(place, self._runs.outputs, lambda: bool(self._interrupts.first))
+        first = peers.await_first(place, self._runs.outputs, lambda: bool(self._interrupts.first))
         return replace(point, folder_id=first.header.id)
 
     def _wait_for_gpu_memory(self, group: PointGroup) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from mltrace.comparison.compare import as_configured
 from mltrace.console import say, show
-from mltrace.jobs.kinds import all_kinds
+from mltrace.jobs.kinds import kind_named
 from mltrace.process.supervised import keepers_reused
 from mltrace.record import clock, tag_names
 from mltrace.record.files import write_json
@@ -14,7 +13,6 @@ from mltrace.record.model import Answer
 from mltrace.record.run import Run
 from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.record.secrets import fingerprint
-from mltrace.report import forms
 from mltrace.runner.liveness import sweep_ending
 from mltrace.runner.signals import Interrupts
 from mltrace.sweep import summaries
@@ -98,7 +96,15 @@ class SweepSession:
         if sweep and (stored := sweep.artifacts.comparison.with_suffix(".json")).exists():
             return stored.read_text().rstrip()
         runs = self.runs.all_runs()
-        return forms.as_json(as_configured(runs, self._first.hints)) if runs else None
+        return self._compared(runs, as_json=True) if runs else None
+
+    def _compared(self, runs: list[Run], answer: Sequence[str] = (), as_json: bool = False) -> str:
+        # These are imported late, so that the first job starts sooner.
+        from mltrace.comparison.compare import as_configured
+        from mltrace.report import forms
+
+        comparison = replace(as_configured(runs, self._first.hints), search_answer=list(answer))
+        return forms.as_json(comparison) if as_json else forms.as_text(comparison)
 
     def _run_groups(self, groups: list[PointGroup]) -> list[PointResult]:
         runs, points = self.runs, points_in(groups)
@@ -146,8 +152,7 @@ class SweepSession:
         elif table:
             show(f"\n{table(runs)}")
         else:
-            comparison = replace(as_configured(runs, self._first.hints), search_answer=sentences)
-            show(f"\n{forms.as_text(comparison)}")
+            show(f"\n{self._compared(runs, sentences)}")
         main_run = sweep or next((item.run for item in self.runs.results), None)
         if main_run and main_run.artifacts.report.exists():
             name = main_run.artifacts.report.name
@@ -198,7 +203,7 @@ class SweepSession:
         if all(map(self._search.accepts, self.runs.results)):
             return 1 if self._sweep_lacks_result else 0
         ended = self.runs.results[0].ended
-        uses_job_status = all_kinds()[self._first.plan.kind].takes_command and not self.runs.sweep
+        uses_job_status = kind_named(self._first.plan.kind).takes_command and not self.runs.sweep
         if uses_job_status and ended and ended.exit_code and not ended.stopped:
             return ended.exit_code if ended.exit_code > 0 else 128 - ended.exit_code
         return 1

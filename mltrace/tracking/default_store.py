@@ -15,11 +15,11 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from importlib import metadata
 from pathlib import Path
 
 import psutil
 
+from mltrace.imports import installed_version
 from mltrace.record import tag_names
 from mltrace.record.files import make_ignored_folder
 from mltrace.record.rundir import OUTPUTS, STORE_FOLDER
@@ -70,7 +70,7 @@ def _is_unused(database: Path) -> bool:
 
 def _has_another_mlflow(root: Path, environments: str = "") -> bool:
     found = root.glob(f"{environments}lib/python*/*-packages/mlflow-*.dist-info")
-    return any(path.stem != f"mlflow-{metadata.version('mlflow')}" for path in found)
+    return any(path.stem != f"mlflow-{installed_version('mlflow')}" for path in found)
 
 
 def _would_break_another_mlflow(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from mltrace.analysis.part import Part
 from mltrace.feature_table import parts
+from mltrace.features.attention.job import KINDS
 from mltrace.finalize.collector import Collector
 from mltrace.jobs import common, context
 from mltrace.jobs.kinds import Kind
@@ -58,9 +59,7 @@ def collect_stamp(evidence):
     return Part(metrics={"toy/stamp": float((evidence.run.out / "stamp.txt").read_text())})
 
 
-parts("kinds").append(
-    Kind("square", SquareConfig, plan_square, "square a number", "Square a number.")
-)
+KINDS.append(Kind("square", SquareConfig, plan_square, "square a number", "Square a number."))
 parts("profilers").append(Profiler("stamp", StampConfig, attach_stamp, distorts_timings=False))
 parts("profilers").append(
     Profiler("slow_stamp", SlowStampConfig, attach_stamp, distorts_timings=True)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from mltrace.features.hangs.stacks import Snapshot
-from mltrace.finalize.nodes import peers
 from mltrace.record import clock
 from mltrace.record.files import write_text
 from mltrace.record.journal import read_history
+from mltrace.record.peers import peers
 from mltrace.record.rundir import RunDir
 
 # How the report of a fault names this work.

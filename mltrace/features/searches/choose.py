@@ -2,9 +2,6 @@
 
 from mltrace.config.compose import Composer
 from mltrace.errors import UsageError
-from mltrace.features.searches.key_search import KeySearch
-from mltrace.features.searches.optuna_study import Study
-from mltrace.features.searches.repeats import AutoRepeats
 from mltrace.sweep.points import PointGroup, points_in
 from mltrace.sweep.search import Search, SearchFactory
 
@@ -16,11 +13,13 @@ def _choose(composer: Composer, groups: list[PointGroup]) -> Search | None:
         return None
     if any(point.plan.place for point in points):
         raise UsageError("Each node would choose different runs. Use hydra/launcher=slurm.")
+    from mltrace.features.searches import key_search, optuna_study, repeats
+
     if has_sweeper:
-        return Study(composer, groups)
+        return optuna_study.Study(composer, groups)
     if any(point.config.search.key for point in points):
-        return KeySearch(composer, groups)
-    return AutoRepeats(groups)
+        return key_search.KeySearch(composer, groups)
+    return repeats.AutoRepeats(groups)
 
 
 SEARCHES: list[SearchFactory] = [_choose]

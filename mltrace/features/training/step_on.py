@@ -29,3 +29,6 @@ def add_to(plan: Plan, config: JobConfig) -> Plan:
     if name != AUTO and not config.observe:
         raise UsageError("step_on needs the observer. Drop observe=false.")
     return plan if name == AUTO else plan.with_observer_settings(STEP_ON=name)
+
+
+WATCHERS = [add_to]

@@ -14,12 +14,12 @@ from itertools import pairwise
 import psutil
 
 from mltrace.features.training.open_files import LOG_AFTER_S, Saves, sizes_being_written
-from mltrace.finalize.nodes import peers
 from mltrace.formats.observer import LATEST_SPANS, ObserverPart, Process
 from mltrace.process import tree
 from mltrace.process.supervised import Supervised
 from mltrace.record import clock
 from mltrace.record.files import write_text
+from mltrace.record.peers import peers
 from mltrace.record.rundir import RunDir
 
 # How long the processes that are held wait for one that is not. It may be waiting for them.

@@ -8,15 +8,15 @@ from functools import partial
 
 from mltrace.console import say_once
 from mltrace.errors import UsageError
-from mltrace.features.training import accumulation, log_clock, speed, step_on
+from mltrace.features.training import accumulation, log_clock, speed
 from mltrace.features.training.intervals import total
 from mltrace.features.training.stopping import SafeStop
-from mltrace.finalize.nodes import peers
 from mltrace.formats.observer import Process, is_trace_pending
 from mltrace.jobs.common import JobConfig, SteppedConfig
 from mltrace.jobs.values import text_of
 from mltrace.record import clock, tag_names
 from mltrace.record.journal import Ended, Phase, StopReason, read_history
+from mltrace.record.peers import peers
 from mltrace.runner.live_job import LiveJob
 from mltrace.runner.observer import launch_text
 from mltrace.runner.plan import Plan
@@ -174,4 +174,4 @@ def shortened(plan: Plan, seconds: float, steps: int) -> Plan:
     return replace(plan, watchers=tuple(watchers))
 
 
-WATCHERS = [step_on.add_to, _add_watcher]
+WATCHERS = [_add_watcher]

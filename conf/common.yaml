@@ -1,4 +1,12 @@
 # The keys of every job. `--help` prints this file from the next paragraph on.
+defaults:
+  - _self_
+  # mltrace uses none of these parts of Hydra, and composing them would delay every job.
+  - override /hydra/output: null
+  - override /hydra/help: null
+  - override /hydra/hydra_help: null
+  - override /hydra/hydra_logging: null
+  - override /hydra/job_logging: null
 
 name: null              # the run's name; a sweep adds the settings that differ
 tags: {}                # tags.NAME=VALUE: MLflow tags

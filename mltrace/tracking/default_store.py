@@ -13,6 +13,7 @@ import os
 import re
 import shutil
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -70,6 +71,8 @@ def _is_unused(database: Path) -> bool:
 
 def _has_another_mlflow(root: Path, environments: str = "") -> bool:
     found = root.glob(f"{environments}lib/python*/*-packages/mlflow-*.dist-info")
+    # Our own environment needs no look at its version, which is slow.
+    found = (path for path in found if str(path.parent) not in sys.path)
     return any(path.stem != f"mlflow-{installed_version('mlflow')}" for path in found)
 
 

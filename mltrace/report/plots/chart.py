@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure, SubplotParams
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
 # Draw in this colour to get the colour of the page's text, in light and in dark mode.
@@ -32,6 +34,8 @@ STYLE: Any = {
 BAR_HEIGHT = 0.42
 _WIDTH_INCHES = 3.7
 _ROW_INCHES = 0.38
+# Where the axes begin before the layout. Being about right, they get their final ticks at once.
+_EDGES = {"left": 0.16, "right": 0.97, "bottom": 0.17, "top": 0.97}
 # How many characters fit across a panel.
 _MAX_LABEL_LENGTH = 52
 
@@ -59,7 +63,8 @@ class Chart:
 
     def figure(self, title: str = "", height_inches: float = 2.5) -> Figure:
         """Add a panel that has no axes yet."""
-        figure = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained")
+        figure = Figure(figsize=(_WIDTH_INCHES, height_inches), subplotpars=SubplotParams(**_EDGES))
+        FigureCanvasSVG(figure)
         self._figures.append((title, figure))
         return figure
 
@@ -112,6 +117,8 @@ def _as_svg(figure: Figure) -> str:
     """Return the figure's <svg> element, without the XML header and the metadata."""
     text = io.StringIO()
     use_plain_numbers(figure)
+    # A layout engine that belongs to the figure would have it drawn twice.
+    TightLayoutEngine(pad=0.5).execute(figure)
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(text, format="svg", metadata=no_metadata, transparent=True)
     svg = "<svg" + text.getvalue().partition("<svg")[2]

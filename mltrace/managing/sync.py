@@ -11,7 +11,6 @@ from pathlib import Path
 from mltrace.console import say, show
 from mltrace.errors import UsageError, describe
 from mltrace.finalize import repair
-from mltrace.finalize.steps import finalize
 from mltrace.finding import names
 from mltrace.process.supervised import helper_command, helper_environment
 from mltrace.record import annotations
@@ -26,7 +25,7 @@ from mltrace.tracking import address, notes
 from mltrace.tracking.cursor import Cursor, store_of
 from mltrace.tracking.faults import SYNC, SchemaError, StoreError
 from mltrace.tracking.store import Store
-from mltrace.tracking.sync import Shipment
+from mltrace.tracking.sync import Backlog, Shipment
 from mltrace.upload.uploader import may_write, report_rejected
 
 # After this many transient failures in a row, a store is not tried again. Each further run would
@@ -37,9 +36,10 @@ _LONG_RUN_BYTES = 16 << 20
 
 
 class _Syncer:
-    """Closes and uploads runs one by one. The arguments are the command's flags."""
+    """Closes and uploads runs one by one. The first arguments are the command's flags."""
 
-    def __init__(self, uri: str | None, again: bool, dead: bool) -> None:
+    def __init__(self, uri: str | None, again: bool, dead: bool, backlog: Backlog) -> None:
+        self._backlog = backlog
         self._uri = address.configured(uri) if uri else None
         self._again = again
         self._dead = dead
@@ -85,6 +85,9 @@ class _Syncer:
 
     def _close(self, run: RunDir) -> None:
         """Finalize a run that has no result. Raises AliveError if it is still running."""
+        # This imports NumPy and Arrow, which uploading does not need.
+        from mltrace.finalize.steps import finalize
+
         with liveness.abandoned(run, self._dead):
             if run.header.is_sweep and any(p.path in self._alive for p in run.points()):
                 raise liveness.AliveError("waiting for its points")
@@ -153,7 +156,7 @@ class _Syncer:
             note = repair.repair_final_journal(run)
             if note:
                 say(f"{run.header.id}: {note}")
-            shipment = Shipment(run, store, on_progress=lambda: None)
+            shipment = Shipment(run, store, on_progress=lambda: None, backlog=self._backlog)
             shipment.ship()
         self.uploaded += 1
         show(f"{run.header.id}: uploaded to {address.public(uri)}")
@@ -200,7 +203,8 @@ def sync(
     runs = names.local_folders(str(folder)) if folder else RunDir.all_under(Path(OUTPUTS), True)
     runs.sort(key=_order)
     folder = folder or OUTPUTS
-    syncer = _Syncer(uri, again, dead)
+    backlog = Backlog(run.path.name for run in runs if not (again or run.cursors.exists()))
+    syncer = _Syncer(uri, again, dead, backlog)
     errors: list[Exception] = []
     for run in runs:
         try:

@@ -4,17 +4,20 @@ Check this file before raising the bound on MLflow in pyproject.toml. view.py al
 undocumented format, that of the UI's saved views from MLflow 3.18 on.
 """
 
+import copy
 import importlib
 import importlib.metadata
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mltrace.imports import hidden
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
     from sqlalchemy import Engine
 
 
@@ -47,6 +50,15 @@ def complete_artifact_store(location: str) -> bool:
     if not (is_hdfs and store) or hasattr(store, "HadoopFileSystem"):
         return False
     return hasattr(importlib.reload(store), "HadoopFileSystem")
+
+
+def remember_artifact_store(client: "MlflowClient", run: "Run") -> None:
+    """Spare the client fetching the whole run again, to learn where its artifacts go."""
+    # The first upload meets any error again, and reports it.
+    with suppress(Exception):
+        service = copy.copy(client._tracking_client)
+        service.get_run = lambda _: run  # type: ignore[method-assign, assignment]
+        service._get_artifact_repo(run.info.run_id)
 
 
 @contextmanager

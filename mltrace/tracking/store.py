@@ -46,6 +46,8 @@ _TRANSFER_TIMEOUT_FACTOR = 20
 _SLOWEST_BYTES_PER_S = 100_000
 # To read an older MLflow's SQLite file, mltrace upgrades a copy of it, but only up to this size.
 _MAX_COPIED_BYTES = 1 << 30
+# The longest page of search results that every store allows.
+MAX_RUNS_FOUND = 1000
 # The names that MLflow makes up for a run when `mlflow run` is not given --run-name.
 _GENERATED_NAME = re.compile(r"[a-z]+-[a-z]+-\d+")
 
@@ -240,7 +242,11 @@ class Store:
         return (default_store.own_folder(self._database) / uuid.uuid4().hex[:8]).as_uri()
 
     def runs_tagged(
-        self, experiment_ids: list[str], run_dir_id: str, operator: str = "="
+        self,
+        experiment_ids: list[str],
+        run_dir_id: str,
+        operator: str = "=",
+        limit: int = MAX_RUNS_FOUND,
     ) -> list["Run"]:
         """Return the MLflow runs that were made from one run directory.
 
@@ -251,7 +257,7 @@ class Store:
 
         search = f"tags.`{tag_names.ID}` {operator} '{run_dir_id}'"
         with self.session() as client:
-            runs = client.search_runs(experiment_ids, search, ViewType.ALL)
+            runs = client.search_runs(experiment_ids, search, ViewType.ALL, limit)
         return sorted(runs, key=lambda run: (run.info.lifecycle_stage, run.info.run_id))
 
     def adopt_project_run(self, run_id: str, tags: Mapping[str, str], name: str) -> bool:

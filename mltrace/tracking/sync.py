@@ -5,11 +5,13 @@ says where to continue. If a reply is lost, one batch is sent again, and MLflow 
 that it already has.
 """
 
+import functools
 import json
 import math
+import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,7 +21,7 @@ from mltrace.record.causes import Cause, CauseKind
 from mltrace.record.colors import GREY
 from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
-from mltrace.record.model import Outcome, Result
+from mltrace.record.model import Header, Outcome, Result
 from mltrace.record.rundir import RunDir
 from mltrace.record.stored_result import CAUSE_TAGS, cause_tags
 from mltrace.tracking import address, mlflow_internals, notes, view
@@ -31,7 +33,7 @@ from mltrace.tracking.faults import (
     StoreError,
     artifact_store_error,
 )
-from mltrace.tracking.store import Store, if_known, transfer_timeout
+from mltrace.tracking.store import MAX_RUNS_FOUND, Store, if_known, transfer_timeout
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -53,6 +55,8 @@ _MAX_NAME_LENGTH = 250
 _HEARTBEAT_S = 1.0
 # Saving the cursor costs as much as storing a small artifact, which does no harm if it is repeated.
 _SAVE_EVERY_S = 1.0
+# Finding a run costs about as much as searching in vain for this many.
+_SEARCHES_PER_RUN_FOUND = 10
 
 
 class _Text(NamedTuple):
@@ -100,6 +104,30 @@ def close_as_lost(store: Store, stored: "MlflowRun", cause: str) -> None:
             client.set_terminated(run_id, _STATUS[Outcome.LOST])
 
 
+class Backlog:
+    """Runs that were never uploaded. One search can show that a store lacks all of them."""
+
+    def __init__(self, ids: Iterable[str] = ()) -> None:
+        self._ids = set(ids)
+        self._search = functools.cache(self._search_once)
+
+    def _search_once(self, store: Store, experiment: str) -> tuple[str, set[str]]:
+        experiment_id = store.experiment_id(experiment)
+        limit = min(len(self._ids) // _SEARCHES_PER_RUN_FOUND + 1, MAX_RUNS_FOUND)
+        pattern = os.path.commonprefix(list(self._ids)) + "%"  # noqa: RUF071
+        found = store.runs_tagged([experiment_id], pattern, "LIKE", limit)
+        lacking = self._ids - {run.data.tags[tag_names.ID] for run in found}
+        return experiment_id, lacking if len(found) < limit else set()
+
+    def take(self, header: Header, store: Store) -> str | None:
+        """Return the id of the run's experiment, if that is known to lack the run."""
+        if header.id not in self._ids:
+            return None
+        experiment_id, lacking = self._search(store, header.experiment)
+        self._ids.remove(header.id)
+        return experiment_id if header.id in lacking else None
+
+
 class Shipment:
     """One attempt to bring a store up to date with a run directory.
 
@@ -112,8 +140,10 @@ class Shipment:
         run: RunDir,
         store: Store,
         on_progress: Callable[[], None],
-        on_heartbeat: Callable[[], None] = lambda: None,
+        on_heartbeat: Callable[[], None] | None = None,
+        backlog: Backlog | None = None,
     ) -> None:
+        self._backlog = backlog or Backlog()
         self._on_heartbeat = on_heartbeat
         self._run = run
         self._store = store
@@ -227,7 +257,8 @@ class Shipment:
 
     def _find_or_create_run(self) -> None:
         header, cursor = self._run.header, self.cursor
-        cursor.experiment_id = self._experiment_id()
+        lacking_in = self._backlog.take(header, self._store)
+        cursor.experiment_id = lacking_in or self._experiment_id()
         if address.is_databricks(self._store.uri):
             with self._store.session():
                 cursor.workspace_url = mlflow_internals.databricks_url(self._store.uri)
@@ -237,7 +268,8 @@ class Shipment:
             tags[tag_names.SWEEP] = header.sweep
         # An earlier attempt may have created the run although its reply was lost. A client cannot
         # choose the run's id, so the run is looked up by its tag.
-        existing = self._store.runs_tagged([cursor.experiment_id], header.id)
+        may_exist = cursor.creations or not lacking_in
+        existing = self._store.runs_tagged([cursor.experiment_id], header.id) if may_exist else []
         if existing:
             cursor.run_id = existing[0].info.run_id
             cursor.done = self._is_already_imported(existing[0])
@@ -249,6 +281,7 @@ class Shipment:
             start_ms = int(header.created * 1000)
             with self._store.session() as client:
                 created = client.create_run(cursor.experiment_id, start_ms, tags, name)
+                mlflow_internals.remember_artifact_store(client, created)
             cursor.run_id, self._is_new = created.info.run_id, True
         self._save_progress()
 
@@ -297,7 +330,9 @@ class Shipment:
         ended = threading.Event()
         try:
             with transfer_timeout(size) as limit_s, self._store.session(exclusive=False) as client:
-                threading.Thread(target=self._heartbeat, args=(client, ended), daemon=True).start()
+                if self._on_heartbeat:
+                    args = (client, ended, self._on_heartbeat)
+                    threading.Thread(target=self._heartbeat, args=args, daemon=True).start()
                 client.log_artifact(self._run_id, str(path), None if folder == "." else folder)
         except NoAnswerError as error:
             # If the store answers nothing at all, the caller's next request says so instead.
@@ -308,11 +343,13 @@ class Shipment:
         finally:
             ended.set()
 
-    def _heartbeat(self, client: "MlflowClient", ended: threading.Event) -> None:
+    def _heartbeat(
+        self, client: "MlflowClient", ended: threading.Event, beat: Callable[[], None]
+    ) -> None:
         while not ended.wait(_HEARTBEAT_S):
             with suppress(Exception):
                 client.get_experiment(str(self.cursor.experiment_id))
-                self._on_heartbeat()
+                beat()
 
     def _close_without_artifacts(self, result: Result, error: StoreError) -> None:
         """End the run, and tag it as incomplete. Its job is over, so it must not stay RUNNING."""

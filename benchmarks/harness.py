@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import compileall
 import json
 import os
 import resource
@@ -19,12 +20,32 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", WANDB_ERROR_REPORTING="false"
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# pip has compiled the peers. Where Python keeps no bytecode, each process would compile mltrace.
+compileall.compile_dir(ROOT / "mltrace", quiet=1)
+_WRAPPER = """
+import subprocess, hydra, mlflow
+
+@hydra.main(version_base="1.3")
+def main(config):
+    mlflow.set_tracking_uri("sqlite:///plain.db")
+    with mlflow.start_run():
+        mlflow.log_params(dict(config))
+        subprocess.run({job!r})
+
+main()
+"""
 _SCRATCH = tempfile.TemporaryDirectory(prefix="mltrace-benchmark-")
 
 
 def folder():
     """An empty folder, removed when the benchmark ends."""
     return Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+
+
+def wrapper(job, cwd):
+    """Write the plainest script that runs a job with Hydra and MLflow, and return its command."""
+    (cwd / "wrapper.py").write_text(_WRAPPER.format(job=job))
+    return [sys.executable, "wrapper.py"]
 
 
 def quietly(command, cwd):

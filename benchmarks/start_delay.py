@@ -7,24 +7,11 @@ Both have a store that exists already. The job prints the time at which it start
 
 import statistics
 import subprocess
-import sys
 import time
 
 import harness
 
 JOB = ["date", "+%s.%N"]
-WRAPPER = f"""
-import subprocess, hydra, mlflow
-
-@hydra.main(version_base="1.3")
-def main(config):
-    mlflow.set_tracking_uri("sqlite:///mlflow.db")
-    with mlflow.start_run():
-        mlflow.log_params(dict(config))
-        subprocess.run({JOB!r})
-
-main()
-"""
 
 
 def delay_s(command, cwd):
@@ -35,15 +22,14 @@ def delay_s(command, cwd):
 
 def main():
     cwd = harness.folder()
-    (cwd / "wrapper.py").write_text(WRAPPER)
     commands = {
-        "wrapper": [sys.executable, "wrapper.py", "+bs=16"],
+        "wrapper": [*harness.wrapper(JOB, cwd), "+bs=16"],
         "mltrace": [*harness.MLTRACE, "run", "env.BS=16", "--", *JOB],
     }
     rounds = [{name: delay_s(c, cwd) for name, c in commands.items()} for _ in range(8)][1:]
     medians = {name: statistics.median(r[name] for r in rounds) for name in commands}
     print(*(f"{name} {seconds:.2f} s," for name, seconds in medians.items()), end=" ")
-    print(f"ratio {medians['mltrace'] / medians['wrapper']:.2f}")
+    print(f"ratio {medians['mltrace'] / medians['wrapper']:.3f}")
 
 
 if __name__ == "__main__":

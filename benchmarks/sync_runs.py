@@ -45,7 +45,7 @@ def main():
     commands = {"sync": [*harness.MLTRACE, "sync"], "loop": [sys.executable, "-c", LOOP]}
     for name, command in commands.items():
         wall_s, cpu_s = harness.cost(command, cwd)
-        print(f"{name}: {wall_s:.1f} s, {cpu_s:.1f} s of CPU")
+        print(f"{name}: {wall_s:.1f} s, {cpu_s:.1f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,8 @@ LISTENER = """
 """
 JUMPING_CLOCK = """
     import os, time
-    real = time.monotonic
-    time.monotonic = lambda: real() + 1000 * os.path.exists("later")
+    real, later = time.monotonic, os.path.abspath("later")
+    time.monotonic = lambda: real() + 1000 * os.path.exists(later)
 """
 
 

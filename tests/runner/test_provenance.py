@@ -3,6 +3,7 @@ import json
 import subprocess
 from pathlib import Path
 
+from mltrace.probes import provenance
 from tests.helpers import PYTHON, assert_landed, wait_for
 
 
@@ -108,3 +109,15 @@ def test_doctor_says_what_is_missing_and_how_to_fix_it(ws):
     assert "1 runs are not uploaded. Run `mltrace sync`" in report
     ws.write("mlflow.db", "this is not a database, but somebody's file")
     assert "file is not a database" in ws.mltrace("doctor", status=1).stdout
+
+
+def test_a_package_that_is_installed_between_two_points_is_listed(tmp_path):
+    def listed():
+        return provenance._packages(PYTHON, tmp_path, {"PYTHONPATH": str(tmp_path / "site")})
+
+    before = listed()
+    assert listed() is before
+    (tmp_path / "site" / "toy-1.dist-info").mkdir(parents=True)
+    (tmp_path / "site" / "toy-1.dist-info" / "METADATA").write_text("Name: toy\nVersion: 1\n")
+    assert before.startswith("# Python ")
+    assert set(listed().splitlines()) ^ set(before.splitlines()) == {"toy==1"}

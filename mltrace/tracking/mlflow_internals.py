@@ -57,7 +57,7 @@ def remember_artifact_store(client: "MlflowClient", run: "Run") -> None:
     # The first upload meets any error again, and reports it.
     with suppress(Exception):
         service = copy.copy(client._tracking_client)
-        service.get_run = lambda _: run  # type: ignore[method-assign, assignment]
+        service.get_run = lambda _: run  # type: ignore[method-assign]
         service._get_artifact_repo(run.info.run_id)
 
 

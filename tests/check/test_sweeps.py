@@ -14,8 +14,9 @@ from mltrace.report.gate import regressions
 from tests.helpers import OFFLINE, PYTHON, made_run
 
 JOB = """
-    import os, sys, torch
+    import os, sys
     folder, rate = sys.argv[2], float(sys.argv[4])
+    import torch
     assert not os.path.exists(f"{folder}/last.pt"), "it would resume from a pass"
     model = torch.nn.Linear(4, 4)
     for step in range(30):
@@ -35,11 +36,11 @@ def test_a_sweep_checks_each_arm_once_and_leaves_the_checkpoints_alone(ws):
     ws.write("job.py", JOB)
     best = ws.write("best.pt", "the user's own")
     (ws.path / "out").mkdir()
-    keys = ["check=true", "gpus=0", "args.output_dir=out", "args.lr=0.1,0.095"]
-    shown = ws.mltrace("run", "-m", OFFLINE, *keys, "--", PYTHON, "job.py").stdout
+    keys = ["check=true", "gpus=0", "args.output_dir=out", "args.lr=fails,0.1,0.095"]
+    shown = ws.mltrace("run", "-m", OFFLINE, *keys, "--", PYTHON, "job.py", status=1).stdout
     assert "args.lr=0.095: different. At step 1, the update's size differs by 5.0%" in shown
     assert best.read_text() == "the user's own"
-    baseline, arm = ws.runs()
+    _, baseline, arm = ws.runs()
     passes = [sorted(path.name for path in run.check.iterdir()) for run in (baseline, arm)]
     assert passes == [["again", "disturbed", "plain"], ["plain"]]
     lines = (arm.check / "plain" / "raw" / "job.log").read_text().splitlines()
@@ -49,8 +50,9 @@ def test_a_sweep_checks_each_arm_once_and_leaves_the_checkpoints_alone(ws):
     assert "different" in sweep.result().tags["mlflow.note.content"]
     gate = ["--metric", "wall_s", "--max-regression", "99999%", "--json"]
     document = json.loads(ws.mltrace("compare", "latest", *gate, status=1).stdout)
-    assert document["arms"][1]["check"]["verdict"] == "different"
-    assert "does not compute what args.lr=0.1 does" in document["gate"]["reasons"][0]
+    arms = {arm["name"]: arm for arm in document["arms"]}
+    assert arms["args.lr=0.095"]["check"]["verdict"] == "different"
+    assert "does not compute what args.lr=0.1 does" in " ".join(document["gate"]["reasons"])
 
 
 def arm_of(name, speed, tmp_path=None, losses=(), batch=8, **metrics):

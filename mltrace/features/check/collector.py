@@ -1,4 +1,4 @@
-"""Tag a run with its check against the first run of its sweep, for MLflow's table."""
+"""Tag a run with its check against its sweep's baseline, for MLflow's table."""
 
 from mltrace.analysis.part import Part
 from mltrace.features.check import checks, verdict
@@ -20,16 +20,18 @@ def _collect(evidence: Evidence) -> Part:
     if run.header.params.get("check") != "true" or not run.header.sweep:
         return Part()
     points = run.sweep_or_self.points()
-    identity = run.header.tags[tag_names.POINT]
-    repeats = (point for point in points if point.header.tags[tag_names.POINT] == identity)
-    first, own = (
-        points[0],
-        next((point for point in repeats if point.artifacts.check.exists()), None),
-    )
     # In a parallel sweep, the baseline's passes may not have ended.
-    if own is None or own is first or not first.artifacts.check.exists():
+    if not points[0].artifacts.check.exists():
         return Part()
-    found = verdict.judge(checks.read(first.artifacts.check), checks.read(own.artifacts.check))
+    checked = (point for point in points if point.artifacts.check.exists())
+    passes = {point.header.tags[tag_names.POINT]: point.artifacts.check for point in checked}
+    # If the first arm has failed, the next stands in.
+    baseline = next((path for path in passes.values() if not checks.read(path).problem), None)
+    baseline = baseline or points[0].artifacts.check
+    own = passes.get(run.header.tags[tag_names.POINT])
+    if own is None or own == baseline:
+        return Part()
+    found = verdict.judge(checks.read(baseline), checks.read(own))
     reason = evidence.redactor.text(found.reason)
     return Part(tags={tag_names.CHECK: found.verdict.value, tag_names.CHECK_REASON: reason})
 

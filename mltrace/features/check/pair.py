@@ -80,15 +80,13 @@ class Pair:
         for number, step in enumerate(self.errors):
             for measure, error in step.items():
                 # An optimizer's state carries one spoiled gradient into all the later updates.
-                follows = (
-                    measure.kind is Kind.UPDATE and Measure(Kind.GRADIENT, measure.key) in over
-                )
-                if error > self.tolerance(measure) and not follows:
+                is_spoiled = measure.kind is Kind.UPDATE and (Kind.GRADIENT, measure.key) in over
+                if error > self.tolerance(measure) and not is_spoiled:
                     over[measure].append(Excess(number, measure, error))
         found = []
         # No flip changes the loss, but a term that is computed only now and then does.
-        odd_steps = [each.step for each in over.get(Measure(Kind.LOSS), ())]
-        odd_steps *= len(odd_steps) < _PERSISTENT_STEPS
+        losses = over.get(Measure(Kind.LOSS), [])
+        odd_steps = [each.step for each in losses if len(losses) < _PERSISTENT_STEPS]
         for measure, excesses in over.items():
             least = math.inf if measure.key else max(2 * self.tolerance(measure), LONE_ERROR)
             persists = len(excesses) >= min(_PERSISTENT_STEPS, len(self.errors))

@@ -47,7 +47,7 @@ def _forecast(paces: dict[Any, int]) -> list[float]:
     optimizers: dict[int, Any] = {}
     calls = []
     for scheduler, pace in paces.items():
-        groups = [{**g, "lr": float(g["lr"])} for g in scheduler.optimizer.param_groups]
+        groups = [{**g, "lr": float(g.get("lr") or 0)} for g in scheduler.optimizer.param_groups]
         stand_in = SimpleNamespace(param_groups=groups, step=None)
         stand_in = optimizers.setdefault(id(scheduler.optimizer), stand_in)
         calls += [_copy(scheduler, stand_in).step] * (pace or 1)
@@ -74,7 +74,7 @@ def _forecast(paces: dict[Any, int]) -> list[float]:
 class Later:
     """Follows the schedulers, the averages of the weights and the layers' modes from a step on."""
 
-    def __init__(self, trained: Collection[Any], in_use: Collection[Any]) -> None:
+    def __init__(self, trained: Collection[Any], in_use: Collection[int]) -> None:
         self._step, self._trained = randomness.state.steps, trained
         modules = [(m, list(m._parameters.values())) for m in model.modules()]
         self._layers = [m for m, own in modules if any(p in trained for p in own) and m.training]
@@ -91,7 +91,7 @@ class Later:
             p: tensors.sketch(p)
             for p in {p for _, own in modules for p in own}
             if type(p) is torch.nn.Parameter and p.shape in shapes and not p.is_meta
-            if p not in trained and not (p in in_use and p.requires_grad)
+            if p not in trained and not (id(p) in in_use and p.requires_grad)
         }
 
     def _momentums(self) -> list[float]:

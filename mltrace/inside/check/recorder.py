@@ -66,9 +66,9 @@ class Recorder:
         self._inference = Inference(self._context)
         self._gives_up = math.inf
         self._later: Later | None = None
-        # The parameters of each outermost module, and those that have been used with gradients.
+        # The parameters of each outermost module, and the ids of those that were used with gradients.
         self._modules: Any = weakref.WeakKeyDictionary()
-        self._in_use: set[Any] = set()
+        self._in_use: set[int] = set()
         self._random_state = 0
         self._do_uncompiled = torch_internals.without_compiling(torch, self._do)
         hooks.keep_from_dynamo(Recorder.do)
@@ -101,7 +101,7 @@ class Recorder:
         self.bits = min(self.bits, model.bits_of_products(self._modules[module]))
         randomness.state.has_evaluated |= not has_grad
         if has_grad and not self._steps:
-            self._in_use.update(self._modules[module])
+            self._in_use.update(map(id, self._modules[module]))
         if self._inference.is_on and module in self._inference.called:
             self._end_inference_step()
         if self._inference.is_on:
@@ -196,9 +196,8 @@ class Recorder:
 
     def clips_values(self, limit: float, parameters: list[Any]) -> None:
         gradients = [each.grad for each in parameters if each.grad is not None]
-        self._events.append(
-            {"clip": [float(limit), max(map(tensors.largest, gradients), default=0)]}
-        )
+        largest = max(map(tensors.largest, gradients), default=0)
+        self._events.append({"clip": [float(limit), largest]})
 
     def _look_for_update(self) -> None:
         """Without an optimizer, a step ends once the weights change or the gradients are reset."""

@@ -66,7 +66,7 @@ class Recorder:
         self._inference = Inference(self._context)
         self._gives_up = math.inf
         self._later: Later | None = None
-        # The parameters of each outermost module, and the ids of those that were used with gradients.
+        # The parameters of each outermost module, and the ids of those used with gradients.
         self._modules: Any = weakref.WeakKeyDictionary()
         self._in_use: set[int] = set()
         self._random_state = 0

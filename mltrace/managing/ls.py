@@ -113,16 +113,17 @@ def as_table(runs: list[Run]) -> str:
         "name": [run.name for run in runs],
         "outcome": [run.outcome for run in runs],
     }
+    described = len(columns)
     for title, key in (SPEED_COLUMNS | {"wall s": "wall_s"}).items():
         values = [run.metrics.get(key) for run in runs]
         texts = [cell(value if isinstance(value, int | float) else None) for value in values]
-        width = max(len(title), *map(len, texts))
         if set(texts) != {"-"}:
-            columns[title.rjust(width)] = [text.rjust(width) for text in texts]
+            columns[title] = texts
+    figures = range(described, len(columns))
     optional = {
         "commit": [shorten_hash(listing.commit_of(run) or "") for run in runs],
         "tags": [_cut(" ".join(map("=".join, run.users_tags.items()))) for run in runs],
         "remarks": [_remark(run) for run in runs],
     }
     columns |= {title: texts for title, texts in optional.items() if any(texts)}
-    return aligned([list(columns), *zip(*columns.values(), strict=True)])
+    return aligned([list(columns), *zip(*columns.values(), strict=True)], figures)

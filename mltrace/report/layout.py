@@ -5,7 +5,9 @@ import io
 import math
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import zip_longest
+from unicodedata import east_asian_width
 
 from mltrace.record.catalogue import LOAD, SUMMARY, TRACED, in_words
 from mltrace.wording import one_line
@@ -48,30 +50,24 @@ def _unit(metric: str) -> str:
 
 
 def columns(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
-    """Align a table: the first `left` columns to the left, and the others to the right.
-
-    Nothing is cut or wrapped to fit the terminal.
-    """
-    # These imports are slow, and would otherwise delay the start of every job.
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(titles):
-        table.add_column(Text(title), justify="left" if index < left else "right")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None, force_terminal=False).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    """Align a table: the first `left` columns to the left, and the others to the right."""
+    return aligned([titles, *rows], right=range(left, len(titles)))
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Align the columns to the left. Unlike `columns`, this is quick for many rows."""
-    cells = [[one_line(text) for text in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def aligned(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> str:
+    """Align the columns to the left, apart from those in `right`. Nothing is cut or wrapped."""
+    padded = []
+    for number, column in enumerate(zip_longest(*rows, fillvalue="")):
+        texts = list(map(one_line, column))
+        widths = list(map(_width, texts))
+        most, pad = max(widths), str.rjust if number in right else str.ljust
+        padded.append([pad(t, most + len(t) - w) for t, w in zip(texts, widths, strict=True)])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def _width(text: str) -> int:
+    """Return a text's width on a terminal, where a Chinese character takes two places."""
+    return len(text) + (0 if text.isascii() else sum(east_asian_width(c) in "WF" for c in text))
 
 
 def local_time(seconds: float) -> str:

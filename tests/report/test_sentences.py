@@ -14,7 +14,7 @@ from mltrace.record.secrets.redact import Redactor
 from mltrace.report import forms, sections
 from mltrace.report.answer import answer
 from mltrace.report.labels import short_names, shortener
-from mltrace.report.layout import stated
+from mltrace.report.layout import columns, stated
 from mltrace.runner.liveness import sweep_ending
 from tests.helpers import made_run
 from tests.recorded import STARTED, record_run
@@ -79,6 +79,11 @@ def test_a_job_that_only_its_log_times_is_not_told_to_take_a_trace():
     tags = {"mltrace.step_time_from": "log"}
     comparison = swept(*(made_run(name, {SPEED: len(name)}, tags=tags) for name in ("a", "bb")))
     assert "profiler=timeline" not in forms.as_text(comparison)
+
+
+def test_a_table_stays_aligned_whatever_its_names_hold():
+    text = columns(["arm", "s"], [["模型", "1.5"], ["a\nb", "12.0"]], left=1)
+    assert text.splitlines() == ["arm      s", "模型   1.5", r"a\nb  12.0"]
 
 
 def test_figures_of_failed_arms_are_marked_and_their_causes_stand_next_to_the_answer():

@@ -61,6 +61,11 @@ class Arm:
         return [run for run in self.runs if run.outcome == Outcome.OK]
 
     @property
+    def usual(self) -> list[Run]:
+        """Return the runs that its figures are of: those that are ok, without an outlier."""
+        return [run for run in self.good if run is not self.outlier]
+
+    @property
     def outcome(self) -> str:
         """Return the first outcome that is not ok, or "ok" if there is none."""
         return next((r.outcome for r in self.runs if r.outcome != Outcome.OK), str(Outcome.OK))
@@ -72,16 +77,16 @@ class Arm:
         A metric that only some of the runs that are ok have is left out. Runs do not lack it at
         random: those that are too short to time are the fastest.
         """
-        values, counted = defaultdict(list), [run for run in self.good if run is not self.outlier]
-        for run in counted or self.runs:
+        values, count = defaultdict(list), len(self.usual)
+        for run in self.usual or self.runs:
             for key, value in run.metrics.items():
                 values[key].append(value)
-        return {key: fmean(values[key]) for key in values if len(values[key]) >= len(counted)}
+        return {key: fmean(values[key]) for key in values if len(values[key]) >= count}
 
     @property
     def representative(self) -> Run:
         """Return the run that stands for the arm: the first that is ok, or else the first."""
-        return (self.good or self.runs)[0]
+        return (self.usual or self.runs)[0]
 
     @property
     def tags(self) -> Mapping[str, str]:
@@ -97,7 +102,7 @@ class Arm:
 
         The list is empty if any run lacks it, or has a value of 0 or less, which gives no ratio.
         """
-        values = [run.metrics.get(metric, 0) for run in self.good if run is not self.outlier]
+        values = [run.metrics.get(metric, 0) for run in self.usual]
         return values if all(value > 0 for value in values) else []
 
     def runs_with(self, metric: str) -> int:

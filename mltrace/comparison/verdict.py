@@ -19,7 +19,7 @@ LOOKS = (3, 5, 10)
 # interval can be so wide that exp() would overflow.
 _MAX_LOG_HALF_WIDTH = 50
 # An outlier needs this many values, Dixon's Q at 95% for as many, and this factor to the nearest.
-_OUTLIER_MIN_VALUES, _OUTLIER_MIN_Q, _OUTLIER_MIN_FACTOR = 5, 0.71, 1.25
+_OUTLIER_MIN_VALUES, _OUTLIER_MIN_Q, _OUTLIER_MIN_FACTOR = 5, 0.71, 1.5
 
 
 class Difference(NamedTuple):

@@ -63,6 +63,7 @@ def test_one_disturbed_repeat_hides_no_verdict_and_no_regression(before, after, 
     assert (b.verdict, b.ratio) == (verdict, pytest.approx(ratio))
     assert b.arm.metrics["step_time_s"] / a.arm.metrics["step_time_s"] == pytest.approx(ratio)
     slowest, text = max(runs, key=lambda run: run.metrics["step_time_s"]), forms.as_text(comparison)
+    assert verdict == "inconclusive" or slowest not in (a.arm.representative, b.arm.representative)
     for words in ("5 (1 left out)", f"Run {slowest.id} of", "Caution: a far slower repeat"):
         assert (words in text) == (verdict != "inconclusive")
 

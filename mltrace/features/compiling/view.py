@@ -22,7 +22,7 @@ _ADVICE = (
 def _seconds_by_cache(arm: Arm) -> dict[str, list[float]]:
     seconds = defaultdict(list)
     times = arm.values(_COMPILE_S)
-    for run, time in zip(arm.good, times, strict=False):
+    for run, time in zip(arm.usual, times, strict=False):
         if tag_names.COMPILER_CACHE in run.tags:
             seconds[run.tags[tag_names.COMPILER_CACHE]].append(time)
         elif max(times) > max(_COLD_FACTOR * min(times), min(times) + _COLD_S):

@@ -116,7 +116,7 @@ class Breakdown:
     @classmethod
     def of(cls, arm: Arm) -> "Breakdown | None":
         """Return the arm's breakdown, or None if none of its runs that are ok has a profile."""
-        fitted = (run for run in arm.good if run.metrics.keys() & _FITTED_METRICS)
+        fitted = (run for run in arm.usual if run.metrics.keys() & _FITTED_METRICS)
         profiles = list(filter(None, map(Profile.of_run, fitted)))
         return cls(arm, profiles) if profiles and "step_time_s" in arm.metrics else None
 

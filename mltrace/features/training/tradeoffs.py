@@ -90,7 +90,7 @@ def _overheads_s(arm: Arm) -> list[float]:
         m["wall_s"]
         - m["steps"] * m["step_time_s"]
         - (m.get("paused_s", 0) - m.get("paused/compilation_s", 0))
-        for m in (run.metrics for run in arm.good)
+        for m in (run.metrics for run in arm.usual)
         if {"wall_s", "steps", "step_time_s"} <= m.keys()
     ]
 

@@ -96,8 +96,8 @@ def _added_tags(folder: RunDir) -> dict[str, str]:
         return {}
 
 
-def _files_in(artifacts: Artifacts) -> ArtifactSource:
-    return lambda name: artifacts.root / name if (artifacts.root / name).is_file() else None
+def _file(artifacts: Artifacts, name: Path) -> Path | None:
+    return artifacts.root / name if (artifacts.root / name).is_file() else None
 
 
 def _nothing(_name: Path) -> None:
@@ -198,7 +198,7 @@ class Run:
             params=header.params,
             tags=tags,
             metrics=run_metrics(latest),
-            artifact=unless_damaged(_files_in(folder.artifacts), header.id, tags),
-            withheld=_files_in(folder.withheld),
+            artifact=unless_damaged(lambda name: _file(folder.artifacts, name), header.id, tags),
+            withheld=lambda name: _file(folder.withheld, name),
             folder=folder.path,
         )

@@ -133,11 +133,6 @@ class RunDir:
         self.top_kernels = self.first_pass / "top.json"
         # The output folder and the log of the client's second run, in which a server is profiled.
         self.profiled_client = self.raw / "profiled_client"
-        self.artifacts = Artifacts(self.path / "artifacts")
-        # Stand-ins for the final artifacts, uploaded while the job runs.
-        self.preview = Artifacts(self.path / "preview")
-        # The uncommitted changes that are not uploaded, under their names as artifacts, unmasked.
-        self.withheld = Artifacts(self.raw / "withheld")
         # One file for each store, which says how much has been uploaded to it.
         self.cursors = self.path / "sync"
         self.owner = self.path / "owner.json"
@@ -160,6 +155,20 @@ class RunDir:
         self._header = self.path / HEADER
         self._result = self.path / RESULT
         self._secrets = self.raw / "secrets.json"
+
+    @cached_property
+    def artifacts(self) -> Artifacts:
+        return Artifacts(self.path / "artifacts")
+
+    @cached_property
+    def preview(self) -> Artifacts:
+        """Stand-ins for the final artifacts, uploaded while the job runs."""
+        return Artifacts(self.path / "preview")
+
+    @cached_property
+    def withheld(self) -> Artifacts:
+        """The uncommitted changes that are not uploaded, named as artifacts and unmasked."""
+        return Artifacts(self.raw / "withheld")
 
     @classmethod
     def all_under(cls, folder: Path, damaged_too: bool = False) -> list["RunDir"]:

@@ -150,6 +150,8 @@ def _compile_paybacks(
     confounded = {arm for c in confounders if c.kind is Kind.WORK for arm in c.arms}
     timed = [a for a in arms if a not in resumed and a.values("step_time_s") and _overheads_s(a)]
     for arm in timed:
+        if arm.config.get("compile", "null") in _EAGER and not arm.values("torch/compile_s"):
+            continue
         if twins := [other for other in timed if _is_eager_twin(other, arm, confounded)]:
             # One with the same code is better, if there is one.
             eager = max(twins, key=lambda other: other.environment == arm.environment)

@@ -2,7 +2,8 @@
 
     python benchmarks/sync_runs.py [RUNS]
 
-The runs are copies of one real run. The loop logs the same params, tags, metrics and files.
+The runs are copies of one real run. The loop logs the same params, tags, metrics and files. To
+save time it uploads only a quarter of the runs, and its time without the start is scaled up.
 """
 
 import json
@@ -13,10 +14,10 @@ import harness
 
 JOB = "for step in range(1, 41): print(f'[train] step={step} loss={1 / step}')"
 LOOP = """
-import json, pathlib, mlflow
+import json, pathlib, sys, mlflow
 from mlflow.entities import Metric, Param, RunTag
-client = mlflow.MlflowClient("sqlite:///plain.db")
-for folder in pathlib.Path("outputs").glob("copy*"):
+client = mlflow.MlflowClient(f"sqlite:///plain{sys.argv[1]}.db")
+for folder in sorted(pathlib.Path("outputs").glob("copy*"))[: int(sys.argv[1])]:
     header, result = (json.loads((folder / n).read_text()) for n in ("mltrace.json", "result.json"))
     events = list(map(json.loads, (folder / "journal.jsonl").read_text().splitlines()))
     points = [Metric(*point) for event in events for point in event.get("points", ())]
@@ -40,12 +41,13 @@ def fill(cwd, count):
 
 
 def main():
-    cwd = harness.folder()
-    fill(cwd, int(sys.argv[1]) if sys.argv[1:] else 2000)
-    commands = {"sync": [*harness.MLTRACE, "sync"], "loop": [sys.executable, "-c", LOOP]}
-    for name, command in commands.items():
-        wall_s, cpu_s = harness.cost(command, cwd)
-        print(f"{name}: {wall_s:.1f} s, {cpu_s:.1f} s of CPU", flush=True)
+    cwd, count = harness.folder(), int(sys.argv[1]) if sys.argv[1:] else 2000
+    fill(cwd, count)
+    wall_s, cpu_s = harness.cost([*harness.MLTRACE, "sync"], cwd)
+    print(f"sync of {count} runs: {wall_s:.1f} s, {cpu_s:.1f} s of CPU", flush=True)
+    none, some = (harness.cost([sys.executable, "-c", LOOP, str(n)], cwd) for n in (0, count // 4))
+    wall_s, cpu_s = (a + (b - a) * count / (count // 4) for a, b in zip(none, some, strict=True))
+    print(f"the loop, scaled to {count} runs: {wall_s:.1f} s, {cpu_s:.1f} s of CPU")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from mltrace.comparison.view import Check, Sameness
 from mltrace.features.tune.answer import Findings
 from mltrace.features.tune.speedups import SPEEDUPS, Costs
 from mltrace.features.tune.tuning import NO_TIME, Measured, Stage, Tuning
+from mltrace.record.tag_names import FINDING_PREFIX
 from mltrace.sweep.search import drive
 from tests.helpers import made_run
 
@@ -151,6 +152,12 @@ def test_nothing_is_recommended_for_a_job_that_cannot_be_checked():
     answer = Job({"workers": 2, "bf16": 3}, {"": Sameness.UNKNOWN}).answer
     assert (answer["speedups"], answer["speedup"]) == ([], 1)
     assert set(answer["unverified"]["speedups"]) == {"workers", "bf16"}
+
+
+def test_a_busy_host_casts_doubt_on_nothing_helped():
+    findings = Job({"workers": 1}).findings
+    findings.survey = made_run("survey", {}, tags={f"{FINDING_PREFIX}busy_host": "It was busy."})
+    assert findings.sentences()[0].startswith("Nothing helped, but other work")
 
 
 def test_noise_is_seldom_a_win():

@@ -23,11 +23,12 @@ _FIGURES = {
     _HOST_MEMORY: ("The host's memory peaks at {} MiB in place of {}.", 1),
     "gpu/joules_per_sample": ("A sample takes {} mJ in place of {}.", 1000),
 }
+_DISTURBED = ("busy_host", "shared")
 # The findings that no speed-up can answer, or only this one.
 _FOR_THE_USER = {
     **dict.fromkeys(("host_waits", "anomaly_mode", "padding", "unfused_attention", "many_calls")),
     **dict.fromkeys(("unaligned_shapes", "exposed_communication", "graph_breaks", "recompiles")),
-    **dict.fromkeys(("memory", "straggler", "busy_host", "shared")),
+    **dict.fromkeys(("memory", "straggler", *_DISTURBED)),
     **dict.fromkeys(("starved", "data_wait"), "workers"),
 }
 _MORE_TIME = "To go on, add resume=true, and raise tune.budget_s if you can."
@@ -145,8 +146,12 @@ class Findings:
             yield from self._recommended(best, found)
         elif of_other:
             yield "Nothing helped that could be verified."
+        elif lacked_time:
+            yield "No speed-up was confirmed in time."
+        elif self.survey and not self.survey.findings.keys().isdisjoint(_DISTURBED):
+            yield "Nothing helped, but other work on this machine may have hidden a gain."
         else:
-            yield "No speed-up was confirmed in time." if lacked_time else "Nothing helped."
+            yield "Nothing helped."
         if other and of_other:
             yield from ("", f"Unverified: with {setting(other.names)}, it is {_times(of_other)}.")
             yield other.check.reason

@@ -14,8 +14,8 @@ _ROUNDING, _MIN_CLOSING_SPEED = 0.0005, 0.05
 _CLOSING_ERROR, _MAX_STEPS_SPREAD = 0.0015, 0.01
 _SAMPLED = "The steps are so short that the tokens were counted in only {:.0%} of them."
 _HIDDEN_PADDING = (
-    "No tokens_per_s: the ids look padded, but the model gets no attention mask and has no padding "
-    "id. Set tokens_per_step."
+    "No tokens_per_s: runs of equal ids may be padding, and the model has neither an attention "
+    "mask nor a padding id. Set tokens_per_step."
 )
 _FROM_MODEL = "the model's input"
 # The step's two times, by what the name of a rate ends in.

@@ -14,7 +14,7 @@ from mltrace.record.model import Outcome
 from mltrace.record.rundir import RunDir
 
 _PREFIX = b'{"type": "speedup",'
-_MODEL_UNSEEN = "the job called no torch.nn.Module outside code that it has compiled"
+_MODEL_UNSEEN = "the job calls no torch.nn.Module, or only by `forward` or from compiled code"
 _UNSEEN = {
     "workers": "the job read no plain DataLoader",
     "fused_optimizer": "no optimizer took two steps outside compiled code",

@@ -59,7 +59,6 @@ def test_repeats_interleave_and_names_stay_text(ws):
 
 
 def test_a_running_job_shows_in_mlflow(ws, store):
-    ws.forks_helpers = False
     ws.replay_gpus()
     job = """
         import os, time
@@ -68,7 +67,7 @@ def test_a_running_job_shows_in_mlflow(ws, store):
         print("bye")
     """
     ws.write("job.py", job)
-    process = ws.start("run", "tags.team=asr", "--", PYTHON, "job.py")
+    process = ws.fork("run", "tags.team=asr", "--", PYTHON, "job.py")
     ws.await_log("loss")
     wanted = {"job.log", "command.txt", "config.yaml", "telemetry.parquet", "summary.json"}
 

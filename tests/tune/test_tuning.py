@@ -160,6 +160,15 @@ def test_a_busy_host_casts_doubt_on_nothing_helped():
     assert findings.sentences()[0].startswith("Nothing helped, but other work")
 
 
+def test_a_gain_that_the_time_left_unsettled_is_not_called_nothing():
+    jobs = [Job({"workers": 1.7}, budget_s=75, noise=0.15, seed=seed) for seed in range(20)]
+    unsettled = [
+        job.answer for job in jobs if "repeats" in job.answer["rejected"].get("workers", "")
+    ]
+    assert unsettled
+    assert all(each["answer"].startswith("No speed-up was confirmed") for each in unsettled)
+
+
 def test_noise_is_seldom_a_win():
     useless = dict.fromkeys(SPEEDUPS, 1)
     answers = [Job(useless, noise=0.08, seed=seed).answer for seed in range(100)]

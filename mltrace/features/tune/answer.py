@@ -138,15 +138,11 @@ class Findings:
         best, other, rejected = self.tuning.verified, self.tuning.unverified, self.rejected()
         found, of_other = self._confirmed(best), self._confirmed(other)
         names = best.names if best and found else ()
-        lacked_time = self.tuning.lacked_time or any(
-            choice and not (self._confirmed(choice) or len(self.repeats.get((), [])) > 1)
-            for choice in (best, other)
-        )
         if best and found:
             yield from self._recommended(best, found)
         elif of_other:
             yield "Nothing helped that could be verified."
-        elif lacked_time:
+        elif self.tuning.lacked_time:
             yield "No speed-up was confirmed in time."
         elif self.survey and not self.survey.findings.keys().isdisjoint(_DISTURBED):
             yield "Nothing helped, but other work on this machine may have hidden a gain."
@@ -162,7 +158,7 @@ class Findings:
                 by_reason[why].append(name)
         yield from ("", "Left out:") if by_reason else ()
         yield from (f"- {', '.join(group)}: {why}." for why, group in by_reason.items())
-        yield from [_MORE_TIME] * lacked_time
+        yield from [_MORE_TIME] * self.tuning.lacked_time
         if advice := self._advice(names):
             yield from ("", "What only you can change:", *(f"- {text}" for text in advice))
 

@@ -315,7 +315,8 @@ class Tuning:
         for count in range(1, LOOKS[-1] + 1):
             # If time is short, it goes to the verified set.
             while arms and self._seconds_for(arms, max(count, _MIN_REPEATS)) > self._seconds_left():
-                arms.pop()
+                names = arms.pop().names
+                self.lacked_time |= count <= _MIN_REPEATS or self._is_unsettled(names)
             for rung in (self._ladder[0], *arms) if arms else ():
                 if len(self.repeats[rung.names]) < count:
                     yield from self._repeat(rung.names)

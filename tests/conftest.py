@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import signal
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -67,6 +68,8 @@ def pytest_configure(config):
     gc.set_threshold(50_000)
     if not hasattr(config, "workerinput"):
         preloaded.install_start_up()
+        # A shell starts a background job with SIGINT ignored, which mltrace would inherit.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         # Where Python keeps no bytecode, every process that a test starts would compile mltrace.
         compileall.compile_dir(ROOT / "mltrace", quiet=1)
 

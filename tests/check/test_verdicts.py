@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mltrace.features.check import checks, distances, reading, verdict
-from mltrace.features.check.recording import BF16
+from mltrace.features.check.precisions import BF16
 from mltrace.runner.observer import SITE
 from tests.helpers import PATIENCE_S, PYTHON
 

@@ -8,7 +8,8 @@ from enum import StrEnum
 from statistics import fmean, median
 from typing import NamedTuple
 
-from mltrace.features.check.recording import BF16, FP32, TF32, Recording, Sketch, Step
+from mltrace.features.check.precisions import BF16, FP32, TF32
+from mltrace.features.check.recording import Recording, Sketch, Step
 
 # Two tensors are the same, apart from a cast to bf16, if their sketches are this close.
 _CLOSE = 0.01

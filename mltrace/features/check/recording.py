@@ -8,11 +8,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mltrace.features.check.precisions import FP32
 from mltrace.record.files import checked, write_text
 
-# A precision is named by the bits of its significand. TF32 has those of fp16.
-FP32, TF32, BF16 = 24, 11, 8
-PRECISIONS = {FP32: "fp32", TF32: "TF32 or fp16", BF16: "bf16"}
 # A tensor's norm, followed by its random projections. inside/check/tensors.py makes it.
 Sketch = Sequence[float]
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from mltrace.features.check import distances, matching
-from mltrace.features.check.recording import BF16, FP32, TF32, Recording, Step
+from mltrace.features.check.precisions import BF16, FP32, TF32
+from mltrace.features.check.recording import Recording, Step
 
 # A setting may be stored in fp32.
 _SAME_SETTING = 1e-5

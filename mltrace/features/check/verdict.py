@@ -9,7 +9,8 @@ from mltrace.comparison.view import Check, Sameness
 from mltrace.features.check import data, distances, later, matching, settings
 from mltrace.features.check.distances import FAULT_SIZE, Kind, Measure
 from mltrace.features.check.pair import LONE_ERROR, Excess, Pair, percent
-from mltrace.features.check.recording import FP32, PRECISIONS, Recording
+from mltrace.features.check.precisions import FP32, PRECISIONS
+from mltrace.features.check.recording import Recording
 
 _MIN_STEPS = 2
 # A kernel of the job's own may use TF32 unseen, or approximate a function, and err this much.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mltrace.errors import UsageError
-from mltrace.features.check.recording import BF16, FP32, TF32
+from mltrace.features.check.precisions import BF16, FP32, TF32
 from mltrace.jobs.common import JobConfig, SteppedConfig
 from mltrace.jobs.values import names_of, require_positive
 from mltrace.probes import nvml

@@ -6,7 +6,7 @@ disturbs a run, such as a warm GPU or a busy host, disturbs all of its steps ali
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, variance
 from typing import NamedTuple
 
 # The accepted chance of a false verdict, for all the arms of a comparison together.
@@ -52,14 +52,16 @@ def outlier(values: Sequence[float], better: str) -> float | None:
 
 def _interval(baseline: Sequence[float], arm: Sequence[float], level: float) -> tuple[float, float]:
     """Return the confidence interval of the ratio, by Welch's t-test on the logarithms."""
-    # Importing SciPy is slow, and only runs with repeats need it.
-    from scipy.stats import ttest_ind
+    # Only runs with repeats need SciPy. Its `stats` would take a second more to import.
+    from scipy.special import stdtrit
 
-    test = ttest_ind(list(map(math.log, arm)), list(map(math.log, baseline)), equal_var=False)
-    low, high = test.confidence_interval(level)
-    # Narrow an interval that is too wide by the same amount at both ends.
-    excess = max((high - low) / 2 - _MAX_LOG_HALF_WIDTH, 0)
-    return math.exp(low + excess), math.exp(high - excess)
+    logs = [list(map(math.log, values)) for values in (arm, baseline)]
+    parts = [(variance(each) / len(each), len(each) - 1) for each in logs]
+    total = sum(part for part, _ in parts)
+    freedom = total**2 / sum(part**2 / degrees for part, degrees in parts)
+    half = min(stdtrit(freedom, (1 + level) / 2) * math.sqrt(total), _MAX_LOG_HALF_WIDTH)
+    middle = fmean(logs[0]) - fmean(logs[1])
+    return math.exp(middle - half), math.exp(middle + half)
 
 
 def difference(

@@ -13,7 +13,11 @@ from mltrace.report.answer import answer
 from mltrace.report.gate import regressions
 from tests.helpers import OFFLINE, PYTHON, made_run
 
-SPINS = "import time\nend = time.monotonic() + {}\nwhile time.monotonic() < end: pass"
+SPINS_FOR_FIVE_SAMPLES = """
+import os, pathlib
+samples = pathlib.Path(os.environ["MLTRACE_RUN_DIR"], "raw", "host.csv")
+while not samples.exists() or len(samples.read_text().splitlines()) < 6: pass
+"""
 
 
 @pytest.mark.parametrize(
@@ -36,11 +40,8 @@ def test_other_work_counts_if_it_crowds_the_cores(job, others, idle, is_busy):
 
 def test_a_process_on_the_core_of_a_pinned_job_is_found(ws):
     pinned = ["taskset", "-c", str(min(os.sched_getaffinity(0))), PYTHON, "-c"]
-    with subprocess.Popen([*pinned, SPINS.format(300)]) as other:
-        try:
-            done = ws.mltrace("run", OFFLINE, "gpus=0", "--", *pinned, SPINS.format(3))
-        finally:
-            other.kill()
+    ws.started += [subprocess.Popen([*pinned, "while True: pass"]) for _ in range(3)]
+    done = ws.mltrace("run", OFFLINE, "gpus=0", "--", *pinned, SPINS_FOR_FIVE_SAMPLES)
     assert "Other work kept" in ws.run.result().tags["mltrace.finding.busy_host"]
     assert "Other work kept" in done.stdout
 

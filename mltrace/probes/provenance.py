@@ -216,7 +216,8 @@ def _changed_ns(folder: str) -> int | None:
 
 def _packages(python: str, cwd: Path, env: Mapping[str, str]) -> str | None:
     """List an interpreter's packages. In a sweep, do so again only if they may have changed."""
-    settings = sorted(item for item in env.items() if item[0].startswith(("PYTHON", "HOME")))
+    prefixes = ("PYTHON", "PYENV", "PATH", "HOME")
+    settings = sorted(item for item in env.items() if item[0].startswith(prefixes))
     key = (python, os.path.realpath(python), cwd, *settings)
     if key in _package_lists:
         changed, packages = _package_lists[key]
@@ -228,8 +229,13 @@ def _packages(python: str, cwd: Path, env: Mapping[str, str]) -> str | None:
         return None
     executable, changed = json.loads(found[1])
     packages = output.replace(found[0], "", 1)
-    # A wrapper, such as pyenv's, may choose another interpreter the next time.
-    if executable == python:
+    # A wrapper may choose another interpreter the next time. Only of pyenv's is it known how.
+    is_pyenv = Path(python).parts[-3:-1] == (".pyenv", "shims")
+    if is_pyenv:
+        choices = [folder / ".python-version" for folder in (cwd, *cwd.parents)]
+        choices.append(Path(python).parents[1] / "version")
+        changed |= {str(path): _changed_ns(str(path)) for path in choices}
+    if is_pyenv or executable == python:
         _package_lists[key] = changed, packages
     return packages
 

@@ -121,3 +121,15 @@ def test_a_package_that_is_installed_between_two_points_is_listed(tmp_path):
     (tmp_path / "site" / "toy-1.dist-info" / "METADATA").write_text("Name: toy\nVersion: 1\n")
     assert before.startswith("# Python ")
     assert set(listed().splitlines()) ^ set(before.splitlines()) == {"toy==1"}
+
+
+def test_packages_are_listed_again_once_pyenv_is_told_another_version(tmp_path):
+    shim = tmp_path / ".pyenv" / "shims" / "python"
+    shim.parent.mkdir(parents=True)
+    shim.write_text(f'#!/bin/sh\nexec {PYTHON} "$@"\n')
+    shim.chmod(0o755)
+    first, second = (provenance._packages(str(shim), tmp_path, {}) for _ in range(2))
+    assert first.startswith("# Python ")
+    assert second is first
+    (tmp_path / ".python-version").write_text("3.12")
+    assert provenance._packages(str(shim), tmp_path, {}) is not first

@@ -187,8 +187,12 @@ def test_it_keeps_to_its_budget_and_accounts_for_every_speed_up(budget_s):
         assert "raise tune.budget_s" in job.answer["answer"]
 
 
-@pytest.mark.parametrize("budget_s", range(60, 200, 7))
-def test_an_undecided_check_leaves_time_to_confirm_another_set(budget_s):
+@pytest.mark.parametrize(
+    ("budget_s", "doubt"),
+    # If the survey has not foretold it, the check needs some time to spare.
+    [*((s, ["bf16"]) for s in range(60, 200, 7)), *((s, []) for s in range(88, 200, 7))],
+)
+def test_an_undecided_check_leaves_time_to_confirm_another_set(budget_s, doubt):
     gains = {"workers": 2, "gc": 1.5, "bf16": 3}
-    job = Job(gains, {"bf16": Sameness.UNKNOWN}, budget_s, costs=LOADER, doubt=["bf16"])
+    job = Job(gains, {"bf16": Sameness.UNKNOWN}, budget_s, costs=LOADER, doubt=doubt)
     assert "workers" in job.answer["speedups"]

@@ -52,7 +52,7 @@ def outlier(values: Sequence[float], better: str) -> float | None:
 
 def _interval(baseline: Sequence[float], arm: Sequence[float], level: float) -> tuple[float, float]:
     """Return the confidence interval of the ratio, by Welch's t-test on the logarithms."""
-    # Only runs with repeats need SciPy. Its `stats` would take a second more to import.
+    # Only runs with repeats need SciPy. Its `stats` would take three times as long to import.
     from scipy.special import stdtrit
 
     logs = [list(map(math.log, values)) for values in (arm, baseline)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from mltrace.comparison.view import Check
 from mltrace.features.check import verdict
 from mltrace.features.check.distances import FAULT_SIZE, Kind
+from mltrace.features.check.precisions import PRECISIONS
 from mltrace.features.check.recording import Recording
 from mltrace.record.run import NAMES, Run
 
@@ -34,8 +35,8 @@ def check(baseline: Iterable[Run], arm: Iterable[Run], others: Iterable[Run] = (
     return verdict.judge(_recording(baseline), _recording(arm), map(read, paths))
 
 
-def rounding_hides_faults(baseline: Iterable[Run], bits: int) -> bool:
-    """Return whether an arm that rounds differently, in this precision, may well be `unknown`."""
+def blurred_precisions(baseline: Iterable[Run]) -> set[int]:
+    """Return the precisions in which an arm that rounds differently may well be `unknown`."""
     recording = _recording(baseline)
-    noise = recording.noise.get(str(min(bits, recording.bits)), {})
-    return noise.get(Kind.GRADIENT, 0) > FAULT_SIZE
+    noises = {bits: recording.noise.get(str(min(bits, recording.bits)), {}) for bits in PRECISIONS}
+    return {bits for bits, noise in noises.items() if noise.get(Kind.GRADIENT, 0) > FAULT_SIZE}

@@ -62,7 +62,6 @@ class Until(Watcher):
         self._next_check = 0.0
         # When a loop was first seen that may be only an evaluation before the training.
         self._evaluating_since: float | None = None
-        self._has_said = False
         # This is set once the job has run as far as it was to.
         self._stop: SafeStop | None = None
 
@@ -106,8 +105,7 @@ class Until(Watcher):
         if not (loops and (has_optimizer or self._may_train or loops[0].identity.may_train)):
             return False
         self._evaluating_since = self._evaluating_since or self._now()
-        if not self._has_said and self._now() - self._evaluating_since >= _SAYS_AFTER_S:
-            self._has_said = True
+        if self._now() - self._evaluating_since >= _SAYS_AFTER_S:
             say_once(
                 f"{self._setting} waits, as the job's training may be yet to take its "
                 f"first step. To stop this loop, add step_on={loops[0].identity.step_on}."

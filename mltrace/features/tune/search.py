@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from mltrace.comparison.compare import as_configured
 from mltrace.comparison.view import SPEEDS, Check
@@ -172,8 +171,8 @@ class SpeedupSearch(Search):
                 names.append(name)
         self._say(f"A step takes {1000 * survey.step_s:.3g} ms as it is.")
         assert findings.survey
-        blurs = partial(checks.rounding_hides_faults, [findings.survey])
-        doubtful = {name for name in names if (bits := SPEEDUPS[name].bits) and blurs(bits)}
+        blurred = checks.blurred_precisions([findings.survey])
+        doubtful = {name for name in names if SPEEDUPS[name].bits in blurred}
         yield from findings.tuning.steps(survey, names, is_forced, doubtful)
 
     def steps(self) -> Steps[Answer]:

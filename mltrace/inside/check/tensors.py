@@ -1,7 +1,7 @@
 """Sketch tensors, and hold weights in place. The work is done in chunks, to need little memory.
 
 A sketch is a random projection, so the distance of two sketches estimates that of their tensors.
-It depends only on a tensor's values in their logical order, and not on its device or layout.
+It depends only on a tensor's values in their logical order, not on its device, layout or chunks.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from typing import Any
 torch: Any = sys.modules["torch"]
 
 _SKETCH_LENGTH = 64
-# A prime, so that the columns of no matrix fall into the same buckets.
-_BUCKETS = 1021
-# A tensor is cut into this many chunks, as far as their size stays within these bounds. Fewer would
-# need more memory, and more would take longer, as each costs some forty launches in a step.
-_CHUNKS, _MIN_CHUNK, _MAX_CHUNK = 16, 1 << 15, 1 << 20
+# These are primes, so that the columns of no matrix get the same buckets or the same signs.
+_BUCKETS, _PERIOD_OF_SIGNS = 1021, 131_071
+# A chunk has a value for this many bytes of the job's GPU memory. Larger ones would need more
+# memory, and smaller ones would take longer, as each costs some forty launches in a step.
+_BYTES_FOR_A_VALUE, _MIN_CHUNK, _MAX_CHUNK, _CPU_CHUNK = 1024, 1 << 15, 1 << 22, 1 << 17
 _MAX_ROWS = 2048
 # A longer row of integers is an image. Of an image, only a sample of the values is hashed.
 _MAX_TOKENS, _MAX_VALUES = 16384, 2039
@@ -32,10 +32,19 @@ _SHIFT_SHARE, _SHIFT_OF_ZEROS = 0.05, 0.005
 
 
 @functools.cache
-def _table(device: Any, size: int) -> Any:
-    generator = torch.Generator().manual_seed(0)
-    bits = torch.randint(2, (2 * size,), generator=generator, dtype=torch.int8, device="cpu")
-    return (2 * bits - 1).to(device)
+def _chunk_size() -> int:
+    """Decide this once, so that a pass always rounds a sketch's sums in the same way."""
+    if not torch.cuda.is_initialized():
+        return _CPU_CHUNK
+    most = max(torch.cuda.max_memory_allocated() // _BYTES_FOR_A_VALUE, _MIN_CHUNK)
+    return min(1 << int(most).bit_length() - 1, _MAX_CHUNK)
+
+
+@functools.cache
+def _table(device: Any) -> Any:
+    generator, shape = torch.Generator().manual_seed(0), (_PERIOD_OF_SIGNS,)
+    bits = torch.randint(2, shape, generator=generator, dtype=torch.int8, device="cpu")
+    return (2 * bits - 1).repeat(_chunk_size() // _PERIOD_OF_SIGNS + 2).to(device)
 
 
 @functools.cache
@@ -45,23 +54,28 @@ def _projection() -> Any:
     return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
 
 
-def _signs(like: Any, *key: object) -> Any:
+def _signs(chunk: Any, offset: int, *key: object) -> Any:
     """Return random signs for a chunk, which are the same in every process for the same key."""
-    size = max(1 << like.numel().bit_length(), _MIN_CHUNK)
-    start = zlib.crc32(repr(key).encode()) % size
-    return _table(like.device, size)[start : start + like.numel()].view(like.shape)
+    start = (zlib.crc32(repr(key).encode()) + offset) % _PERIOD_OF_SIGNS
+    return _table(chunk.device)[start : start + chunk.numel()].view(chunk.shape)
 
 
-def _chunks(tensor: Any, size: int = 0) -> Iterator[Any]:
+def _chunks(tensor: Any) -> Iterator[Any]:
     """Yield views that cover a tensor in its logical order."""
-    size = size or min(max(tensor.numel() // _CHUNKS, _MIN_CHUNK), _MAX_CHUNK)
-    if tensor.numel() <= size:
+    if tensor.numel() <= _chunk_size():
         yield tensor
     elif len(tensor) == 1:
-        yield from _chunks(tensor[0], size)
+        yield from _chunks(tensor[0])
     else:
-        for part in tensor.split(max(size * len(tensor) // tensor.numel(), 1)):
-            yield from _chunks(part, size)
+        for part in tensor.split(max(_chunk_size() * len(tensor) // tensor.numel(), 1)):
+            yield from _chunks(part)
+
+
+def _with_offsets(chunks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
+    offset = 0
+    for chunk in chunks:
+        yield chunk, offset
+        offset += chunk.numel()
 
 
 def whole(tensor: Any) -> Any:
@@ -82,9 +96,10 @@ def largest(tensor: Any) -> float:
 
 def _sketch(chunks: Iterator[Any]) -> list[float]:
     buckets = squares = 0
-    for number, chunk in enumerate(chunks):
-        signed = (chunk.float() * _signs(chunk, number)).reshape(-1)
-        padded = torch.nn.functional.pad(signed, (0, -len(signed) % _BUCKETS))
+    for chunk, offset in _with_offsets(chunks):
+        signed = (chunk.float() * _signs(chunk, offset)).reshape(-1)
+        margins = offset % _BUCKETS, -(offset + len(signed)) % _BUCKETS
+        padded = torch.nn.functional.pad(signed, margins)
         buckets = buckets + padded.view(-1, _BUCKETS).sum(0).double()
         squares = squares + signed.square().sum().double()
     return [float(squares) ** 0.5, *(torch.as_tensor(buckets).cpu() @ _projection()).tolist()]
@@ -165,14 +180,14 @@ def _overwrite(parameter: Any, values: Iterator[Any]) -> None:
         parameter.data.copy_(distribute(target, parameter.device_mesh, parameter.placements))
 
 
-def _disturbed(chunk: Any, error: float, *key: object) -> Any:
-    return chunk * (1 + error * _signs(chunk, "error", *key).float()) if error else chunk
+def _disturbed(chunk: Any, offset: int, error: float, step: int = 0) -> Any:
+    return chunk * (1 + error * _signs(chunk, offset, "error", step).float()) if error else chunk
 
 
 def disturb(parameter: Any, error: float) -> None:
     """Give each weight a relative error of this size."""
-    chunks = enumerate(_chunks(whole(parameter)))
-    _overwrite(parameter, (_disturbed(chunk.float(), error, n) for n, chunk in chunks))
+    chunks = _with_offsets(_chunks(whole(parameter)))
+    _overwrite(parameter, (_disturbed(chunk.float(), offset, error) for chunk, offset in chunks))
 
 
 class Weights:
@@ -192,11 +207,11 @@ class Weights:
         self._step, self._error = 0, 0.0
 
     def _held(self) -> Iterator[Any]:
-        for number, chunk in enumerate(_chunks(self._initial)):
+        for chunk, offset in _with_offsets(_chunks(self._initial)):
             values = chunk.to(self.parameter.device).to(self._exact)
             if self._step:
-                values = values + self._shift * _signs(values, number, self._step).float()
-            yield _disturbed(values, self._error, number, self._step).to(chunk.dtype)
+                values = values + self._shift * _signs(values, offset, self._step).float()
+            yield _disturbed(values, offset, self._error, self._step).to(chunk.dtype)
 
     def hold(self, step: int, error: float) -> None:
         """Set the weights for the step after this one, each with a relative error."""

@@ -40,10 +40,12 @@ class Job:
         self.gains, self.verdicts, self.costs = gains, verdicts or {}, costs
         self.left_s, self.noise, self.random = budget_s, noise, random.Random(seed)
         self.runs = []
-        self.tuning = Tuning(self.run, self.check, lambda: self.left_s, 0.02, lambda _: None)
+        self.tuning = Tuning(
+            self.run, self.check, lambda: set(doubt), lambda: self.left_s, 0.02, lambda _: None
+        )
         self.findings = Findings(self.tuning, made_run("survey", {}), effects=NoEffects())
         survey = self.measured(())
-        drive(self.tuning.steps(survey, list(gains), False, set(doubt)), lambda _: [])
+        drive(self.tuning.steps(survey, list(gains), False), lambda _: [])
         self.findings.has_ended = True
         self.findings.repeats = {
             names: [made_run("", {"step_time_s": run.step_s}) for run in runs]
@@ -66,8 +68,8 @@ class Job:
     def run(self, names, stage, limit_s):
         yield []
         seconds, is_first = self.run_s, (names, stage) not in self.runs
-        if is_first and names:
-            seconds += self.pass_s * (stage is Stage.CONFIRMATION)
+        if is_first:
+            seconds += self.pass_s * (stage is Stage.CONFIRMATION) * (1 if names else 3)
             seconds += self.compile_s * ("compile" in names)
         self.runs.append((names, stage))
         if seconds > limit_s or any(self.gains[name] == "hang" for name in names):
@@ -98,7 +100,7 @@ def test_it_combines_what_helps_and_says_why_the_rest_is_left_out():
     # It saves an eighth of a second in each step.
     assert "Compiling took 20 s, and has paid off at step 1" in job.answer["answer"]
     confirmations = [bool(names) for names, stage in job.runs if stage is Stage.CONFIRMATION]
-    assert confirmations == [True, False, False, True, False, True]
+    assert confirmations == [False, True, False, True, False, True]
 
 
 def test_what_the_profile_does_not_support_is_not_tried():
@@ -146,6 +148,23 @@ def test_a_slow_compilation_never_costs_the_gains_before_it(compile_s):
     gains = {"bf16": 2.5, "fused_optimizer": 1.08, "compile": 2.3}
     job = type("Transformer", (Job,), times)(gains, budget_s=230)
     assert set(job.answer["speedups"]) == gains.keys() - ({"compile"} if compile_s > 60 else set())
+
+
+def test_a_job_that_is_already_tuned_is_spared_the_passes_of_the_check():
+    job = Job({"workers": 1, "gc": 0.9})
+    assert {stage for _, stage in job.runs} == {Stage.TRIAL}
+
+
+@pytest.mark.parametrize(("is_gpu_bound", "repeats"), [(True, 2), (False, 1)])
+def test_short_of_time_the_survey_is_a_repeat_if_the_gpu_sets_the_pace(is_gpu_bound, repeats):
+    job = type("Short", (Job,), {"is_gpu_bound": is_gpu_bound})({"bf16": 3}, budget_s=40)
+    assert [len(job.tuning.repeats[names]) for names in ((), ("bf16",))] == [repeats, 2]
+    assert bool(job.answer["speedups"]) == is_gpu_bound
+
+
+def test_a_trial_that_may_have_been_lucky_is_never_a_repeat():
+    job = Job({"workers": 1.1}, budget_s=60)
+    assert len(job.tuning.repeats["workers",]) == job.runs.count((("workers",), Stage.CONFIRMATION))
 
 
 def test_nothing_is_recommended_for_a_job_that_cannot_be_checked():

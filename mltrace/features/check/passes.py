@@ -77,17 +77,18 @@ def _command(plan: Plan, run: RunDir, scratch: RunDir, is_disturbed: bool) -> Co
         "disturbed": is_disturbed,
         "may_train": bool(_MAY_TRAIN.search(launch_text(command, plan))) or not plan.script,
     }
-    # The compiler gets a cache of its own. The timed runs must find none of this pass's graphs,
-    # which lack dropout, and must not seem to compile faster than they do.
-    shared = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
-    cache = command.environment(os.environ).get("TORCHINDUCTOR_CACHE_DIR") or shared
+    if not plan.is_trial:
+        # With the same cache, a timed run would seem to compile faster than it does.
+        shared = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
+        cache = command.environment(os.environ).get("TORCHINDUCTOR_CACHE_DIR") or shared
+        command = command.with_env(TORCHINDUCTOR_CACHE_DIR=f"{cache}/mltrace_check")
     command = with_observer(command, scratch, plan).with_env(
         MLTRACE_OBSERVER_DIR=None,
         MLTRACE_OBSERVER_STEPS=None,
         MLTRACE_OBSERVER_CHECK=json.dumps(settings),
         MLTRACE_OBSERVER_TRACKERS=str(scratch.observer),
         PYTHONHASHSEED=command.environment(os.environ).get("PYTHONHASHSEED", "0"),
-        TORCHINDUCTOR_CACHE_DIR=f"{cache}/mltrace_check",
+        # This cache could take a graph without dropout for the job's own.
         TORCHINDUCTOR_AUTOGRAD_CACHE="0",
         MLFLOW_RUN_ID=None,
         MLFLOW_EXPERIMENT_ID=None,
@@ -167,6 +168,8 @@ def _prepare(execution: Execution) -> Plan:
     if not _succeeds(partial(claim.mkdir, parents=True)):
         return execution.plan
     is_first = run.header.id in (run.sweep_or_self.path.name, f"{run.header.sweep}.000")
+    # A search may leave its first runs unchecked.
+    is_first |= execution.plan.is_trial and list(claim.parent.iterdir()) == [claim]
     owes_noise = is_first or _succeeds(vacancy.rmdir)
     try:
         say(f"{run.header.name}: a short pass records what the job computes.")

@@ -26,8 +26,9 @@ def of(profile: Profile | None, run: Run) -> Costs:
         return min(sum(row.seconds for row in profile.rows if row.work_class in names), step_s)
 
     launch_s = _LAUNCH_S if profile.on_gpu else 0
-    launches_s = min(launch_s * profile.launches, step_s)
-    is_host_bound = launches_s > _HOST_BOUND_SHARE * step_s
+    is_host_bound = launch_s * profile.launches > _HOST_BOUND_SHARE * step_s
+    idle_s = step_s * (1 - run.metrics.get("gpu/steady_util_pct", 0) / 100)
+    launches_s = min(launch_s * profile.launches, idle_s)
     updates = [place for place in profile.fitted_places if place.phase == Phase.OPTIMIZER]
     python_s = sum(place.seconds for place in profile.fitted_places if place.work_class == PYTHON)
     return Costs(

@@ -19,7 +19,15 @@ from mltrace.features.tune import costs
 from mltrace.features.tune.answer import Findings
 from mltrace.features.tune.effects import Effects
 from mltrace.features.tune.speedups import SPEEDUPS, with_speedups
-from mltrace.features.tune.tuning import NO_TIME, Measured, Names, Stage, Tuning, setting
+from mltrace.features.tune.tuning import (
+    BASELINE_PASSES,
+    NO_TIME,
+    Measured,
+    Names,
+    Stage,
+    Tuning,
+    setting,
+)
 from mltrace.jobs.common import SteppedConfig
 from mltrace.jobs.values import names_of
 from mltrace.record import tag_names
@@ -36,7 +44,6 @@ from mltrace.sweep.search import InterruptedSearchError, Search, Steps
 _STEADY_S, _STEADY_STEPS = 5.0, 10
 # The time that mltrace takes after a run, and the least that a pass takes beyond its start-up.
 _FINALIZE_S, _PASS_S = 2.0, 2.0
-_SURVEY_PASSES = 3
 _GPU_BOUND_PCT = 90
 # With its cache warm, the compiler takes about this share of its first time.
 _WARM_SHARE = 0.3
@@ -72,10 +79,12 @@ class SpeedupSearch(Search):
                 f"Tune compares speeds. Choose compare.metric from {', '.join(SPEEDS)}."
             )
         min_effect = self.first.hints.min_effect_pct / 100
-        tuning = Tuning(self._run, self._check, self._seconds_left, min_effect, self._say)
+        tuning = Tuning(
+            self._run, self._check, self._doubtful, self._seconds_left, min_effect, self._say
+        )
         self.findings = Findings(tuning)
         self._profile: Profile | None = None
-        # How long a pass of the check took in the survey, and the longest compilation so far.
+        # How long a pass of the check took for the baseline, and the longest compilation so far.
         self._pass_s = self._cold_s = 0.0
         self._runs: dict[Names, list[Run]] = defaultdict(list)
         self.findings.repeats = self._runs
@@ -90,7 +99,7 @@ class SpeedupSearch(Search):
         profiler = "timeline" if stage is Stage.SURVEY else "none"
         draft = self._composer.trial([setting(names), f"profiler={profiler}"])
         draft.config.until = self._config.until or "steady"
-        draft.config.check = stage is Stage.SURVEY or (stage is Stage.CONFIRMATION and bool(names))
+        draft.config.check = stage is Stage.CONFIRMATION
         draft.config.repeats = 1
         point = plan_drafts(self._composer, [draft], is_whole_sweep=False)[0][0]
         plan = until.shortened(replace(point.plan, echoes=False), _STEADY_S, _STEADY_STEPS)
@@ -138,24 +147,28 @@ class SpeedupSearch(Search):
         )
 
     def _run(self, names: Names, stage: Stage, limit_s: float) -> Steps[Measured]:
+        began = self._now()
         (result,) = yield [[self._point(names, stage, limit_s)]]
         if stage is Stage.CONFIRMATION and result.run:
-            self._runs[names].append(Run.of(result.run, result.result))
+            self._runs[names].append(run := Run.of(result.run, result.result))
+            if not names:
+                passes_s = self._now() - began - run.metrics.get("wall_s", 0) - _FINALIZE_S
+                self._pass_s = max(self._pass_s, passes_s / BASELINE_PASSES)
         return self._measured(result, names)
 
     def _check(self, names: Names) -> Check:
-        assert self.findings.survey
-        baseline = [self.findings.survey]
-        return checks.check(baseline, self._runs[names] if names else baseline)
+        return checks.check(self._runs[()], self._runs[names])
+
+    def _doubtful(self) -> set[str]:
+        blurred = checks.blurred_precisions(self._runs[()])
+        return {name for name, speedup in SPEEDUPS.items() if speedup.bits in blurred}
 
     def _tune(self) -> Steps[None]:
-        findings, began = self.findings, self._now()
+        findings = self.findings
         (result,) = yield self.groups
         if result.run:
             findings.survey = Run.of(result.run, result.result)
             self._profile = Profile.of_run(findings.survey)
-            run_s = findings.survey.metrics.get("wall_s", 0) + _FINALIZE_S
-            self._pass_s = (self._now() - began - run_s) / _SURVEY_PASSES
         survey = self._measured(result, ())
         if survey.cost is None:
             findings.failure = survey.failure
@@ -170,10 +183,7 @@ class SpeedupSearch(Search):
             else:
                 names.append(name)
         self._say(f"A step takes {1000 * survey.step_s:.3g} ms as it is.")
-        assert findings.survey
-        blurred = checks.blurred_precisions([findings.survey])
-        doubtful = {name for name in names if SPEEDUPS[name].bits in blurred}
-        yield from findings.tuning.steps(survey, names, is_forced, doubtful)
+        yield from findings.tuning.steps(survey, names, is_forced)
 
     def steps(self) -> Steps[Answer]:
         with suppress(InterruptedSearchError):

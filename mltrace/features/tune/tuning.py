@@ -1,7 +1,7 @@
 """Decide which speed-ups to try, which to keep, and whether the best set is really faster.
 
 The trials only choose a set. Its speed-up comes from new runs, as the best of several noisy trials
-would look better than it is.
+would look better than it is. If time is short, a trial that owes nothing to luck counts too.
 """
 
 import math
@@ -28,6 +28,7 @@ _RIVALS = {"tf32": "bf16", "bf16": "tf32"}
 # A trial is stopped once it has taken this many times as long as the best so far.
 _PATIENCE = 3
 _MIN_REPEATS = 2
+BASELINE_PASSES = 3
 # The time that is kept free for a compilation, until one has been timed. The trial compiles, and so
 # does its pass of the check.
 _COMPILE_S = 30.0
@@ -67,6 +68,8 @@ class Rung(NamedTuple):
 
     names: Names
     trial: Measured
+    # Whether the gain was so clear, or the pace so steady, that luck did not put the trial here.
+    is_sure: bool = False
 
 
 class Choice(NamedTuple):
@@ -108,13 +111,18 @@ class Tuning:
         self,
         run: Callable[[Names, Stage, float], Steps[Measured]],
         check: Callable[[Names], Check],
+        doubtful: Callable[[], Set[str]],
         seconds_left: Callable[[], float],
         min_effect: float,
         say: Callable[[str], None],
     ) -> None:
-        """`run` takes a time limit. `check` needs a confirmation's run of the set."""
+        """`run` takes a time limit. `check` needs a repeat of the set, and one of the baseline.
+
+        So does `doubtful`, which names the speed-ups that the check is not expected to decide on.
+        They are tried last, so that one ladder holds both the verified set and the unverified one.
+        """
         self._run, self._check, self._seconds_left, self._say = run, check, seconds_left, say
-        self._min_effect = min_effect
+        self._min_effect, self._find_doubtful = min_effect, doubtful
         # Why each speed-up is not in the best set.
         self.rejected: dict[str, str] = {}
         self.lacked_time = False
@@ -130,16 +138,14 @@ class Tuning:
         self._is_forced = False
         self._doubtful: Set[str] = frozenset()
 
-    def steps(
-        self, survey: Measured, names: Sequence[str], is_forced: bool, doubtful: Set[str]
-    ) -> Steps[None]:
-        """Search among these names. With `is_forced`, try them whatever the profile promises.
-
-        The check is not expected to decide on the `doubtful` ones. They are tried last, so that one
-        ladder holds both the verified set and the unverified one.
-        """
-        self._ladder, self._is_forced, self._doubtful = [Rung((), survey)], is_forced, doubtful
+    def steps(self, survey: Measured, names: Sequence[str], is_forced: bool) -> Steps[None]:
+        """Search among these names. With `is_forced`, try them whatever the profile promises."""
+        self._ladder, self._is_forced = [Rung((), survey, survey.is_gpu_bound)], is_forced
         self._left = dict.fromkeys(names, math.inf)
+        # The baseline's passes are needed only once something has helped.
+        yield from self._climb()
+        if len(self._ladder) == 1 or not (yield from self._check_baseline()):
+            return
         # The baseline may be one that nothing can be checked against.
         can_verify = self._check(()).verdict is Sameness.SAME
         while True:
@@ -147,40 +153,56 @@ class Tuning:
             self._descend_in_time()
             if len(self._ladder) == 1:
                 break
-            check = yield from self._checked(self._ladder[-1].names)
+            check = yield from self._checked(self._ladder[-1])
             self._offer(Choice(self._ladder, check))
             if check.verdict is Sameness.SAME or not (can_verify or check.is_different):
                 break
-            if check.is_different or doubtful.isdisjoint(self._ladder[-1].names):
+            if check.is_different or self._doubtful.isdisjoint(self._ladder[-1].names):
                 yield from self._drop_culprit(can_verify)
             else:
                 self._drop_doubtful(check)
         yield from self._confirm()
 
-    def _reserve_s(self, names: Names, trial: Measured) -> float:
-        """Return the time that checking and confirming a set would take."""
-        arms = [trial]
-        if not self._doubtful.isdisjoint(names):
-            arms += [rung.trial for rung in self._sure_rungs()[1:][-1:]]
-        own_s = sum(arm.pass_s + _MIN_REPEATS * arm.run_s for arm in arms)
-        return own_s + _MIN_REPEATS * self._ladder[0].trial.run_s
+    def _check_baseline(self) -> Steps[bool]:
+        """Run the baseline with its passes, and return whether there was time for that."""
+        (_, survey, _), first = self._ladder
+        if self._seconds_left() < BASELINE_PASSES * survey.pass_s + survey.run_s:
+            self._give_up_top()
+            self.rejected = dict.fromkeys(self._left, NO_TIME) | self.rejected
+            return False
+        yield from self._repeat(())
+        self._doubtful = self._find_doubtful()
+        if first.names[0] in self._doubtful:
+            self._left[first.names[0]], self._ladder = math.inf, self._ladder[:1]
+        return True
 
-    def _sure_rungs(self) -> list[Rung]:
+    def _reserve_s(self, top: Rung, count: int = _MIN_REPEATS) -> float:
+        """Return the time that checking a set and giving it this many repeats would take."""
+        arms = [top]
+        if not self._doubtful.isdisjoint(top.names):
+            arms += self._undoubted_rungs()[1:][-1:]
+        spared_s = sum(rung.trial.run_s for rung in (self._ladder[0], *arms) if rung.is_sure)
+        return sum(arm.trial.pass_s for arm in arms) + self._seconds_for(arms, count) - spared_s
+
+    def _undoubted_rungs(self) -> list[Rung]:
         return [rung for rung in self._ladder if self._doubtful.isdisjoint(rung.names)]
 
     def _descend_in_time(self) -> None:
         """Give up the highest rungs if their check would leave no time to confirm any."""
         while len(self._ladder) > 2 and self._ladder[-1].names not in self._checks:
-            *lower, (names, trial) = self._ladder
-            if self._reserve_s(names, trial) <= self._seconds_left():
+            if self._reserve_s(self._ladder[-1]) <= self._seconds_left():
                 break
-            self.rejected[names[-1]] = unconfirmed(names, _gain(lower[0].trial, trial))
-            self._ladder, self.lacked_time = lower, True
-            self._left.pop(names[-1], None)
+            self._give_up_top()
+
+    def _give_up_top(self) -> None:
+        *lower, (names, trial, _) = self._ladder
+        self.rejected[names[-1]] = unconfirmed(names, _gain(lower[0].trial, trial))
+        self._ladder, self.lacked_time = lower, True
+        self._left.pop(names[-1], None)
 
     def _next(self) -> str | None:
         """Return the speed-up that promises most for its time, and note why some are not tried."""
-        names, best = self._ladder[-1]
+        names, best, _ = self._ladder[-1]
         gains = Choice(self._ladder, Check.unknown("")).gains()
         promises = {}
         for name, tried_at in self._left.items():
@@ -198,8 +220,11 @@ class Tuning:
 
     def _spare_s(self, name: str) -> float:
         """Return the time that trials may take. A first gain is worth knowing even unconfirmed."""
-        names, best = self._ladder[-1]
-        reserve_s = self._reserve_s((*names, name), best) + _compile_s(name)
+        names, best, _ = self._ladder[-1]
+        # Two repeats seldom settle a verdict if the host sets the pace.
+        count = _MIN_REPEATS if self._ladder[0].is_sure else LOOKS[0]
+        hoped = Rung((*names, name), best, best.is_gpu_bound)
+        reserve_s = self._reserve_s(hoped, count) + _compile_s(name)
         return self._seconds_left() - (reserve_s if names else 0)
 
     def _try(self, names: Names, name: str) -> Steps[Measured]:
@@ -213,8 +238,9 @@ class Tuning:
         return trial
 
     def _climb(self) -> Steps[None]:
-        while name := self._next():
-            below, best = self._ladder[-1]
+        """Try speed-ups. Until the baseline has had its passes, stop at the first gain."""
+        while (self.repeats[()] or len(self._ladder) == 1) and (name := self._next()):
+            below, best, _ = self._ladder[-1]
             names = (*(each for each in below if each != _RIVALS.get(name)), name)
             had_trial, self._left[name] = math.isfinite(self._left[name]), best.cost or 0
             if frozenset(names) not in self._trials:
@@ -226,10 +252,10 @@ class Tuning:
             yield from self._judge(Rung(names, self._trials[frozenset(names)]))
 
     def _judge(self, rung: Rung) -> Steps[None]:
-        (below, best), name, trial = self._ladder[-1], rung.names[-1], rung.trial
+        (below, best, _), name, trial = self._ladder[-1], rung.names[-1], rung.trial
         gain, idle, rival = _gain(best, trial), trial.obstacles, _RIVALS.get(name, "")
         needed = 1 + max(_MIN_GAIN, self._min_effect, math.hypot(best.error, trial.error) / 2)
-        has_time = self._seconds_left() > self._reserve_s(*rung) + best.run_s + trial.run_s
+        has_time = self._seconds_left() > self._reserve_s(rung) + best.run_s + trial.run_s
         is_sure = gain >= _CLEAR_GAIN or (best.is_gpu_bound and trial.is_gpu_bound)
         if gain >= needed and has_time and not is_sure:
             # One of the two runs may have been lucky.
@@ -251,16 +277,16 @@ class Tuning:
             if rival in below:
                 self.rejected[rival] = f"{name} is faster in its place"
                 self._left.pop(rival, None)
-            self._ladder = [*self._ladder, rung]
+            self._ladder = [*self._ladder, rung._replace(is_sure=is_sure)]
         self._say(f"{name}: {self.rejected.get(name, f'{gain:.2f} times as fast, so it stays')}.")
 
-    def _checked(self, names: Names) -> Steps[Check]:
+    def _checked(self, rung: Rung) -> Steps[Check]:
         """Check a set. The run that goes with its pass is the first of its repeats."""
+        names, trial, _ = rung
         if names not in self._checks:
-            trial = self._trials[frozenset(names)]
             # A verified set must not lose the time that confirming it takes.
             least_s = trial.pass_s + trial.run_s
-            if self._seconds_left() < (self._reserve_s(names, trial) if self.verified else least_s):
+            if self._seconds_left() < (self._reserve_s(rung) if self.verified else least_s):
                 self.lacked_time = True
                 return Check.unknown(unconfirmed(names, _gain(self._ladder[0].trial, trial)))
             yield from self._repeat(names)
@@ -283,7 +309,7 @@ class Tuning:
     def _drop_culprit(self, can_verify: bool) -> Steps[None]:
         """Find the lowest rung that fails its check, and go on from the one below."""
         for height, rung in enumerate(self._ladder[1:], 1):
-            check = yield from self._checked(rung.names)
+            check = yield from self._checked(rung)
             self._offer(Choice(self._ladder[: height + 1], check))
             if check.is_different or (can_verify and check.verdict is not Sameness.SAME):
                 break
@@ -299,7 +325,7 @@ class Tuning:
     def _drop_doubtful(self, check: Check) -> None:
         for name in self._doubtful & set(self._ladder[-1].names):
             self.rejected[name] = f"unverified: {check.reason.removesuffix('.')}"
-        self._ladder = self._sure_rungs()
+        self._ladder = self._undoubted_rungs()
         self._left = {n: cost for n, cost in self._left.items() if n not in self._doubtful}
 
     def _repeat(self, names: Names) -> Steps[None]:
@@ -312,6 +338,9 @@ class Tuning:
             tops = self.verified.ladder[-1].trial, self.unverified.ladder[-1].trial
             self.unverified = self.unverified if _gain(*tops) > 1 + _MIN_GAIN else None
         arms = [each.ladder[-1] for each in (self.verified, self.unverified) if each]
+        if self._seconds_for(arms, LOOKS[0]) > self._seconds_left():
+            for rung in (self._ladder[0], *arms):
+                self.repeats[rung.names] += [rung.trial] * rung.is_sure
         for count in range(1, LOOKS[-1] + 1):
             # If time is short, it goes to the verified set.
             while arms and self._seconds_for(arms, max(count, _MIN_REPEATS)) > self._seconds_left():

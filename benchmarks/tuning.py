@@ -19,26 +19,30 @@ import numpy as np
 from harness import MLTRACE, ROOT, folder, runs
 from PIL import Image
 
-# Each job's command, and the best set that was found for it by hand.
+# Each job's command, the best set that was found for it by hand, and the steps that time that set.
 JOBS = {
     "gpt2": (
         "{root}/benchmarks/finetune_gpt2.py ../text/train.txt",
         "bf16,fused_optimizer,compile",
+        150,
     ),
     "imagenet": (
         "{examples}/imagenet/main.py -a resnet50 -b 128 ../images --gpu 0",
         "workers,bf16,channels_last,cudnn_benchmark,fused_optimizer",
+        120,
     ),
-    "mnist": ("{examples}/mnist/main.py", "workers"),
+    "mnist": ("{examples}/mnist/main.py", "workers", 900),
     "words": (
         "{examples}/word_language_model/main.py --data ../text --accel --model Transformer "
         "--use-optimizer --lr 0.001 --emsize 512 --nhid 2048 --nlayers 6 --nhead 8 "
         "--batch_size 64 --bptt 64",
         "tf32,fused_optimizer",
+        300,
     ),
     "dcgan": (
         "{examples}/dcgan/main.py --dataset mnist --dataroot ../data --accel",
         "workers,fused_optimizer",
+        400,
     ),
 }
 
@@ -73,7 +77,7 @@ def step_s(cwd, name):
 
 def measure(name, place, args):
     """Return the job's speed-up by `tune` and by hand, and the seconds that `tune` took."""
-    words, by_hand = JOBS[name]
+    words, by_hand, steps = JOBS[name]
     job = [word.format(root=ROOT, examples=args.examples) for word in words.split()]
     job, cwd = ["tracking.uri=offline", "--", sys.executable, *job], place / name
     cwd.mkdir()
@@ -81,7 +85,7 @@ def measure(name, place, args):
     tune = [*MLTRACE, "tune", "--json", f"tune.budget_s={args.budget}", *job]
     answer = json.loads(subprocess.run(tune, cwd=cwd, stdout=subprocess.PIPE, check=True).stdout)
     seconds = time.monotonic() - began
-    peer = [*MLTRACE, "run", "name=by_hand", "until=steady", f"speedups=[{by_hand}]", *job]
+    peer = [*MLTRACE, "run", "name=by_hand", f"until={steps}", f"speedups=[{by_hand}]", *job]
     subprocess.run(peer, cwd=cwd, stdout=subprocess.DEVNULL, check=False)
     baseline_s = step_s(cwd, "baseline" if answer["speedups"] else "survey")
     hand = baseline_s / step_s(cwd, "by_hand")

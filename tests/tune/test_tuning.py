@@ -188,6 +188,11 @@ def test_a_gain_that_the_time_left_unsettled_is_not_called_nothing():
     assert all(each["answer"].startswith("No speed-up was confirmed") for each in unsettled)
 
 
+def test_an_interval_of_two_repeats_that_says_nothing_is_not_shown():
+    answer = Job({"workers": 1.3}, budget_s=50, noise=0.03, seed=1).answer
+    assert answer["rejected"]["workers"].endswith("but two repeats could not confirm that")
+
+
 def test_noise_is_seldom_a_win():
     useless = dict.fromkeys(SPEEDUPS, 1)
     answers = [Job(useless, noise=0.08, seed=seed).answer for seed in range(100)]

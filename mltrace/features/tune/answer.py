@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from mltrace.comparison.verdict import Difference
+from mltrace.comparison.verdict import LOOKS, Difference
 from mltrace.features.tune.effects import Effects
 from mltrace.features.tune.speedups import SPEEDUPS
 from mltrace.features.tune.tuning import NO_TIME, Choice, Names, Tuning, setting, unconfirmed
@@ -34,7 +34,7 @@ _FOR_THE_USER = {
 _MORE_TIME = "To go on, add resume=true, and raise tune.budget_s if you can."
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
@@ -62,6 +62,9 @@ class Findings:
         found = self.tuning.speedup(choice.names)
         if failure := self.tuning.failure(choice.names):
             return f"a repeat of {setting(choice.names)} failed: {failure}"
+        if found and found.interval and len(self.tuning.repeats[choice.names]) < LOOKS[0]:
+            ratio = f"{found.ratio:.2f} times as fast"
+            return f"{setting(choice.names)} was {ratio}, but two repeats could not confirm that"
         if found and found.interval:
             return (
                 f"in its repeats, {setting(choice.names)} was not clearly faster: {_times(found)}"
@@ -98,7 +101,7 @@ class Findings:
             is_inflated = metric == _HOST_MEMORY and "workers" in choice.names
             if all(run.metrics.get(metric) for runs in arms for run in runs) and not is_inflated:
                 means = (fmean(run.metrics[metric] for run in runs) for runs in arms)
-                yield words.format(*(_figure(factor * mean) for mean in means))
+                yield words.format(*(figure(factor * mean) for mean in means))
 
     @staticmethod
     def _pay_off(choice: Choice) -> Iterator[str]:
@@ -140,6 +143,8 @@ class Findings:
         names = best.names if best and found else ()
         if best and found:
             yield from self._recommended(best, found)
+        elif of_other and best:
+            yield f"No verified speed-up was confirmed: {self._why_not_confirmed(best)}."
         elif of_other:
             yield "Nothing helped that could be verified."
         elif self.tuning.lacked_time:

@@ -30,12 +30,14 @@ def of(profile: Profile | None, run: Run) -> Costs:
     idle_s = step_s * (1 - run.metrics.get("gpu/steady_util_pct", 0) / 100)
     launches_s = min(launch_s * profile.launches, idle_s)
     updates = [place for place in profile.fitted_places if place.phase == Phase.OPTIMIZER]
+    # The host also handles each parameter by itself, and a module has about one.
+    handling_s = min(launch_s * len(profile.modules), idle_s) if updates else 0
     python_s = sum(place.seconds for place in profile.fitted_places if place.work_class == PYTHON)
     return Costs(
         data_wait=wait_s,
         garbage_collection=collection_s,
         launches=launches_s if is_host_bound else min(launches_s, profile.idle_s),
-        optimizer=sum(place.seconds + launch_s * place.calls for place in updates),
+        optimizer=handling_s + sum(place.seconds + launch_s * place.calls for place in updates),
         fp32_matmuls=seconds(classes.FP32_MATMUL),
         matmuls=seconds(classes.MATMUL),
         convolutions=seconds("convolution"),

@@ -16,7 +16,7 @@ from mltrace.features.check import checks
 from mltrace.features.traces.profile import Profile
 from mltrace.features.training import until
 from mltrace.features.tune import costs
-from mltrace.features.tune.answer import Findings
+from mltrace.features.tune.answer import Findings, figure
 from mltrace.features.tune.effects import Effects
 from mltrace.features.tune.speedups import SPEEDUPS, with_speedups
 from mltrace.features.tune.tuning import (
@@ -182,7 +182,7 @@ class SpeedupSearch(Search):
                 findings.tuning.rejected[name] = "not tried, as the job uses no GPU"
             else:
                 names.append(name)
-        self._say(f"A step takes {1000 * survey.step_s:.3g} ms as it is.")
+        self._say(f"A step takes {figure(1000 * survey.step_s)} ms as it is.")
         yield from findings.tuning.steps(survey, names, is_forced)
 
     def steps(self) -> Steps[Answer]:

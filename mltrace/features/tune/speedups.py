@@ -98,8 +98,8 @@ SPEEDUPS = {
         lambda costs: 0.7 * costs.launches,
         "what the model's Python code does, which no longer runs in each step",
         "Before the loop, pass {} and an example of its inputs to "
-        "torch.cuda.make_graphed_callables. That needs fixed shapes and one call for each update, "
-        "and an nn.Transformer must be given is_causal.",
+        "torch.cuda.make_graphed_callables, within any autocast, which needs cache_enabled=False. "
+        "That takes fixed shapes and one call for each update. Give an nn.Transformer is_causal.",
     ),
     "workers": Speedup(
         lambda costs: 0.9 * costs.data_wait,

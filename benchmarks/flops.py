@@ -18,7 +18,8 @@ from pathlib import Path
 from harness import MLTRACE, folder, runs
 
 JOBS = ("gpt2", "compiled", "resnet", "vit", "lora", "inference")
-WARM_UP, TIMED, AROUND_TRACE = 8, 24, 14
+# In a shorter stretch, the GPU's clock has not yet settled under its power limit.
+WARM_UP, TIMED, AROUND_TRACE = 8, 120, 14
 
 
 def model_and_inputs(name):

@@ -259,7 +259,7 @@ def attach(plan: Plan, job: JobConfig, config: NcuConfig) -> Plan | None:
         config = replace(config, kernel=TOP_KERNELS)
     config = replace(config, after_warmup=_waits_for_warmup(plan, config))
     if config.after_warmup:
-        plan = servers.for_capture(plan)
+        plan = servers.for_capture(plan, config.launch_count == 1 and not config.launch_skip)
     _check_config(config)
     capture = Capture(
         ncu=program or config.path or "ncu",

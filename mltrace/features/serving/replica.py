@@ -50,6 +50,8 @@ class Profiling:
     # Whether ncu's capture is opened. Otherwise torch.profiler runs.
     for_ncu: bool = False
     shapes: bool = False
+    # Whether the observer needs only one batch of the built-in client's requests.
+    one_batch: bool = True
 
 
 @dataclass(frozen=True)
@@ -275,7 +277,7 @@ class _Serving:
                 return "the observer could not start a profiler in it, or one was running already"
             uses = "PyTorch on a GPU" if how.for_ncu else "PyTorch"
             return f"the observer is in none of its processes that use {uses}"
-        self._run_client_again(one_batch=not how.for_ncu)
+        self._run_client_again(one_batch=how.one_batch)
         states = self._meanwhile(lambda: observer.send(self.live, {"action": "end"})) or []
         if "full" in states:
             self.recorder.note("The trace was cut short for its size, and lacks the last requests.")

@@ -73,7 +73,12 @@ def offers_capture(argv: Sequence[str]) -> bool:
     return _runs("sglang", argv) and bool(is_llm)
 
 
-def for_capture(plan: Plan) -> Plan:
-    """Return the plan of a server that is to open ncu's capture once it has warmed up."""
-    is_vllm = _runs("vllm", plan.command.argv)
-    return _with_request(plan, {} if is_vllm else {"activities": ["CUDA_PROFILER"]}, for_ncu=True)
+def for_capture(plan: Plan, first_launches: bool) -> Plan:
+    """Return the plan of a server that is to open ncu's capture once it has warmed up.
+
+    While that is open, a CUDA graph takes hundreds of times as long. So if only the first launch of
+    each shape is wanted, one batch of requests will do.
+    """
+    body: dict[str, object] = {"activities": ["CUDA_PROFILER"]}
+    body = {} if _runs("vllm", plan.command.argv) else body
+    return _with_request(plan, body, for_ncu=True, one_batch=first_launches)

@@ -14,8 +14,8 @@ from mltrace.record.model import Outcome
 from mltrace.record.run import Run
 from mltrace.wording import one_line
 
-# This counts the pages that workers share once for each of them.
-_HOST_MEMORY = "host/peak_rss_mib"
+# This counts a shared page once for each process, and these speed-ups add processes.
+_HOST_MEMORY, _ADD_PROCESSES = "host/peak_rss_mib", {"workers", "compile"}
 # The metric of each figure that is compared, with its words and its factor.
 _FIGURES = {
     "step_time_s": ("A step takes {} ms in place of {}.", 1000),
@@ -98,7 +98,7 @@ class Findings:
     def _changes(self, choice: Choice) -> Iterator[str]:
         arms = [[r for r in self.repeats[n] if r.outcome == Outcome.OK] for n in (choice.names, ())]
         for metric, (words, factor) in _FIGURES.items():
-            is_inflated = metric == _HOST_MEMORY and "workers" in choice.names
+            is_inflated = metric == _HOST_MEMORY and _ADD_PROCESSES & set(choice.names)
             if all(run.metrics.get(metric) for runs in arms for run in runs) and not is_inflated:
                 means = (fmean(run.metrics[metric] for run in runs) for runs in arms)
                 yield words.format(*(figure(factor * mean) for mean in means))

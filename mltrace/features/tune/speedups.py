@@ -54,7 +54,8 @@ SPEEDUPS = {
     "bf16": Speedup(
         lambda costs: 0.8 * costs.fp32_matmuls + 0.4 * (costs.matmuls + costs.convolutions),
         "rounding, as the model computes with 8 bits",
-        'Call {} within torch.autocast("cuda", torch.bfloat16), and take .float() of its outputs.',
+        'Call {} within torch.autocast("cuda", torch.bfloat16), and take .float() of the outputs '
+        "that you use.",
         {
             "trainer": "Give TrainingArguments bf16=True.",
             "lightning": 'Give the Trainer precision="bf16-mixed".',

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from typing import Any
 
 from .. import torch_internals
@@ -13,6 +14,9 @@ _ALREADY = "the script already uses it"
 _AMPERE = 8
 # cuDNN's autotuner runs again for each new shape.
 _MAX_SHAPES = 8
+# A training that is given its loss seldom reads its logits. So an output with this many values is
+# not cast back to fp32 then, which would cost GPT-2 6% of a step.
+_LOGITS_VALUES = 1 << 26
 # Python itself freezes a few hundred objects.
 _FROZEN_BY_JOB, _GC_THRESHOLD = 10_000, 20_000
 
@@ -135,7 +139,9 @@ class Bf16(Unit):
         with torch.autocast(device, torch.bfloat16):
             result = (self._first_call if self._is_first else self.inner)(*args, **kwargs)
         halves = (torch.bfloat16, torch.float16) if self._is_on else ()
-        return _mapped(lambda each: each.float() if each.dtype in halves else each, result)
+        has_loss = isinstance(result, dict) and getattr(result.get("loss"), "requires_grad", False)
+        most = _LOGITS_VALUES if has_loss else math.inf
+        return _mapped(lambda x: x.float() if x.dtype in halves and x.numel() < most else x, result)
 
     def _first_call(self, *args: Any, **kwargs: Any) -> Any:
         """Step aside if the model turns autocast on by itself."""

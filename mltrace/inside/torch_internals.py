@@ -276,14 +276,19 @@ def _is_declared_causal(_mask: Any, is_causal: bool | None = None, _size: Any = 
 
 
 @contextmanager
-def without_reading_masks() -> Iterator[None]:
+def without_reading_masks(torch: Any, layers: list[Any]) -> Iterator[None]:
     """Keep nn.Transformer from waiting for the GPU to see whether its mask is causal.
 
-    It then applies the mask as it would any other.
+    It then applies the mask as it would any other, but not with cuDNN. Given a mask, that can
+    return NaN gradients where its causal kernel does not: pytorch/pytorch#196678.
     """
-    module: Any = sys.modules["torch.nn.modules.transformer"]
-    detect, module._detect_is_causal_mask = module._detect_is_causal_mask, _is_declared_causal
+    module, cuda = torch.nn.modules.transformer, torch.backends.cuda
+    detect, uses_cudnn = module._detect_is_causal_mask, cuda.cudnn_sdp_enabled()
+    if any(isinstance(m, (module.TransformerEncoder, module.TransformerDecoder)) for m in layers):
+        module._detect_is_causal_mask = _is_declared_causal
+        cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
         module._detect_is_causal_mask = detect
+        cuda.enable_cudnn_sdp(uses_cudnn)

@@ -97,6 +97,22 @@ SAVING_JOB = """
     assert layouts[0] == layouts[1]
     assert optimizer.state_dict()["param_groups"] == own[1]["param_groups"]
     assert b"mltrace" not in saved(model)
+
+    class WithLoss(torch.nn.Linear):
+        def forward(self, rows):
+            output = super().forward(rows)
+            return {"loss": output.sum(), "logits": output.expand(1 << 26, 1), "small": output}
+
+    result = WithLoss(1, 1)(torch.ones(1, 1))
+    assert [each.dtype for each in result.values()] == [torch.float, torch.bfloat16, torch.float]
+
+    from _mltrace_inside.torch_internals import without_reading_masks
+
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(2, 1, 2), 1)
+    for layers, uses_cudnn in (([encoder], False), ([model], True)):
+        with without_reading_masks(torch, layers):
+            assert torch.backends.cuda.cudnn_sdp_enabled() == uses_cudnn
+        assert torch.backends.cuda.cudnn_sdp_enabled()
 """
 
 

@@ -193,6 +193,18 @@ def test_an_interval_of_two_repeats_that_says_nothing_is_not_shown():
     assert answer["rejected"]["workers"].endswith("but two repeats could not confirm that")
 
 
+def test_a_set_that_fails_late_in_a_repeat_is_not_called_useless():
+    class Diverging(Job):
+        def measured(self, names):
+            is_late = names and self.runs.count((names, Stage.CONFIRMATION)) == 2
+            return Measured(None, failure="loss is nan") if is_late else super().measured(names)
+
+    answer = Diverging({"bf16": 2}).answer
+    assert answer["rejected"] == {"bf16": "a repeat of speedups=[bf16] failed: loss is nan"}
+    assert answer["answer"].startswith("Nothing is recommended")
+    assert "'speedups=[],[bf16]'" in answer["answer"]
+
+
 def test_noise_is_seldom_a_win():
     useless = dict.fromkeys(SPEEDUPS, 1)
     answers = [Job(useless, noise=0.08, seed=seed).answer for seed in range(100)]

@@ -147,6 +147,11 @@ class Findings:
             yield f"No verified speed-up was confirmed: {self._why_not_confirmed(best)}."
         elif of_other:
             yield "Nothing helped that could be verified."
+        elif best and self.tuning.failure(best.names):
+            # A smaller set may only seem sound, as its short runs end before the same fault.
+            sets = ",".join(f"[{','.join(rung.names)}]" for rung in best.ladder)
+            yield "Nothing is recommended, as the fastest set failed in a repeat."
+            yield f"To find the cause, give `mltrace run -m` 'speedups={sets}'."
         elif self.tuning.lacked_time:
             yield "No speed-up was confirmed in time."
         elif self.survey and not self.survey.findings.keys().isdisjoint(_DISTURBED):

@@ -122,7 +122,7 @@ class SpeedupSearch(Search):
         if run.outcome == Outcome.TIMEOUT and not self._config.timeout_s:
             return Measured(None, failure=NO_TIME, is_cut=True)
         if run.outcome != Outcome.OK:
-            return Measured(None, failure=f"it ended as {run.outcome}: {run.cause}")
+            return Measured(None, failure=f"it ended as {run.outcome}: {run.cause}".rstrip("."))
         self._metric = self._metric or as_configured([run], self.first.hints).metric
         value = metrics.get(self._metric) if self._metric in SPEEDS else None
         if not (value and "step_time_s" in metrics):

@@ -248,13 +248,13 @@ class CudaGraphs(Unit):
             own = iter(tensors)
             given = [next(own) if torch.is_tensor(each) else each for each in leaves]
             positional, named = tree.tree_unflatten(given, structure)
-            with torch_internals.without_reading_masks():
+            with torch_internals.without_reading_masks(torch, self.model.layers):
                 return self.inner(*positional, **named)
 
         graph = key and (self._graphs.get(key) or self._capture(key, call_with, inputs))
         if not graph and self._seen[key] == _WARM_UP_CALLS:
             # The last warm-up must take the same path as the capture.
-            with torch_internals.without_reading_masks():
+            with torch_internals.without_reading_masks(torch, self.model.layers):
                 return self.inner(*args, **kwargs)
         # A second call before the backward pass would overwrite what that needs.
         if not isinstance(graph, _Graph) or graph.pending():

@@ -6,7 +6,7 @@ import sysconfig
 import venv
 import zipfile
 
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer_files import ProcessReader
 from tests.helpers import PYTHON, assert_landed
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from mltrace.comparison import caveats, confounders
+from mltrace.comparison import caveats, confounders, outliers
 from mltrace.comparison.arms import Arm, group, left_out_remarks
 from mltrace.comparison.confounders import Confounder
-from mltrace.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference, outlier
+from mltrace.comparison.verdict import AUTO, LOOKS, Difference, are_identical, difference
 from mltrace.comparison.view import (
     SPEEDS,
     Change,
@@ -218,26 +218,6 @@ def _find_confounders(
     return found
 
 
-def _outliers(
-    baseline: Arm, arm: Arm, metric: str, better: str, min_effect: float, tests: int
-) -> dict[Arm, Run]:
-    """Return the runs whose slowness alone keeps an arm from a verdict.
-
-    The means must point the same way with them, and a regression is never made to look smaller.
-    """
-    values = {each: each.values(metric) for each in (baseline, arm)}
-    whole = difference(values[baseline], values[arm], better, min_effect, tests)
-    is_ahead, found = (whole.ratio > 1) == (better == "higher"), {}
-    for each in values if is_ahead else [baseline]:
-        if not each.outlier and (value := outlier(values[each], better)):
-            values[each].remove(value)
-            found[each] = next(run for run in each.good if run.metrics[metric] == value)
-    if not found or whole.verdict != "inconclusive":
-        return {}
-    verdict = difference(values[baseline], values[arm], better, min_effect, tests).verdict
-    return found if verdict == ("better" if is_ahead else "worse") else {}
-
-
 def _withhold_verdicts(entries: Sequence[Entry], found: Sequence[Confounder]) -> None:
     confounded = {arm for confounder in found for arm in confounder.arms}
     for entry in entries:
@@ -288,7 +268,9 @@ def compare(
         tests *= len(LOOKS)
     for entry in entries if is_speed(metric, better) and not measurement.is_derived else ():
         if (base := entry.against) and base is not entry.arm and {base, entry.arm} <= {*measured}:
-            for arm, run in _outliers(base, entry.arm, metric, better, min_effect, tests).items():
+            for arm, run in outliers.blocking(
+                base, entry.arm, metric, better, min_effect, tests
+            ).items():
                 arm.leave_out(run)
                 measured[arm] = arm.values(metric)
     for entry in entries:

@@ -18,8 +18,6 @@ LOOKS = (3, 5, 10)
 # The limit on half the width of an interval, in log space. With few runs and much noise, the
 # interval can be so wide that exp() would overflow.
 _MAX_LOG_HALF_WIDTH = 50
-# An outlier needs this many values, Dixon's Q at 95% for as many, and this factor to the nearest.
-_OUTLIER_MIN_VALUES, _OUTLIER_MIN_Q, _OUTLIER_MIN_FACTOR = 5, 0.71, 1.5
 
 
 class Difference(NamedTuple):
@@ -39,15 +37,6 @@ def are_identical(values: Sequence[float]) -> bool:
     floating-point rounding, which depends on the order of additions.
     """
     return len(values) > 1 and math.isclose(min(values), max(values), rel_tol=1e-9)
-
-
-def outlier(values: Sequence[float], better: str) -> float | None:
-    """Return the worst value if it is far from all the others, by Dixon's Q on the logarithms."""
-    if len(values) < _OUTLIER_MIN_VALUES:
-        return None
-    best, *_, nearest, worst = sorted(values, reverse=better == "higher")
-    gap, spread = abs(math.log(worst / nearest)), abs(math.log(worst / best))
-    return worst if gap > max(_OUTLIER_MIN_Q * spread, math.log(_OUTLIER_MIN_FACTOR)) else None
 
 
 def _interval(baseline: Sequence[float], arm: Sequence[float], level: float) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mltrace.analysis.outcome import initial_result
 from mltrace.analysis.part import Interval
 from mltrace.analysis.training import Training
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer_files import ProcessReader
 from mltrace.record.artifacts import Artifacts
 from mltrace.record.journal import History, MetricPoint, Started
 from mltrace.record.model import Header

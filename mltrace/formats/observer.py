@@ -1,27 +1,16 @@
-"""Read what the observer in mltrace/inside records: a JSON lines file for each process."""
+"""What the observer in mltrace/inside records about a process."""
 
-import json
 import math
-import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from mltrace.record.files import read_lines
 
 _MAX_UNCLEAR_SHARE = 0.05
 # This many spans show how far a process can be ahead of its records.
 LATEST_SPANS = 20
-# HOST-PID-TIME.jsonl
-_FILE_NAME = re.compile(r".*-(\d+)-[\d.]+\.jsonl")
-_SCALARS = b'{"type": "scalars"'
-# A line that a full disk cut short raises one of these, and is skipped.
-_DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 
 
 class ObserverPart(StrEnum):
@@ -349,68 +338,3 @@ def is_trace_pending(processes: Sequence[Process]) -> bool:
     latest = {process.identity.rank: process for process in trainers}
     states = (window.state for p in latest.values() for window in p.requested.values())
     return "open" in states or any(process.awaits_window for process in latest.values())
-
-
-def _with_the_jobs_steps(processes: list[Process]) -> list[Process]:
-    """Drop the steps of the processes that only prepare or evaluate what another one trains."""
-
-    def rank(process: Process) -> tuple[bool, bool]:
-        return not process.identity.is_chosen, process.identity.is_training
-
-    best = max((rank(process) for process in processes if process.spans), default=None)
-    return [
-        replace(one, spans=[], window=WindowState()) if one.spans and rank(one) != best else one
-        for one in processes
-    ]
-
-
-class ProcessReader:
-    """Reads a folder of records, which may still be growing."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._processes: dict[Path, Process] = {}
-        self._offsets: dict[Path, int] = {}
-
-    def read(self, only_latest: bool = False) -> list[Process]:
-        """Read what was added since the last call, and return all processes.
-
-        With `only_latest`, earlier records are forgotten, so that memory use does not grow.
-        """
-        for path in sorted(self._folder.glob("*.jsonl")):
-            if path not in self._processes:
-                name = _FILE_NAME.fullmatch(path.name)
-                self._processes[path] = Process(pid=int(name[1]) if name else 0)
-            process = self._processes[path]
-            for line, end in read_lines(path, self._offsets.get(path, 0)):
-                self._offsets[path] = end
-                if not line.startswith(_SCALARS):
-                    with suppress(*_DAMAGE):
-                        process.add(json.loads(line))
-            if only_latest:
-                for spans, gpu_seconds in process.series.values():
-                    del spans[:-LATEST_SPANS]
-                    gpu_seconds.clear()
-                process.padding.clear()
-                process.forward_seconds.clear()
-                process.memory.clear()
-        return _with_the_jobs_steps(list(self._processes.values()))
-
-
-class Scalars(NamedTuple):
-    """The values of one call of a logging library."""
-
-    source: str
-    rank: int
-    step: int
-    time: float
-    values: dict[str, float]
-
-
-def read_scalars(path: Path) -> Iterator[Scalars]:
-    for line, _ in read_lines(path):
-        if line.startswith(_SCALARS):
-            with suppress(*_DAMAGE):
-                record = json.loads(line)
-                del record["type"]
-                yield Scalars(**record)

@@ -22,10 +22,11 @@ from mltrace.record.rundir import OUTPUTS, RunDir
 from mltrace.runner import liveness
 from mltrace.sweep import summaries
 from mltrace.tracking import address, notes
+from mltrace.tracking.backlog import Backlog
 from mltrace.tracking.cursor import Cursor, store_of
 from mltrace.tracking.faults import SYNC, SchemaError, StoreError
 from mltrace.tracking.store import Store
-from mltrace.tracking.sync import Backlog, Shipment
+from mltrace.tracking.sync import Shipment
 from mltrace.upload.uploader import may_write, report_rejected
 
 # After this many transient failures in a row, a store is not tried again. Each further run would

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mltrace.analysis.series import StepSeries
-from mltrace.formats.observer import Process, ProcessReader
+from mltrace.formats.observer import Process
+from mltrace.formats.observer_files import ProcessReader
 from mltrace.process.supervised import Supervised
 from mltrace.record.arrivals import TimedLog
 from mltrace.record.journal import History, MetricPoint

@@ -5,13 +5,11 @@ says where to continue. If a reply is lost, one batch is sent again, and MLflow 
 that it already has.
 """
 
-import functools
 import json
 import math
-import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,10 +19,11 @@ from mltrace.record.causes import Cause, CauseKind
 from mltrace.record.colors import GREY
 from mltrace.record.files import LineFile
 from mltrace.record.journal import MAX_POINTS, MetricPoint, Points, Tags, read_events
-from mltrace.record.model import Header, Outcome, Result
+from mltrace.record.model import Outcome, Result
 from mltrace.record.rundir import RunDir
 from mltrace.record.stored_result import CAUSE_TAGS, cause_tags
 from mltrace.tracking import address, mlflow_internals, notes, view
+from mltrace.tracking.backlog import Backlog
 from mltrace.tracking.cursor import Cursor
 from mltrace.tracking.faults import (
     NoAnswerError,
@@ -33,7 +32,7 @@ from mltrace.tracking.faults import (
     StoreError,
     artifact_store_error,
 )
-from mltrace.tracking.store import MAX_RUNS_FOUND, Store, if_known, transfer_timeout
+from mltrace.tracking.store import Store, if_known, transfer_timeout
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -55,8 +54,6 @@ _MAX_NAME_LENGTH = 250
 _HEARTBEAT_S = 1.0
 # Saving the cursor costs as much as storing a small artifact, which does no harm if it is repeated.
 _SAVE_EVERY_S = 1.0
-# Finding a run costs about as much as searching in vain for this many.
-_SEARCHES_PER_RUN_FOUND = 10
 
 
 class _Text(NamedTuple):
@@ -102,30 +99,6 @@ def close_as_lost(store: Store, stored: "MlflowRun", cause: str) -> None:
             for name, value in cause_tags(Cause(CauseKind.UNKNOWN_END, cause)).items():
                 client.set_tag(run_id, name, value)
             client.set_terminated(run_id, _STATUS[Outcome.LOST])
-
-
-class Backlog:
-    """Runs that were never uploaded. One search can show that a store lacks all of them."""
-
-    def __init__(self, ids: Iterable[str] = ()) -> None:
-        self._ids = set(ids)
-        self._search = functools.cache(self._search_once)
-
-    def _search_once(self, store: Store, experiment: str) -> tuple[str, set[str]]:
-        experiment_id = store.experiment_id(experiment)
-        limit = min(len(self._ids) // _SEARCHES_PER_RUN_FOUND + 1, MAX_RUNS_FOUND)
-        pattern = os.path.commonprefix(list(self._ids)) + "%"  # noqa: RUF071
-        found = store.runs_tagged([experiment_id], pattern, "LIKE", limit)
-        lacking = self._ids - {run.data.tags[tag_names.ID] for run in found}
-        return experiment_id, lacking if len(found) < limit else set()
-
-    def take(self, header: Header, store: Store) -> str | None:
-        """Return the id of the run's experiment, if that is known to lack the run."""
-        if header.id not in self._ids:
-            return None
-        experiment_id, lacking = self._search(store, header.experiment)
-        self._ids.remove(header.id)
-        return experiment_id if header.id in lacking else None
 
 
 class Shipment:

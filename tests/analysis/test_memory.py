@@ -8,7 +8,8 @@ import pytest
 
 from mltrace.features.memory import gpu, growth, host_memory
 from mltrace.finalize.steps import finalize
-from mltrace.formats.observer import LATEST_SPANS, Identity, Process, ProcessReader, Span
+from mltrace.formats.observer import LATEST_SPANS, Identity, Process, Span
+from mltrace.formats.observer_files import ProcessReader
 from mltrace.record.journal import Ended, Started, append_events
 from tests.helpers import FIXTURES
 from tests.recorded import STARTED, record_run

@@ -8,7 +8,8 @@ import pytest
 
 from mltrace.features.training import findings, ranks
 from mltrace.features.training.phases import Speed
-from mltrace.formats.observer import Identity, Process, ProcessReader, Span
+from mltrace.formats.observer import Identity, Process, Span
+from mltrace.formats.observer_files import ProcessReader
 
 PACE = 0.05
 

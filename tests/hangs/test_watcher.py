@@ -16,7 +16,7 @@ from mltrace.features.hangs.snapshots import gpu_states
 from mltrace.features.hangs.stacks import ProcessState, Snapshot
 from mltrace.features.hangs.text import as_text
 from mltrace.finalize.steps import finalize
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer_files import ProcessReader
 from mltrace.probes.nvml import Gpu
 from mltrace.process.command import Command
 from mltrace.process.supervised import Supervised

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer_files import ProcessReader
 from mltrace.inside.deepspeed import chosen_gpus
 from mltrace.runner.observer import SITE
 from tests.helpers import PYTHON

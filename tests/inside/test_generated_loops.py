@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mltrace.features.training import work
-from mltrace.formats.observer import ProcessReader
+from mltrace.formats.observer_files import ProcessReader
 from tests.helpers import PYTHON, ROOT
 
 pytestmark = pytest.mark.e2e

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mltrace.features.training.observed import pauses_by_step
-from mltrace.formats.observer import ProcessReader, read_scalars
+from mltrace.formats.observer_files import ProcessReader, read_scalars
 from tests.helpers import PYTHON, ROOT
 
 pytestmark = pytest.mark.e2e

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from mltrace.formats.observer import ProcessReader, read_scalars
+from mltrace.formats.observer_files import ProcessReader, read_scalars
 from tests.helpers import PYTHON, ROOT
 
 SITE = ROOT / "mltrace" / "inside" / "site"

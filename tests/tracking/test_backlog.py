@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from mltrace.tracking.backlog import Backlog
 from mltrace.tracking.store import Store
-from mltrace.tracking.sync import Backlog, Shipment
+from mltrace.tracking.sync import Shipment
 from tests.helpers import assert_landed
 from tests.recorded import record_run
 

@@ -18,7 +18,8 @@ from mltrace.features.traces.trace import read_trace
 from mltrace.features.training import observed
 from mltrace.finalize.evidence import uses_running_server
 from mltrace.finding import names
-from mltrace.formats.observer import ObserverPart, Process, ProcessReader
+from mltrace.formats.observer import ObserverPart, Process
+from mltrace.formats.observer_files import ProcessReader
 from mltrace.formats.text import FormatError
 from mltrace.jobs.values import require_positive, require_range
 from mltrace.record import tag_names

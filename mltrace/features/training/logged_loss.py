@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from mltrace.formats.logs import fields
-from mltrace.formats.observer import read_scalars
+from mltrace.formats.observer_files import read_scalars
 
 # Loggers group their series in folders, and add the interval: losses/total_loss, train_loss_epoch.
 _DECORATION = re.compile(r"^(loss(es)?|metrics?|charts?|stats?|scalars?)[/.](?=.*loss)|epoch|per_")

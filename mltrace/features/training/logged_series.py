@@ -10,7 +10,7 @@ from mltrace.analysis.series import StepSeries
 from mltrace.finalize.evidence import Evidence
 from mltrace.formats.logs.job_log import MAX_SERIES
 from mltrace.formats.logs.observations import CSV_COLUMNS, Readings
-from mltrace.formats.observer import read_scalars
+from mltrace.formats.observer_files import read_scalars
 from mltrace.record.files import replacing
 from mltrace.record.journal import MetricPoint
 

@@ -103,6 +103,11 @@ def test_it_combines_what_helps_and_says_why_the_rest_is_left_out():
     assert confirmations == [False, True, False, True, False, True]
 
 
+@pytest.mark.parametrize(("gain", "faster"), [(1.2, "cuda_graphs"), (3, "compile")])
+def test_compile_and_cuda_graphs_are_never_combined(gain, faster):
+    assert Job({"compile": gain, "cuda_graphs": 2}).answer["speedups"] == (faster,)
+
+
 def test_what_the_profile_does_not_support_is_not_tried():
     job = Job({"workers": 2, "gc": 2}, costs=Costs(0.5, *[0] * 7))
     assert {names for names, _ in job.runs} == {(), ("workers",)}

@@ -24,7 +24,9 @@ _SECOND_CHANCE = 1.15
 # A smaller gain than this leaves room for a rival to take its place. It must also show twice,
 # unless the GPU sets the pace, which then hardly varies from run to run.
 _CLEAR_GAIN = 1.25
-_RIVALS = {"tf32": "bf16", "bf16": "tf32"}
+# Each of a pair takes the other's place. Together, compile and cuda_graphs can end a job long after
+# a trial has ended, as a capture of compiled code may fail at the first evaluation.
+_RIVALS = {"tf32": "bf16", "bf16": "tf32", "compile": "cuda_graphs", "cuda_graphs": "compile"}
 # A trial is stopped once it has taken this many times as long as the best so far.
 _PATIENCE = 3
 _MIN_REPEATS = 2

@@ -259,7 +259,7 @@ def compare(
     # If two sweeps are compared arm by arm, the first arm stays the baseline of its own pair.
     passed_over = None if entries[arms.index(first)].is_baseline else first
     entries.sort(key=lambda entry: entry.arm is not baseline_arm)
-    first_good = next((arm for arm in arms if arm.good), arms[0])
+    first_good = next((arm for arm in (first, *arms) if arm.good), first)
     has_one_baseline = all(entry.against is baseline_arm for entry in entries)
 
     # The more arms are tested, the wider each interval must be.

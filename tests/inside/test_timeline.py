@@ -8,6 +8,7 @@ import pytest
 import mltrace
 from mltrace.features.serving import servers
 from tests.helpers import END_DDP, FIXTURES, OFFLINE, PYTHON, STANDINS, assert_landed, free_port
+from tests.simulated import search_for
 
 SECRET = "8837120045"
 TWO_RANKS = """
@@ -207,6 +208,19 @@ def test_what_each_server_is_asked(command):
     )
     assert not servers.offers_capture(["vllm", "serve", "model"])
     assert not servers.offers_capture(["sglang", "serve", "--model-path", "diffusion"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "one_batch"),
+    [("launch_count=1", True), ("launch_count=50", False), ("launch_skip=50", False)],
+)
+def test_a_capture_of_first_launches_needs_one_batch(ws, monkeypatch, setting, one_batch):
+    ws.replay_ncu()
+    monkeypatch.setenv("PATH", ws.env["PATH"])
+    server = (f"server.command={PYTHON} -m minisgl", f"ports.http={free_port()}")
+    capture = ("profiler.kernel=gemm", "profiler.after_warmup=true", f"profiler.{setting}")
+    with search_for("serve", *server, *capture) as search:
+        assert servers.service_of(search.groups[0][0].plan).profiling.one_batch == one_batch
 
 
 def test_a_diffusion_server_traces_one_video_without_stacks(ws):

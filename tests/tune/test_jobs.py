@@ -59,6 +59,9 @@ def test_tune_finds_the_slow_loader_and_rejects_a_crash_and_another_training(ws)
     assert rejected["bf16"].startswith("it changes the results: At step 1")
     assert rejected["tf32"] == "no effect, as the model is not on a GPU"
     assert checkpoint.read_text() == "the user's own"
+    arms = json.loads(ws.mltrace("compare", "--json", "latest").stdout)["arms"]
+    checks = {arm["name"]: arm["check"]["verdict"] for arm in arms if arm.get("check")}
+    assert (checks.pop("speedups=[workers]"), set(checks.values())) == ("same", {"different"})
 
     runs = len(ws.runs())
     again = ws.mltrace("tune", "--json", "resume=true", *keys, "--", PYTHON, "job.py")

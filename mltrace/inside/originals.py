@@ -91,9 +91,11 @@ def _keep(path: str) -> None:
     elif os.path.isfile(path) or os.path.islink(path):
         with suppress(FileNotFoundError):
             os.unlink(entry + ".content")
-        try:
-            os.link(path, entry + ".content", follow_symlinks=False)
-        except OSError:
+        # An empty file may be a lock that other processes hold. With a link, it would be replaced.
+        if os.lstat(path).st_size:
+            with suppress(OSError):
+                os.link(path, entry + ".content", follow_symlinks=False)
+        if not os.path.lexists(entry + ".content"):
             shutil.copy2(path, entry + ".content", follow_symlinks=False)
         _note(entry + ".existed", path)
     elif os.path.isdir(path):
@@ -124,8 +126,7 @@ def _replace_by_copy(path: str, source: str, is_empty: bool = False) -> None:
 def before_write(name: Any, truncates: bool) -> None:
     """Keep a file, and see to it that no write reaches the kept one through a hard link."""
     path = _located(name, follows=True)
-    # An empty file has nothing to lose, and may be a lock that other processes hold.
-    if not path or (os.path.exists(path) and not os.path.getsize(path)):
+    if not path:
         return
     with _turn():
         _keep(path)

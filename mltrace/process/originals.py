@@ -81,7 +81,10 @@ def _put_back_all(folder: Path, written: Path, latest: float) -> list[str]:
 
 
 def _put_back_file(path: Path, content: Path, written: Path) -> None:
-    if os.path.lexists(path) and os.path.samestat(path.lstat(), content.lstat()):
+    is_still_empty = path.is_file() and not (path.lstat().st_size or content.lstat().st_size)
+    if is_still_empty or (
+        os.path.lexists(path) and os.path.samestat(path.lstat(), content.lstat())
+    ):
         content.unlink()
     elif path.parent.is_dir() and not os.access(path.parent, os.W_OK):
         shutil.copy2(content, path)

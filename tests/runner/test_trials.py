@@ -125,6 +125,20 @@ def test_however_the_job_is_started(ws, out, launch, setting):
     assert state(out) == before
 
 
+def test_an_empty_file_is_empty_again_and_a_lock_stays_the_same_file(ws):
+    results, lock = ws.write("results.csv", ""), ws.write("data.lock", "")
+    job = """
+        import os
+        print("a row", file=open("results.csv", "a"), flush=True)
+        print("inode", os.fstat(os.open("data.lock", os.O_RDWR | os.O_TRUNC)).st_ino)
+    """
+    inode = (ws.path / lock).stat().st_ino
+    ws.mltrace(*SEARCH, "--", PYTHON, ws.write("job.py", job))
+    assert (ws.path / results).read_text() == ""
+    assert (ws.path / lock).stat().st_ino == inode
+    assert [f"inode {inode}" in run.log.read_text() for run in ws.runs()] == [True, True]
+
+
 @pytest.mark.parametrize("folder", ["huggingface", "wandb", "mlruns"])
 def test_a_project_may_lie_under_a_folder_with_a_tools_name(tmp_path, folder):
     project = tmp_path / folder / "project"

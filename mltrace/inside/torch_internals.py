@@ -271,6 +271,20 @@ def has_compiled_cuda_graphs(device: int) -> bool:
     return bool(trees and trees.get_manager(device, create_if_none_exists=False))
 
 
+def end_refused_capture(torch: Any, stream: Any) -> None:
+    """Finish the clean-up that torch 2.11 breaks off if CUDA refuses a graph's capture.
+
+    It leaves the capture's stream in place of this one, and a generator that draws no more random
+    numbers outside a graph. Any complete capture releases the generator.
+    """
+    if torch.cuda.current_stream() != stream:
+        with suppress(RuntimeError):
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
+        torch.cuda.set_stream(stream)
+
+
 def _is_declared_causal(_mask: Any, is_causal: bool | None = None, _size: Any = None) -> bool:
     return is_causal is True
 

@@ -75,6 +75,7 @@ def _capturing(graph: Any, stream: Any, pool: Any = None) -> Iterator[None]:
         warnings.simplefilter("ignore")
         # A loader's thread may pin memory meanwhile.
         options = {"pool": pool, "stream": stream, "capture_error_mode": "thread_local"}
+        undo.callback(torch_internals.end_refused_capture, torch, torch.cuda.current_stream())
         undo.enter_context(torch.cuda.graph(graph, **options))
         if CALLS.hide():
             undo.callback(CALLS.show)

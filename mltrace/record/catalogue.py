@@ -90,7 +90,7 @@ SUMMARY = (
     Metric("gpu/throttled_pct", "%", "lower", "Share of samples slowed by power or heat"),
     Metric("gpu/ecc_errors", "errors", "lower", "Uncorrected memory errors during the run"),
     Metric("host/mean_cpu_pct", "%", None, "The job's processes together; 100 is one core"),
-    Metric("host/peak_rss_mib", "MiB", "lower", "The job's processes together"),
+    Metric("host/peak_rss_mib", "MiB", "lower", "The peak of `rss_mib`, which workers inflate"),
 )
 
 # From a trace. The step/ times are of an untraced step, and add up to step_time_s. The timeline/
@@ -260,7 +260,7 @@ _WORDS = {
     "gpu/peak_memory_mib": "peak GPU memory",
     "gpu/energy_j": "energy",
     "gpu/joules_per_sample": "energy per sample",
-    "host/peak_rss_mib": "peak host memory",
+    "host/peak_rss_mib": "summed resident memory",
     "torch/peak_allocated_mib": "peak tensor memory",
     "torch/compile_s": "compile time",
     "timeline/span_s": "traced time",

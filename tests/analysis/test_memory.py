@@ -177,9 +177,8 @@ def test_a_kill_is_blamed_on_memory_only_if_the_cgroup_counted_one(
     run.host_samples.write_text(run.host_samples.read_text().splitlines(True)[0] + "".join(rows))
     cause = finalize(run).cause
     assert (cause.kind == "host_oom") == is_explained
-    assert (
-        "4,096 MiB were available, and the job grew from 400 to 4,000 MiB" in cause.detail
-    ) == is_explained
+    parts = ("4,096 MiB were available", "resident memory grew from 400 to 4,000 MiB")
+    assert [part in cause.detail for part in parts] == [is_explained] * 2
     assert (run.artifacts.postmortem / "host_memory.txt").exists() == is_explained
 
 

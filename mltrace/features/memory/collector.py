@@ -111,8 +111,8 @@ def host_out_of_memory(evidence: Evidence) -> Part:
     samples = _resident_mib(evidence)
     if len(samples) > 1:
         (_, first_mib), (last_s, last_mib) = samples[0], samples[-1]
-        figures += f", and the job grew from {first_mib:,.0f} to {last_mib:,.0f} MiB"
-        figures += f" in {last_s:,.0f} s"
+        figures += f", and the sum of the processes' resident memory grew from {first_mib:,.0f}"
+        figures += f" to {last_mib:,.0f} MiB in {last_s:,.0f} s"
     # The samples are thinned from the end, so that the highest is shown.
     stride = len(samples) // _SHOWN_SAMPLES + 1
     rows = [[f"{seconds:,.0f}", f"{mib:,.0f}"] for seconds, mib in reversed(samples[::-stride])]

@@ -81,8 +81,8 @@ def _with_offsets(chunks: Iterator[Any]) -> Iterator[tuple[Any, int]]:
 def whole(tensor: Any) -> Any:
     """Return a tensor's values as a plain, real tensor. A sharded one is gathered."""
     tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.data
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def has_gradient(parameter: Any) -> bool:
@@ -91,7 +91,8 @@ def has_gradient(parameter: Any) -> bool:
 
 
 def largest(tensor: Any) -> float:
-    return max(float(chunk.abs().max()) for chunk in _chunks(whole(tensor)))
+    chunks = _chunks(whole(tensor))
+    return max((float(chunk.abs().max()) for chunk in chunks if chunk.numel()), default=0.0)
 
 
 def _sketch(chunks: Iterator[Any]) -> list[float]:
@@ -118,7 +119,9 @@ def output_sketch(output: Any, mask: Any) -> list[float]:
     else:
         kept = output.new_ones((), dtype=torch.bool).expand(output.shape)
     lowest = torch.finfo(output.dtype).min if output.is_floating_point() else -float("inf")
-    pairs = zip(_chunks(output), _chunks(kept))
+    # Types of eight bits have no comparisons.
+    parts = (part.float() if part.element_size() == 1 else part for part in _chunks(output))
+    pairs = zip(parts, _chunks(kept))
     return _sketch(part.masked_fill(~keeps | (part <= lowest), 0) for part, keeps in pairs)
 
 

@@ -1,5 +1,6 @@
 """The Plan: everything that is needed to execute one job, decided before anything starts."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -59,6 +60,8 @@ class Plan:
     observe: bool = False
     # Whether it must leave the user's files alone, as a search's runs and a reproduction must.
     is_trial: bool = False
+    # The Unix time at which a search's budget ends, and with it any pass before the job.
+    deadline: float = math.inf
     # A folder in which even a trial's changes stay.
     scratch: Path | None = None
     # Further files that are copied and hashed like the script.

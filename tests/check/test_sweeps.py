@@ -54,6 +54,11 @@ def test_a_sweep_checks_each_arm_once_and_leaves_the_checkpoints_alone(ws):
     assert arms["args.lr=0.095"]["check"]["verdict"] == "different"
     assert "does not compute what args.lr=0.1 does" in " ".join(document["gate"]["reasons"])
 
+    # The run that replaces the baseline needs passes of its own.
+    ws.mltrace("exclude", baseline.header.id)
+    again = ws.mltrace("run", "-m", OFFLINE, "resume=true", *keys, "--", PYTHON, "job.py", status=1)
+    assert "the update's size differs by 5." in again.stdout
+
 
 def arm_of(name, speed, tmp_path=None, losses=(), batch=8, **metrics):
     metrics["samples_per_step"] = batch

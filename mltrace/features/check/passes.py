@@ -97,7 +97,8 @@ def _command(plan: Plan, run: RunDir, scratch: RunDir, is_disturbed: bool) -> Co
     # A timed run that is no trial must not wait for other runs' passes to have its files put back.
     command = with_files_kept(command, run, plan, None if plan.is_trial else run.originals)
     command = with_observer_added_again(command, run, replace(plan, is_trial=True))
-    return replace(command, timeout_s=command.timeout_s or _TIMEOUT_S)
+    left_s = max(plan.deadline - clock.now(), _POLL_S)
+    return replace(command, timeout_s=min(command.timeout_s or _TIMEOUT_S, left_s))
 
 
 def _why_it_ended(ended: Ended, log: Path) -> str:
@@ -165,12 +166,16 @@ def _prepare(execution: Execution) -> Plan:
     # The first run of each arm claims its pass. If the baseline fails, the next arm stands in.
     claim = run.sweep_or_self.check / run.header.tags[tag_names.POINT]
     vacancy = claim.with_name("needs_baseline")
-    if not _succeeds(partial(claim.mkdir, parents=True)):
+    # In a resumed sweep, a run repeats the passes of those that it replaces.
+    replaced = filter(None, run.header.tags.get(tag_names.REPLACES, "").split(","))
+    earlier = [RunDir(run.path.with_name(name)).check for name in replaced]
+    if not (_succeeds(partial(claim.mkdir, parents=True)) or any(map(Path.exists, earlier))):
         return execution.plan
     is_first = run.header.id in (run.sweep_or_self.path.name, f"{run.header.sweep}.000")
     # A search may leave its first runs unchecked.
     is_first |= execution.plan.is_trial and list(claim.parent.iterdir()) == [claim]
-    owes_noise = is_first or _succeeds(vacancy.rmdir)
+    had_noise = any((folder / "again").exists() for folder in earlier)
+    owes_noise = _succeeds(vacancy.rmdir) or is_first or had_noise
     try:
         say(f"{run.header.name}: a short pass records what the job computes.")
         recording = _run_pass(execution, "plain")

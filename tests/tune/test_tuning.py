@@ -198,13 +198,63 @@ def test_an_interval_of_two_repeats_that_says_nothing_is_not_shown():
     assert answer["rejected"]["workers"].endswith("but two repeats could not confirm that")
 
 
-def test_a_set_that_fails_late_in_a_repeat_is_not_called_useless():
-    class Diverging(Job):
-        def measured(self, names):
-            is_late = names and self.runs.count((names, Stage.CONFIRMATION)) == 2
-            return Measured(None, failure="loss is nan") if is_late else super().measured(names)
+def diverging(gains, names, stage, count):
+    """Tune a job that fails in one of its runs."""
 
-    answer = Diverging({"bf16": 2}).answer
+    class Diverging(Job):
+        def measured(self, own):
+            is_it = self.runs[-1:] == [(names, stage)] and self.runs.count((names, stage)) == count
+            return Measured(None, failure="loss is nan") if is_it else super().measured(own)
+
+    return Diverging(gains).answer
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_baseline_that_fails_in_a_repeat_is_the_answer(count):
+    answer = diverging({"bf16": 2}, (), Stage.CONFIRMATION, count)
+    assert answer["speedups"] == []
+    assert answer["answer"].startswith("The job cannot be tuned: as it is, loss is nan.")
+
+
+def test_a_crash_in_the_second_trial_rejects_a_speed_up():
+    assert diverging({"gc": 1.1}, ("gc",), Stage.TRIAL, 2)["rejected"] == {"gc": "loss is nan"}
+
+
+def test_a_rival_comes_back_if_the_one_in_its_place_is_dropped():
+    verdicts = dict.fromkeys(["gc", "compile"], Sameness.DIFFERENT)
+    costs = EVERYTHING._replace(garbage_collection=0.9)
+    job = Job({"cuda_graphs": 2, "compile": 3, "gc": 1.5}, verdicts, costs=costs)
+    assert job.answer["speedups"] == ("cuda_graphs",)
+
+
+def test_a_doubtful_speed_up_is_not_blamed_for_the_unknown_of_another():
+    answer = Job({"gc": 3, "compile": 3}, {"gc": Sameness.UNKNOWN}, doubt=["compile"]).answer
+    assert (answer["speedups"], list(answer["rejected"])) == (("compile",), ["gc"])
+
+
+def test_a_gain_that_changes_the_results_is_not_called_nothing():
+    answer = Job({"workers": 2}, {"workers": Sameness.DIFFERENT}).answer["answer"]
+    assert answer.startswith("Nothing helped without changing the results.")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_the_budget_only_checked_sets_are_offered_and_the_reasons_are_true(seed):
+    draw = random.Random(seed)
+    for _ in range(40):
+        gains = {name: draw.choice([1, 1.1, 2, 3]) for name in draw.sample(list(SPEEDUPS), 4)}
+        verdicts = {name: draw.choice(list(Sameness)) for name in gains}
+        job = Job(gains, verdicts, draw.randint(30, 300), doubt=draw.sample(list(gains), 1))
+        offered = (job.answer["unverified"] or job.answer)["speedups"]
+        assert Sameness.DIFFERENT not in map(verdicts.get, offered)
+        assert sorted([*job.answer["speedups"], *job.answer["rejected"]]) == sorted(gains)
+        timed = {name for names, _ in job.runs[:-1] for name in names if name != "compile"}
+        for name, why in job.answer["rejected"].items():
+            assert not (why.startswith("not tried") and name in timed and why != NO_TIME)
+            assert "changes the results" not in why or verdicts[name] is Sameness.DIFFERENT
+
+
+def test_a_set_that_fails_late_in_a_repeat_is_not_called_useless():
+    answer = diverging({"bf16": 2}, ("bf16",), Stage.CONFIRMATION, 2)
     assert answer["rejected"] == {"bf16": "a repeat of speedups=[bf16] failed: loss is nan"}
     assert answer["answer"].startswith("Nothing is recommended")
     assert "'speedups=[],[bf16]'" in answer["answer"]

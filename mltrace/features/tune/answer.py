@@ -74,12 +74,14 @@ class Findings:
     def rejected(self) -> dict[str, str]:
         """Return why each speed-up is not recommended."""
         best, other = self.tuning.verified, self.tuning.unverified
-        reasons = self.tuning.rejected
+        if self.tuning.failure(()):
+            return {}
+        reasons = self.tuning.untried | self.tuning.rejected
         if other and not self._confirmed(other):
-            reasons = dict.fromkeys(other.names, self._why_not_confirmed(other)) | reasons
+            reasons |= dict.fromkeys(other.names, self._why_not_confirmed(other))
         elif other:
             reason = f"unverified: {other.check.reason.removesuffix('.')}"
-            reasons = dict.fromkeys(other.names, reason) | reasons
+            reasons |= dict.fromkeys(other.names, reason)
         if best and not self._confirmed(best):
             return reasons | dict.fromkeys(best.names, self._why_not_confirmed(best))
         return {name: why for name, why in reasons.items() if not (best and name in best.names)}
@@ -156,6 +158,8 @@ class Findings:
             yield "No speed-up was confirmed in time."
         elif self.survey and not self.survey.findings.keys().isdisjoint(_DISTURBED):
             yield "Nothing helped, but other work on this machine may have hidden a gain."
+        elif any(check.is_different for check in self.tuning.checks.values()):
+            yield "Nothing helped without changing the results."
         else:
             yield "Nothing helped."
         if other and of_other:
@@ -175,9 +179,11 @@ class Findings:
     def sentences(self) -> list[str]:
         if self.failure == NO_TIME:
             return ["tune.budget_s ran out before the job had a step time. Raise it."]
-        if self.failure:
-            log = f" See `mltrace logs {self.survey.id}`." if self.survey else ""
-            return [one_line(f"The job cannot be tuned: as it is, {self.failure}.{log}")]
+        if failure := self.failure or self.tuning.failure(()):
+            failed = (run for run in self.repeats.get((), []) if run.outcome != Outcome.OK)
+            run = next(failed, self.survey)
+            log = f" See `mltrace logs {run.id}`." if run else ""
+            return [one_line(f"The job cannot be tuned: as it is, {failure}.{log}")]
         if not self.has_ended:
             return ["The tuning was interrupted.", "Add resume=true to go on."]
         return list(map(one_line, self._lines()))

@@ -1,6 +1,7 @@
 """Run a tuning as a sweep's search."""
 
 import hashlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -30,7 +31,7 @@ from mltrace.features.tune.tuning import (
 )
 from mltrace.jobs.common import SteppedConfig
 from mltrace.jobs.values import names_of
-from mltrace.record import tag_names
+from mltrace.record import clock, tag_names
 from mltrace.record.catalogue import better_direction
 from mltrace.record.model import Answer, Outcome
 from mltrace.record.run import Run
@@ -107,6 +108,7 @@ class SpeedupSearch(Search):
             plan = with_speedups(plan, list(SPEEDUPS), survey=True)
         plan = replace(_with_limit(plan, limit_s), allow=plan.allow | (_BROKEN if names else set()))
         # The check's passes come first, and use up some of the time.
+        plan = replace(plan, deadline=clock.now() + self._seconds_left())
         plan = plan.with_preparation(lambda now: _with_limit(now.plan, self._seconds_left()))
         # A resumed search must not take a trial for a repeat.
         identity = hashlib.sha256(f"{point.identity} {stage}".encode()).hexdigest()[:16]
@@ -119,7 +121,8 @@ class SpeedupSearch(Search):
             return Measured(None, failure="its run has no result")
         run, effects = Run.of(result.run, result.result), Effects(result.run)
         metrics, survey = run.metrics, self.findings.survey or run
-        if run.outcome == Outcome.TIMEOUT and not self._config.timeout_s:
+        is_early = metrics.get("wall_s", 0) < (self._config.timeout_s or math.inf)
+        if run.outcome == Outcome.TIMEOUT and is_early:
             return Measured(None, failure=NO_TIME, is_cut=True)
         if run.outcome != Outcome.OK:
             return Measured(None, failure=f"it ended as {run.outcome}: {run.cause}".rstrip("."))
@@ -139,7 +142,7 @@ class SpeedupSearch(Search):
             step_s=metrics["step_time_s"],
             error=metrics.get("step_time_error_pct", 0) / 100,
             run_s=metrics["wall_s"] - max(compile_s - _WARM_SHARE * self._cold_s, 0) + _FINALIZE_S,
-            # A pass has a cache of its own.
+            # A pass has no dropout, so it compiles again.
             pass_s=pass_s + (self._cold_s if compile_s else 0),
             compile_s=compile_s,
             is_gpu_bound=metrics.get("gpu/steady_util_pct", 0) >= _GPU_BOUND_PCT,
@@ -190,7 +193,8 @@ class SpeedupSearch(Search):
             yield from self._tune()
             self.findings.has_ended = True
         sentences = list(self.first.redactor.tree(self.findings.sentences()))
-        return Answer(sentences, {}, succeeded=not self.findings.failure)
+        failure = self.findings.failure or self.findings.tuning.failure(())
+        return Answer(sentences, {}, succeeded=not failure)
 
     def accepts(self, result: PointResult) -> bool:
         """Only the survey must succeed, and the answer says if it has not."""

@@ -125,15 +125,16 @@ class Tuning:
         """
         self._run, self._check, self._seconds_left, self._say = run, check, seconds_left, say
         self._min_effect, self._find_doubtful = min_effect, doubtful
-        # Why each speed-up is not in the best set.
+        # Why each speed-up is not in the best set. If that lacks a name, why it had no trial.
         self.rejected: dict[str, str] = {}
+        self.untried: dict[str, str] = {}
         self.lacked_time = False
         self.verified: Choice | None = None
         self.unverified: Choice | None = None
         # The runs that confirm each set. The empty one is the baseline.
         self.repeats: dict[Names, list[Measured]] = defaultdict(list)
         self._trials: dict[frozenset[str], Measured] = {}
-        self._checks: dict[Names, Check] = {}
+        self.checks: dict[Names, Check] = {}
         self._ladder: list[Rung] = []
         # The speed-ups that are left, each with the cost at which it was last tried.
         self._left: dict[str, float] = {}
@@ -155,27 +156,28 @@ class Tuning:
             self._descend_in_time()
             if len(self._ladder) == 1:
                 break
-            check = yield from self._checked(self._ladder[-1])
-            self._offer(Choice(self._ladder, check))
-            if check.verdict is Sameness.SAME or not (can_verify or check.is_different):
+            check = yield from self._checked(self._ladder)
+            if not check:
+                self._give_up_top()
+            elif check.verdict is Sameness.SAME or not (can_verify or check.is_different):
                 break
-            if check.is_different or self._doubtful.isdisjoint(self._ladder[-1].names):
+            elif check.is_different or not (yield from self._drop_doubtful(check)):
                 yield from self._drop_culprit(can_verify)
-            else:
-                self._drop_doubtful(check)
         yield from self._confirm()
 
     def _check_baseline(self) -> Steps[bool]:
-        """Run the baseline with its passes, and return whether there was time for that."""
+        """Run the baseline with its passes, and return whether that succeeded in time."""
         (_, survey, _), first = self._ladder
-        if self._seconds_left() < BASELINE_PASSES * survey.pass_s + survey.run_s:
+        if self._seconds_left() >= BASELINE_PASSES * survey.pass_s + survey.run_s:
+            yield from self._repeat(())
+        if not any(run.cost for run in self.repeats[()]):
             self._give_up_top()
-            self.rejected = dict.fromkeys(self._left, NO_TIME) | self.rejected
+            self.untried = dict.fromkeys(self._left, NO_TIME) | self.untried
             return False
-        yield from self._repeat(())
         self._doubtful = self._find_doubtful()
-        if first.names[0] in self._doubtful:
-            self._left[first.names[0]], self._ladder = math.inf, self._ladder[:1]
+        if (name := first.names[0]) in self._doubtful:
+            self._left[name], self._ladder = math.inf, self._ladder[:1]
+            self.rejected[name] = unconfirmed(first.names, _gain(survey, first.trial))
         return True
 
     def _reserve_s(self, top: Rung, count: int = _MIN_REPEATS) -> float:
@@ -191,7 +193,7 @@ class Tuning:
 
     def _descend_in_time(self) -> None:
         """Give up the highest rungs if their check would leave no time to confirm any."""
-        while len(self._ladder) > 2 and self._ladder[-1].names not in self._checks:
+        while len(self._ladder) > 2 and self._ladder[-1].names not in self.checks:
             if self._reserve_s(self._ladder[-1]) <= self._seconds_left():
                 break
             self._give_up_top()
@@ -204,17 +206,18 @@ class Tuning:
 
     def _next(self) -> str | None:
         """Return the speed-up that promises most for its time, and note why some are not tried."""
-        names, best, _ = self._ladder[-1]
+        best = self._ladder[-1].trial
         gains = Choice(self._ladder, Check.unknown("")).gains()
         promises = {}
         for name, tried_at in self._left.items():
-            if name in names or tried_at < _SECOND_CHANCE * (best.cost or 0):
+            is_taken = any(name in rung.names for rung in self._ladder)
+            if is_taken or tried_at < _SECOND_CHANCE * (best.cost or 0):
                 continue
             promise = SPEEDUPS[name].promise(best.costs) / best.step_s if best.costs else 0
             if name == "tf32" and gains.get("bf16", 0) > _CLEAR_GAIN:
-                self.rejected.setdefault(name, "not tried, as bf16 takes its place")
+                self.untried[name] = "not tried, as bf16 takes its place"
             elif promise < _MIN_GAIN and not self._is_forced:
-                self.rejected.setdefault(name, "not tried, as the profile promises too little")
+                self.untried[name] = "not tried, as the profile promises too little"
             else:
                 seconds = best.run_s + 2 * _compile_s(name)
                 promises[name] = name not in self._doubtful, promise / seconds
@@ -247,7 +250,7 @@ class Tuning:
             had_trial, self._left[name] = math.isfinite(self._left[name]), best.cost or 0
             if frozenset(names) not in self._trials:
                 if self._spare_s(name) < best.run_s + _compile_s(name):
-                    self.rejected[name] = self.rejected[name] if had_trial else NO_TIME
+                    self.untried[name] = NO_TIME
                     self.lacked_time |= not had_trial
                     continue
                 self._trials[frozenset(names)] = yield from self._try(names, name)
@@ -262,15 +265,16 @@ class Tuning:
         if gain >= needed and has_time and not is_sure:
             # One of the two runs may have been lucky.
             before = yield from self._try(below, "")
-            again = _gain(before, (yield from self._try(rung.names, name)))
-            gain = again if again < needed else gain
+            second = yield from self._try(rung.names, name)
+            gain = again if (again := _gain(before, second)) < needed else gain
+            trial = second if second.failure and not second.is_cut else trial
         if trial.cost is None or idle:
             del self._left[name]
             other = next(iter(idle), "")
             why = (
                 f"no effect, as {idle[name]}" if name in idle else f"{other} has no effect with it"
             )
-            self.rejected[name] = trial.failure or why
+            (self.untried if trial.is_cut else self.rejected)[name] = trial.failure or why
         elif gain < needed:
             words = "slower" if gain < 1 / needed else "no clear gain"
             self.rejected[name] = f"{words} ({gain:.2f} times as fast)"
@@ -278,23 +282,22 @@ class Tuning:
             self.rejected.pop(name, None)
             if rival in below:
                 self.rejected[rival] = f"{name} is faster in its place"
-                self._left.pop(rival, None)
             self._ladder = [*self._ladder, rung._replace(is_sure=is_sure)]
-        self._say(f"{name}: {self.rejected.get(name, f'{gain:.2f} times as fast, so it stays')}.")
+        stays = f"{gain:.2f} times as fast, so it stays"
+        self._say(f"{name}: {trial.failure or self.rejected.get(name, stays)}.")
 
-    def _checked(self, rung: Rung) -> Steps[Check]:
-        """Check a set. The run that goes with its pass is the first of its repeats."""
-        names, trial, _ = rung
-        if names not in self._checks:
+    def _checked(self, ladder: list[Rung]) -> Steps[Check | None]:
+        """Check and offer the top set, if there is time. Its run is the first of its repeats."""
+        names, trial, _ = top = ladder[-1]
+        if names not in self.checks:
             # A verified set must not lose the time that confirming it takes.
-            least_s = trial.pass_s + trial.run_s
-            if self._seconds_left() < (self._reserve_s(rung) if self.verified else least_s):
-                self.lacked_time = True
-                return Check.unknown(unconfirmed(names, _gain(self._ladder[0].trial, trial)))
-            yield from self._repeat(names)
-            self._checks[names] = self._check(names)
-            self._say(f"The check of [{','.join(names)}] says {self._checks[names].verdict}.")
-        return self._checks[names]
+            least_s = self._reserve_s(top) if self.verified else trial.pass_s + trial.run_s
+            if self._seconds_left() < least_s or (yield from self._repeat(names)).is_cut:
+                return None
+            self.checks[names] = self._check(names)
+            self._say(f"The check of [{','.join(names)}] says {self.checks[names].verdict}.")
+        self._offer(Choice(ladder, self.checks[names]))
+        return self.checks[names]
 
     def _offer(self, choice: Choice) -> None:
         """Keep the fastest set that is verified, and the fastest that may be right."""
@@ -307,32 +310,54 @@ class Tuning:
             self.verified = fastest(self.verified)
         elif not choice.check.is_different:
             self.unverified = fastest(self.unverified)
+        elif self.unverified and set(choice.names) <= set(self.unverified.names):
+            self.unverified = None
+
+    def _descend(self, ladder: list[Rung]) -> None:
+        """Go on from these rungs. The others were judged with the dropped ones, or passed over."""
+        for name, gain in Choice(self._ladder, Check.unknown("")).gains().items():
+            if name not in ladder[-1].names:
+                self.rejected[name] = f"its gain of {gain:.2f} times was in a set that was dropped"
+        self._ladder, self._left = ladder, dict.fromkeys(self._left, math.inf)
+
+    def _drop(self, name: str, check: Check) -> None:
+        words = "it changes the results" if check.is_different else "unverified"
+        self.rejected[name] = f"{words}: {check.reason.removesuffix('.')}"
+        self._left.pop(name, None)
 
     def _drop_culprit(self, can_verify: bool) -> Steps[None]:
         """Find the lowest rung that fails its check, and go on from the one below."""
-        for height, rung in enumerate(self._ladder[1:], 1):
-            check = yield from self._checked(rung)
-            self._offer(Choice(self._ladder[: height + 1], check))
+        for height in range(1, len(self._ladder)):
+            check = yield from self._checked(ladder := self._ladder[: height + 1])
+            if not check:
+                self._descend(ladder)
+                self._give_up_top()
+                return
             if check.is_different or (can_verify and check.verdict is not Sameness.SAME):
-                break
-        culprit, self._ladder = rung.names[-1], self._ladder[:height]
-        words = "it changes the results" if check.is_different else "unverified"
-        self.rejected[culprit] = f"{words}: {check.reason.removesuffix('.')}"
-        self._left.pop(culprit, None)
-        # The others were judged with the culprit, or passed over for it.
-        for name in self._left.keys() - set(self._ladder[-1].names):
-            self._left[name] = math.inf
-            self.rejected.pop(name, None)
+                self._descend(ladder[:-1])
+                self._drop(ladder[-1].names[-1], check)
+                return
 
-    def _drop_doubtful(self, check: Check) -> None:
-        for name in self._doubtful & set(self._ladder[-1].names):
-            self.rejected[name] = f"unverified: {check.reason.removesuffix('.')}"
-        self._ladder = self._undoubted_rungs()
+    def _drop_doubtful(self, check: Check) -> Steps[bool]:
+        """Blame an `unknown` on the doubtful speed-ups if the rest is the same, and say if so."""
+        rest, top = self._undoubted_rungs(), self._ladder[-1].names
+        if self._doubtful.isdisjoint(top):
+            return False
+        if rest[-1].names:
+            own = yield from self._checked(rest)
+            if not (own and own.verdict is Sameness.SAME):
+                return False
+        self._descend(rest)
+        for name in self._doubtful & set(top):
+            self._drop(name, check)
         self._left = {n: cost for n, cost in self._left.items() if n not in self._doubtful}
+        return True
 
-    def _repeat(self, names: Names) -> Steps[None]:
+    def _repeat(self, names: Names) -> Steps[Measured]:
         measured = yield from self._run(names, Stage.CONFIRMATION, self._seconds_left())
         self.repeats[names].append(measured)
+        self.lacked_time |= measured.is_cut
+        return measured
 
     def _confirm(self) -> Steps[None]:
         """Run the baseline and the chosen sets in turn, until their verdicts are settled."""
@@ -372,6 +397,6 @@ class Tuning:
     def speedup(self, names: Names) -> Difference | None:
         """Return how many times as fast a set is in its repeats. It needs two for a verdict."""
         base, own = ([run.cost for run in self.repeats[each] if run.cost] for each in ((), names))
-        if not (base and own) or self.failure(names):
+        if not (base and own) or self.failure(names) or self.failure(()):
             return None
         return difference(own, base, "higher", self._min_effect, len(LOOKS))

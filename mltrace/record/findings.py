@@ -8,6 +8,9 @@ from typing import Self
 
 from mltrace.record.tag_names import FIGURES_PREFIX, FINDING_PREFIX
 
+# Workers repeat a stream that does not shard itself.
+FEED_ADVICE = "Prepare the data ahead, or add loader workers if they can divide it among them."
+
 
 class Finding(str):
     """A finding's text with its figures, each named with its unit. Unknown ones are left out."""

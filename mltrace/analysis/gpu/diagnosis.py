@@ -10,7 +10,7 @@ from statistics import median
 from mltrace.analysis.gpu.headroom import headroom
 from mltrace.analysis.gpu.resources import steady_means
 from mltrace.analysis.gpu.telemetry import DeviceStats
-from mltrace.record.findings import Finding
+from mltrace.record.findings import FEED_ADVICE, Finding
 
 # A GPU is starved below this utilization. Input is the cause if it takes this share of a step.
 _STARVED_BELOW_PCT = 70
@@ -27,8 +27,6 @@ _MIN_FOREIGN_SAMPLES = 3
 _OTHERS_SHARE = 0.5
 _MIN_IDLE_SHARE, _LITTLE_PCT, _LITTLE_SHARE = 0.2, 25, 0.03
 _MIN_HOST_SAMPLES = 2
-
-_FEED = "Add loader workers, or prepare the data ahead."
 
 Gpus = Mapping[str, DeviceStats]
 
@@ -50,7 +48,7 @@ def _starved(gpus: Gpus, metrics: Mapping[str, float]) -> dict[str, str]:
     evidence += f", and waiting for data takes {waiting:.0f}% of a step"
     name, text = "host_bound", f"The GPU waits for the host: {evidence}. Raise bs, or compile."
     if waiting >= _INPUT_BOUND_PCT:
-        name, text = "starved", f"The GPU is starved by input: {evidence}. {_FEED}"
+        name, text = "starved", f"The GPU is starved by input: {evidence}. {FEED_ADVICE}"
     return {name: Finding(text, util_pct=busy, input_wait_pct=waiting)}
 
 
@@ -58,8 +56,8 @@ def _starved_without_gpu(metrics: Mapping[str, float]) -> dict[str, str]:
     waiting = metrics.get("input_wait_pct", 0)
     if waiting < _INPUT_BOUND_PCT:
         return {}
-    text = f"The job is starved by input: waiting for data takes {waiting:.0f}% of a step. {_FEED}"
-    return {"starved": Finding(text, input_wait_pct=waiting)}
+    text = f"The job is starved by input: waiting for data takes {waiting:.0f}% of a step."
+    return {"starved": Finding(f"{text} {FEED_ADVICE}", input_wait_pct=waiting)}
 
 
 def _throttled(gpus: Gpus) -> dict[str, str]:

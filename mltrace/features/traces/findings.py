@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from mltrace.features.traces import classes, modules
 from mltrace.features.traces.profile import Profile, Row, by_class
-from mltrace.record.findings import Finding
+from mltrace.record.findings import FEED_ADVICE, Finding
 
 # A cause is worth a finding from this share of a step.
 _NOTABLE, _LARGE = 0.05, 0.2
@@ -165,8 +165,8 @@ def _data_wait(profile: Profile) -> str | None:
     if not profile.is_fitted or profile.idle_for_data_s < _NOTABLE_WAIT * profile.step_s:
         return None
     return Finding(
-        f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. Add loader "
-        "workers, or prepare the data ahead.",
+        f"Waiting for the DataLoader takes {_share(profile, profile.idle_for_data_s)}. "
+        + FEED_ADVICE,
         cost_s=profile.idle_for_data_s,
     )
 

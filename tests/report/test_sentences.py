@@ -61,16 +61,14 @@ def test_a_tuning_is_shown_against_its_repeated_baseline_and_its_answer_has_the_
     def run(name, speed, **params):
         return made_run(name, {SPEED: speed}, tags={"mltrace.tune_stage": "trial"}, **params)
 
-    runs = [run("survey", 80, check="true"), *(run("baseline", v) for v in (99, 101))]
+    runs = [run("survey", 80, profiler="timeline"), *(run("baseline", v) for v in (99, 101))]
     runs += [run("speedups=[gc]", speed, speedups="[gc]") for speed in (199, 201)]
     own = made_run("sweep", {}, tags={"mltrace.search": "It helps.\n\n- An edit."})
     comparison = with_sweeps(swept(*runs), [own], with_answer=True)
     assert [(e.arm.name, e.ratio, e.verdict, e.check) for e in comparison.entries] == [
-        *(
-            ("baseline", 1, None, None),
-            ("survey", 0.8, None, None),
-            ("speedups=[gc]", 2, None, None),
-        )
+        ("baseline", 1, None, None),
+        ("survey", 0.8, None, None),
+        ("speedups=[gc]", 2, None, None),
     ]
     assert answer(comparison) == "It helps.\n\n- An edit."
 

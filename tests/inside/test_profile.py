@@ -254,7 +254,7 @@ def test_recomputed_activations_do_not_count(profile_of, reentrant):
     model = Net(call=lambda block, x: checkpoint(call, block, x, use_reentrant=reentrant))
     profile = profile_of(training_step(model))
     assert profile.model_flops == counted(training_step(Net(call=call)))
-    assert "They and the optimizer add" in summary.as_text(profile)
+    assert "Recomputed activations and the optimizer add" in summary.as_text(profile)
 
 
 @pytest.mark.parametrize(

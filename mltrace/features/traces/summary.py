@@ -89,11 +89,12 @@ def _flops(profile: Profile) -> Iterator[str]:
         return
     whole = "A step" if profile.steps else "The trace"
     yield f"{whole} does {_amount(flops)}. {_rate(profile, flops)}"
-    conventions = "Causal attention counts in full. Recomputed activations do not count"
+    if any(shape.cost.is_causal for shape in shapes):
+        yield "Causal attention counts in full."
+    if more := sum(shape.cost.flops * (shape.calls - shape.model_calls) for shape in shapes):
+        yield f"Recomputed activations and the optimizer add {_amount(more)}, which does not count."
     if any(place.is_compiled for place in profile.places):
-        conventions += ", except within compiled code"
-    more = sum(shape.cost.flops * (shape.calls - shape.model_calls) for shape in shapes)
-    yield f"{conventions}." + (f" They and the optimizer add {_amount(more)}." if more else "")
+        yield "Activations that compiled code recomputes count too."
 
 
 def sentences(profile: Profile) -> list[str]:

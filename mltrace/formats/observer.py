@@ -51,7 +51,8 @@ class Span(NamedTuple):
     # What held up the span's last step: each cause, with its seconds if they are known, or 0.
     pauses: dict[str, float]
     # The `rows` and `elements` in the first tensor of each batch, the `backwards` passes, the
-    # seconds of garbage collection as `gc_s`, and the `handovers` of the loop between threads.
+    # seconds of garbage collection as `gc_s`, the `handovers` of the loop between threads, and a
+    # training's `inferences`, which are its calls of models without gradients.
     work: dict[str, float] = {}  # noqa: RUF012
     # The fields of ModelWork for each outermost module, by an id. Counts of 0 are left out.
     models: dict[str, dict[str, Any]] = {}  # noqa: RUF012

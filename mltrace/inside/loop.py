@@ -142,7 +142,9 @@ class Loop:
 
     def generated(self, call: Call, method: str, read: Callable[[Any, Call], Reading]) -> None:
         """Count a call of `generate` or of a pipeline. In a training, it is no work of a step's."""
-        if not (CALLS.depth or self._kinds is _ONLY_OPTIMIZER) and self.claim():
+        if self._kinds is _ONLY_OPTIMIZER:
+            self.work.inferences += get_ident() == CALLS.thread
+        elif not CALLS.depth and self.claim():
             tally = self.work.tally(call.args[0], False)
             self._add(tally, *read(self._torch, call))
             if FUNCTION in self._kinds:
@@ -151,8 +153,10 @@ class Loop:
 
     def module_called(self, call: Call) -> None:
         (module, args), has_gradients = call.args, self._torch.is_grad_enabled()
-        is_evaluation = not has_gradients and self._kinds is _ONLY_OPTIMIZER
-        if is_evaluation or not (get_ident() == CALLS.thread or self.claim()):
+        if not has_gradients and self._kinds is _ONLY_OPTIMIZER:
+            self.work.inferences += get_ident() == CALLS.thread
+            return
+        if not (get_ident() == CALLS.thread or self.claim()):
             return
         tally = self.work.tally(module, has_gradients)
         if reading := tally.read(args, call.kwargs):

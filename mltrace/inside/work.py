@@ -27,7 +27,7 @@ class Work:
     def __init__(self, torch: Any, loaders: Loaders) -> None:
         self._torch = torch
         self._loaders = loaders
-        self.backwards = self.handovers = 0
+        self.backwards = self.handovers = self.inferences = 0
         self.padding = PaddingCounter(torch)
         self._gc_clock = GcClock()
         # Each living module with its tallies, without gradients and with them, by the module's id.
@@ -73,6 +73,7 @@ class Work:
         own = Counter({name: getattr(self._loaders, name) for name in names})
         seconds: Any = self._gc_clock.seconds()
         own.update(backwards=self.backwards, handovers=self.handovers, gc_s=seconds)
+        own.update(inferences=self.inferences)
         return {"": own} | {name: tally.totals() for name, tally in self.called.items()}
 
     def increase(self, before: Totals, now: Totals) -> dict[str, Any]:

@@ -62,6 +62,33 @@ def test_traced_steps_with_inputs_of_another_size_give_no_rate(size, metrics):
 
 
 @pytest.mark.parametrize(
+    ("first", "last", "rollout_s", "is_fitted"),
+    [
+        *((18, 22, 1.0, False), (14, 18, 1.0, False), (18, 33, 1.0, True), (18, 49, 1.0, True)),
+        (18, 22, 0.01, True),
+    ],
+)
+def test_a_trace_needs_its_share_of_the_rollouts_that_matter(first, last, rollout_s, is_fitted):
+    job, time = process(0, first_step=first, last_step=last), 0
+    for step in range(1, 162):
+        has_rollout = step % 16 == 0
+        time += 0.01 + rollout_s * has_rollout
+        # Every step also calls a target network.
+        job.spans.append(Span(step, time, 0, 0, 0, 0, {}, {"inferences": 1 + 128 * has_rollout}))
+    profile, metrics = Profile(False, 5, 0.3, 0, [], 0.008), {"step_time_s": time / 161}
+    assert bool(window.fitted(profile, metrics, job)) == is_fitted
+
+
+@pytest.mark.parametrize(
+    ("step_s", "wait_pct", "is_fitted"), [(0.11, 0, True), (0.15, 0, False), (0.15, 33, True)]
+)
+def test_work_that_the_trace_missed_is_not_called_idle_time(step_s, wait_pct, is_fitted):
+    profile = Profile(True, 5, 0.1, 0, [], 0.099)
+    metrics = {"step_time_s": step_s, "input_wait_pct": wait_pct}
+    assert bool(window.fitted(profile, metrics, process(40))) == is_fitted
+
+
+@pytest.mark.parametrize(
     ("steps", "state", "files"), [(2, "waiting", []), (3, "closed", ["rank0.json"])]
 )
 def test_only_a_window_with_a_whole_step_leaves_a_trace(monkeypatch, tmp_path, steps, state, files):

@@ -244,6 +244,7 @@ def teacher():
     def after_step(number):
         if number >= 10:
             model.eval().train()
+            torch.no_grad()(model)(torch.ones(1, 4))
         if number == 20:
             list(loader(5, size=64))
 

@@ -78,6 +78,9 @@ def test_each_training_step_counts_once_with_its_samples(observed):
     check_pauses(observed["pauses"].process)
     for name in ("teacher", "in_a_thread"):
         assert pauses_by_step(observed[name].process) == {21: {"evaluation": 0}}, name
+    assert sum(span.work.get("inferences", 0) for span in observed["teacher"].process.spans) == (
+        STEPS - 9
+    )
     assert observed["two_loaders"].process.spans[-1].samples is None
     check_surprises(observed)
     check_scalars(observed)

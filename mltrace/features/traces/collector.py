@@ -126,9 +126,11 @@ def _fit(
     if fitted := window.fitted(profile, metrics, process):
         return fitted, []
     ratio = window.size_ratio(process)
-    sizes = f" Their inputs were {ratio:.2f} times the usual size." if ratio != 1 else ""
+    why = f" Their inputs were {ratio:.2f} times the usual size." if ratio != 1 else ""
+    if window.misses_long_steps(profile, metrics, process):
+        why += " Some steps take much longer, as with an RL loop's rollouts: trace a whole cycle."
     note = (
-        f"No step/ metrics: the traced steps were not typical.{sizes} They were busy for "
+        f"No step/ metrics: the traced steps were not typical.{why} They were busy for "
         f"{profile.busy_s:.3g} s each, and step_time_s is {metrics['step_time_s']:.3g}. Raise "
         "profiler.steps, or choose others with profiler.start."
     )

@@ -4,7 +4,7 @@
 
 All of a monitor's processes count, also those that live for a moment, and none of the job's. The
 observer is on, but it runs in the job: observer_cost.py measures it. Monitors take turns, and each
-is measured once it has settled. With the default peers this takes about 3.5 minutes.
+is measured once it has settled. With the default peer this takes about three minutes.
 
 Without a GPU, every monitor reads the recording of an H100 in tests/standins/nvml, and the job is a
 small training that mostly sleeps. The figures then lack the driver's own CPU time and memory.
@@ -40,18 +40,6 @@ import time, wandb
 wandb.init(mode="offline", settings=wandb.Settings(x_stats_sampling_interval=0.1))
 time.sleep(600)
 """,
-    "nvml": """
-import itertools, time, pynvml as n
-n.nvmlInit(); g = n.nvmlDeviceGetHandleByIndex(0); gpm = n.nvmlGpmSampleAlloc()
-for tick in itertools.count():
-    n.nvmlDeviceGetMemoryInfo(g, n.nvmlMemory_v2); n.nvmlDeviceGetUtilizationRates(g)
-    n.nvmlDeviceGetFieldValues(g, [186]); n.nvmlDeviceGetClockInfo(g, 1)
-    n.nvmlDeviceGetCurrentClocksEventReasons(g)
-    if tick % 10 == 0:
-        n.nvmlDeviceGetTotalEnergyConsumption(g); n.nvmlGpmSampleGet(g, gpm)
-        n.nvmlDeviceGetTemperature(g, 0); n.nvmlDeviceGetComputeRunningProcesses(g)
-    time.sleep(0.1)
-""",
 }
 SLEEPY_TRAINING = """
 import itertools, time, torch
@@ -64,8 +52,7 @@ for step in itertools.count(1):
     time.sleep(0.1)
 """
 # Seconds to settle, and to measure. mltrace's window holds several uploads and a preview.
-WINDOWS = {"mltrace": (40, 105), "nvml": (1, 8)}
-PEER_WINDOW = (12, 12)
+OWN_WINDOW, PEER_WINDOW = (40, 105), (12, 12)
 SAMPLE_EVERY_S = 0.05
 
 
@@ -107,7 +94,7 @@ def settle(process, seconds):
 
 def measure(name, process):
     """Print a monitor's figures, and return its share of a core and its mean and peak memory."""
-    settle_s, window_s = WINDOWS.get(name, PEER_WINDOW)
+    settle_s, window_s = OWN_WINDOW if name == "mltrace" else PEER_WINDOW
     settle(process, settle_s)
     before = cpu_by_role(process)
     samples = watch_memory(process, window_s)
@@ -144,7 +131,7 @@ def measure_peer(name, uri, own):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peers", nargs="*", default=["mlflow", "nvml"], help=", ".join(PEERS))
+    parser.add_argument("peers", nargs="*", default=["mlflow"], help=", ".join(PEERS))
     parser.add_argument("--uri", default="sqlite:///mlflow.db", help="the store to upload to")
     args = parser.parse_args()
     settings = ["observe=true", "telemetry.hz=10", f"tracking.uri={args.uri}"]

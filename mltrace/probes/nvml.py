@@ -155,31 +155,36 @@ class Device:
         self._fast = [[self._memory, self._memory_v1], [self._utilization]]
         self._fast += [[self._sm_clock], [self._clock_reasons]]
         self._slow = [[self._temperature], [self._memory_clock], [self._processes], [self._ecc]]
+        self._counter = [] if gpu.is_mig else [[self._energy]]
         # A card's power and activity include other people's jobs, so a slice is not given them.
         if not gpu.is_mig:
             self._fast.append([self._instant_power, self._mean_power])
-            self._slow += [[self._energy], [self._activity]]
+            self._slow.append([self._activity])
 
-    def sample(self, is_full: bool, job_pids: Collection[int] = ()) -> tuple[float, GpuReadings]:
+    def sample(
+        self, is_full: bool, job_pids: Collection[int] = (), with_energy: bool = True
+    ) -> tuple[float, GpuReadings]:
         """Return the time and the fields. No wait for another thread comes between the two."""
         with libnvml.locked():
             fields = self.fast_fields()
             if is_full:
-                fields |= self.slow_fields(clock.now(), job_pids)
+                fields |= self.slow_fields(clock.now(), job_pids, with_energy)
             return clock.now(), fields
 
     def fast_fields(self) -> GpuReadings:
         """Read the fields that take about 0.1 ms each."""
         return self._read(self._fast)
 
-    def slow_fields(self, time: float, job_pids: Collection[int] = ()) -> GpuReadings:
+    def slow_fields(
+        self, time: float, job_pids: Collection[int] = (), with_energy: bool = True
+    ) -> GpuReadings:
         """Read the fields that are slow to read. The energy counter alone takes 3 ms.
 
         `time` is the current time. `job_pids` tells the job's processes from others on the GPU.
         """
         self._time = time
         self._job_pids = job_pids
-        return self._read(self._slow)
+        return self._read(self._slow + self._counter * with_energy)
 
     def close(self) -> None:
         """Free GPM's sample buffers."""

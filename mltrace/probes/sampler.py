@@ -17,6 +17,8 @@ from mltrace.record.samples import SampleFile
 
 # How often to take a full sample, which adds the host and the GPU fields that are slow to read.
 _FULL_SAMPLE_EVERY_S = 1.0
+# The energy counter is the slowest by far, and a run's energy needs only its first and last value.
+_ENERGY_EVERY_S = 10.0
 _FLUSH_EVERY_S = 0.5
 # A call into a faulty driver can hang forever, and the run must still end.
 _STOP_TIMEOUT_S = 5.0
@@ -155,7 +157,7 @@ class Sampler:
     def _loop(self) -> None:
         # Without this slack, a task that is due just after a tick would be a whole period late.
         slack_s = self._period_s / 2
-        next_tick = next_full = next_flush = clock.now()
+        next_tick = next_full = next_energy = next_flush = clock.now()
         while True:
             is_last = self._stopping.is_set
             time = clock.now()
@@ -163,7 +165,9 @@ class Sampler:
             if is_full:
                 next_full = time + _FULL_SAMPLE_EVERY_S
                 self._guarded("sampling the job's processes", self._sample_host)
-            self._guarded("sampling the GPUs", self._sample_gpus, is_full)
+            if with_energy := is_last or (is_full and time >= next_energy - slack_s):
+                next_energy = time + _ENERGY_EVERY_S
+            self._guarded("sampling the GPUs", self._sample_gpus, is_full, with_energy)
             if is_last or time >= next_flush - slack_s:
                 next_flush = time + _FLUSH_EVERY_S
                 self._guarded("writing samples", self._flush)
@@ -190,9 +194,9 @@ class Sampler:
         if sample:
             self._host_file.write([(time, "host", sample)])
 
-    def _sample_gpus(self, is_full: bool) -> None:
+    def _sample_gpus(self, is_full: bool, with_energy: bool) -> None:
         for number, device in enumerate(self._devices):
-            time, sample = device.sample(is_full, self._processes.members)
+            time, sample = device.sample(is_full, self._processes.members, with_energy)
             if sample:
                 self._unwritten.append((time, f"gpu{number}", sample))
 

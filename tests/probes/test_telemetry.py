@@ -37,7 +37,7 @@ def test_eight_gpus_land_with_every_field(ws, store):
     frame = pyarrow.parquet.read_table(ws.run.artifacts.telemetry).to_pandas()
     assert set(frame.device) == {"host", *(f"gpu{n}" for n in range(8))}
     counts = frame[frame.device == "gpu0"].count()
-    assert counts["memory_mib"] > 4 * counts["energy_j"] > 0
+    assert counts["memory_mib"] > 4 * counts["temperature_c"] > 4 * counts["energy_j"] >= 8
     snapshots = json.loads(ws.run.artifacts.snapshots.read_text())
     assert len(snapshots["before"]) == len(snapshots["after"]) == 8
     assert snapshots["after"][0]["energy_j"] == FRAMES[-1]["energy"] / 1000

@@ -1,9 +1,12 @@
-"""`speedups` and `mltrace tune` in real jobs, on a CPU."""
+"""`speedups` and `mltrace tune` in real jobs."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+from mltrace.probes import nvml
 from tests.helpers import OFFLINE, PYTHON
 
 # Loading takes as long as the rest of a step, so that even one worker helps.
@@ -139,3 +142,15 @@ def test_speedups_keep_checkpoints_and_streams_as_they_are(ws):
 )
 def test_bad_settings_are_refused(command, words, message):
     assert message in command(*words.split(), status=2)
+
+
+@pytest.mark.skipif(not nvml.inventory().cards, reason="CUDA graphs need a GPU")
+def test_cuda_graphs_train_the_same_or_step_aside(ws):
+    del ws.env["CUDA_VISIBLE_DEVICES"]
+    job = Path(__file__).with_name("graphed_models.py")
+    printed = ws.mltrace("run", OFFLINE, "speedups=[cuda_graphs]", "--", PYTHON, job).stdout
+    results = json.loads(re.search("results: (.*)", printed)[1])
+    assert {name for name, each in results.items() if not each["error"] < 1e-5} == set()
+    assert {name for name, each in results.items() if each["held_mib"] >= 1024} == set()
+    eager = {name for name, each in results.items() if each["replays"] < 30}
+    assert eager == {"waiting", "drawing", "refused"}

@@ -58,7 +58,7 @@ def _energy_j(gpu: DeviceStats) -> float | None:
     """Return the energy from the GPU's own counter, or else from its mean power."""
     seconds = gpu.times.span_s
     counter, power = gpu.fields.get("energy_j"), gpu.fields.get("power_w")
-    # The counter is read once a second, and may have failed part of the way.
+    # The counter lacks its last value if it has failed, or if mltrace was killed.
     if counter and counter.times.span_s >= seconds - 1.5 and counter.last > counter.first:
         return counter.last - counter.first
     if not (power and gpu.times.is_unbroken and _is_covered(gpu, "power_w")):

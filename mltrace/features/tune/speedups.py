@@ -98,9 +98,9 @@ SPEEDUPS = {
     "cuda_graphs": Speedup(
         lambda costs: 0.7 * costs.launches,
         "what the model's Python code does, which no longer runs in each step",
-        "Before the loop, pass {} and an example of its inputs to "
-        "torch.cuda.make_graphed_callables, within any autocast, which needs cache_enabled=False. "
-        "That takes fixed shapes and one call for each update. Give an nn.Transformer is_causal.",
+        "Before the loop, add fast = torch.cuda.make_graphed_callables(copy.copy(model), inputs) "
+        "for {}, within any autocast, which needs cache_enabled=False. Call that here for inputs "
+        "of those shapes, at most once for each update. Give an nn.Transformer is_causal.",
     ),
     "workers": Speedup(
         lambda costs: 0.9 * costs.data_wait,

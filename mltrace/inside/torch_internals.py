@@ -271,13 +271,16 @@ def has_compiled_cuda_graphs(device: int) -> bool:
     return bool(trees and trees.get_manager(device, create_if_none_exists=False))
 
 
-def end_refused_capture(torch: Any, stream: Any) -> None:
+def end_refused_capture(torch: Any, stream: Any, pool: Any) -> None:
     """Finish the clean-up that torch 2.11 breaks off if CUDA refuses a graph's capture.
 
-    It leaves the capture's stream in place of this one, and a generator that draws no more random
-    numbers outside a graph. Any complete capture releases the generator.
+    It leaves the capture's stream in place of this one, an allocator that frees no more memory, and
+    a generator that draws no more random numbers. Any complete capture releases the generator.
     """
     if torch.cuda.current_stream() != stream:
+        with suppress(RuntimeError, AttributeError):
+            torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+            torch._C._cuda_releasePool(stream.device_index, pool)
         with suppress(RuntimeError):
             empty = torch.cuda.CUDAGraph()
             empty.capture_begin(capture_error_mode="thread_local")

@@ -6,7 +6,6 @@ import random
 import torch
 from torch import nn
 
-DEVICE = "cuda"
 replays = []
 replay = torch.cuda.CUDAGraph.replay
 torch.cuda.CUDAGraph.replay = lambda graph: (replays.append(1), replay(graph))
@@ -24,7 +23,7 @@ class Net(nn.Module):
 
 
 def rows(count=4):
-    return torch.randn(count, 8, device=DEVICE)
+    return torch.randn(count, 8, device="cuda")
 
 
 def plain(model, _):
@@ -62,11 +61,17 @@ def refused(output):
     return output
 
 
+class RefusedBackward(torch.autograd.Function):
+    forward = staticmethod(lambda _, output: output.clone())
+    backward = staticmethod(lambda _, gradient: refused(gradient))
+
+
 STEPS = (plain, accumulating, two_calls, evaluating, changing_shapes, changing_attribute)
 CASES = {
     "waiting": (plain, lambda output: output * (output.sum().item() > 0 or 2)),
     "drawing": (plain, lambda output: output * random.random()),
     "refused": (plain, refused),
+    "refused_backward": (plain, RefusedBackward.apply),
     **{step.__name__: (step, torch.tanh) for step in STEPS},
 }
 
@@ -74,7 +79,7 @@ CASES = {
 def train(step, inside, has_graphs):
     torch.manual_seed(0)
     random.seed(0)
-    model = Net(inside).to(DEVICE)
+    model = Net(inside).to("cuda")
     if not has_graphs:
         # A module with this attribute of its own gets no speed-up, but those within it would.
         for module in model.modules():
@@ -94,8 +99,8 @@ for name, case in CASES.items():
     assert not replays
     error = (train(*case, has_graphs=True) - expected).abs().max().item()
     # The allocator must not think that a capture is still going on.
-    kept = torch.empty(1 << 28, device=DEVICE)
-    del kept
+    torch.ones(1).pin_memory().to("cuda", non_blocking=True)
+    torch.empty(1 << 30, device="cuda")
     torch.cuda.empty_cache()
     held_mib = torch.cuda.memory_reserved() >> 20
     results[name] = {"error": error, "replays": len(replays), "held_mib": held_mib}

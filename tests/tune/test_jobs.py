@@ -151,6 +151,6 @@ def test_cuda_graphs_train_the_same_or_step_aside(ws):
     printed = ws.mltrace("run", OFFLINE, "speedups=[cuda_graphs]", "--", PYTHON, job).stdout
     results = json.loads(re.search("results: (.*)", printed)[1])
     assert {name for name, each in results.items() if not each["error"] < 1e-5} == set()
-    assert {name for name, each in results.items() if each["held_mib"] >= 1024} == set()
+    assert {name for name, each in results.items() if each["held_mib"] >= 4096} == set()
     eager = {name for name, each in results.items() if each["replays"] < 30}
-    assert eager == {"waiting", "drawing", "refused"}
+    assert eager == {"waiting", "drawing", "refused", "refused_backward"}

@@ -68,14 +68,14 @@ def _leaves(outputs: list[Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def _capturing(graph: Any, stream: Any, pool: Any = None) -> Iterator[None]:
+def _capturing(graph: Any, stream: Any, pool: Any) -> Iterator[None]:
     """A wait for the GPU raises an error here, before it can spoil the capture."""
     with ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         # A loader's thread may pin memory meanwhile.
         options = {"pool": pool, "stream": stream, "capture_error_mode": "thread_local"}
-        undo.callback(torch_internals.end_refused_capture, torch, torch.cuda.current_stream())
+        undo.callback(torch_internals.end_refused_capture, torch, torch.cuda.current_stream(), pool)
         undo.enter_context(torch.cuda.graph(graph, **options))
         if CALLS.hide():
             undo.callback(CALLS.show)
@@ -111,9 +111,9 @@ class _Graph:
         with torch.inference_mode(False):
             self.inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
         versions = [each._version for each in self.inputs]
-        stream = torch.cuda.Stream()
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         with _with_aliases(unit.model.layers, unit.model.weights) as weights:
-            with _without_host_draws(), _capturing(self.forward, stream):
+            with _without_host_draws(), _capturing(self.forward, stream, pool):
                 self.results, self.structure = torch_internals.pytree().tree_flatten(
                     call(self.inputs)
                 )

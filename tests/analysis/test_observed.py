@@ -27,8 +27,28 @@ def process(steps=200, pace=PACE, pauses=(), wait_s=0.0, samples=8, forward_s=No
     return made
 
 
+def loading(workers, load_s, step_s, steps):
+    """A stopped loop whose first step is so slow that each worker gets two batches ahead."""
+    made, time, taken, ready = Process(Identity(first_batch_time=1.0), was_cut=True), 1.0, [], []
+    for n in range(steps):
+        asked = taken[n - 2 * workers] if n >= 2 * workers else 1.0
+        ready.append(max(asked, ready[n - workers] if n >= workers else 0) + workers * load_s)
+        taken.append(max(time, ready[n]))
+        wait_s, time = taken[n] - time, taken[n] + (step_s if n else 5)
+        made.spans.append(Span(n + 1, time, 1, 8, wait_s, 0, {}))
+    return made
+
+
 def figures(*processes):
     return ranks.combine(processes, 0.0).metrics
+
+
+@pytest.mark.parametrize("workers", [1, 4, 14])
+@pytest.mark.parametrize(("load_s", "step_s"), [(0.02, 0.005), (0.06, 0.04), (0.15, 0.065)])
+def test_a_slow_loaders_head_start_is_left_out_wherever_the_job_stops(workers, load_s, step_s):
+    for steps in range(120, 135):
+        found = figures(loading(workers, load_s, step_s, steps))["step_time_s"]
+        assert found == pytest.approx(load_s, rel=0.01)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 10, 60])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mltrace.analysis.part import Interval
 from mltrace.features.training import phases, work
-from mltrace.features.training.intervals import EARLY_STEPS, Timing
+from mltrace.features.training.intervals import EARLY_STEPS, Timing, total
 from mltrace.features.training.phases import Speed
 from mltrace.formats.observer import ObserverPart, Process, Span, StepKind
 
@@ -25,7 +25,9 @@ _ROUTINE_SHARE = 0.9
 # If a pause of this share of the time before it recurs, it can change a comparison.
 _LONG_PAUSE_SHARE = 0.25
 # A loop that waits for data for this share of its time is faster while its workers are ahead.
-_LOADER_BOUND_SHARE = 0.1
+_LOADER_BOUND_SHARE, _MIN_WAITS = 0.1, 3
+# The most batches that a loader is taken to hold ready.
+_MAX_PREFETCHED = 128
 # The inputs' sizes change if one half of the run has this many times the other's.
 _CHANGING_SIZES = 1.2
 # The GPU may never report the last few spans. Its clock failed if it reported under this share.
@@ -148,13 +150,27 @@ def _has_changing_sizes(spans: Sequence[_TimedSpan]) -> bool:
 
 
 def _without_prefetched(spans: list[_TimedSpan]) -> list[_TimedSpan]:
-    """Drop the first steps of a loop that waits for data, if their batches were ready before."""
-    share = sum(t.span.wait_s for t in spans) / (sum(t.host_seconds for t in spans) or 1)
-    early = spans[: len(spans) // 3] if share > _LOADER_BOUND_SHARE else []
-    waits = [timed.span.wait_s > share * timed.host_seconds / 2 for timed in early]
-    # If only a few spans wait, the others are usual ones.
-    waiting = sum(timed.span.wait_s > share * timed.host_seconds / 2 for timed in spans)
-    return spans[waits.index(True) :] if any(waits) and waiting > len(spans) / 5 else spans
+    """Time a loop that waits for data from the end of its first wait to the end of its last.
+
+    No batch is ready at either time. The steps outside use batches that were loaded before them.
+    """
+    later = spans[len(spans) // 2 :]
+    share = sum(t.span.wait_s for t in later) / (sum(t.host_seconds for t in later) or 1)
+    waits = [n for n, t in enumerate(spans) if t.span.wait_s > share * t.host_seconds / 2]
+    if share <= _LOADER_BOUND_SHARE or not _MIN_WAITS <= len(waits) < len(spans):
+        return spans
+    intervals = [timed.interval for timed in spans]
+    between = [total(intervals[first + 1 : last]).steps for first, last in pairwise(waits)]
+    if fmean(between) > _MAX_PREFETCHED:
+        # Such waits have another cause, as when each epoch starts its workers again.
+        return spans
+    start, end = waits[0] + 1, waits[-1] + 1
+    before = total(intervals[:start])
+    gained = before.steps - before.seconds / total(intervals[start:end]).pace
+    fits_a_queue = 0 < gained <= _MAX_PREFETCHED and not _has_changing_sizes(spans)
+    is_head_start = start <= len(spans) / 3 or fits_a_queue
+    is_part_of_cycle = total(intervals[end:]).steps <= max(between)
+    return spans[start if is_head_start else 0 : end if is_part_of_cycle else None]
 
 
 def _timing(process: Process, spans: Sequence[_TimedSpan]) -> Timing:

@@ -2,9 +2,12 @@
 
 import json
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 
+from mltrace.analysis.gpu.resources import gpu_metrics
+from mltrace.analysis.gpu.telemetry import DeviceStats
 from mltrace.record.catalogue import GPU_FIELDS
 from tests.helpers import FIXTURES, OFFLINE, PYTHON, assert_landed, journal_points
 
@@ -70,6 +73,14 @@ def test_an_unsupported_field_loses_only_itself(ws):
     integrated_j = metrics["gpu/mean_power_w"] * metrics["wall_s"]
     assert metrics["gpu/energy_j"] == pytest.approx(integrated_j, rel=0.2)
     assert "no util_pct, memory_util_pct, energy_j" in ws.mltrace("doctor").stdout
+
+
+@pytest.mark.parametrize(("seconds", "joules"), [(10, 1001), (10.5, 1050), (11.4, 1140)])
+def test_the_counter_gives_the_energy_only_if_it_was_read_at_the_end(seconds, joules):
+    times, gpu = np.arange(round(10 * seconds) + 1) / 10, DeviceStats()
+    counter = np.where(times % 10 == 0, 100.1 * times, np.nan)
+    gpu.add(times, {"power_w": np.full_like(times, 100), "energy_j": counter})
+    assert gpu_metrics({"gpu0": gpu}, {})[0]["gpu/energy_j"] == pytest.approx(joules)
 
 
 def test_a_mig_slice_is_not_charged_its_cards_power(ws):

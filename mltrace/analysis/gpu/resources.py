@@ -10,6 +10,7 @@ from mltrace.record.notes import doubt
 MIN_POWER_SAMPLES = 10
 # A mean stands for the whole run only if its field was read in this share of it.
 _MIN_COVERAGE = 0.95
+_MIN_COUNTER_COVERAGE = 0.999
 _AVERAGED = ("memory_mib", "util_pct", "power_w")
 
 
@@ -58,8 +59,9 @@ def _energy_j(gpu: DeviceStats) -> float | None:
     """Return the energy from the GPU's own counter, or else from its mean power."""
     seconds = gpu.times.span_s
     counter, power = gpu.fields.get("energy_j"), gpu.fields.get("power_w")
-    # The counter lacks its last value if it has failed, or if mltrace was killed.
-    if counter and counter.times.span_s >= seconds - 1.5 and counter.last > counter.first:
+    # The counter is read seldom, so it misses the end of a run that `until` or a kill has cut.
+    is_whole = counter and counter.times.span_s >= _MIN_COUNTER_COVERAGE * seconds
+    if counter and is_whole and counter.last > counter.first:
         return counter.last - counter.first
     if not (power and gpu.times.is_unbroken and _is_covered(gpu, "power_w")):
         return None

@@ -129,8 +129,9 @@ def test_a_loop_that_collects_its_outputs_has_no_leak_unless_memory_runs_short()
         (lambda step: 1000 + 2 * min(step, 500), False),
         (lambda step: 1000 + 10 * (step % 100), False),
         (lambda step: 1000 + 3000 * random.Random(step).random(), False),
+        (lambda step: 7300 + step / 8, False),
     ],
-    ids=["under evaluations", "a jump", "a cache", "epochs", "noise"],
+    ids=["under evaluations", "a jump", "a cache", "epochs", "noise", "the heaps of many workers"],
 )
 def test_only_steady_growth_counts(mib_at, grows):
     process = Process(memory={step: {"host_mib": mib_at(step)} for step in range(1, 1000, 7)})

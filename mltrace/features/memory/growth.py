@@ -17,6 +17,8 @@ _MIN_STEPS = 8
 _EVEN_SHARE = 0.4
 # Less growth than this may only be a cache, or the allocators' own behaviour.
 _MIN_MIB = {"gpu_mib": 16, "host_mib": 64}
+# On the host that grows with the job, as each of a loader's workers has a heap of its own.
+_MIN_HOST_SHARE = 0.05
 # A loop that does not train usually collects its outputs. Its growth is reported only if memory
 # would run out within this many times its steps.
 _INFERENCE_HORIZON = 10
@@ -77,7 +79,8 @@ def growth_of(process: Process, key: str) -> Growth | None:
         if key in use and not (earlier and traced[earlier - 1] == step):
             stretches[earlier].append((step, use[key]))
     points = max(stretches.values(), key=lambda each: each[-1][0] - each[0][0], default=[])
-    return _steady_growth(points, _MIN_MIB[key])
+    least_mib = min((mib for _, mib in points), default=0) if key == "host_mib" else 0
+    return _steady_growth(points, max(_MIN_MIB[key], _MIN_HOST_SHARE * least_mib))
 
 
 def finding(processes: Sequence[Process], key: str, left_mib: float | None) -> str | None:

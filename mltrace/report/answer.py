@@ -66,7 +66,9 @@ def sentences(comparison: Comparison) -> list[str]:
         # A search's trials are meant to differ in their work, and need not all be timed.
         loaded = _explained("But", [c for c in found if c.kind is Kind.LOADED])
         doubts = loaded + _other_checks(comparison) + _disturbed(comparison)
-        return code_change_remarks(comparison.arms) + comparison.search_answer + doubts
+        # After an answer in paragraphs, they get a paragraph of their own.
+        gap = [""] if doubts and "" in comparison.search_answer else []
+        return code_change_remarks(comparison.arms) + comparison.search_answer + gap + doubts
     if len(comparison.entries) < 2:
         return _explained("The repeats are not comparable:", found)
     if comparison.paired:

@@ -28,8 +28,10 @@ def _without_common_ends(values: Sequence[str], piece: re.Pattern[str]) -> list[
 
 
 def _short_values(values: Sequence[str]) -> list[str]:
-    """Shorten the different values of one key no more than is necessary."""
+    """Shorten the different values of one key no more than is necessary. A list stays whole."""
     short = list(values)
+    if any(value.startswith(("[", "{")) for value in values):
+        return short
     for piece in _PIECES:
         if len(values) > 1 and max(map(len, short)) > _MAX_VALUE_LENGTH:
             short = _without_common_ends(values, piece)

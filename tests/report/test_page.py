@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import replace
 from html import unescape
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -68,7 +69,8 @@ def test_the_headline_and_the_labels_can_be_read_everywhere(tmp_path, page):
     assert {winner, baseline} <= set(page.locator(".legend span").all_inner_texts())
     assert page.locator("#loss-11 path").count() == 1
 
-    labels = page.locator(".figures td:first-child").all_inner_texts()
+    cells = page.locator(".figures td:first-child").all_inner_texts()
+    labels = [text.splitlines()[0] for text in cells]
     assert len(set(labels)) == 12
     backgrounds = set()
     for width, scheme in ((390, "dark"), (1280, "light")):
@@ -89,6 +91,18 @@ def test_the_headline_and_the_labels_can_be_read_everywhere(tmp_path, page):
         assert min(text["pixels"] for text in texts) >= 11
         assert {(text["color"], text["cut"]) for text in texts} == {(style["color"], False)}
     assert len(backgrounds) == 2
+
+
+def test_nothing_covers_a_figure_of_a_wide_table(tmp_path, page):
+    keys = ("samples_per_s", "step_time_s", "startup_s", "wall_s", "gpu/energy_j")
+    runs = [made_run(f"{'long' * 7}={n}", dict.fromkeys(keys, 1000 + n)) for n in (1, 2)]
+    runs = [with_files(run, tmp_path, {NAMES.log("train"): "output"}) for run in runs]
+    page.set_viewport_size({"width": 800, "height": 800})
+    page.set_content(report.render("t", compare([runs], 0.02)))
+    expect(page.get_by_role("link", name="log", exact=True).first).to_be_in_viewport(ratio=1)
+    boxes = [cell.bounding_box() for cell in page.locator(".figures tbody tr:first-child td").all()]
+    assert boxes[-1]["x"] + boxes[-1]["width"] > 800
+    assert all(a["x"] + a["width"] <= b["x"] + 1 for a, b in pairwise(boxes))
 
 
 def test_each_arm_leads_to_its_files_and_doubts_come_first(tmp_path, page):

@@ -197,6 +197,7 @@ def test_the_largest_batch_is_one_finding_under_any_usual_key():
             ["model=…Instruct", "model=…Instruct-fp8"],
         ),
         ([f"{MODELS}/8B", f"{MODELS}/8B again"], None),
+        (["speedups=[workers]", "speedups=[workers,cuda_graphs,fused_optimizer]"], None),
     ],
 )
 def test_long_names_are_labelled_by_what_differs(names, labels):

@@ -115,6 +115,8 @@ class Identity(NamedTuple):
     # The number of tensors that its optimizer updates.
     parameters: int = 0
     first_batch_time: float | None = None
+    # The most batches that a DataLoader's workers hold ready.
+    prefetched: int = 0
     # Whether each rank's model is given whole sequences.
     has_whole_sequences: bool = False
     step_kind: str = StepKind.OPTIMIZER

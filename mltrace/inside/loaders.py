@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import batches, records, replicas
+from . import batches, records, replicas, torch_internals
 from .hooks import Call
 
 # Batches without a step, as in an evaluation, are recorded this often to show that the job goes on.
@@ -16,6 +16,7 @@ class Loaders:
         # Running totals. The rows and the elements are those of each batch's first tensor.
         self.batches = self.samples = self.unsized_batches = self.rows = self.elements = 0
         self.wait_s = 0.0
+        self.prefetched = 0
         # When the first batch was asked for, and the first with gradients on.
         self.first_time = 0.0
         self.first_training_time: float | None = None
@@ -31,6 +32,7 @@ class Loaders:
         self._was_started = True
         self.wait_s += records.now() - call.started
         self.replicas = replicas.of_loader(call.args[0])
+        self.prefetched = max(self.prefetched, torch_internals.queue_length(call.result))
 
     def add(self, sizes: batches.BatchSizes, samples: int | None, shape: Any, time: float) -> None:
         """Count a batch that was asked for at this time."""

@@ -252,6 +252,7 @@ class Loop:
             data_replicas=0,
             parameters=self._parameters,
             first_batch_time=leader.began,
+            prefetched=self.loaders.prefetched,
             step_kind=leader.kind,
             step_name=leader.name,
             is_chosen=is_chosen,

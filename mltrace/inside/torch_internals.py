@@ -241,6 +241,11 @@ def pytree() -> Any:
     return sys.modules["torch.utils._pytree"]
 
 
+def queue_length(iterator: Any) -> int:
+    """Return how many batches the workers of a DataLoader's iterator load in advance."""
+    return int(getattr(iterator, "_num_workers", 0) * getattr(iterator, "_prefetch_factor", 0))
+
+
 def copies(torch: Any, tensors: list[Any]) -> Any:
     """Return a copy of each tensor, with one call."""
     return torch._foreach_mul(tensors, 1) if tensors else ()

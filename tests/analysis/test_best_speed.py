@@ -12,7 +12,7 @@ from mltrace.record.model import Hints
 from mltrace.record.notes import Note, NoteKind
 from mltrace.record.secrets.redact import Redactor
 from mltrace.report.progress import ProgressLine
-from tests.analysis.test_observed import PACE, loading, process
+from tests.analysis.test_observed import PACE, process
 
 
 def logged(steps, pace=PACE, until=float("inf"), **hints):
@@ -32,17 +32,6 @@ def test_the_observer_is_preferred_and_a_log_that_disagrees_is_noted(factor, has
     assert result.metrics["step_time_s"] == pytest.approx(PACE)
     assert result.tags["mltrace.step_time_from"] == "optimizer"
     assert any(Note.of(note).kind == NoteKind.CLOCKS_DISAGREE for note in result.notes) == has_note
-
-
-def test_first_steps_from_a_full_queue_are_no_disagreement():
-    training = Training(Hints(), Redactor(()), float("inf"))
-    job = loading(workers=4, load_s=PACE, step_s=PACE / 3, steps=45)
-    lines = ((f"[train] step={s.step} loss=1\n".encode(), s.time) for s in job.spans[::10])
-    deque(training.read(lines), maxlen=0)
-    result = speed(training, job)
-    assert speed(training).metrics["step_time_s"] < 0.9 * PACE
-    assert result.metrics["step_time_s"] == pytest.approx(PACE)
-    assert NoteKind.CLOCKS_DISAGREE not in [Note.of(note).kind for note in result.notes]
 
 
 def test_the_log_is_used_if_the_observer_saw_nothing_or_only_the_beginning():

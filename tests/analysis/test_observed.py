@@ -27,12 +27,14 @@ def process(steps=200, pace=PACE, pauses=(), wait_s=0.0, samples=8, forward_s=No
     return made
 
 
-def loading(workers, load_s, step_s, steps):
+def loading(workers, load_s, step_s, steps, slow=None):
     """A stopped loop whose first step is so slow that each worker gets two batches ahead."""
-    made, time, taken, ready = Process(Identity(first_batch_time=1.0), was_cut=True), 1.0, [], []
+    made = Process(Identity(first_batch_time=1.0, prefetched=2 * workers), was_cut=True)
+    time, taken, ready = 1.0, [], []
     for n in range(steps):
         asked = taken[n - 2 * workers] if n >= 2 * workers else 1.0
-        ready.append(max(asked, ready[n - workers] if n >= workers else 0) + workers * load_s)
+        seconds = workers * (load_s if n in (slow or [n]) else 0.001)
+        ready.append(max(asked, ready[n - workers] if n >= workers else 0) + seconds)
         taken.append(max(time, ready[n]))
         wait_s, time = taken[n] - time, taken[n] + (step_s if n else 5)
         made.spans.append(Span(n + 1, time, 1, 8, wait_s, 0, {}))
@@ -49,6 +51,13 @@ def test_a_slow_loaders_head_start_is_left_out_wherever_the_job_stops(workers, l
     for steps in range(120, 135):
         found = figures(loading(workers, load_s, step_s, steps))["step_time_s"]
         assert found == pytest.approx(load_s, rel=0.01)
+
+
+@pytest.mark.parametrize("slow", [range(90, 110), range(130, 150), range(70, 150)])
+def test_data_that_gets_slow_late_does_not_make_the_earlier_steps_a_head_start(slow):
+    job = loading(2, 0.15, PACE, 150, slow)
+    mean_s = (job.spans[-1].time - job.spans[0].time) / 149
+    assert figures(job)["step_time_s"] == pytest.approx(mean_s, rel=0.02)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 10, 60])

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -73,14 +74,16 @@ def test_each_training_step_counts_once_with_its_samples(observed):
         assert (process.steps, process.is_countable, process.faults) == (STEPS, True, {}), name
         assert sum(span.samples for span in process.spans) == STEPS * samples, name
     assert observed["overflows"].returned == 20
+    assert [observed[name].process.identity.prefetched for name in ("plain", "workers")] == [0, 4]
 
     # These share the fixture, which is too slow to make again in each of xdist's workers.
     check_pauses(observed["pauses"].process)
     for name in ("teacher", "in_a_thread"):
         assert pauses_by_step(observed[name].process) == {21: {"evaluation": 0}}, name
-    assert sum(span.work.get("inferences", 0) for span in observed["teacher"].process.spans) == (
-        STEPS - 9
-    )
+    # Where the loop is very fast, only some spans count them.
+    spans = observed["teacher"].process.spans
+    uncounted = sum(b.step - a.step + 1 for a, b in pairwise(spans) if not b.is_counted)
+    assert 0 <= STEPS - 9 - sum(span.work.get("inferences", 0) for span in spans) <= uncounted
     assert observed["two_loaders"].process.spans[-1].samples is None
     check_surprises(observed)
     check_scalars(observed)

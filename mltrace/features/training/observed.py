@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from mltrace.analysis.part import Interval
 from mltrace.features.training import phases, work
-from mltrace.features.training.intervals import EARLY_STEPS, Timing, total
+from mltrace.features.training.intervals import EARLY_STEPS, Timing
 from mltrace.features.training.phases import Speed
 from mltrace.formats.observer import ObserverPart, Process, Span, StepKind
 
@@ -25,9 +25,9 @@ _ROUTINE_SHARE = 0.9
 # If a pause of this share of the time before it recurs, it can change a comparison.
 _LONG_PAUSE_SHARE = 0.25
 # A loop that waits for data for this share of its time is faster while its workers are ahead.
-_LOADER_BOUND_SHARE, _MIN_WAITS = 0.1, 3
-# The most batches that a loader is taken to hold ready.
-_MAX_PREFETCHED = 128
+_LOADER_BOUND_SHARE = 0.1
+# With this many waits, the workers' head start is known well enough to be within this many queues.
+_MIN_WAITS, _QUEUE_MARGIN = 3, 1.5
 # The inputs' sizes change if one half of the run has this many times the other's.
 _CHANGING_SIZES = 1.2
 # The GPU may never report the last few spans. Its clock failed if it reported under this share.
@@ -149,32 +149,42 @@ def _has_changing_sizes(spans: Sequence[_TimedSpan]) -> bool:
     return max(sizes) > _CHANGING_SIZES * min(sizes) > 0
 
 
-def _without_prefetched(spans: list[_TimedSpan]) -> list[_TimedSpan]:
-    """Time a loop that waits for data from the end of its first wait to the end of its last.
+def _are_rounds_of_workers(spans: list[_TimedSpan], waits: list[int], prefetched: int) -> bool:
+    """Return whether a queue of this many batches explains all the steps that do not wait."""
+    if not _MIN_WAITS <= len(waits) < len(spans):
+        return False
 
-    No batch is ready at either time. The steps outside use batches that were loaded before them.
-    """
-    later = spans[len(spans) // 2 :]
-    share = sum(t.span.wait_s for t in later) / (sum(t.host_seconds for t in later) or 1)
+    def batches_and_seconds(start: int, end: int) -> tuple[int, float]:
+        some = spans[start:end]
+        return sum(t.span.batches for t in some), sum(t.host_seconds for t in some)
+
+    stretches = pairwise([*waits, len(spans)])
+    longest = max(batches_and_seconds(first + 1, last)[0] for first, last in stretches)
+    early, early_s = batches_and_seconds(0, waits[0] + 1)
+    later, later_s = batches_and_seconds(waits[0] + 1, waits[-1] + 1)
+    head_start = early - early_s * later / later_s
+    return max(longest, abs(head_start) / _QUEUE_MARGIN) < prefetched
+
+
+def _without_prefetched(spans: list[_TimedSpan], prefetched: int) -> list[_TimedSpan]:
+    """Drop the steps of a loop that waits for data, if their batches were ready before."""
+    share = sum(t.span.wait_s for t in spans) / (sum(t.host_seconds for t in spans) or 1)
     waits = [n for n, t in enumerate(spans) if t.span.wait_s > share * t.host_seconds / 2]
-    if share <= _LOADER_BOUND_SHARE or not _MIN_WAITS <= len(waits) < len(spans):
+    if share <= _LOADER_BOUND_SHARE:
         return spans
-    intervals = [timed.interval for timed in spans]
-    between = [total(intervals[first + 1 : last]).steps for first, last in pairwise(waits)]
-    if fmean(between) > _MAX_PREFETCHED:
-        # Such waits have another cause, as when each epoch starts its workers again.
-        return spans
-    start, end = waits[0] + 1, waits[-1] + 1
-    before = total(intervals[:start])
-    gained = before.steps - before.seconds / total(intervals[start:end]).pace
-    fits_a_queue = 0 < gained <= _MAX_PREFETCHED and not _has_changing_sizes(spans)
-    is_head_start = start <= len(spans) / 3 or fits_a_queue
-    is_part_of_cycle = total(intervals[end:]).steps <= max(between)
-    return spans[start if is_head_start else 0 : end if is_part_of_cycle else None]
+    usual_s = median(spans[n].span.wait_s for n in waits)
+    full_waits = [n for n in waits if spans[n].span.wait_s > usual_s / 2]
+    if _are_rounds_of_workers(spans, full_waits, prefetched):
+        # The queue is as empty after the first wait as after the last.
+        return spans[full_waits[0] + 1 : full_waits[-1] + 1]
+    # If only a few spans wait, the others are usual ones.
+    is_head_start = len(waits) > len(spans) / 5 and waits[0] < len(spans) // 3
+    return spans[waits[0] :] if is_head_start else spans
 
 
 def _timing(process: Process, spans: Sequence[_TimedSpan]) -> Timing:
-    working = _without_prefetched([timed for timed in spans if not timed.pauses])
+    unpaused = [timed for timed in spans if not timed.pauses]
+    working = _without_prefetched(unpaused, process.identity.prefetched)
     intervals, began = [timed.interval for timed in working], process.identity.first_batch_time
     has_changing_sizes = _has_changing_sizes(working)
     has_data = has_changing_sizes or any(timed.span.batches for timed in working)

@@ -67,8 +67,7 @@ def measure(training: Training, processes: Sequence[Process] | None, started: fl
     speed = replace(speed, metrics=metrics | speed.metrics, tags=tags)
     step_s = speed.metrics["step_time_s"]
     logged_step_s = by_log.metrics.get("step_time_s", step_s)
-    is_within_noise = abs(step_s / logged_step_s - 1) <= by_log.uncertainty
-    if not (ranks.agree(logged_step_s, step_s) or is_within_noise or was_traced):
+    if not (ranks.agree(logged_step_s, step_s) or was_traced):
         text = _DISAGREEMENT.format(logged_step_s, step_s)
         speed = speed.adding({}, Note(text, NoteKind.CLOCKS_DISAGREE))
     return throughput.added_to(speed, training, accumulation.is_likely(step_s / logged_step_s))

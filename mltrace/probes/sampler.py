@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,8 @@ from mltrace.record.samples import SampleFile
 # How often to take a full sample, which adds the host and the GPU fields that are slow to read.
 _FULL_SAMPLE_EVERY_S = 1.0
 # The energy counter is the slowest by far, and a run's energy needs only its first and last value.
-_ENERGY_EVERY_S = 10.0
+# It is also in the first few samples, which are too few to integrate the power instead.
+_ENERGY_EVERY_S, _FIRST_SAMPLES = 10.0, 10
 _FLUSH_EVERY_S = 0.5
 # A call into a faulty driver can hang forever, and the run must still end.
 _STOP_TIMEOUT_S = 5.0
@@ -158,14 +159,15 @@ class Sampler:
         # Without this slack, a task that is due just after a tick would be a whole period late.
         slack_s = self._period_s / 2
         next_tick = next_full = next_energy = next_flush = clock.now()
-        while True:
+        for number in count():
             is_last = self._stopping.is_set
             time = clock.now()
             is_full = is_last or time >= next_full - slack_s
             if is_full:
                 next_full = time + _FULL_SAMPLE_EVERY_S
                 self._guarded("sampling the job's processes", self._sample_host)
-            if with_energy := is_last or (is_full and time >= next_energy - slack_s):
+            is_energy_due = is_last or number < _FIRST_SAMPLES or time >= next_energy - slack_s
+            if with_energy := is_full and is_energy_due:
                 next_energy = time + _ENERGY_EVERY_S
             self._guarded("sampling the GPUs", self._sample_gpus, is_full, with_energy)
             if is_last or time >= next_flush - slack_s:

@@ -30,6 +30,7 @@ def test_one_impossible_call_withholds_the_whole_roofline(tmp_path, bandwidth_pc
     run, part = profile(tmp_path, bandwidth_pct, flops_pct)
     for found in (part, inspection.summarise(run.out / "attention.csv")):
         (note,) = found.notes
+        assert note.is_doubt
         assert "1 of 2 calls beat the roofline, and tp=8 decode batch=2 kv=128 reaches 500%" in note
         assert ("timing.cache=cold" in note) == (bandwidth_pct == 500)
         assert not [key for key in found.metrics if "roofline" in key or "ceiling" in key]

@@ -62,7 +62,7 @@ def impossible_rates(rows: Sequence[AttentionRow]) -> str | None:
     advice = "Run it again on an idle machine."
     if all(timing.get("flops_pct", 0) <= MAX_ROOFLINE_PCT for _, timing in too_fast):
         advice += " Set timing.cache=cold if it was warm, as a cache is faster than the memory."
-    return (
+    return doubt(
         f"Impossible rates: {len(too_fast)} of {len(calls)} calls beat the roofline, and {cell} "
         f"reaches {roofline_pct(worst):,.0f}% of it. The timing or the ceiling is wrong, so the "
         f"roofline is withheld and the times are in doubt. {advice}"

@@ -244,6 +244,8 @@ def teacher():
     def after_step(number):
         if number >= 10:
             model.eval().train()
+        # What follows the last step may be in no span.
+        if 10 <= number < STEPS:
             torch.no_grad()(model)(torch.ones(1, 4))
         if number == 20:
             list(loader(5, size=64))

@@ -82,8 +82,8 @@ def test_each_training_step_counts_once_with_its_samples(observed):
         assert pauses_by_step(observed[name].process) == {21: {"evaluation": 0}}, name
     # Where the loop is very fast, only some spans count them.
     spans = observed["teacher"].process.spans
-    uncounted = sum(b.step - a.step + 1 for a, b in pairwise(spans) if not b.is_counted)
-    assert 0 <= STEPS - 9 - sum(span.work.get("inferences", 0) for span in spans) <= uncounted
+    counted = [n for a, b in pairwise(spans) if b.is_counted for n in range(a.step, b.step)]
+    assert sum(span.work.get("inferences", 0) for span in spans) == sum(n >= 10 for n in counted)
     assert observed["two_loaders"].process.spans[-1].samples is None
     check_surprises(observed)
     check_scalars(observed)

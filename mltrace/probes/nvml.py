@@ -155,11 +155,12 @@ class Device:
         self._fast = [[self._memory, self._memory_v1], [self._utilization]]
         self._fast += [[self._sm_clock], [self._clock_reasons]]
         self._slow = [[self._temperature], [self._memory_clock], [self._processes], [self._ecc]]
-        self._counter = [] if gpu.is_mig else [[self._energy]]
+        self._counter = []
         # A card's power and activity include other people's jobs, so a slice is not given them.
         if not gpu.is_mig:
             self._fast.append([self._instant_power, self._mean_power])
             self._slow.append([self._activity])
+            self._counter.append([self._energy])
 
     def sample(
         self, is_full: bool, job_pids: Collection[int] = (), with_energy: bool = True
@@ -184,7 +185,7 @@ class Device:
         """
         self._time = time
         self._job_pids = job_pids
-        return self._read(self._slow + self._counter * with_energy)
+        return self._read(self._slow + self._counter if with_energy else self._slow)
 
     def close(self) -> None:
         """Free GPM's sample buffers."""

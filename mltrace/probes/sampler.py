@@ -13,13 +13,13 @@ from mltrace.probes.nvml import Device, GpuReadings
 from mltrace.record import clock
 from mltrace.record.catalogue import GPU_FIELDS, HOST_FIELDS
 from mltrace.record.rundir import RunDir
-from mltrace.record.samples import SampleFile
+from mltrace.record.samples import MIN_POWER_SAMPLES, SampleFile
 
 # How often to take a full sample, which adds the host and the GPU fields that are slow to read.
 _FULL_SAMPLE_EVERY_S = 1.0
 # The energy counter is the slowest by far, and a run's energy needs only its first and last value.
 # It is also in the first few samples, which are too few to integrate the power instead.
-_ENERGY_EVERY_S, _FIRST_SAMPLES = 10.0, 10
+_ENERGY_EVERY_S = 10.0
 _FLUSH_EVERY_S = 0.5
 # A call into a faulty driver can hang forever, and the run must still end.
 _STOP_TIMEOUT_S = 5.0
@@ -166,7 +166,7 @@ class Sampler:
             if is_full:
                 next_full = time + _FULL_SAMPLE_EVERY_S
                 self._guarded("sampling the job's processes", self._sample_host)
-            is_energy_due = is_last or number < _FIRST_SAMPLES or time >= next_energy - slack_s
+            is_energy_due = is_last or number < MIN_POWER_SAMPLES or time >= next_energy - slack_s
             if with_energy := is_full and is_energy_due:
                 next_energy = time + _ENERGY_EVERY_S
             self._guarded("sampling the GPUs", self._sample_gpus, is_full, with_energy)

@@ -12,6 +12,9 @@ from typing import NamedTuple
 from mltrace.record.catalogue import Field
 from mltrace.record.files import LineFile, read_lines
 
+# Fewer samples of power than this say little about a run's energy.
+MIN_POWER_SAMPLES = 10
+
 
 class Sample(NamedTuple):
     time: float

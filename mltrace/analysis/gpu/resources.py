@@ -5,11 +5,11 @@ from statistics import fmean
 
 from mltrace.analysis.gpu.telemetry import DeviceStats, Stats
 from mltrace.record.notes import doubt
+from mltrace.record.samples import MIN_POWER_SAMPLES
 
-# Fewer samples of power than this say little about a run's energy.
-MIN_POWER_SAMPLES = 10
 # A mean stands for the whole run only if its field was read in this share of it.
 _MIN_COVERAGE = 0.95
+# The energy counter is read seldom, so it misses the end of a run that `until` or a kill has cut.
 _MIN_COUNTER_COVERAGE = 0.999
 _AVERAGED = ("memory_mib", "util_pct", "power_w")
 
@@ -59,9 +59,8 @@ def _energy_j(gpu: DeviceStats) -> float | None:
     """Return the energy from the GPU's own counter, or else from its mean power."""
     seconds = gpu.times.span_s
     counter, power = gpu.fields.get("energy_j"), gpu.fields.get("power_w")
-    # The counter is read seldom, so it misses the end of a run that `until` or a kill has cut.
-    is_whole = counter and counter.times.span_s >= _MIN_COUNTER_COVERAGE * seconds
-    if counter and is_whole and counter.last > counter.first:
+    least_s = _MIN_COUNTER_COVERAGE * seconds
+    if counter and counter.times.span_s >= least_s and counter.last > counter.first:
         return counter.last - counter.first
     if not (power and gpu.times.is_unbroken and _is_covered(gpu, "power_w")):
         return None

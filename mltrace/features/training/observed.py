@@ -163,15 +163,15 @@ def _are_rounds_of_workers(spans: list[_TimedSpan], waits: list[int], prefetched
     early, early_s = batches_and_seconds(0, waits[0] + 1)
     later, later_s = batches_and_seconds(waits[0] + 1, waits[-1] + 1)
     head_start = early - early_s * later / later_s
-    return max(longest, abs(head_start) / _QUEUE_MARGIN) < prefetched
+    return longest < prefetched and abs(head_start) < _QUEUE_MARGIN * prefetched
 
 
 def _without_prefetched(spans: list[_TimedSpan], prefetched: int) -> list[_TimedSpan]:
     """Drop the steps of a loop that waits for data, if their batches were ready before."""
     share = sum(t.span.wait_s for t in spans) / (sum(t.host_seconds for t in spans) or 1)
-    waits = [n for n, t in enumerate(spans) if t.span.wait_s > share * t.host_seconds / 2]
     if share <= _LOADER_BOUND_SHARE:
         return spans
+    waits = [n for n, t in enumerate(spans) if t.span.wait_s > share * t.host_seconds / 2]
     usual_s = median(spans[n].span.wait_s for n in waits)
     full_waits = [n for n in waits if spans[n].span.wait_s > usual_s / 2]
     if _are_rounds_of_workers(spans, full_waits, prefetched):

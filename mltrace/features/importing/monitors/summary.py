@@ -9,6 +9,7 @@ from mltrace.analysis.gpu import resources
 from mltrace.analysis.gpu.telemetry import DeviceStats
 from mltrace.features.importing.monitors.monitor_file import MonitorFile
 from mltrace.record.catalogue import GPU_FIELDS
+from mltrace.record.samples import MIN_POWER_SAMPLES
 
 # A GPU counts as idle below this mean utilization, and as busy above that.
 _IDLE_PCT, _BUSY_PCT = 1, 10
@@ -44,9 +45,9 @@ def figures(
         metrics.pop("gpu/ecc_errors", None)
     timed = [gpu for gpu in gpus.values() if gpu.times.span_s]
     counts = [gpu.fields["power_w"].count for gpu in timed if "power_w" in gpu.fields]
-    if counts and min(counts) < resources.MIN_POWER_SAMPLES:
+    if counts and min(counts) < MIN_POWER_SAMPLES:
         notes.append(
-            f"There is no energy: it takes {resources.MIN_POWER_SAMPLES} samples of each GPU's "
+            f"There is no energy: it takes {MIN_POWER_SAMPLES} samples of each GPU's "
             f"power, and the monitor file has {min(counts)}."
         )
     elif counts and len(counts) < len(gpus):

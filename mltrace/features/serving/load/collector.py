@@ -16,6 +16,7 @@ from mltrace.finalize.evidence import Evidence
 from mltrace.record import tag_names
 from mltrace.record.files import replacing, write_json
 from mltrace.record.model import Outcome
+from mltrace.record.samples import MIN_POWER_SAMPLES
 
 _UNKNOWN_GPUS = "The stages have no GPU figures, as the server's GPUs are not known. Set gpus."
 _INVALID = "The stages have no figures, as their times cannot be trusted. Run the job again."
@@ -59,7 +60,7 @@ def _gpu_figures(evidence: Evidence, stage: Stage) -> tuple[dict[str, float], li
     util_pct = resources.steady_means(gpus, "util_pct", 1).values()
     if util_pct:
         figures |= {"gpus": len(gpus), "gpu_util_pct": fmean(util_pct)}
-    power_w = resources.steady_means(gpus, "power_w", resources.MIN_POWER_SAMPLES).values()
+    power_w = resources.steady_means(gpus, "power_w", MIN_POWER_SAMPLES).values()
     if power_w:
         figures["power_w"] = sum(power_w)
         if f"{tag_names.FINDING_PREFIX}shared" in evidence.result.tags:

@@ -53,6 +53,18 @@ def test_a_slow_loaders_head_start_is_left_out_wherever_the_job_stops(workers, l
         assert found == pytest.approx(load_s, rel=0.01)
 
 
+def test_a_short_loop_that_waits_for_data_keeps_its_step_time():
+    job = Process(Identity(first_batch_time=1.0, prefetched=4), was_cut=True)
+    # The steps, the milliseconds and the wait of each span of a real run.
+    spans = [(1, 50, 20), (1, 32, 12), (1, 40, 1), (1, 28, 8), (1, 17, 7), (3, 37, 7), (4, 79, 52)]
+    spans += [(5, 111, 69), (5, 111, 45), (5, 116, 70), (5, 104, 66), (5, 113, 64)]
+    step, time = 0, 1.0
+    for steps, ms, wait_ms in spans:
+        step, time = step + steps, time + ms / 1000
+        job.spans.append(Span(step, time, steps, 2 * steps, wait_ms / 1000, 0, {}))
+    assert figures(job)["step_time_s"] == pytest.approx(0.021, rel=0.05)
+
+
 @pytest.mark.parametrize("slow", [range(90, 110), range(130, 150), range(70, 150)])
 def test_data_that_gets_slow_late_does_not_make_the_earlier_steps_a_head_start(slow):
     job = loading(2, 0.15, PACE, 150, slow)

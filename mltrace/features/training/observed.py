@@ -28,6 +28,8 @@ _LONG_PAUSE_SHARE = 0.25
 _LOADER_BOUND_SHARE = 0.1
 # With this many waits, the workers' head start is known well enough to be within this many queues.
 _MIN_WAITS, _QUEUE_MARGIN = 3, 1.5
+# Fewer or shorter rounds might be too short to time, so then no step after the first wait is cut.
+_MIN_ROUNDS_S, _MIN_ROUNDS_SPANS = 1.0, 10
 # The inputs' sizes change if one half of the run has this many times the other's.
 _CHANGING_SIZES = 1.2
 # The GPU may never report the last few spans. Its clock failed if it reported under this share.
@@ -162,6 +164,8 @@ def _are_rounds_of_workers(spans: list[_TimedSpan], waits: list[int], prefetched
     longest = max(batches_and_seconds(first + 1, last)[0] for first, last in stretches)
     early, early_s = batches_and_seconds(0, waits[0] + 1)
     later, later_s = batches_and_seconds(waits[0] + 1, waits[-1] + 1)
+    if later_s < _MIN_ROUNDS_S or waits[-1] - waits[0] < _MIN_ROUNDS_SPANS:
+        return False
     head_start = early - early_s * later / later_s
     return longest < prefetched and abs(head_start) < _QUEUE_MARGIN * prefetched
 

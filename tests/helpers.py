@@ -24,7 +24,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 STANDINS = ROOT / "tests" / "standins"
 PYTHON = sys.executable
 OFFLINE = "tracking.uri=offline"
-SAVED_VIEWS = tuple(map(int, version("mlflow").split(".")[:2])) >= (3, 18)
+SAVED_VIEWS = tuple(map(int, version("mlflow-skinny").split(".")[:2])) >= (3, 18)
 # A limit for what should take seconds. No test asserts a speed.
 PATIENCE_S = 240
 # The last lines of a DDP script. If gloo's threads still run as Python exits, torch now and then

@@ -155,6 +155,15 @@ def test_a_slow_compilation_never_costs_the_gains_before_it(compile_s):
     assert set(job.answer["speedups"]) == gains.keys() - ({"compile"} if compile_s > 60 else set())
 
 
+def test_a_second_look_at_a_small_gain_never_costs_another_speed_up_its_trial():
+    doubt = {"bf16": 1.1, "channels_last": 1.6, "cudnn_benchmark": 1.1, "compile": 1}
+    gains = {"workers": 2.1, "cuda_graphs": 1.07, "fused_optimizer": 1} | doubt
+    resnet = type("ResNet", (Job,), {"run_s": 15, "pass_s": 10})
+    job = resnet(gains, dict.fromkeys(doubt, Sameness.UNKNOWN), 280, costs=LOADER, doubt=doubt)
+    assert job.answer["speedups"] == ("workers", "cuda_graphs")
+    assert {"bf16", "channels_last"} < set(job.answer["unverified"]["speedups"])
+
+
 def test_a_job_that_is_already_tuned_is_spared_the_passes_of_the_check():
     job = Job({"workers": 1, "gc": 0.9})
     assert {stage for _, stage in job.runs} == {Stage.TRIAL}

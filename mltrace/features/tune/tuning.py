@@ -204,8 +204,8 @@ class Tuning:
         self._ladder, self.lacked_time = lower, True
         self._left.pop(names[-1], None)
 
-    def _next(self) -> str | None:
-        """Return the speed-up that promises most for its time, and note why some are not tried."""
+    def _candidates(self) -> list[str]:
+        """Return what is worth a trial, by its promise for its time. Note why the rest is not."""
         best = self._ladder[-1].trial
         gains = Choice(self._ladder, Check.unknown("")).gains()
         promises = {}
@@ -219,9 +219,11 @@ class Tuning:
             elif promise < _MIN_GAIN and not self._is_forced:
                 self.untried[name] = "not tried, as the profile promises too little"
             else:
-                seconds = best.run_s + 2 * _compile_s(name)
-                promises[name] = name not in self._doubtful, promise / seconds
-        return max(promises, key=lambda name: promises[name], default=None)
+                promises[name] = name not in self._doubtful, promise / self._trial_s(name)
+        return sorted(promises, key=lambda name: promises[name], reverse=True)
+
+    def _trial_s(self, name: str) -> float:
+        return self._ladder[-1].trial.run_s + 2 * _compile_s(name)
 
     def _spare_s(self, name: str) -> float:
         """Return the time that trials may take. A first gain is worth knowing even unconfirmed."""
@@ -244,8 +246,8 @@ class Tuning:
 
     def _climb(self) -> Steps[None]:
         """Try speed-ups. Until the baseline has had its passes, stop at the first gain."""
-        while (self.repeats[()] or len(self._ladder) == 1) and (name := self._next()):
-            below, best, _ = self._ladder[-1]
+        while (self.repeats[()] or len(self._ladder) == 1) and (waiting := self._candidates()):
+            (below, best, _), name = self._ladder[-1], waiting[0]
             names = (*(each for each in below if each != _RIVALS.get(name)), name)
             had_trial, self._left[name] = math.isfinite(self._left[name]), best.cost or 0
             if frozenset(names) not in self._trials:
@@ -260,7 +262,9 @@ class Tuning:
         (below, best, _), name, trial = self._ladder[-1], rung.names[-1], rung.trial
         gain, idle, rival = _gain(best, trial), trial.obstacles, _RIVALS.get(name, "")
         needed = 1 + max(_MIN_GAIN, self._min_effect, math.hypot(best.error, trial.error) / 2)
-        has_time = self._seconds_left() > self._reserve_s(rung) + best.run_s + trial.run_s
+        # Trials of the other speed-ups are worth more than a second look at this one.
+        spoken_for_s = self._reserve_s(rung) + sum(map(self._trial_s, self._candidates()))
+        has_time = self._seconds_left() > spoken_for_s + best.run_s + trial.run_s
         is_sure = gain >= _CLEAR_GAIN or (best.is_gpu_bound and trial.is_gpu_bound)
         if gain >= needed and has_time and not is_sure:
             # One of the two runs may have been lucky.

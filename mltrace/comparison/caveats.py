@@ -31,6 +31,11 @@ DISTURBANCES = {
 }
 
 
+def peaks_are_comparable(runs: Sequence[Run]) -> bool:
+    """Return whether all runs or none evaluated. Under `until`, only a fast one may get so far."""
+    return len({"paused/evaluation_s" in run.metrics for run in runs}) < 2
+
+
 def why_no_value(arm: Arm, metric: str) -> str:
     """Return a short sentence, without its full stop, such as "bs=64 ended as oom"."""
     if arm.outcome not in list(Outcome) and not arm.good:

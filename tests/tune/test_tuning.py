@@ -187,6 +187,17 @@ def test_nothing_is_recommended_for_a_job_that_cannot_be_checked():
     assert set(answer["unverified"]["speedups"]) == {"workers", "bf16"}
 
 
+@pytest.mark.parametrize("evaluating", [[], [("workers",)], [(), ("workers",)]])
+def test_an_evaluation_that_only_the_faster_arm_reached_is_not_its_cost_in_memory(evaluating):
+    findings = Job({"workers": 4}).findings
+    for names, runs in findings.repeats.items():
+        for run in runs:
+            run.metrics["torch/peak_allocated_mib"] = 465 if names in evaluating else 121
+            run.metrics.update({"paused/evaluation_s": 0.4} if names in evaluating else {})
+    changes, is_fair = findings.sentences()[2], len(evaluating) != 1
+    assert ("MiB" in changes, "until=N" in changes) == (is_fair, not is_fair)
+
+
 def test_a_busy_host_casts_doubt_on_nothing_helped():
     findings = Job({"workers": 1}).findings
     findings.survey = made_run("survey", {}, tags={f"{FINDING_PREFIX}busy_host": "It was busy."})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mltrace.comparison.arms import Arm, shorten_hash
-from mltrace.comparison.caveats import package_changes
+from mltrace.comparison.caveats import package_changes, peaks_are_comparable
 from mltrace.probes.code import commits_between
 from mltrace.record import tag_names
 from mltrace.record.run import NAMES
@@ -36,6 +36,8 @@ def _figures(baseline: Arm, arm: Arm) -> Iterator[str]:
     for key, (words, notable) in _FIGURES.items():
         before, after = baseline.metrics.get(key), arm.metrics.get(key)
         if key == "gpu/peak_memory_mib" and "torch/peak_allocated_mib" in arm.metrics:
+            continue
+        if "peak" in key and not peaks_are_comparable(baseline.usual + arm.usual):
             continue
         if before and after and abs(after / before - 1) >= notable:
             yield words.format(after, before)

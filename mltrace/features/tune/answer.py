@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from mltrace.comparison.caveats import peaks_are_comparable
 from mltrace.comparison.verdict import LOOKS, Difference
 from mltrace.features.tune.effects import Effects
 from mltrace.features.tune.speedups import SPEEDUPS
@@ -99,11 +100,15 @@ class Findings:
 
     def _changes(self, choice: Choice) -> Iterator[str]:
         arms = [[r for r in self.repeats[n] if r.outcome == Outcome.OK] for n in (choice.names, ())]
+        has_peaks = peaks_are_comparable(every := arms[0] + arms[1])
         for metric, (words, factor) in _FIGURES.items():
             is_inflated = metric == _HOST_MEMORY and _ADD_PROCESSES & set(choice.names)
-            if all(run.metrics.get(metric) for runs in arms for run in runs) and not is_inflated:
+            is_unfair = is_inflated or ("peak" in metric and not has_peaks)
+            if all(run.metrics.get(metric) for run in every) and not is_unfair:
                 means = (fmean(run.metrics[metric] for run in runs) for runs in arms)
                 yield words.format(*(figure(factor * mean) for mean in means))
+        if not has_peaks:
+            yield "Only some runs reached an evaluation. To compare their memory, give until=N."
 
     @staticmethod
     def _pay_off(choice: Choice) -> Iterator[str]:

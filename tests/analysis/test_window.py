@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import pytest
 
-from mltrace.features.traces import window
+from mltrace.features.traces import findings, window
 from mltrace.features.traces.formulas import Cost
-from mltrace.features.traces.profile import Flops, Profile, Shape
+from mltrace.features.traces.profile import Flops, Phase, Place, Profile, Row, Shape
 from mltrace.features.traces.profiler import Window
 from mltrace.formats.observer import Identity, Process, Span, WindowState, is_trace_pending
 from mltrace.inside import window as inside
@@ -44,6 +44,22 @@ def test_the_trace_of_a_short_process_is_not_fitted_to_the_steps_of_another():
     assert not window.is_timed(short, [short, long])
     assert window.is_timed(long, [short, long])
     assert window.is_timed(short, [short, process(40, rank=1)])
+
+
+@pytest.mark.parametrize(
+    ("util_pct", "clock_mhz", "idle_s"),
+    [(99.53, 1836, 0.005), (99.53, 1950, 0.06), (90, 1836, 0.074), (99.53, None, 0.074)],
+)
+def test_a_clock_that_rose_under_the_profiler_is_not_idle_time(util_pct, clock_mhz, idle_s):
+    """The first case has the figures of nanoGPT on an H200 at its power limit."""
+    rows = [Row("matmul", "aten::mm", "gemm", 22_000, 0.941)]
+    places = [Place(Phase.FORWARD, "GPT", True, "matmul", 22_000, 0.941)]
+    profile = Profile(True, 5, 1.6, 0, rows, 0.941, syncs=1, places=places).fitted(1.015, 0)
+    throttling = {"clock_mhz": clock_mhz, "top_clock_mhz": 1980} if clock_mhz else {}
+    found = window.at_steady_clock(profile, {"gpu/steady_util_pct": util_pct}, throttling)
+    assert found.idle_s == pytest.approx(idle_s, abs=0.001)
+    assert found.rows[0].seconds == found.metrics()["step/forward_s"] == found.compute_s
+    assert ("host_waits" in findings.find(found)) == (idle_s > 0.05)
 
 
 @pytest.mark.parametrize(

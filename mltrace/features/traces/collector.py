@@ -20,6 +20,7 @@ from mltrace.formats.text import PIECE_CHARS, FormatError, read_start
 from mltrace.record import tag_names
 from mltrace.record.artifacts import Artifacts
 from mltrace.record.files import replacing, write_text
+from mltrace.record.findings import figures_in, with_figures
 from mltrace.record.model import Place
 from mltrace.record.rundir import OUT
 from mltrace.record.secrets.redact import Redactor, find_secrets
@@ -124,7 +125,8 @@ def _fit(
         return profile, [f"{note} Set a profiler.start above {process.steps}."]
     process = process or Process()
     if fitted := window.fitted(profile, metrics, process):
-        return fitted, []
+        throttling = figures_in(with_figures(evidence.result.tags), "throttled")
+        return window.at_steady_clock(fitted, metrics, throttling), []
     ratio = window.size_ratio(process)
     why = f" Their inputs were {ratio:.2f} times the usual size." if ratio != 1 else ""
     if window.misses_long_steps(profile, metrics, process):

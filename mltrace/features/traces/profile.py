@@ -227,6 +227,16 @@ class Profile:
             parts = {name: getattr(self, name) for name in names}
         return {f"step/{name}": value for name, value in parts.items()} | self.work_metrics()
 
+    def slowed(self, factor: float) -> "Profile":
+        """Return the profile with kernels that take this many times as long."""
+
+        def longer(parts: Iterable[Any]) -> list[Any]:
+            return [part._replace(seconds=factor * part.seconds) for part in parts]
+
+        flops = Flops(longer(self.flops.shapes), longer(self.flops.uncounted), self.flops.error)
+        times = replace(self, compute_s=factor * self.compute_s, copy_s=factor * self.copy_s)
+        return replace(times, rows=longer(self.rows), places=longer(self.places), flops=flops)
+
     def fitted(self, step_s: float, data_wait_s: float) -> "Profile | None":
         """Return the profile of an untraced step, or None if the traced ones were not typical."""
         if not self.on_gpu:

@@ -113,3 +113,18 @@ def fitted(profile: Profile, metrics: Mapping[str, float], process: Process) -> 
         return None
     flops = profile.flops._replace(error=max(profile.flops.error, abs(ratio - 1)))
     return replace(profile, flops=flops).fitted(step_s, _data_wait_s(metrics, process))
+
+
+def at_steady_clock(
+    profile: Profile, metrics: Mapping[str, float], throttling: Mapping[str, float]
+) -> Profile:
+    """Lengthen the kernels of a fitted profile to what they take on the throttled card.
+
+    The profiler lets the card rest, which raises its clock. What the kernels gain from that would
+    be taken for idle time. They can have gained no more than the clock did, nor than NVML saw busy.
+    """
+    if not (profile.on_gpu and profile.compute_s and throttling.get("clock_mhz")):
+        return profile
+    busy_s = profile.step_s * metrics.get("gpu/steady_util_pct", 0) / 100 - profile.communication_s
+    most = throttling["top_clock_mhz"] / throttling["clock_mhz"]
+    return profile.slowed(max(1, min(busy_s / (profile.compute_s + profile.copy_s), most)))

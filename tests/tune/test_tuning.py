@@ -164,6 +164,15 @@ def test_a_second_look_at_a_small_gain_never_costs_another_speed_up_its_trial():
     assert {"bf16", "channels_last"} < set(job.answer["unverified"]["speedups"])
 
 
+@pytest.mark.parametrize("is_gpu_bound", [True, False])
+def test_a_small_but_steady_gain_is_kept_for_a_compilation_that_leaves_no_time(is_gpu_bound):
+    times = {"run_s": 16, "pass_s": 19, "compile_s": 40, "is_gpu_bound": is_gpu_bound}
+    gains = {"bf16": 2.7, "fused_optimizer": 1.02, "compile": 2}
+    job = type("Transformer", (Job,), times)(gains, budget_s=320, noise=0.001)
+    assert "compile" in job.answer["speedups"]
+    assert ("fused_optimizer" in job.answer["speedups"]) == is_gpu_bound
+
+
 def test_a_job_that_is_already_tuned_is_spared_the_passes_of_the_check():
     job = Job({"workers": 1, "gc": 0.9})
     assert {stage for _, stage in job.runs} == {Stage.TRIAL}

@@ -46,6 +46,8 @@ _STEADY_S, _STEADY_STEPS = 5.0, 10
 # The time that mltrace takes after a run, and the least that a pass takes beyond its start-up.
 _FINALIZE_S, _PASS_S = 2.0, 2.0
 _GPU_BOUND_PCT = 90
+# Where a step accumulates many batches, each traced step can take ten seconds of the budget.
+_SURVEY_PROFILER = ["profiler=timeline", "profiler.steps=2"]
 # With its cache warm, the compiler takes about this share of its first time.
 _WARM_SHARE = 0.3
 # Such an outcome only rejects a speed-up. A resumed search keeps it.
@@ -97,8 +99,8 @@ class SpeedupSearch(Search):
         say(f"{self.first.redactor.text(text)} [{max(self._seconds_left(), 0):.0f} s left]")
 
     def _point(self, names: Names, stage: Stage, limit_s: float) -> Point:
-        profiler = "timeline" if stage is Stage.SURVEY else "none"
-        draft = self._composer.trial([setting(names), f"profiler={profiler}"])
+        profiler = _SURVEY_PROFILER if stage is Stage.SURVEY else ["profiler=none"]
+        draft = self._composer.trial([setting(names), *profiler])
         draft.config.until = self._config.until or "steady"
         draft.config.check = stage is Stage.CONFIRMATION
         draft.config.repeats = 1

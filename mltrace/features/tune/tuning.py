@@ -19,6 +19,9 @@ from mltrace.sweep.search import Steps
 Names = tuple[str, ...]
 # A speed-up is tried if it promises this share of a step, and kept if its trial gains as much.
 _MIN_GAIN = 0.03
+# Before compile's trial, this is enough if the GPU sets the pace. Compiling can multiply such a
+# gain's share, and seldom leaves the time for a second chance.
+_GROWING_GAIN = 0.01
 # One that gained nothing is tried again once the others have made the job this much faster.
 _SECOND_CHANCE = 1.15
 # A smaller gain than this leaves room for a rival to take its place. It must also show twice,
@@ -261,11 +264,13 @@ class Tuning:
     def _judge(self, rung: Rung) -> Steps[None]:
         (below, best, _), name, trial = self._ladder[-1], rung.names[-1], rung.trial
         gain, idle, rival = _gain(best, trial), trial.obstacles, _RIVALS.get(name, "")
-        needed = 1 + max(_MIN_GAIN, self._min_effect, math.hypot(best.error, trial.error) / 2)
+        waiting, is_steady = self._candidates(), best.is_gpu_bound and trial.is_gpu_bound
+        is_sure, may_grow = is_steady or gain >= _CLEAR_GAIN, is_steady and "compile" in waiting
+        least = _GROWING_GAIN if may_grow else max(_MIN_GAIN, self._min_effect)
+        needed = 1 + max(least, math.hypot(best.error, trial.error) / 2)
         # Trials of the other speed-ups are worth more than a second look at this one.
-        spoken_for_s = self._reserve_s(rung) + sum(map(self._trial_s, self._candidates()))
+        spoken_for_s = self._reserve_s(rung) + sum(map(self._trial_s, waiting))
         has_time = self._seconds_left() > spoken_for_s + best.run_s + trial.run_s
-        is_sure = gain >= _CLEAR_GAIN or (best.is_gpu_bound and trial.is_gpu_bound)
         if gain >= needed and has_time and not is_sure:
             # One of the two runs may have been lucky.
             before = yield from self._try(below, "")

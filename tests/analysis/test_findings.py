@@ -69,7 +69,8 @@ def test_a_short_steady_phase_is_not_taken_for_an_idle_one(recorded):
 
 
 def test_throttling_counts_only_where_it_costs_clock(recorded):
-    assert "power limit slowed gpu0" in recorded("matmul").findings["throttled"]
+    finding = recorded("matmul").findings["throttled"]
+    assert "power limit slowed gpu0 for 100% of the steady phase, at 1,365 MHz" in finding
     grazing = recorded("bs32")
     assert grazing.metrics["gpu/throttled_pct"] > 20
     assert "throttled" not in grazing.findings

@@ -70,11 +70,11 @@ def _throttled(gpus: Gpus) -> dict[str, str]:
     for name, gpu in gpus.items():
         if "throttled_clock_mhz" not in gpu.fields:
             continue
-        throttled = gpu.fields["throttled_pct"]
-        share, when = throttled.mean, "run"
+        throttled, clock = gpu.fields["throttled_pct"], gpu.fields["throttled_clock_mhz"]
+        share, when, slow_mhz = throttled.mean, "run", clock.mean
         if throttled.steady_count >= _MIN_STEADY_SAMPLES:
             share, when = throttled.steady_mean, "steady phase"
-        slow_mhz = gpu.fields["throttled_clock_mhz"].mean
+            slow_mhz = clock.steady_mean if clock.steady_count else slow_mhz
         top_mhz = gpu.fields["sm_clock_mhz"].peak
         loss = 100 * (1 - slow_mhz / top_mhz) if top_mhz else 0
         if share >= _THROTTLED_PCT and loss >= _CLOCK_LOSS_PCT:

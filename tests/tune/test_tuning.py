@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -171,6 +172,29 @@ def test_a_small_but_steady_gain_is_kept_for_a_compilation_that_leaves_no_time(i
     job = type("Transformer", (Job,), times)(gains, budget_s=320, noise=0.001)
     assert "compile" in job.answer["speedups"]
     assert ("fused_optimizer" in job.answer["speedups"]) == is_gpu_bound
+
+
+class SlowSurvey(Job):
+    def measured(self, names):
+        found = super().measured(names)
+        return found if self.runs else replace(found, cost=1.5, step_s=1.5)
+
+
+@pytest.mark.parametrize(("gain", "shares"), [(1, ["100"]), (2, ["50", "50"])])
+def test_a_survey_that_was_slow_by_chance_earns_the_first_speed_up_no_credit(gain, shares):
+    answer = SlowSurvey({"workers": gain, "gc": 2}, costs=LOADER, noise=1e-5).answer
+    assert re.findall(r"(\d+)% of the gain", answer["answer"]) == shares
+    assert ("workers" in answer["speedups"]) == (gain > 1)
+
+
+def test_compiling_pays_off_by_the_step_times_that_the_answer_shows():
+    class LuckyTrial(Job):
+        def measured(self, names):
+            self.gains["compile"] = 4 if self.runs[-1:] == [(names, Stage.TRIAL)] else 1.6
+            return super().measured(names)
+
+    answer = LuckyTrial({"compile": 1.6}, noise=1e-5).answer["answer"]
+    assert "625 ms in place of 1,000. Compiling took 20 s, and has paid off at step 54." in answer
 
 
 def test_a_job_that_is_already_tuned_is_spared_the_passes_of_the_check():

@@ -44,6 +44,11 @@ def _times(found: Difference) -> str:
     return f"{found.ratio:.2f} times as fast{interval}"
 
 
+def _share(choice: Choice, name: str) -> float:
+    gains = choice.gains()
+    return math.log(gains[name]) / math.log(math.prod(gains.values()))
+
+
 @dataclass
 class Findings:
     tuning: Tuning
@@ -110,26 +115,24 @@ class Findings:
         if not has_peaks:
             yield "Only some runs reached an evaluation. To compare their memory, give until=N."
 
-    @staticmethod
-    def _pay_off(choice: Choice) -> Iterator[str]:
-        for below, rung in zip(choice.ladder, choice.ladder[1:], strict=False):
-            saved_s, compile_s = below.trial.step_s - rung.trial.step_s, rung.trial.compile_s
-            if rung.names[-1] == "compile" and saved_s > 0 and compile_s:
-                step = math.ceil(compile_s / saved_s)
-                yield f"Compiling took {compile_s:.0f} s, and has paid off at step {step:,}."
+    def _pay_off(self, choice: Choice, found: Difference) -> Iterator[str]:
+        """Compiling saves its share of the confirmed gain."""
+        compile_s = max(rung.trial.compile_s for rung in choice.ladder)
+        if "compile" in choice.names and compile_s:
+            step_s = fmean(run.step_s for run in self.tuning.repeats[choice.names] if run.cost)
+            step = math.ceil(compile_s / step_s / (found.ratio ** _share(choice, "compile") - 1))
+            yield f"Compiling took {compile_s:.0f} s, and has paid off at step {step:,}."
 
     def _parts(self, choice: Choice, names: list[str]) -> Iterator[str]:
-        gains = choice.gains()
         for name in names:
-            share = math.log(gains[name]) / math.log(math.prod(gains.values()))
-            change = SPEEDUPS[name].may_change
+            share, change = _share(choice, name), SPEEDUPS[name].may_change
             yield f"- {name}: {share:.0%} of the gain in the trials. It may change {change}."
             yield from (f"    {at}: {edit}" for of, at, edit in self.edits(choice) if of == name)
 
     def _recommended(self, choice: Choice, found: Difference) -> Iterator[str]:
         yield f"With {setting(choice.names)}, the job is {_times(found)}."
         yield f"The check says that it computes the same. {choice.check.reason}"
-        yield " ".join([*self._changes(choice), *self._pay_off(choice)])
+        yield " ".join([*self._changes(choice), *self._pay_off(choice, found)])
         yield ""
         yield f"To use it now, give `mltrace run` '{setting(choice.names)}'. To make it permanent:"
         yield from self._parts(choice, list(choice.names))

@@ -170,7 +170,7 @@ class Tuning:
 
     def _check_baseline(self) -> Steps[bool]:
         """Run the baseline with its passes, and return whether that succeeded in time."""
-        (_, survey, _), first = self._ladder
+        (_, survey, is_sure), first = self._ladder
         if self._seconds_left() >= BASELINE_PASSES * survey.pass_s + survey.run_s:
             yield from self._repeat(())
         if not any(run.cost for run in self.repeats[()]):
@@ -178,7 +178,15 @@ class Tuning:
             self.untried = dict.fromkeys(self._left, NO_TIME) | self.untried
             return False
         self._doubtful = self._find_doubtful()
-        if (name := first.names[0]) in self._doubtful:
+        (name,), (again,) = first.names, self.repeats[()]
+        if not is_sure and _gain(survey, again) > 1:
+            # A survey that was slow by chance would lend its loss to the first speed-up.
+            survey, self._ladder[0] = again, Rung((), again)
+        if not is_sure and (gain := _gain(survey, first.trial)) < 1 + _MIN_GAIN:
+            self._left[name], self._ladder = survey.cost or 0, self._ladder[:1]
+            self.rejected[name] = f"no clear gain ({gain:.2f} times as fast)"
+            self._say(f"{name}: {self.rejected[name]} against the baseline's repeat.")
+        elif name in self._doubtful:
             self._left[name], self._ladder = math.inf, self._ladder[:1]
             self.rejected[name] = unconfirmed(first.names, _gain(survey, first.trial))
         return True

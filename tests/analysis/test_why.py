@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import pytest
 
+from mltrace.comparison.arms import group
 from mltrace.comparison.compare import compare
 from mltrace.features.ncu import top
 from mltrace.features.ncu.table import read_table
-from mltrace.features.traces import findings
+from mltrace.features.traces import clues, findings
 from mltrace.features.traces.classes import classify
 from mltrace.features.traces.profile import Phase, Place, Profile, Row
 from mltrace.record.run import NAMES, Run
@@ -273,3 +274,11 @@ def test_without_a_gpu_the_cause_has_its_module_unless_its_time_was_cut_to_fit(m
 def test_anomaly_mode_is_the_cause_of_the_calls_that_it_slows(make_run):
     comparison = cpu_arms(make_run, (10, 9), (20, 40), {"mltrace.finding.anomaly_mode": "On."})
     assert re.search(r"at \+10.0 ms a step in \S+, is anomaly mode", forms.as_text(comparison))
+
+
+def test_the_peak_of_an_evaluation_that_only_one_arm_reached_is_no_clue():
+    peak, evaluated = "torch/peak_allocated_mib", {"paused/evaluation_s": 0.4}
+    metrics = {peak: 121}, {peak: 121} | evaluated, {peak: 465} | evaluated
+    short, long, fast = group([[made_run(f"n={n}", each, n=n) for n, each in enumerate(metrics)]])
+    assert clues.find(short, fast) == []
+    assert clues.find(long, fast) == ["Tensors take 465 MiB at the peak, against 121."]

@@ -121,7 +121,7 @@ def at_steady_clock(
     """Lengthen the kernels of a fitted profile to what they take on the throttled card.
 
     The profiler lets the card rest, which raises its clock. What the kernels gain from that would
-    be taken for idle time. They can have gained no more than the clock did, nor than NVML saw busy.
+    be taken for idle time. Both the clock's loss and NVML's busy time limit the correction.
     """
     if not (profile.on_gpu and profile.compute_s and throttling.get("clock_mhz")):
         return profile

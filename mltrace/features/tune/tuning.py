@@ -170,7 +170,7 @@ class Tuning:
 
     def _check_baseline(self) -> Steps[bool]:
         """Run the baseline with its passes, and return whether that succeeded in time."""
-        (_, survey, is_sure), first = self._ladder
+        survey = self._ladder[0].trial
         if self._seconds_left() >= BASELINE_PASSES * survey.pass_s + survey.run_s:
             yield from self._repeat(())
         if not any(run.cost for run in self.repeats[()]):
@@ -178,18 +178,24 @@ class Tuning:
             self.untried = dict.fromkeys(self._left, NO_TIME) | self.untried
             return False
         self._doubtful = self._find_doubtful()
+        self._review_first_gain()
+        return True
+
+    def _review_first_gain(self) -> None:
+        """Take the first speed-up back if the baseline's repeat or its passes speak against it."""
+        (_, base, is_sure), first = self._ladder
         (name,), (again,) = first.names, self.repeats[()]
-        if not is_sure and _gain(survey, again) > 1:
+        if not is_sure and _gain(base, again) > 1:
             # A survey that was slow by chance would lend its loss to the first speed-up.
-            survey, self._ladder[0] = again, Rung((), again)
-        if not is_sure and (gain := _gain(survey, first.trial)) < 1 + _MIN_GAIN:
-            self._left[name], self._ladder = survey.cost or 0, self._ladder[:1]
+            base, self._ladder[0] = again, Rung((), again)
+        gain = _gain(base, first.trial)
+        if not is_sure and gain < 1 + _MIN_GAIN:
+            self._left[name], self._ladder = base.cost or 0, self._ladder[:1]
             self.rejected[name] = f"no clear gain ({gain:.2f} times as fast)"
             self._say(f"{name}: {self.rejected[name]} against the baseline's repeat.")
         elif name in self._doubtful:
             self._left[name], self._ladder = math.inf, self._ladder[:1]
-            self.rejected[name] = unconfirmed(first.names, _gain(survey, first.trial))
-        return True
+            self.rejected[name] = unconfirmed(first.names, gain)
 
     def _reserve_s(self, top: Rung, count: int = _MIN_REPEATS) -> float:
         """Return the time that checking a set and giving it this many repeats would take."""
@@ -267,13 +273,14 @@ class Tuning:
                     self.lacked_time |= not had_trial
                     continue
                 self._trials[frozenset(names)] = yield from self._try(names, name)
-            yield from self._judge(Rung(names, self._trials[frozenset(names)]))
+            yield from self._judge(Rung(names, self._trials[frozenset(names)]), waiting[1:])
 
-    def _judge(self, rung: Rung) -> Steps[None]:
+    def _judge(self, rung: Rung, waiting: list[str]) -> Steps[None]:
         (below, best, _), name, trial = self._ladder[-1], rung.names[-1], rung.trial
         gain, idle, rival = _gain(best, trial), trial.obstacles, _RIVALS.get(name, "")
-        waiting, is_steady = self._candidates(), best.is_gpu_bound and trial.is_gpu_bound
-        is_sure, may_grow = is_steady or gain >= _CLEAR_GAIN, is_steady and "compile" in waiting
+        is_steady = best.is_gpu_bound and trial.is_gpu_bound
+        is_sure = is_steady or gain >= _CLEAR_GAIN
+        may_grow = is_steady and "compile" in waiting
         least = _GROWING_GAIN if may_grow else max(_MIN_GAIN, self._min_effect)
         needed = 1 + max(least, math.hypot(best.error, trial.error) / 2)
         # Trials of the other speed-ups are worth more than a second look at this one.
